@@ -1,0 +1,94 @@
+"""Every error that covey raises on its own account. The type says whose fault it was."""
+
+__all__ = [
+    "AddressError",
+    "AveragingError",
+    "CoveyError",
+    "GroupingError",
+    "IdentityError",
+    "IdentityInUseError",
+    "LimitError",
+    "ListenError",
+    "MismatchError",
+    "NonFiniteError",
+    "NotRunningError",
+    "PeerError",
+    "ProtocolError",
+    "RemoteError",
+    "StateError",
+    "UnreachableError",
+    "VersionError",
+    "ZeroWeightError",
+]
+
+
+class CoveyError(Exception):
+    """The base of all the errors below."""
+
+
+class AddressError(CoveyError, ValueError):
+    """An address or a peer ID is malformed."""
+
+
+class IdentityError(CoveyError, ValueError):
+    """An identity file cannot be read, written or used."""
+
+
+class ListenError(CoveyError, OSError):
+    """This machine does not let us listen on an address."""
+
+
+class LimitError(CoveyError, ValueError):
+    """What the caller wants to send is past a documented limit."""
+
+
+class NotRunningError(CoveyError, RuntimeError):
+    """A service was used before it started or after it shut down."""
+
+
+class PeerError(CoveyError):
+    """Something went wrong at another peer, or on the way to it."""
+
+
+class UnreachableError(PeerError, ConnectionError):
+    """A peer could not be reached, or the connection to it ended."""
+
+
+class VersionError(UnreachableError):
+    """A peer speaks another version of the wire protocol."""
+
+
+class IdentityInUseError(UnreachableError, IdentityError):
+    """A peer refused us because another live process has our identity."""
+
+
+class ProtocolError(PeerError):
+    """A peer sent something that the protocol does not allow."""
+
+
+class RemoteError(PeerError):
+    """A peer's handler raised, or the peer refused the call."""
+
+
+class StateError(PeerError):
+    """No peer delivered the training state."""
+
+
+class AveragingError(CoveyError):
+    """A round did not happen. The caller's tensors are as they were."""
+
+
+class GroupingError(AveragingError):
+    """No group formed in time."""
+
+
+class MismatchError(GroupingError, ValueError):
+    """The other peers have different tensors, codecs or settings."""
+
+
+class NonFiniteError(AveragingError, ValueError):
+    """This peer's input holds NaN or infinity, so the round went on without it."""
+
+
+class ZeroWeightError(AveragingError, ValueError):
+    """All members of a round had a weight of zero, so there is no mean."""

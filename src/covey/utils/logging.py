@@ -1,0 +1,70 @@
+"""Standard `logging`, with a handler that steps aside once the application has its own."""
+
+import logging
+import os
+import sys
+from typing import Literal
+
+from covey.utils.text import printable
+
+_COLOURS = {logging.DEBUG: 90, logging.INFO: 34, logging.WARNING: 33, logging.ERROR: 31, logging.CRITICAL: 31}
+
+
+def _wants_colour() -> bool:
+    if choice := os.environ.get("COVEY_COLORS", "").strip():
+        return choice.lower() in ("1", "true", "yes")
+    return not os.environ.get("NO_COLOR") and sys.stderr.isatty()
+
+
+class _ShortFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = record.levelname
+        if _wants_colour():
+            level = f"\x1b[{_COLOURS.get(record.levelno, 0)}m{level}\x1b[0m"
+        return f"{self.formatTime(record, '%H:%M:%S')} {level} {printable(record.message, limit=10_000)}"
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if any(other is not self for other in (*logging.root.handlers, *_package_logger.handlers)):
+            return
+        try:
+            # Looked up each time, since notebooks and live displays replace the stream.
+            print(self.format(record), file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def get_logger(name: str | None = None) -> logging.Logger:
+    """Return a standard logger."""
+    return logging.getLogger(name)
+
+
+def use_covey_log_handler(where: Literal["in_covey", "in_root_logger", "nowhere"]) -> None:
+    """Print covey's entries in covey's style (the default), everyone's entries, or nobody's."""
+    homes = {"in_covey": _package_logger, "in_root_logger": logging.root, "nowhere": None}
+    if where not in homes:
+        raise ValueError(f"where must be one of {', '.join(homes)}, not {where!r}")
+    _package_logger.removeHandler(_handler)
+    logging.root.removeHandler(_handler)
+    if home := homes[where]:
+        home.addHandler(_handler)
+    if home is logging.root:
+        logging.root.setLevel(_package_logger.level)
+
+
+def _set_level_from_environment() -> None:
+    name = os.environ.get("COVEY_LOGLEVEL", "").strip().upper()
+    if name in logging.getLevelNamesMapping():
+        _package_logger.setLevel(name)
+    elif _package_logger.level == logging.NOTSET:
+        _package_logger.setLevel(logging.INFO)
+        if name:
+            _package_logger.warning("COVEY_LOGLEVEL=%s is not one of DEBUG, INFO, WARNING and ERROR", name)
+
+
+_package_logger = logging.getLogger("covey")
+_handler = _StderrHandler()
+_handler.setFormatter(_ShortFormatter())
+use_covey_log_handler("in_covey")
+_set_level_from_environment()

@@ -1,0 +1,37 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import settings
+
+import covey
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Many peers share this process and its few cores.
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def swarm():
+    """Make DHTs of one swarm on loopback. They shut down after the test, with everything that uses them."""
+    dhts = []
+
+    def join(**options):
+        addresses = next((dht.get_visible_maddrs() for dht in dhts if dht.is_alive() and not dht.client_mode), None)
+        dhts.append(covey.DHT(addresses, start=True, **options))
+        return dhts[-1]
+
+    yield join
+    for dht in reversed(dhts):
+        dht.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def no_background_errors(request, caplog):
+    """Background work cannot raise into a test, so whatever it logs as an error fails the test here."""
+    yield
+    if not request.node.get_closest_marker("logs_errors"):
+        errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+        assert not errors, logging.Formatter().format(errors[0])
