@@ -1,0 +1,136 @@
+"""Where a peer listens: multiaddresses and plain `host:port`."""
+
+import dataclasses
+import ipaddress
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from covey.errors import AddressError
+from covey.net.identity import PeerID
+from covey.utils.text import printable
+
+_MAX_LENGTH = 400
+_HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,63}(\.(?!-)[A-Za-z0-9_-]{1,63})*\.?")
+_NAME_PROTOCOLS = ("dns", "dns4", "dns6")
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Multiaddr:
+    """A TCP address, with or without the ID of the peer that must answer there.
+
+    Accepts `/ip4/H/tcp/P`, the same with `ip6`, `dns`, `dns4` or `dns6`, each with an optional `/p2p/ID`;
+    and `H:P`, with an IPv6 host in brackets. A port of `0` or `*` means any free port.
+    """
+
+    protocol: str
+    host: str
+    port: int
+    peer_id: PeerID | None
+
+    def __init__(self, address: "str | Multiaddr") -> None:
+        if not isinstance(address, str | Multiaddr):
+            raise AddressError(f"an address must be a string such as 'host:port', not a {type(address).__name__}")
+        text = str(address).strip().removeprefix("\ufeff")
+        try:
+            if len(text) > _MAX_LENGTH:
+                raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
+            protocol, host, port, peer = _split_multiaddress(text) if text.startswith("/") else _split_host_port(text)
+            object.__setattr__(self, "protocol", protocol)
+            object.__setattr__(self, "host", _check_host(protocol, host))
+            object.__setattr__(self, "port", _check_port(port))
+            object.__setattr__(self, "peer_id", None if peer is None else PeerID.from_base58(peer))
+        except ValueError as error:
+            raise AddressError(
+                f"malformed address '{printable(text, 200)}': {printable(str(error), 200)}. "
+                "Write host:port, [ipv6]:port or /ip4/HOST/tcp/PORT[/p2p/ID]"
+            ) from None
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
+    def is_loopback(self) -> bool:
+        if self.protocol in _NAME_PROTOCOLS:
+            return self.host == "localhost"
+        return ipaddress.ip_address(self.host).is_loopback
+
+    def with_port(self, port: int) -> Self:
+        return type(self)(f"/{self.protocol}/{self.host}/tcp/{port}").with_peer(self.peer_id)
+
+    def with_peer(self, peer_id: PeerID | None) -> Self:
+        return type(self)(self._format(peer_id))
+
+    def _format(self, peer_id: PeerID | None) -> str:
+        return f"/{self.protocol}/{self.host}/tcp/{self.port}" + (f"/p2p/{peer_id}" if peer_id else "")
+
+    def __str__(self) -> str:
+        return self._format(self.peer_id)
+
+    def __repr__(self) -> str:
+        return f"Multiaddr({str(self)!r})"
+
+
+Addresses = str | Multiaddr | Iterable[str | Multiaddr]
+
+
+def parse_addresses(addresses: Addresses | None) -> list[Multiaddr]:
+    """Read one address or several, dropping repeats."""
+    if addresses is None:
+        return []
+    if isinstance(addresses, str | bytes) or not isinstance(addresses, Iterable):
+        return [Multiaddr(addresses)]
+    return list(dict.fromkeys(map(Multiaddr, addresses)))
+
+
+def socket_address(host: str, port: int) -> Multiaddr:
+    """Describe an address that the operating system reported."""
+    return Multiaddr(f"/{'ip6' if ':' in host else 'ip4'}/{host}/tcp/{port}")
+
+
+def _split_multiaddress(text: str) -> tuple[str, str, str, str | None]:
+    match text.removesuffix("/").split("/")[1:]:
+        case [protocol, host, "tcp", port]:
+            return protocol, host, port, None
+        case [protocol, host, "tcp", port, "p2p", peer]:
+            return protocol, host, port, peer
+        case [_, _, "udp", *_]:
+            raise ValueError("covey speaks only TCP")
+    raise ValueError("it does not have the parts of a TCP multiaddress")
+
+
+def _split_host_port(text: str) -> tuple[str, str, str, None]:
+    host, colon, port = text.rpartition(":")
+    if "://" in text:
+        raise ValueError("it is a URL")
+    if not colon or text.endswith("]"):
+        raise ValueError("it has no port")
+    if host.startswith("[") and host.endswith("]"):
+        return "ip6", host[1:-1], port, None
+    if ":" in host:
+        raise ValueError("an IPv6 host needs brackets")
+    return "ip4" if re.fullmatch(r"[0-9.]+", host) else "dns", host, port, None
+
+
+def _check_host(protocol: str, host: str) -> str:
+    if protocol == "ip4":
+        return str(ipaddress.IPv4Address(host))
+    if protocol == "ip6":
+        if not re.fullmatch(r"[\w.:%-]+", host, re.ASCII):
+            raise ValueError(f"'{host}' is not an IPv6 address")
+        return str(ipaddress.IPv6Address(host))
+    if protocol not in _NAME_PROTOCOLS:
+        raise ValueError(f"'{protocol}' is none of ip4, ip6, dns, dns4 and dns6")
+    name = host.encode("idna").decode()
+    if not _HOST_NAME.fullmatch(name) or len(name) > 253:
+        raise ValueError(f"'{host}' is not a host name")
+    return name
+
+
+def _check_port(port: str) -> int:
+    if port == "*":
+        return 0
+    if not (port.isascii() and port.isdecimal() and int(port) <= 65535):
+        raise ValueError(f"the port '{port}' is not a number from 0 to 65535")
+    return int(port)

@@ -1,0 +1,115 @@
+"""The headers that travel on a channel."""
+
+import functools
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from covey.errors import ProtocolError
+from covey.utils.text import printable
+
+Name = Annotated[str, msgspec.Meta(max_length=1024)]
+Token = Annotated[bytes, msgspec.Meta(max_length=64)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]  # The bounds also keep out NaN.
+
+MAX_ADDRESSES = 16
+AddressList = Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
+
+
+class Message(msgspec.Struct, array_like=True, tag=True):
+    """The base of covey's own messages, which travel as arrays that start with their type's name."""
+
+
+class Hello(Message):
+    """The dialler's first frame."""
+
+    process: Token  # Tells a restart from a second process with the same identity.
+    addresses: AddressList
+    link: Token
+    is_lane: bool
+
+
+class Welcome(Message):
+    process: Token
+    addresses: AddressList
+
+
+class Refusal(Message):
+    kind: Literal["already linked", "identity in use", "other"]
+    reason: str
+
+
+class Post(Message):
+    topic: Name
+    body: msgspec.Raw
+
+
+class Unheard(Message):
+    """Nobody listens to a topic that was posted to."""
+
+    topic: Name
+
+
+class Ping(Message):
+    sent_at: float
+
+
+class Pong(Message):
+    sent_at: float | None  # None when it only acknowledges a long transfer.
+
+
+class WantLane(Message):
+    pass
+
+
+class Goodbye(Message):
+    reason: str
+
+
+class Open(Message):
+    call: int
+    method: Name
+
+
+class Item(Message):
+    call: int
+    from_caller: bool
+    body: msgspec.Raw
+    last: bool
+
+
+class End(Message):
+    call: int
+    from_caller: bool
+
+
+class Credit(Message):
+    call: int
+    from_caller: bool
+    nbytes: Count
+
+
+class Abort(Message):
+    call: int
+    from_caller: bool
+    reason: str
+
+
+CallFrame = Open | Item | End | Credit | Abort
+LinkFrame = Post | Unheard | Ping | Pong | WantLane | Goodbye | CallFrame
+
+encode = msgspec.msgpack.encode
+
+
+@functools.cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)
+
+
+def decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
+    """Parse a peer's bytes as the type `kind`, or raise `ProtocolError`."""
+    try:
+        return _decoder(kind).decode(data)
+    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+        raise ProtocolError(f"malformed message: {printable(str(error), 200)}") from None

@@ -1,0 +1,203 @@
+"""One peer's presence on the network."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Self
+
+from covey.errors import AddressError, NotRunningError, UnreachableError
+from covey.net.address import Addresses, Multiaddr, parse_addresses
+from covey.net.calls import Method, Request, Response, Stream
+from covey.net.frames import MAX_ADDRESSES
+from covey.net.identity import Identity, PeerID
+from covey.net.limits import Limits
+from covey.net.link import Link, Listener, Switchboard
+from covey.net.linking import Admission, LinkTable
+from covey.net.tcp import TcpTransport
+from covey.net.transport import Transport
+from covey.utils.tasks import settle
+
+DEFAULT_HOST_MADDRS = ("/ip4/127.0.0.1/tcp/0",)
+
+Resolver = Callable[[PeerID], Awaitable[Sequence[str]]]
+
+
+class Host:
+    """Listens, dials and serves calls. Callers name a peer ID; the host finds or opens the connection.
+
+    Make one with `await Host.create()`, and use it only on the event loop that made it.
+    """
+
+    def __init__(
+        self, identity: Identity, transport: Transport, limits: Limits, admit: Admission | None, rng: random.Random
+    ) -> None:
+        self.peer_id = identity.peer_id
+        self.limits, self.rng = limits, rng
+        self.resolver: Resolver | None = None  # Finds the addresses of a peer that we know only by ID.
+        self._transport = transport
+        self._board = Switchboard(limits)
+        self._table = LinkTable(self.peer_id, transport, self._board, admit, rng)
+        self._dials: dict[PeerID, asyncio.Future[Link]] = {}
+        self._closed = False
+
+    @classmethod
+    async def create(
+        cls,
+        *,
+        identity: Identity | None = None,
+        host_maddrs: Addresses | None = None,
+        announce_maddrs: Addresses | None = None,
+        client_mode: bool = False,
+        limits: Limits | None = None,
+        admit: Admission | None = None,
+        transport: Transport | None = None,
+        rng: random.Random | None = None,
+    ) -> Self:
+        """Start listening at `host_maddrs`, or only dial out in `client_mode`.
+
+        Others are told `announce_maddrs` if given; a port of 0 there stands for the port that was bound.
+        """
+        wanted = parse_addresses(DEFAULT_HOST_MADDRS if host_maddrs is None else host_maddrs)
+        announced = parse_addresses(announce_maddrs)
+        if wildcard := next((address for address in announced if address.is_wildcard), None):
+            raise AddressError(f"cannot announce {wildcard}: others need an address that they can dial")
+        identity, limits = identity or Identity(), limits or Limits()
+        host = cls(identity, transport or TcpTransport(identity, limits), limits, admit, rng or random.Random())
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(host.shutdown)
+            bound = []
+            for address in [] if client_mode else wanted:
+                bound += await host._transport.listen(address, host._table.accept)
+            if bound and announced:
+                bound = [address.with_port(address.port or bound[0].port).with_peer(None) for address in announced]
+            host._table.addresses = tuple(map(str, bound[:MAX_ADDRESSES]))
+            on_failure.pop_all()
+        return host
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Where others can dial this host. Empty in client mode."""
+        return self._table.addresses
+
+    @property
+    def client_mode(self) -> bool:
+        return not self.addresses
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._board.bytes_sent
+
+    @property
+    def bytes_received(self) -> int:
+        return self._board.bytes_received
+
+    def get_visible_maddrs(self) -> list[Multiaddr]:
+        """The addresses to give to other peers, each with this host's ID."""
+        return [Multiaddr(address).with_peer(self.peer_id) for address in self.addresses]
+
+    def serve(
+        self, method: Method[Request, Response], handler: Callable[[Request, PeerID], Awaitable[Response]]
+    ) -> None:
+        """Answer calls of `method` with `await handler(request, caller)`."""
+
+        async def answer(stream: Stream[Request, Response]) -> None:
+            await stream.send(await handler(await stream.receive(), stream.peer_id), last=True)
+
+        self.serve_stream(method, answer)
+
+    def serve_stream(
+        self, method: Method[Request, Response], handler: Callable[[Stream[Request, Response]], Awaitable[None]]
+    ) -> None:
+        """Answer streams of `method` with `await handler(stream)`, which is cancelled if the caller leaves."""
+        if method.name in self._board.handlers:
+            raise ValueError(f"this host already serves {method.name}")
+        self._board.handlers[method.name] = (method, handler)
+
+    def stop_serving(self, method: Method[Any, Any]) -> None:
+        self._board.handlers.pop(method.name, None)
+
+    async def call(self, peer_id: PeerID, method: Method[Request, Response], request: Request) -> Response:
+        """Send one request and return its response. Cancelling this cancels the peer's handler."""
+        return await (await self.connect(peer_id)).call(method, request)
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, peer_id: PeerID, method: Method[Request, Response]
+    ) -> AsyncIterator[Stream[Response, Request]]:
+        """Open a two-way stream, which lasts as long as the block."""
+        async with (await self.connect(peer_id)).stream(method) as stream:
+            yield stream
+
+    def subscribe(self, topic: str, kind: Any, listener: Listener) -> None:
+        """Call `listener(link, message, payload)` for each post to `topic`."""
+        if topic in self._board.topics:
+            raise ValueError(f"this host already listens to {topic}")
+        self._board.topics[topic] = (kind, listener)
+
+    def unsubscribe(self, topic: str) -> None:
+        self._board.topics.pop(topic, None)
+
+    def link_to(self, peer_id: PeerID) -> Link | None:
+        """Return the link to a peer, if one is open now."""
+        return self._table.links.get(peer_id)
+
+    async def dial(self, address: str | Multiaddr) -> Link:
+        """Link to the peer at an address. If the address names a peer ID, no other peer will do."""
+        self._check_open()
+        address = Multiaddr(address)
+        return await self._table.dial([address], address.peer_id)
+
+    async def connect(self, peer_id: PeerID, addresses: Sequence[str] = ()) -> Link:
+        """Return the link to a peer, dialling `addresses` or those that the resolver finds."""
+        self._check_open()
+        if link := self.link_to(peer_id):
+            return link
+        if not addresses and self.resolver:
+            addresses = await self.resolver(peer_id)
+            self._check_open()
+        if peer_id not in self._dials:
+            self._dials[peer_id] = asyncio.get_running_loop().create_future()
+            self._board.tasks.spawn(self._dial_for_all(peer_id, addresses))
+        return await asyncio.shield(self._dials[peer_id])
+
+    async def accept_from(self, peer_id: PeerID, timeout: float) -> Link:
+        """Wait for a peer that cannot be dialled to connect to us."""
+        if not await self._table.changed.until(lambda: self.link_to(peer_id), timeout):
+            raise UnreachableError(f"peer {peer_id} is in client mode and did not connect within {timeout:.0f} s")
+        return self._table.links[peer_id]
+
+    async def _dial_for_all(self, peer_id: PeerID, addresses: Sequence[str]) -> None:
+        """Dial once on behalf of everyone who wants this peer."""
+        outcome: Link | Exception = NotRunningError("the host was shut down")
+        try:
+            targets = parse_addresses(itertools.islice(addresses, MAX_ADDRESSES))
+            if not targets:
+                raise UnreachableError("no address is known for it; it has left, or is in client mode")
+            outcome = await self._table.dial(targets, peer_id)
+        except (UnreachableError, AddressError) as error:
+            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
+            outcome = self.link_to(peer_id) or kind(f"cannot reach peer {peer_id}: {error}")
+        finally:
+            settle(self._dials.pop(peer_id), outcome)
+
+    async def shutdown(self) -> None:
+        """Close every connection, and cancel the handlers that still run. Safe to repeat."""
+        self._closed = True
+        await self._transport.aclose()
+        self._table.close()
+        await self._board.tasks.aclose()
+        self._table.close()  # A dial may have succeeded meanwhile.
+        while self._dials:
+            settle(self._dials.popitem()[1], NotRunningError("the host was shut down"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.shutdown()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise NotRunningError("the host was shut down")

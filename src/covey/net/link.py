@@ -1,0 +1,267 @@
+"""Everything between this host and one peer: a control connection, and a data lane opened on demand."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+
+from covey.errors import LimitError, ProtocolError, UnreachableError
+from covey.net import frames
+from covey.net.calls import Calls, Handler, Method, Request, Response, Stream
+from covey.net.limits import Limits
+from covey.net.liveness import TICK_SECONDS, Liveness
+from covey.net.transport import Channel, Payload
+from covey.utils.tasks import Signal, Tasks
+from covey.utils.text import describe, printable
+
+logger = logging.getLogger(__name__)
+
+# Up to this size a payload delays control messages less than a second connection would cost.
+SMALL_PAYLOAD_BYTES = 32 << 10
+
+Listener = Callable[["Link", Any, Payload], None]
+
+
+@dataclasses.dataclass
+class Switchboard:
+    """What the links of one host share."""
+
+    limits: Limits
+    tasks: Tasks = dataclasses.field(default_factory=Tasks)
+    handlers: dict[str, tuple[Method[Any, Any], Handler]] = dataclasses.field(default_factory=dict)
+    topics: dict[str, tuple[Any, Listener]] = dataclasses.field(default_factory=dict)
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Watch:
+    """A wish to hear when a topic on another peer goes away."""
+
+    link: "Link"
+    topic: str
+    on_gone: Callable[[str], None]
+
+    def cancel(self) -> None:
+        self.link._watches.pop(self, None)
+
+    def _fire(self, reason: str) -> None:
+        if self in self.link._watches:
+            self.cancel()
+            self.on_gone(reason)
+
+
+class Link:
+    """A live association with one peer. It ends as a whole, for both sides, and is never revived.
+
+    Posts without a large payload arrive in order, or else the link ends. Only a link in use is pinged.
+    """
+
+    def __init__(
+        self,
+        control: Channel,
+        board: Switchboard,
+        *,
+        token: bytes,
+        process: bytes,
+        addresses: tuple[str, ...],
+        round_trip: float,
+        dial_lane: Callable[["Link"], None] | None,
+    ) -> None:
+        self.peer_id = control.peer_id
+        self.token, self.process, self.addresses = token, process, addresses
+        self.liveness = Liveness(round_trip)
+        self.error: UnreachableError | None = None
+        self.changed = Signal()  # The link has ended, or the peer has answered a ping.
+        self._loop = asyncio.get_running_loop()
+        self.last_used = self._last_pong_sent = self._loop.time()
+        self._control, self._board, self._dial_lane = control, board, dial_lane
+        self._lane: Channel | None = None
+        self._awaiting_lane: list[tuple[bytes, memoryview | None, object]] | None = None
+        self._calls = Calls(self, board.handlers, board.limits, board.tasks)
+        self._watches: dict[Watch, None] = {}
+        self._ticker: asyncio.TimerHandle | None = None
+        control.attach(self)
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._watches or self._calls)
+
+    def post(self, topic: str, message: object, payload: memoryview | None = None, owner: object = None) -> None:
+        """Send a one-way message to a topic. The payload must not change until it has left or is revoked."""
+        bulk = payload is not None and payload.nbytes > SMALL_PAYLOAD_BYTES
+        self.send(frames.Post(topic, msgspec.Raw(frames.encode(message))), payload, owner, bulk=bulk)
+
+    def revoke(self, owner: object) -> None:
+        """Take back the posts of `owner` that are still queued."""
+        self._control.revoke(owner)
+        if self._lane:
+            self._lane.revoke(owner)
+        elif self._awaiting_lane:
+            self._awaiting_lane = [frame for frame in self._awaiting_lane if frame[2] is not owner]
+
+    def watch(self, topic: str, on_gone: Callable[[str], None]) -> Watch:
+        """Call `on_gone` once, with the reason, when the link ends or a post to `topic` finds no listener."""
+        watch = Watch(self, topic, on_gone)
+        self._watches[watch] = None
+        if self.error:
+            self._loop.call_soon(watch._fire, str(self.error))
+        self._keep_ticking()
+        return watch
+
+    async def call(self, method: Method[Request, Response], request: Request) -> Response:
+        stream = await self._calls.open(method)
+        try:
+            self._keep_ticking()
+            await stream.send(request, last=True)
+            return await stream.receive()
+        finally:
+            self._calls.close(stream)
+
+    @contextlib.asynccontextmanager
+    async def stream(self, method: Method[Request, Response]) -> AsyncIterator[Stream[Response, Request]]:
+        stream = await self._calls.open(method)
+        try:
+            self._keep_ticking()
+            yield stream
+        finally:
+            self._calls.close(stream)
+
+    async def answers(self, timeout: float) -> bool:
+        """Ping the peer, and return whether it answered in time."""
+        answered = asyncio.Event()
+        with self.changed.listening(answered.set), contextlib.suppress(TimeoutError):
+            self.send(frames.Ping(self._loop.time()))
+            async with asyncio.timeout(0 if self.error else timeout):
+                await answered.wait()
+        return answered.is_set() and not self.error
+
+    def close(self, reason: str, *, farewell: str | None = None) -> None:
+        """End the link. `reason` goes to whoever uses it here, and `farewell` to the peer."""
+        if self.error:
+            return
+        if farewell:
+            self.send(frames.Goodbye(farewell))
+        self.error = UnreachableError(f"lost peer {self.peer_id}: {reason}")
+        logger.debug("%s", self.error)
+        self._control.close()
+        if self._lane:
+            self._lane.close()
+        if self._ticker:
+            self._ticker.cancel()
+        self._awaiting_lane = None
+        self._calls.fail(self.error)
+        for watch in self._watches:
+            self._loop.call_soon(watch._fire, str(self.error))
+        self.changed.notify()
+
+    def send(
+        self, frame: frames.Message, payload: memoryview | None = None, owner: object = None, *, bulk: bool = False
+    ) -> None:
+        if self.error:
+            return
+        header = frames.encode(frame)
+        nbytes = len(header) + (payload.nbytes if payload else 0)
+        if nbytes > self._board.limits.message_bytes:
+            raise LimitError(f"a message of {nbytes} bytes is past Limits.message_bytes")
+        self._board.bytes_sent += nbytes
+        if channel := self._lane if bulk else self._control:
+            channel.send(header, payload, owner)
+        else:
+            self._want_lane().append((header, payload, owner))
+
+    def add_lane(self, lane: Channel) -> None:
+        if self.error or self._lane:
+            lane.close()
+            return
+        self._lane = lane
+        if lane is not self._control:
+            lane.attach(self)
+        for frame in self._awaiting_lane or ():
+            lane.send(*frame)
+        self._awaiting_lane = None
+
+    def _want_lane(self) -> list[tuple[bytes, memoryview | None, object]]:
+        if self._awaiting_lane is None:
+            self._awaiting_lane = []
+            # Whoever dialled the link dials the lane too, since that direction is known to work.
+            if self._dial_lane:
+                self._dial_lane(self)
+            else:
+                self.send(frames.WantLane())
+        return self._awaiting_lane
+
+    def on_frame(self, channel: Channel, header: bytes, payload: Payload) -> None:
+        self._board.bytes_received += len(header) + payload.nbytes
+        try:
+            frame = frames.decode(header, frames.LinkFrame)
+            self._heard(channel, acknowledge=not isinstance(frame, frames.Ping | frames.Pong))
+            self._dispatch(channel, frame, payload)
+        except ProtocolError as error:
+            logger.warning("Disconnected peer %s: %s", self.peer_id, error)
+            self.close(str(error), farewell=f"it refused what we sent: {error}")
+        except Exception as error:
+            # Dropping one message could leave both sides waiting; ending the link sets off recovery.
+            logger.exception("Could not handle a message from peer %s", self.peer_id)
+            self.close(f"we could not handle its message ({describe(error)})")
+
+    def on_progress(self, channel: Channel) -> None:
+        self._heard(channel, acknowledge=True)
+
+    def on_closed(self, channel: Channel, reason: str) -> None:
+        self.close(reason)
+
+    def _heard(self, channel: Channel, *, acknowledge: bool) -> None:
+        self.liveness.heard(on_lane=channel is self._lane)
+        self.last_used = self._loop.time()
+        # The peer's pings may be stuck behind its own data, so we say unasked that the data arrives.
+        if acknowledge and self.last_used - self._last_pong_sent > TICK_SECONDS:
+            self._last_pong_sent = self.last_used
+            channel.send(frames.encode(frames.Pong(None)))
+
+    def _dispatch(self, channel: Channel, frame: frames.LinkFrame, payload: Payload) -> None:
+        match frame:
+            case frames.Post():
+                if subscription := self._board.topics.get(frame.topic):
+                    kind, listener = subscription
+                    listener(self, frames.decode(frame.body, kind), payload)
+                elif not payload.nbytes:  # A bounce for each late chunk would be noise.
+                    self.send(frames.Unheard(frame.topic))
+            case frames.Unheard():
+                for watch in [watch for watch in self._watches if watch.topic == frame.topic]:
+                    watch._fire(f"peer {self.peer_id} is no longer there for this")
+            case frames.Ping():
+                channel.send(frames.encode(frames.Pong(frame.sent_at if channel is self._control else None)))
+            case frames.Pong():
+                if frame.sent_at is not None:
+                    self.liveness.measured(self._loop.time() - frame.sent_at)
+                    self.changed.notify()
+            case frames.WantLane():
+                if not self._lane:
+                    self._want_lane()
+            case frames.Goodbye():
+                self.close(printable(frame.reason, 300))
+            case _:
+                self._calls.on_frame(frame)
+                self._keep_ticking()
+
+    def _keep_ticking(self) -> None:
+        if not self._ticker and not self.error:
+            self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._ticker = None
+        if not self.in_use:
+            return
+        if reason := self.liveness.tick(has_lane=self._lane is not None or self._awaiting_lane is not None):
+            self.close(reason)
+            return
+        ping = frames.encode(frames.Ping(self._loop.time()))
+        self._control.send(ping)
+        if self._lane:
+            self._lane.send(ping)
+        self._keep_ticking()

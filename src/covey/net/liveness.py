@@ -1,0 +1,50 @@
+"""When silence means death."""
+
+TICK_SECONDS = 1.0
+
+_BASE_PATIENCE = 7.0
+_MAX_PATIENCE = 120.0
+_ROUND_TRIPS_OF_PATIENCE = 4
+_ROUND_TRIP_DECAY = 0.9
+# A lane gets longer: as long as the peer answers at all, it is probably just congested.
+_LANE_PATIENCE_FACTOR = 5
+
+
+class Liveness:
+    """Judges one link by the bytes that arrive on it, with a patience that follows its round trip.
+
+    Silence is counted in ticks, not read off a clock, so that our own stalls are not blamed on the peer.
+    """
+
+    def __init__(self, round_trip: float) -> None:
+        self.round_trip = round_trip  # The recent worst, since queues make it swing.
+        self._silent_ticks = 0
+        self._silent_lane_ticks = 0
+
+    @property
+    def patience(self) -> float:
+        return min(_BASE_PATIENCE + _ROUND_TRIPS_OF_PATIENCE * self.round_trip, _MAX_PATIENCE)
+
+    @property
+    def silence(self) -> float:
+        """Whole seconds for which nothing has arrived."""
+        return max(self._silent_ticks - 1, 0) * TICK_SECONDS
+
+    def heard(self, *, on_lane: bool) -> None:
+        self._silent_ticks = 0
+        if on_lane:
+            self._silent_lane_ticks = 0
+
+    def measured(self, round_trip: float) -> None:
+        if 0 <= round_trip < _MAX_PATIENCE:
+            self.round_trip = max(round_trip, self.round_trip * _ROUND_TRIP_DECAY)
+
+    def tick(self, *, has_lane: bool) -> str | None:
+        """Count one more tick, and return the reason if the link is dead."""
+        self._silent_ticks += 1
+        self._silent_lane_ticks += has_lane
+        if self.silence >= self.patience:
+            return f"it has not answered for {self.silence:.0f} s"
+        if self._silent_lane_ticks * TICK_SECONDS > _LANE_PATIENCE_FACTOR * self.patience:
+            return "its data connection has stalled"
+        return None
