@@ -1,0 +1,35 @@
+"""The `covey` command. Each subcommand imports what it needs when it runs, so `covey dht` never loads torch."""
+
+import sys
+
+import typer
+
+import covey
+from covey.cli.dht import dht
+from covey.errors import CoveyError
+from covey.utils.text import printable
+
+__all__ = ["main"]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(dht)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"covey {covey.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    """Train one PyTorch model on a swarm of unreliable machines."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="covey")
+    except CoveyError as error:
+        sys.exit(f"error: {printable(str(error))}")

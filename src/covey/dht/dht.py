@@ -1,0 +1,122 @@
+"""The DHT for ordinary programs: blocking calls or futures, from any thread."""
+
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, Literal, TypeVar, overload
+
+from covey.dht.node import DHTNode
+from covey.errors import NotRunningError
+from covey.net import Multiaddr, PeerID
+from covey.net.address import Addresses, parse_addresses
+from covey.utils.checks import check_amount
+from covey.utils.clock import ValueWithExpiration
+from covey.utils.futures import Future
+from covey.utils.service import Service
+
+T = TypeVar("T")
+Found = ValueWithExpiration[Any] | None
+
+
+class DHT(Service):
+    """This process's place in a swarm. Averagers and optimizers connect through it, and stop with it.
+
+    `initial_peers` are the addresses of any peers that are already in the swarm; without any, a new swarm
+    starts. Further options are those of `DHTNode.create`. No DHT keeps a program from exiting, whatever
+    `daemon` says.
+    """
+
+    def __init__(
+        self,
+        initial_peers: Addresses | None = None,
+        *,
+        start: bool,
+        daemon: bool = True,
+        record_validators: Iterable[object] = (),
+        shutdown_timeout: float = 3.0,
+        await_ready: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(shutdown_timeout=check_amount("shutdown_timeout", shutdown_timeout))
+        if list(record_validators):
+            raise NotImplementedError("record validators are not built yet, so records would go unchecked")
+        self.initial_peers = parse_addresses(initial_peers)
+        self._options = options
+        self._node: DHTNode | None = None
+        if start:
+            self.run_in_background(await_ready)
+
+    async def _start(self) -> None:
+        self._node = await DHTNode.create(self.initial_peers, **self._options)
+
+    async def _stop(self) -> None:
+        if self._node:
+            await self._node.shutdown()
+
+    @property
+    def node(self) -> DHTNode:
+        """The node behind this facade. Call its methods only on covey's loop, through `run_coroutine`."""
+        if self._node is None:
+            self.wait_until_ready()
+        if self._node is None:
+            raise NotRunningError("DHT did not start")
+        return self._node
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self.node.peer_id
+
+    @property
+    def client_mode(self) -> bool:
+        """Whether this peer only dials out."""
+        return self.node.host.client_mode
+
+    def get_visible_maddrs(self, latest: bool = False) -> list[Multiaddr]:
+        """The addresses that others can pass as `initial_peers`. They are always the latest."""
+        return self.node.host.get_visible_maddrs()
+
+    @overload
+    def store(
+        self, key: Any, value: Any, expiration_time: float, subkey: Hashable = ..., return_future: Literal[False] = ...
+    ) -> bool: ...
+    @overload
+    def store(
+        self, key: Any, value: Any, expiration_time: float, subkey: Hashable = ..., *, return_future: Literal[True]
+    ) -> Future[bool]: ...
+    def store(
+        self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None, return_future: bool = False
+    ) -> bool | Future[bool]:
+        """Store a value until `expiration_time`, which is also its version: a later one replaces it.
+
+        With a `subkey`, the key holds a dictionary whose entries compete and expire separately.
+        The result is False if the time has passed, or a later version is already there.
+        """
+        return self._run(lambda: self.node.store(key, value, expiration_time, subkey), return_future)
+
+    @overload
+    def get(self, key: Any, latest: bool = ..., return_future: Literal[False] = ...) -> Found: ...
+    @overload
+    def get(self, key: Any, latest: bool = ..., *, return_future: Literal[True]) -> Future[Found]: ...
+    def get(self, key: Any, latest: bool = False, return_future: bool = False) -> Found | Future[Found]:
+        """Return `(value, expiration_time)` or None. Any live copy will do, unless `latest` asks for a full search."""
+        return self._run(lambda: self.node.get(key, latest), return_future)
+
+    def store_many(
+        self,
+        keys: Sequence[Hashable],
+        values: Sequence[Any],
+        expiration_time: float | Sequence[float],
+        subkeys: Sequence[Hashable] | None = None,
+        return_future: bool = False,
+    ) -> Any:
+        """Store many values in few messages. Return what `store` would for each key, or `(key, subkey)`."""
+        return self._run(lambda: self.node.store_many(keys, values, expiration_time, subkeys), return_future)
+
+    def get_many(self, keys: Iterable[Hashable], latest: bool = False, return_future: bool = False) -> Any:
+        """Get many keys in few messages. Return what `get` would for each."""
+        return self._run(lambda: self.node.get_many(keys, latest), return_future)
+
+    def run_coroutine(self, coro: Callable[["DHT", DHTNode], Awaitable[Any]], return_future: bool = False) -> Any:
+        """Await `coro(dht, node)` on covey's loop. It must not block, since that loop serves every peer here."""
+        return self._run(lambda: coro(self, self.node), return_future)
+
+    def _run(self, work: Callable[[], Awaitable[T]], return_future: bool) -> T | Future[T]:
+        return self._submit(work) if return_future else self._call(work)

@@ -1,0 +1,58 @@
+"""Kademlia's iterative search, free of I/O."""
+
+import bisect
+from collections.abc import Iterable
+
+from covey.dht.storage import Record
+
+
+class Lookup:
+    """Closes in on the `width` live nodes nearest to a target, asking `parallelism` of them at a time."""
+
+    def __init__(self, target: int, start: Iterable[int], *, width: int, parallelism: int, stop_at_first: bool) -> None:
+        self.target = target
+        self.records: list[Record] = []
+        self.lacking: list[int] = []  # The nodes that answered without a record.
+        self._width, self._parallelism, self._stop_at_first = width, parallelism, stop_at_first
+        self._seen = set(start)
+        self._distances = sorted(node ^ target for node in self._seen)
+        self._answered: set[int] = set()
+        self._pending: set[int] = set()
+
+    @property
+    def nearest(self) -> list[int]:
+        return [distance ^ self.target for distance in self._distances[: self._width]]
+
+    @property
+    def done(self) -> bool:
+        return (self._stop_at_first and bool(self.records)) or self._answered.issuperset(self.nearest)
+
+    def take_queries(self) -> list[int]:
+        """Return the nodes to ask now."""
+        nearest = self.nearest
+        # Once the very nearest has answered, the list will hardly change, so the rest are asked together.
+        limit = self._width if nearest and nearest[0] in self._answered else self._parallelism
+        unasked = [node for node in nearest if node not in self._answered and node not in self._pending]
+        queries = unasked[: max(limit - len(self._pending.intersection(nearest)), 0)]
+        self._pending.update(queries)
+        return queries
+
+    def on_answer(self, node: int, records: list[Record], neighbours: Iterable[int]) -> None:
+        self._pending.discard(node)
+        self._answered.add(node)
+        if records:
+            self.records += records
+        else:
+            self.lacking.append(node)
+        for neighbour in neighbours:
+            if neighbour not in self._seen:
+                self._seen.add(neighbour)
+                bisect.insort(self._distances, neighbour ^ self.target)
+
+    def on_failure(self, node: int) -> None:
+        self._pending.discard(node)
+        self._distances.remove(node ^ self.target)
+
+    def on_deferral(self, node: int) -> None:
+        """The node had no room in its reply, and must be asked again."""
+        self._pending.discard(node)

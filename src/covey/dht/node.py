@@ -1,0 +1,270 @@
+"""The DHT for asyncio programs."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
+
+from covey.dht.backoff import Backoff
+from covey.dht.lookup import Lookup
+from covey.dht.membership import Membership
+from covey.dht.protocol import BATCH_KEYS, FIND, STORE, DHTProtocol
+from covey.dht.routing import DHTID, ID_BITS, Contact, node_id_of
+from covey.dht.storage import Record, Verdict, merge
+from covey.dht.traversal import Traversal
+from covey.errors import LimitError, NotRunningError, ProtocolError
+from covey.net import Host, Identity, Limits, Multiaddr, PeerID
+from covey.net.address import Addresses, parse_addresses
+from covey.utils.checks import check_amount, check_count
+from covey.utils.clock import ValueWithExpiration, get_dht_time
+from covey.utils.serialization import pack, unpack
+from covey.utils.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_PARALLEL_RPC = 256
+
+
+class DHTNode:
+    """One node of the DHT. Make it with `await DHTNode.create()`, and use it only on that event loop."""
+
+    def __init__(
+        self,
+        host: Host,
+        initial_peers: Sequence[Multiaddr] = (),
+        *,
+        bucket_size: int = 20,
+        num_replicas: int = 5,
+        num_workers: int = 4,
+        wait_timeout: float = 3.0,
+        parallel_rpc: int | None = None,
+        blacklist_time: float = 5.0,
+        backoff_rate: float = 2.0,
+        cache_locally: bool = True,
+        cache_nearest: int = 1,
+        cache_size: int | None = None,
+        wall_clock: Callable[[], float] = get_dht_time,
+    ) -> None:
+        self.host, self.peer_id, self.wall_clock = host, host.peer_id, wall_clock
+        self._num_replicas = check_count("num_replicas", num_replicas)
+        self._parallelism = check_count("num_workers", num_workers)
+        self._cache_locally, self._cache_nearest = cache_locally, check_count("cache_nearest", cache_nearest, 0)
+        # Twice the replicas, so that newcomers cannot push them all out of a search.
+        self._width = max(min(2 * num_replicas, check_count("bucket_size", bucket_size)), num_replicas)
+        self._now = asyncio.get_running_loop().time
+        self._tasks = Tasks()
+        self._closed = False
+        self.protocol = DHTProtocol(
+            host,
+            self._tasks,
+            Backoff(check_amount("blacklist_time", blacklist_time), check_amount("backoff_rate", backoff_rate)),
+            bucket_size=bucket_size,
+            num_replicas=num_replicas,
+            wait_timeout=check_amount("wait_timeout", wait_timeout, allow_zero=False),
+            parallel_rpc=_DEFAULT_PARALLEL_RPC if parallel_rpc is None else check_count("parallel_rpc", parallel_rpc),
+            cache_size=None if cache_size is None else check_count("cache_size", cache_size, 0),
+        )
+        self.node_id = DHTID(self.protocol.node_id)
+        self._membership = Membership(
+            host, self.protocol, self._tasks, initial_peers, width=bucket_size, parallelism=num_workers
+        )
+        host.resolver = self.find_addresses
+
+    @classmethod
+    async def create(
+        cls,
+        initial_peers: Addresses | None = None,
+        *,
+        host_maddrs: Addresses | None = None,
+        announce_maddrs: Addresses | None = None,
+        identity_path: str | os.PathLike[str] | None = None,
+        client_mode: bool = False,
+        limits: Limits | None = None,
+        ensure_bootstrap_success: bool = True,
+        host: Host | None = None,
+        **options: Any,
+    ) -> Self:
+        """Start a node and join the swarm. It takes over `host`, or makes one. `docs/dht.md` lists the options."""
+        peers = parse_addresses(initial_peers)
+        host = host or await Host.create(
+            identity=None if identity_path is None else Identity.load_or_create(identity_path),
+            host_maddrs=host_maddrs,
+            announce_maddrs=announce_maddrs,
+            client_mode=client_mode,
+            limits=limits,
+        )
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(host.shutdown)
+            node = cls(host, peers, **options)
+            on_failure.push_async_callback(node.shutdown)
+            await node._membership.join(must_succeed=ensure_bootstrap_success)
+            on_failure.pop_all()
+        return node
+
+    async def shutdown(self) -> None:
+        """Stop serving and close every connection. Safe to repeat."""
+        self._closed = True
+        self.host.stop_serving(FIND)
+        self.host.stop_serving(STORE)
+        await self._tasks.aclose()
+        await self.host.shutdown()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.shutdown()
+
+    async def get_visible_maddrs(self) -> list[Multiaddr]:
+        return self.host.get_visible_maddrs()
+
+    async def store(self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None) -> bool:
+        """Store a value until `expiration_time`. Return False if that has passed, or a later version is there."""
+        record = self._record(value, expiration_time, subkey)
+        return (await self.store_records([(self._key(key), record)]))[0]
+
+    async def store_many(
+        self,
+        keys: Sequence[Hashable],
+        values: Sequence[Any],
+        expiration_time: float | Sequence[float],
+        subkeys: Sequence[Hashable] | None = None,
+    ) -> dict[Hashable, bool]:
+        """Store many values in few messages. The result is indexed by key, or by `(key, subkey)`."""
+        times = list(expiration_time) if isinstance(expiration_time, Iterable) else [expiration_time] * len(keys)
+        subkeys = [None] * len(keys) if subkeys is None else subkeys
+        if not len(keys) == len(values) == len(times) == len(subkeys):
+            raise ValueError("keys, values, expiration times and subkeys must be equally many")
+        names = [key if subkey is None else (key, subkey) for key, subkey in zip(keys, subkeys, strict=True)]
+        results: dict[Hashable, bool] = dict.fromkeys(names, False)
+        records = list(zip(map(self._key, keys), map(self._record, values, times, subkeys), strict=True))
+        for name, stored in zip(names, await self.store_records(records), strict=True):
+            results[name] |= stored
+        return results
+
+    async def get(self, key: Any, latest: bool = False) -> ValueWithExpiration[Any] | None:
+        """Return any live copy of a key, or with `latest` the newest that a full search finds."""
+        return _present((await self.get_records([self._key(key)], latest=latest))[0])
+
+    async def get_many(
+        self, keys: Iterable[Hashable], latest: bool = False
+    ) -> dict[Hashable, ValueWithExpiration[Any] | None]:
+        """Get many keys in few messages."""
+        keys = list(keys)
+        found = await self.get_records([self._key(key) for key in keys], latest=latest)
+        return dict(zip(keys, map(_present, found), strict=True))
+
+    async def find_addresses(self, peer_id: PeerID) -> Sequence[str]:
+        """Find where a peer listens. Empty if it is in client mode, or gone."""
+        target = node_id_of(peer_id.to_bytes())
+        if contact := self.protocol.table.contacts.get(target):
+            return contact.addresses
+        found = [contacts async for _, contacts in self._search([target])]
+        return found[0][target].addresses if target in found[0] else ()
+
+    async def store_records(self, records: Sequence[tuple[int, Record]]) -> list[bool]:
+        """Put each record on the nodes nearest to its key. It counts as stored if one took it and none had better."""
+        started = self._now()
+        indices_by_key: dict[int, list[int]] = {}
+        for index, (key, record) in enumerate(records):
+            if record.remaining > 0:
+                indices_by_key.setdefault(key, []).append(index)
+
+        verdicts: list[set[Verdict]] = [set() for _ in records]
+        shares: dict[Contact, list[int]] = {}
+        async for lookup, contacts in self._search(list(indices_by_key)):
+            holders = lookup.nearest if self.host.client_mode else [*lookup.nearest, self.protocol.node_id]
+            for node in sorted(holders, key=lookup.target.__xor__)[: self._num_replicas]:
+                if node != self.protocol.node_id:
+                    shares.setdefault(contacts[node], []).extend(indices_by_key[lookup.target])
+                    continue
+                for index in indices_by_key[lookup.target]:
+                    verdicts[index].add(self.protocol.storage.put(*records[index], started))
+
+        async def deliver(contact: Contact, indices: list[int]) -> None:
+            share = [(records[index][0], records[index][1].aged(self._now() - started)) for index in indices]
+            for index, verdict in zip(
+                indices, await self.protocol.store_at(contact, share, to_cache=False), strict=False
+            ):
+                verdicts[index].add(verdict)
+
+        await asyncio.gather(*map(deliver, shares, shares.values()))
+        results = [Verdict.STORED in found and Verdict.STALE not in found for found in verdicts]
+        for (key, record), stored in zip(records, results, strict=True):
+            if stored and self.protocol.local_records(key):  # Or we would go on reading our older copy.
+                self.protocol.cache.put(key, record, started)
+        for limit in {max(found) for found in verdicts if found and min(found) > Verdict.STALE}:
+            logger.warning("The DHT refused a record, which is past its nodes' limits: %s", limit.name.lower())
+        return results
+
+    async def get_records(self, keys: Sequence[int], *, latest: bool) -> list[list[Record]]:
+        """Return the merged, live records of each key."""
+        found = {key: [] if latest else self.protocol.local_records(key) for key in keys}
+        missing = [key for key, records in found.items() if not records]
+        lacking: dict[Contact, list[tuple[int, Record]]] = {}
+        started = self._now()
+        async for lookup, contacts in self._search(missing, with_records=True, stop_at_first=not latest):
+            key = lookup.target
+            found[key] = records = merge(lookup.records + self.protocol.local_records(key))
+            # Copies must not outlive the original, so the whole search counts against them.
+            copies = [(key, record.aged(self._now() - started)) for record in records]
+            if self._cache_locally:
+                for copy in copies:
+                    self.protocol.cache.put(*copy, self._now())
+            if records and not latest:
+                for node in sorted(lookup.lacking, key=key.__xor__)[: self._cache_nearest]:
+                    lacking.setdefault(contacts[node], []).extend(copies)
+        for contact, copies in lacking.items():
+            self._tasks.spawn(self.protocol.store_at(contact, copies, to_cache=True))
+        return [found[key] for key in keys]
+
+    async def _search(self, targets: list[int], **mode: bool) -> AsyncIterator[tuple[Lookup, dict[int, Contact]]]:
+        for start in range(0, len(targets), BATCH_KEYS):
+            self._check_open()
+            batch = targets[start : start + BATCH_KEYS]
+            traversal = Traversal(self.protocol, batch, width=self._width, parallelism=self._parallelism, **mode)
+            await traversal.run(self._tasks)
+            self._check_open()
+            for lookup in traversal.lookups.values():
+                yield lookup, traversal.contacts
+
+    def _key(self, key: Any) -> int:
+        if key is None:
+            raise ValueError("a key cannot be None")
+        if isinstance(key, DHTID) and not 0 <= key < 1 << ID_BITS:
+            raise ValueError(f"a DHTID must have at most {ID_BITS} bits")
+        return int(key if isinstance(key, DHTID) else DHTID.generate(key))
+
+    def _record(self, value: Any, expiration_time: float, subkey: Hashable) -> Record:
+        if not math.isfinite(expiration_time) or abs(expiration_time) > 1e299:
+            raise ValueError(f"expiration_time must be a finite Unix time, not {expiration_time!r}")
+        if not isinstance(subkey, Hashable):
+            raise TypeError(f"a subkey must be hashable, and a {type(subkey).__name__} is not")
+        packed, packed_subkey, limits = pack(value), None if subkey is None else pack(subkey), self.host.limits
+        if len(packed) > limits.value_bytes:
+            raise LimitError(f"the value takes {len(packed)} bytes, and Limits.value_bytes is {limits.value_bytes}")
+        if packed_subkey and len(packed_subkey) > limits.key_bytes:
+            raise LimitError(f"the subkey takes {len(packed_subkey)} bytes, and Limits.key_bytes is {limits.key_bytes}")
+        lifetime = max(float(expiration_time) - self.wall_clock(), 0.0)
+        return Record(packed_subkey, packed, float(expiration_time), lifetime, lifetime)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise NotRunningError("the DHT node was shut down")
+
+
+def _present(records: list[Record]) -> ValueWithExpiration[Any] | None:
+    """Turn records into what `get` returns, leaving out those that do not decode."""
+    entries: dict[Any, ValueWithExpiration[Any]] = {}
+    for record in records:
+        try:
+            entry = ValueWithExpiration(unpack(record.value), record.version)
+            if record.subkey is None:
+                return entry
+            entries[unpack(record.subkey)] = entry
+        except (ProtocolError, TypeError) as error:
+            logger.warning("Ignored a DHT record: %s", error)
+    return ValueWithExpiration(entries, max(entry.expiration_time for entry in entries.values())) if entries else None

@@ -1,0 +1,219 @@
+"""The DHT's two calls, from both ends, and what each exchange teaches us about the other node."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from covey.dht.backoff import Backoff
+from covey.dht.routing import ID_BYTES, Contact, RoutingTable, node_id_of
+from covey.dht.storage import Record, RecordStore, Verdict, merge
+from covey.errors import IdentityInUseError, NotRunningError, PeerError, RemoteError, UnreachableError
+from covey.net import Host, Method, PeerID
+from covey.net.frames import Count, Message
+from covey.net.link import Link
+from covey.utils.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+BATCH_KEYS = 512
+_BATCH_BYTES = 1 << 20
+_MAX_NEIGHBOURS = 256
+_MAX_TIMEOUTS_WHILE_TALKING = 20
+
+Key = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
+
+
+class Find(Message):
+    keys: Annotated[list[Key], msgspec.Meta(max_length=BATCH_KEYS)]
+    neighbours: Annotated[int, msgspec.Meta(ge=0, le=_MAX_NEIGHBOURS)]
+    with_records: bool
+
+
+class Found(Message):
+    """For as many of the keys as fit: their records, and their nearest nodes as indices into `contacts`."""
+
+    contacts: list[Contact]
+    answers: list[tuple[list[Record], Annotated[list[Count], msgspec.Meta(max_length=_MAX_NEIGHBOURS)]]]
+
+    def __post_init__(self) -> None:
+        if max((max(indices) for _, indices in self.answers if indices), default=-1) >= len(self.contacts):
+            raise ValueError("a neighbour is missing from the contacts")
+
+
+class Store(Message):
+    records: list[tuple[Key, Record]]
+    to_cache: bool
+
+
+FIND = Method("covey.dht.find", Find, Found)
+STORE = Method("covey.dht.store", Store, list[Verdict])
+PING = Find([], 0, False)
+
+
+class DHTProtocol:
+    """One node's tables, served to others and kept up by every call in either direction."""
+
+    def __init__(
+        self,
+        host: Host,
+        tasks: Tasks,
+        backoff: Backoff,
+        *,
+        bucket_size: int,
+        num_replicas: int,
+        wait_timeout: float,
+        parallel_rpc: int,
+        cache_size: int | None,
+    ) -> None:
+        self.node_id = node_id_of(host.peer_id.to_bytes())
+        self.table = RoutingTable(self.node_id, bucket_size)
+        self.storage = RecordStore(host.limits)
+        self.cache = RecordStore(host.limits, evict=True, max_keys=cache_size)
+        self.backoff = backoff
+        self.twin: IdentityInUseError | None = None  # Set when a node says that our identity is taken.
+        self.reunited = False  # Set when a node that we had given up on answers.
+        self._host, self._tasks = host, tasks
+        self._num_replicas, self._wait_timeout = num_replicas, wait_timeout
+        self._rpc_slots = asyncio.Semaphore(parallel_rpc)
+        self._processes: dict[int, bytes] = {}
+        self._probing: set[int] = set()
+        self._now = asyncio.get_running_loop().time
+        if not host.client_mode:
+            host.serve(FIND, self._serve_find)
+            host.serve(STORE, self._serve_store)
+
+    def local_records(self, key: int) -> list[Record]:
+        stored, cached = self.storage.get(key, self._now()), self.cache.get(key, self._now())
+        return merge(stored + cached) if cached else stored
+
+    async def ask(self, contact: Contact, method: Method[Request, Response], request: Request) -> Response | None:
+        """Call a node, or return None and back off from it if it does not answer."""
+        async with self._rpc_slots:
+            try:
+                link = self._host.link_to(contact.peer_id)
+                if link is None:
+                    async with asyncio.timeout(self._wait_timeout):
+                        link = await self._host.connect(contact.peer_id, contact.addresses)
+                response = await self._call_unless_silent(link, method, request)
+            except (PeerError, TimeoutError, NotRunningError) as error:
+                logger.debug("DHT node %s failed: %r", contact.peer_id, error)
+                if isinstance(error, IdentityInUseError):
+                    self.twin = error
+                if not isinstance(error, RemoteError) or request is PING:  # Busy is not dead.
+                    self.table.remove(contact.node_id)
+                    self._processes.pop(contact.node_id, None)
+                    self.backoff.failed(contact, self._now())
+                return None
+        self.saw(link)
+        return response
+
+    async def store_at(
+        self, contact: Contact, records: Sequence[tuple[int, Record]], *, to_cache: bool
+    ) -> list[Verdict]:
+        """Send records to one node. The verdicts stop short if it fails."""
+        verdicts: list[Verdict] = []
+        for batch in _batches(records):
+            answer = await self.ask(contact, STORE, Store(batch, to_cache))
+            if answer is None or len(answer) != len(batch):
+                break
+            verdicts += answer
+        return verdicts
+
+    def saw(self, link: Link) -> None:
+        """Note that the node behind `link` is alive."""
+        if not link.addresses or link.peer_id == self._host.peer_id:
+            return
+        contact = Contact(link.peer_id.to_bytes(), link.addresses)
+        self.reunited |= self.backoff.answered(contact.node_id)
+        if quietest := self.table.add(contact):
+            self.probe(quietest)
+        elif contact.node_id in self.table.contacts and self._processes.get(contact.node_id) != link.process:
+            self._processes[contact.node_id] = link.process
+            if self.storage.nbytes:
+                self._tasks.spawn(self._hand_over(contact))
+
+    def probe(self, contact: Contact) -> None:
+        """Find out in the background whether a node is alive."""
+        if contact.node_id not in self._probing:
+            self._probing.add(contact.node_id)
+            task = self._tasks.spawn(self.ask(contact, FIND, PING))
+            task.add_done_callback(lambda _: self._probing.discard(contact.node_id))
+
+    async def _call_unless_silent(self, link: Link, method: Method[Request, Response], request: Request) -> Response:
+        """Give up after `wait_timeout` of silence, but not while a long message is on its way."""
+        loop, patience = asyncio.get_running_loop(), self._wait_timeout + 2 * link.liveness.round_trip
+        rounds = itertools.count(1)
+        timer: asyncio.TimerHandle
+
+        def check(heard_before: float) -> None:
+            nonlocal timer
+            if link.last_used > heard_before and next(rounds) < _MAX_TIMEOUTS_WHILE_TALKING:
+                timer = loop.call_later(patience, check, link.last_used)
+            else:
+                deadline.reschedule(loop.time())
+
+        timer = loop.call_later(patience, check, link.last_used)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                return await link.call(method, request)
+        finally:
+            timer.cancel()
+
+    async def _hand_over(self, newcomer: Contact) -> None:
+        """Give a new node the records for which it is now among the nearest."""
+        keys = self.storage.keys(self._now())
+        for start in range(0, len(keys), BATCH_KEYS):
+            records = [
+                (key, record)
+                for key in keys[start : start + BATCH_KEYS]
+                if newcomer.node_id in self.table.nearest(key, self._num_replicas)
+                for record in self.storage.get(key, self._now())
+            ]
+            if len(await self.store_at(newcomer, records, to_cache=False)) < len(records):
+                return
+            await asyncio.sleep(0)
+
+    def _saw_caller(self, caller: PeerID) -> None:
+        link = self._host.link_to(caller)
+        if link is None:
+            raise UnreachableError("the caller has gone")
+        self.saw(link)
+
+    async def _serve_find(self, request: Find, caller: PeerID) -> Found:
+        self._saw_caller(caller)
+        indices: dict[int, int] = {}
+        answers: list[tuple[list[Record], list[int]]] = []
+        nbytes = 0
+        for key in map(int.from_bytes, request.keys):
+            records = self.local_records(key) if request.with_records else []
+            nbytes += sum(record.nbytes for record in records)
+            if answers and nbytes > _BATCH_BYTES:
+                break
+            nearest = self.table.nearest(key, request.neighbours)
+            answers.append((records, [indices.setdefault(node, len(indices)) for node in nearest]))
+        return Found([self.table.contacts[node] for node in indices], answers)
+
+    async def _serve_store(self, request: Store, caller: PeerID) -> list[Verdict]:
+        self._saw_caller(caller)
+        store, now = self.cache if request.to_cache else self.storage, self._now()
+        return [store.put(int.from_bytes(key), record, now) for key, record in request.records]
+
+
+def _batches(records: Sequence[tuple[int, Record]]) -> Iterator[list[tuple[bytes, Record]]]:
+    batch: list[tuple[bytes, Record]] = []
+    nbytes = 0
+    for key, record in records:
+        if batch and nbytes + record.nbytes > _BATCH_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append((key.to_bytes(ID_BYTES), record))
+        nbytes += record.nbytes
+    if batch:
+        yield batch

@@ -1,0 +1,154 @@
+"""Records, and the rules by which they replace each other and expire.
+
+A record's version is its writer's expiration time, but here it is only compared. How long the record
+lives is a duration, counted on this node's monotonic clock, so peers' wall clocks need not agree.
+"""
+
+import collections
+import enum
+import heapq
+import itertools
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+
+from covey.net.frames import Amount
+from covey.net.limits import Limits
+
+Version = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+
+_RECORD_COST = 400  # What Python spends on a record, beyond its bytes.
+_EXPIRED_VERSIONS = 1 << 16
+_EXPIRED_SECONDS = 600.0
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True):
+    subkey: bytes | None
+    value: bytes
+    version: Version
+    lifetime: Amount  # As the writer set it.
+    remaining: Amount  # As of sending.
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.value) + len(self.subkey or b"") + _RECORD_COST
+
+    def aged(self, seconds: float) -> "Record":
+        return msgspec.structs.replace(self, remaining=max(self.remaining - seconds, 0.0))
+
+
+class Verdict(enum.IntEnum):
+    STORED = 0
+    KNOWN = 1
+    STALE = 2
+    TOO_LARGE = 3
+    TOO_MANY_SUBKEYS = 4
+    FULL = 5
+
+
+def merge(records: Iterable[Record]) -> list[Record]:
+    """Combine replicas of one key: the result is one plain record, or one record for each subkey."""
+    merged: dict[bytes | None, Record] = {}
+    for record in sorted(records, key=lambda record: (record.version, record.value)):
+        if record.subkey is None or None in merged:
+            merged.clear()
+        merged[record.subkey] = record
+    return list(merged.values())
+
+
+class RecordStore:
+    """The records that one node holds. With `evict`, it is a cache that makes room by dropping the oldest keys."""
+
+    def __init__(self, limits: Limits, *, evict: bool = False, max_keys: int | None = None) -> None:
+        self.nbytes = 0
+        self._limits, self._evict, self._max_keys = limits, evict, max_keys
+        self._keys = collections.OrderedDict[int, dict[bytes | None, tuple[Record, float]]]()
+        self._key_bytes: dict[int, int] = {}
+        self._count = 0
+        self._deadlines: list[tuple[float, int, int, bytes | None]] = []
+        self._order = itertools.count()
+        # Each hop adds its delay to a record's life, so a late copy could otherwise revive it.
+        self._expired: collections.OrderedDict[int, float] = collections.OrderedDict()
+
+    def keys(self, now: float) -> list[int]:
+        self._expire(now)
+        return list(self._keys)
+
+    def get(self, key: int, now: float) -> list[Record]:
+        self._expire(now)
+        held = self._keys.get(key)
+        if not held:
+            return []
+        return [msgspec.structs.replace(record, remaining=deadline - now) for record, deadline in held.values()]
+
+    def put(self, key: int, record: Record, now: float) -> Verdict:
+        self._expire(now)
+        if len(record.value) > self._limits.value_bytes or len(record.subkey or b"") > self._limits.key_bytes:
+            return Verdict.TOO_LARGE
+        remaining = min(record.remaining, record.lifetime)
+        if remaining <= 0 or hash((key, record.subkey, record.version)) in self._expired:
+            return Verdict.STALE
+
+        held = self._keys.get(key, {})
+        # A plain value and a dictionary displace each other whole.
+        contested = held if record.subkey is None or None in held else [record.subkey]
+        rivals = [held[subkey][0] for subkey in contested if subkey in held]
+        for rival in rivals:
+            if rival.version >= record.version:
+                is_copy = (rival.subkey, rival.version, rival.value) == (record.subkey, record.version, record.value)
+                return Verdict.KNOWN if is_copy else Verdict.STALE
+
+        growth = record.nbytes - sum(rival.nbytes for rival in rivals)
+        if len(held) - len(rivals) >= self._limits.subkeys:
+            return Verdict.TOO_MANY_SUBKEYS
+        if self._key_bytes.get(key, 0) + growth > self._limits.message_bytes * 3 // 4:  # One reply must hold it.
+            return Verdict.TOO_LARGE
+        if self.nbytes + growth > self._limits.stored_bytes and not self._evict:
+            return Verdict.FULL
+        for rival in rivals:
+            self._remove(key, rival.subkey)
+        self._insert(key, record, now + remaining)
+        return Verdict.STORED
+
+    def discard(self, key: int) -> None:
+        for subkey in list(self._keys.get(key, ())):
+            self._remove(key, subkey)
+
+    def _insert(self, key: int, record: Record, deadline: float) -> None:
+        self._keys.setdefault(key, {})[record.subkey] = (record, deadline)
+        self._key_bytes[key] = self._key_bytes.get(key, 0) + record.nbytes
+        self.nbytes += record.nbytes
+        self._count += 1
+        heapq.heappush(self._deadlines, (deadline, next(self._order), key, record.subkey))
+        while self.nbytes > self._limits.stored_bytes or (
+            self._max_keys is not None and len(self._keys) > self._max_keys
+        ):
+            self.discard(next(iter(self._keys)))
+        if len(self._deadlines) > 2 * self._count + 1024:  # Overwritten records leave entries behind.
+            self._deadlines = [entry for entry in self._deadlines if self._is_current(entry[0], entry[2], entry[3])]
+            heapq.heapify(self._deadlines)
+
+    def _remove(self, key: int, subkey: bytes | None) -> Record:
+        record, _ = self._keys[key].pop(subkey)
+        self._key_bytes[key] -= record.nbytes
+        self.nbytes -= record.nbytes
+        self._count -= 1
+        if not self._keys[key]:
+            del self._keys[key], self._key_bytes[key]
+        return record
+
+    def _is_current(self, deadline: float, key: int, subkey: bytes | None) -> bool:
+        held = self._keys.get(key, {}).get(subkey)
+        return held is not None and held[1] == deadline
+
+    def _expire(self, now: float) -> None:
+        while self._deadlines and self._deadlines[0][0] <= now:
+            deadline, _, key, subkey = heapq.heappop(self._deadlines)
+            if self._is_current(deadline, key, subkey):
+                self._expired[hash((key, subkey, self._remove(key, subkey).version))] = deadline + _EXPIRED_SECONDS
+        while self._expired:
+            oldest, forget_at = next(iter(self._expired.items()))
+            if forget_at > now and len(self._expired) <= _EXPIRED_VERSIONS:
+                break
+            del self._expired[oldest]
