@@ -1,0 +1,23 @@
+"""Grouping, rounds and state sharing. The protocol modules load without torch, so names are imported on first use."""
+
+from typing import TYPE_CHECKING
+
+from covey.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from covey.averaging.averager import DecentralizedAverager
+    from covey.averaging.control import AveragingStage, StepControl
+    from covey.averaging.group import AveragingMode
+    from covey.averaging.load_balancing import load_balance_peers
+
+__all__ = ["AveragingMode", "AveragingStage", "DecentralizedAverager", "StepControl", "load_balance_peers"]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "averager": ["DecentralizedAverager"],
+        "control": ["AveragingStage", "StepControl"],
+        "group": ["AveragingMode"],
+        "load_balancing": ["load_balance_peers"],
+    },
+)

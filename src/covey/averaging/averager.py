@@ -1,0 +1,383 @@
+"""Averaging for ordinary programs: blocking calls or futures, from any thread."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, overload
+
+import torch
+
+from covey.averaging.control import StepControl
+from covey.averaging.donors import DonorList
+from covey.averaging.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
+from covey.averaging.layout import Segment
+from covey.averaging.matchmaking import GroupingOptions, check_group_bits
+from covey.averaging.member import Member, check_prefix, discharge, enlist
+from covey.averaging.peer import AveragingPeer, PeerOptions
+from covey.averaging.runner import RoundTimeouts
+from covey.averaging.sharing import Donor, Download, Snapshot
+from covey.averaging.snapshots import CopiedState, copy_to_cpu, decode_state, encode_state
+from covey.averaging.step import Step
+from covey.averaging.tensors import TensorSource
+from covey.averaging.workload import Outcome
+from covey.compression import CompressionBase, CompressionInfo, NoCompression, TensorDescriptor
+from covey.dht import DHT
+from covey.errors import LimitError, NotRunningError, PeerError, ProtocolError, StateError
+from covey.net import PeerID
+from covey.utils.checks import check_amount, check_count, check_timeout
+from covey.utils.clock import get_dht_time
+from covey.utils.futures import Future, block_on, refuse_to_block_the_loop
+from covey.utils.runtime import background_loop, in_worker
+from covey.utils.serialization import pack, unpack
+from covey.utils.service import Service
+
+logger = logging.getLogger(__name__)
+
+State = tuple[Any, list[torch.Tensor]]
+
+_STATE_STALL_SECONDS = 600.0
+
+
+class DecentralizedAverager(Service):
+    """Averages tensors, in place, with other peers that use the same prefix.
+
+    When `step` succeeds, every value is the weighted mean of exactly the members in its result. When it
+    raises, the tensors are untouched. `docs/averaging.md` describes the arguments.
+    """
+
+    _least_declaration_gap = 0.05
+
+    def __init__(
+        self,
+        averaged_tensors: torch.Tensor | Iterable[torch.Tensor],
+        dht: DHT,
+        *,
+        start: bool,
+        prefix: str,
+        target_group_size: int | None = None,
+        min_group_size: int = 2,
+        initial_group_bits: str = "",
+        min_matchmaking_time: float = 5.0,
+        request_timeout: float = 3.0,
+        averaging_alpha: float = 1.0,
+        part_size_bytes: int = MAX_CHUNK_BYTES,
+        allreduce_timeout: float | None = None,
+        next_chunk_timeout: float | None = None,
+        sender_timeout: float | None = None,
+        reducer_timeout: float | None = None,
+        compression: CompressionBase | None = None,
+        state_compression: CompressionBase | None = None,
+        tensor_infos: Sequence[CompressionInfo] | None = None,
+        bandwidth: float | None = None,
+        min_vector_size: int = 0,
+        auxiliary: bool = False,
+        allow_state_sharing: bool | None = None,
+        declare_state_period: float = 30.0,
+        client_mode: bool | None = None,
+        daemon: bool = True,
+        shutdown_timeout: float = 5.0,
+    ) -> None:
+        if not isinstance(dht, DHT):
+            raise TypeError(f"dht must be a covey.DHT, not a {type(dht).__name__}")
+        super().__init__(dht, shutdown_timeout=check_amount("shutdown_timeout", shutdown_timeout))
+        self.dht, self.prefix = dht, check_prefix("prefix", prefix)
+        self.client_mode = dht.client_mode if client_mode is None else client_mode
+        if auxiliary and self.client_mode:
+            raise ValueError("an auxiliary peer only reduces, and a peer in client mode cannot; choose one of the two")
+        self.mode = AveragingMode.AUX if auxiliary else AveragingMode.CLIENT if self.client_mode else AveragingMode.NODE
+
+        self._tensors = _check_tensors(averaged_tensors)
+        self.tensor_infos = _check_infos(tensor_infos, self._tensors)
+        self.compression = _check_codec("compression", compression)
+        self.state_compression = _check_codec("state_compression", state_compression)
+        if not 0 < averaging_alpha <= 1:
+            raise ValueError(f"averaging_alpha must be above 0 and at most 1, not {averaging_alpha!r}")
+        self._source = TensorSource(self._segments(averaging_alpha))
+
+        min_group_size = check_count("min_group_size", min_group_size)
+        if target_group_size is not None:
+            target_group_size = check_count("target_group_size", target_group_size, min_group_size)
+        sender_timeout = check_timeout("sender_timeout", sender_timeout)
+        sender_timeout = sender_timeout or check_timeout("next_chunk_timeout", next_chunk_timeout)
+        self._options = PeerOptions(
+            grouping=GroupingOptions(
+                target_size=target_group_size,
+                min_size=min_group_size,
+                window=check_amount("min_matchmaking_time", min_matchmaking_time),
+                request_timeout=check_amount("request_timeout", request_timeout),
+            ),
+            timeouts=RoundTimeouts(
+                total=check_timeout("allreduce_timeout", allreduce_timeout),
+                sender=sender_timeout,
+                reducer=check_timeout("reducer_timeout", reducer_timeout) or (sender_timeout and 2 * sender_timeout),
+            ),
+            auxiliary=auxiliary,
+            bandwidth=None if bandwidth is None else min(check_amount("bandwidth", bandwidth), 1e299),
+            min_slice=check_count("min_vector_size", min_vector_size, 0),
+            chunk_bytes=min(max(check_count("part_size_bytes", part_size_bytes), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES),
+        )
+        self._initial_bits = check_group_bits(initial_group_bits)
+        self._declare_state_period = check_amount("declare_state_period", declare_state_period, allow_zero=False)
+        self._member_index: int | None = None
+        self._resources = contextlib.AsyncExitStack()
+        self._peer: AveragingPeer | None = None
+        self._donors: DonorList | None = None
+        self._priority = 0.0
+        self.allow_state_sharing = (
+            self.mode is AveragingMode.NODE if allow_state_sharing is None else allow_state_sharing
+        )
+        if start:
+            self.run_in_background()
+
+    def _segments(self, alpha: float) -> list[Segment]:
+        return [Segment("tensor", self._tensors, self.tensor_infos, self.compression, alpha=alpha, keeps_residual=True)]
+
+    async def _start(self) -> None:
+        node, resources = self.dht.node, self._resources
+        resources.callback(self._source.release)
+        me = enlist(node.host, self.prefix, client_mode=self.client_mode, index=self._member_index)
+        resources.callback(discharge, node.host, self.prefix, me)
+        self._peer = AveragingPeer(node, self.prefix, me, self._source.terms, self._options, self._initial_bits)
+        resources.push_async_callback(self._peer.aclose, self.shutdown_timeout)
+        resources.callback(Donor(node.host, self.prefix, me, self._snapshot).close)
+        self._donors = DonorList(
+            node, self.prefix, me, period=self._declare_state_period, least_gap=self._least_declaration_gap
+        )
+        resources.callback(self._donors.close)
+        await self._peer.start()
+        await self._donors.start(self._offer())
+
+    async def _stop(self) -> None:
+        await self._resources.aclose()
+
+    @property
+    def _running_peer(self) -> AveragingPeer:
+        if self._peer is None:
+            self.wait_until_ready()
+        if self._peer is None:
+            raise NotRunningError(f"{type(self).__name__} did not start")
+        return self._peer
+
+    @property
+    def peer_id(self) -> PeerID:
+        """This member's key in results: the DHT's own ID, or a derived one for later averagers of one prefix."""
+        return self._running_peer.me.id
+
+    def get_group_bits(self) -> str:
+        return self._peer.matchmaker.bits if self._peer else self._initial_bits
+
+    def set_group_bits(self, group_bits: str) -> None:
+        """Choose the bucket in which the next step looks for a group."""
+        self._initial_bits = check_group_bits(group_bits)
+        if self._peer:
+            self._peer.matchmaker.bits = group_bits
+
+    @contextlib.contextmanager
+    def get_tensors(self) -> Iterator[Sequence[torch.Tensor]]:
+        """Lock the tensors, to read or change them while no round does."""
+        with self._source.lock.held():
+            try:
+                yield self._tensors
+            finally:
+                self._source.wait_for_devices()
+
+    @overload
+    def step(
+        self,
+        gather: Any = ...,
+        scheduled_time: float | None = ...,
+        weight: float | None = ...,
+        timeout: float | None = ...,
+        allow_retries: bool = ...,
+        require_trigger: bool = ...,
+        wait: Literal[True] = ...,
+    ) -> dict[PeerID, Any]: ...
+    @overload
+    def step(
+        self,
+        gather: Any = ...,
+        scheduled_time: float | None = ...,
+        weight: float | None = ...,
+        timeout: float | None = ...,
+        allow_retries: bool = ...,
+        require_trigger: bool = ...,
+        *,
+        wait: Literal[False],
+    ) -> StepControl: ...
+    def step(
+        self,
+        gather: Any = None,
+        scheduled_time: float | None = None,
+        weight: float | None = None,
+        timeout: float | None = None,
+        allow_retries: bool = True,
+        require_trigger: bool = False,
+        wait: bool = True,
+    ) -> dict[PeerID, Any] | StepControl:
+        """Find a group, average with it, and return what each member passed as `gather`.
+
+        `timeout` bounds the search for a group, but not the transfer. With `wait=False` the result is a
+        `StepControl`; `require_trigger` then holds the data back until its `allow_allreduce()`.
+        """
+        if require_trigger and wait:
+            raise ValueError("require_trigger=True needs wait=False, or nobody could call allow_allreduce()")
+        if wait:
+            self._check_may_block()
+        control = self._begin_step(gather, scheduled_time, weight, timeout, allow_retries, require_trigger)
+        return block_on(control) if wait else control
+
+    def _check_may_block(self) -> None:
+        refuse_to_block_the_loop()
+        if self._source.lock.is_held_by_this_thread:
+            raise RuntimeError(
+                "step() would wait for ever inside get_tensors(), which keeps the round from the tensors"
+            )
+
+    def _begin_step(
+        self,
+        gather: Any,
+        scheduled_time: float | None,
+        weight: float | None,
+        timeout: float | None,
+        allow_retries: bool,
+        require_trigger: bool,
+    ) -> StepControl:
+        packed, is_auxiliary = pack(gather), self.mode is AveragingMode.AUX
+        if len(packed) > MAX_GATHER_BYTES:
+            raise LimitError(f"gather takes {len(packed)} bytes, and at most {MAX_GATHER_BYTES} are allowed")
+        if weight is None:
+            weight = 0.0 if is_auxiliary else 1.0
+        if scheduled_time is None:
+            scheduled_time = get_dht_time() + self._options.grouping.window
+        self._source.check_unchanged()
+        step = Step(weight=weight, gather=packed, allow_retries=allow_retries, is_triggered=not require_trigger)
+        control = StepControl(
+            step,
+            auxiliary=is_auxiliary,
+            scheduled_time=scheduled_time,
+            timeout=timeout,
+            before_trigger=self._source.wait_for_devices,
+        )
+
+        async def run() -> dict[PeerID, Any]:
+            return {
+                seat.member.id: _read_gathered(seat.member, seat.gather) for seat in (await self._average(step)).seats
+            }
+
+        self._submit(run, control)
+        return control
+
+    async def _average(self, step: Step) -> Outcome:
+        return await self._running_peer.average(step, self._source)
+
+    @property
+    def allow_state_sharing(self) -> bool:
+        """Whether others may download this peer's state."""
+        return self._is_sharing
+
+    @allow_state_sharing.setter
+    def allow_state_sharing(self, allow: bool) -> None:
+        if allow and self.client_mode:
+            raise ValueError("a peer in client mode cannot be dialled, so it cannot share its state")
+        self._is_sharing = bool(allow)
+        self._declare()
+
+    @property
+    def state_sharing_priority(self) -> float:
+        """Joiners try donors in descending order of this number."""
+        return self._priority
+
+    @state_sharing_priority.setter
+    def state_sharing_priority(self, priority: float) -> None:
+        if math.isnan(priority):
+            raise ValueError("state_sharing_priority cannot be NaN")
+        self._priority = min(max(float(priority), -1e299), 1e299)
+        self._declare()
+
+    def get_current_state(self) -> Sequence[Any]:
+        """Return `(metadata, tensors)` or `(metadata, tensors, infos)` for a joiner. Runs on a worker thread."""
+        with self.get_tensors() as tensors:
+            metadata = {"group_key": self.get_group_bits()}
+            return CopiedState(metadata, [copy_to_cpu(tensor) for tensor in tensors], self.tensor_infos)
+
+    def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
+        """Download `(metadata, tensors)` without applying it. The result is None if no peer delivers them in time."""
+        timeout = check_timeout("timeout", timeout)
+        if wait:
+            return self._call(lambda: self._load_state(timeout))
+        future: Future[State | None] = self._submit(lambda: self._load_state(timeout))
+        return future
+
+    async def _load_state(self, timeout: float | None) -> State | None:
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._download(await self._donors.others() if self._donors else [])
+        except (PeerError, TimeoutError) as error:
+            logger.warning("Could not load the state under '%s': %s", self.prefix, str(error) or "the timeout passed")
+            return None
+
+    async def _download(
+        self, donors: list[list[Member]], stall_timeout: float | None = _STATE_STALL_SECONDS
+    ) -> State | None:
+        host = self.dht.node.host
+        snapshot = await Download(host, self.prefix, donors, stall_timeout=stall_timeout).run()
+        if snapshot is None:
+            return None
+        try:
+            return await in_worker(decode_state, snapshot, self.state_compression, host.limits.state_bytes)
+        except ProtocolError as error:
+            raise StateError(f"the donor's state is unusable: {error}") from None
+
+    async def _snapshot(self, subject: bytes) -> Snapshot | None:
+        return await self._take_snapshot() if self._is_sharing else None
+
+    async def _take_snapshot(self) -> Snapshot:
+        return await in_worker(lambda: encode_state(self.get_current_state(), self.state_compression))
+
+    def _offer(self) -> float | None:
+        return self._priority if self._is_sharing else None
+
+    def _declare(self) -> None:
+        if donors := self._donors:
+            background_loop().call_soon_threadsafe(lambda: donors.offer(self._offer()))
+
+
+def _read_gathered(member: Member, data: bytes) -> Any:
+    try:
+        return unpack(data)
+    except ProtocolError as error:  # The tensors are averaged already, so this must not raise.
+        logger.warning("Ignored what peer %s passed as gather: %s", member.id, error)
+        return None
+
+
+def _check_tensors(tensors: torch.Tensor | Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    tensors = (tensors,) if isinstance(tensors, torch.Tensor) else tuple(tensors)
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"tensor {index} is a {type(tensor).__name__}, not a torch.Tensor")
+        if not tensor.is_floating_point():
+            raise ValueError(f"tensor {index} is {tensor.dtype}, but only floating-point tensors can hold a mean")
+        if tensor.layout != torch.strided or tensor.is_meta:
+            raise ValueError(f"tensor {index} is sparse or on the meta device, but a round needs dense values")
+        if tensor.numel() and any(
+            step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise ValueError(f"tensor {index} is an expanded view, which cannot be written in place; pass a clone")
+    return tensors
+
+
+def _check_infos(infos: Sequence[CompressionInfo] | None, tensors: Sequence[torch.Tensor]) -> list[CompressionInfo]:
+    if infos is None:
+        return [CompressionInfo.from_tensor(tensor, key) for key, tensor in enumerate(tensors)]
+    described = [(info.descriptor.size, info.descriptor.dtype) for info in infos]
+    if described != [(descriptor.size, descriptor.dtype) for descriptor in map(TensorDescriptor.from_tensor, tensors)]:
+        raise ValueError("tensor_infos must give the shape and dtype of each tensor, in order")
+    return list(infos)
+
+
+def _check_codec(name: str, codec: CompressionBase | None) -> CompressionBase:
+    if codec is not None and not isinstance(codec, CompressionBase):
+        raise TypeError(f"{name} must be a codec such as Float16Compression(), not {codec!r}")
+    return codec or NoCompression()

@@ -1,0 +1,100 @@
+"""The leader's side of grouping. It keeps no clock: askers say when their windows end."""
+
+import random
+
+from covey.averaging.group import Ask, Begin, Group, Lonely, Withdraw, Withdrawn
+from covey.averaging.mailbox import mailbox_topic
+from covey.errors import ProtocolError
+from covey.net import Host
+from covey.net.link import Link, Watch
+from covey.net.transport import Payload
+
+
+def choose_group(asks: list[Ask]) -> list[Ask] | None:
+    """Pick the next group from asks of one tag, in order of arrival, or None if they should wait."""
+    reachable = [ask for ask in asks if not ask.seat.member.is_client]
+    if not reachable:  # Clients cannot dial each other.
+        return next(([ask] for ask in asks if ask.seat.min_group_size == 1 and _may_start([ask])), None)
+    target = min((ask.target_size for ask in asks if ask.target_size), default=None)
+    if target and len(asks) >= target:
+        chosen = asks[:target]
+        if target > 1 and reachable[0] not in chosen:
+            chosen[-1] = reachable[0]
+    elif _may_start(asks):
+        chosen = asks
+    else:
+        return None
+    return chosen if len(chosen) >= max(ask.seat.min_group_size for ask in chosen) else None
+
+
+def _may_start(asks: list[Ask]) -> bool:
+    if any(ask.is_overdue for ask in asks):
+        return True
+    if not any(ask.is_settled for ask in asks):
+        return False
+    present = {ask.seat.member.id.to_bytes() for ask in asks}
+    return all(present.issuperset(ask.awaited) for ask in asks)
+
+
+def deal(asks: list[Ask], rng: random.Random) -> Group:
+    size = max(len(asks), min(ask.target_size or len(asks) for ask in asks))
+    return Group(
+        round_id=rng.randbytes(12),
+        seats=tuple(sorted((ask.seat for ask in asks), key=lambda seat: seat.member.id)),
+        next_indices=tuple(rng.sample(range(size), len(asks))),
+        index_bits=(size - 1).bit_length(),
+        is_overdue=any(ask.is_overdue for ask in asks),
+    )
+
+
+class Desk:
+    """Collects asks and deals groups, whether or not this member is asking itself."""
+
+    def __init__(self, host: Host, topic: str) -> None:
+        self._host, self._topic = host, topic
+        self._asks: dict[bytes, tuple[Ask, Watch]] = {}
+        host.subscribe(topic, Ask | Withdraw, self._on_message)
+
+    def close(self) -> None:
+        self._host.unsubscribe(self._topic)
+        for ticket in list(self._asks):
+            self._remove(ticket)
+
+    def _on_message(self, link: Link, message: Ask | Withdraw, payload: Payload) -> None:
+        ticket = message.seat.ticket if isinstance(message, Ask) else message.ticket
+        earlier = self._asks.get(ticket)
+        if earlier and earlier[1].link.peer_id != link.peer_id:
+            raise ProtocolError("it used another peer's ticket")
+        if isinstance(message, Withdraw):
+            self._remove(ticket)
+            link.post(mailbox_topic(ticket), Withdrawn())
+            return
+        if message.seat.member.contact.peer_id != link.peer_id:
+            raise ProtocolError("it asked in another peer's name")
+        if earlier:
+            earlier[1].cancel()
+        elif message.is_update:  # It crossed the `Begin` that answers it.
+            return
+        elif len(self._asks) >= self._host.limits.members:
+            raise ProtocolError("too many asks are waiting (Limits.members)")
+        self._asks[ticket] = (message, link.watch(mailbox_topic(ticket), lambda _: self._remove(ticket)))
+        self._settle(message.tag)
+
+    def _settle(self, tag: bytes) -> None:
+        while chosen := choose_group(asks := [ask for ask, _ in self._asks.values() if ask.tag == tag]):
+            begin = Begin(deal(chosen, self._host.rng))
+            for ask in chosen:
+                self._answer(ask, begin)
+                self._remove(ask.seat.ticket)
+        for ask in asks:
+            if ask.is_overdue:
+                ask.is_overdue = False
+                self._answer(ask, Lonely())
+
+    def _answer(self, ask: Ask, message: Begin | Lonely) -> None:
+        watch = self._asks[ask.seat.ticket][1]
+        watch.link.post(watch.topic, message)
+
+    def _remove(self, ticket: bytes) -> None:
+        if held := self._asks.pop(ticket, None):
+            held[1].cancel()

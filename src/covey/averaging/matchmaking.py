@@ -1,0 +1,224 @@
+"""Finding a group: windows, who is worth waiting for, and Moshpit's rotating buckets."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from covey.averaging.bucket import Bucket, Petition
+from covey.averaging.group import Ask, Group, Lonely, Seat
+from covey.averaging.mailbox import Mailbox
+from covey.averaging.member import Member
+from covey.averaging.step import Step
+from covey.averaging.terms import Terms
+from covey.dht import DHTNode
+from covey.errors import GroupingError, MismatchError
+from covey.net import PeerID
+from covey.utils.tasks import Signal, Tasks
+
+logger = logging.getLogger(__name__)
+
+MAX_GROUP_BITS = 256
+
+_QUIET_SECONDS = 2.0  # With no arrival for this long, peers that started together have all met.
+_SHORTEST_WINDOW = 0.02
+_WARNING_SECONDS = 30.0
+_COUNT_SECONDS = 3600.0
+_COUNT_SLOTS = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupingOptions:
+    target_size: int | None = None
+    min_size: int = 2
+    window: float = 5.0
+    request_timeout: float = 3.0
+
+
+def check_group_bits(bits: object) -> str:
+    if not isinstance(bits, str) or bits.strip("01") or len(bits) > MAX_GROUP_BITS:
+        raise ValueError(f"group bits must be a string of at most {MAX_GROUP_BITS} zeros and ones, not {bits!r}")
+    return bits
+
+
+class Matchmaker:
+    """One member's search for groups, one at a time."""
+
+    def __init__(
+        self, node: DHTNode, prefix: str, me: Member, terms: Terms, options: GroupingOptions, bits: str
+    ) -> None:
+        self.bits = bits
+        self._node, self._prefix, self._me, self._terms, self._options = node, prefix, me, terms, options
+        self._now = asyncio.get_running_loop().time
+        self._round_count = 0
+        self._bucket: Bucket | None = None
+        self._has_grouped = False
+        self._idle: set[PeerID] = set()  # They missed a window, and are not awaited until they ask again.
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        # A count just one ahead belongs to peers that started with us, and our bucket may still be filling.
+        if self.bits and (count := await self._highest_count()) > 1:
+            self._round_count = count
+        self._enter(self.bits)
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        if self._bucket:
+            self._bucket.close()
+            self._bucket = None
+
+    async def find_group(self, step: Step, seat_for: Callable[[bytes], Seat]) -> tuple[Group, Mailbox]:
+        """Return a group with its mailbox, which the caller must close; or raise `GroupingError`."""
+        search = _Search(step, self._options, self._now)
+        dropped_bits = 0
+        while True:
+            bucket = self._enter(self.bits[dropped_bits:])
+            with contextlib.ExitStack() as unless_grouped:
+                mailbox = Mailbox(self._node.host, search.changed)
+                unless_grouped.callback(mailbox.close)
+                if group := await self._ask(
+                    bucket, mailbox, search, seat_for(mailbox.ticket), self.bits[dropped_bits:]
+                ):
+                    unless_grouped.pop_all()
+                    self._rotate(group, mailbox.ticket)
+                    return group, mailbox
+            count = await self._highest_count()
+            if count > self._round_count:
+                self._round_count = count
+            else:
+                dropped_bits += 1
+            search.start_window()
+
+    async def _ask(self, bucket: Bucket, mailbox: Mailbox, search: "_Search", seat: Seat, bits: str) -> Group | None:
+        """Wait in one bucket. Return None after a whole lonely window, if there is a wider bucket to try."""
+        step, petition = search.step, Petition(bucket, mailbox)
+        awaited: list[PeerID] = []
+        with contextlib.ExitStack() as stack:
+            stack.callback(petition.conclude)
+            stack.enter_context(bucket.roster.changed.listening(search.changed.notify))
+            stack.enter_context(step.changed.listening(search.changed.notify))
+            while mailbox.group is None:
+                if isinstance(mailbox.answer, Lonely):
+                    mailbox.answer = None
+                    petition.forget_overdue()
+                    if self._end_lonely_window(bucket, search) and bits:
+                        return None
+                now = self._now()
+                if now >= step.deadline or not step.is_wanted():
+                    raise self._failure(bucket, search)
+                settled_at = self._settled_at(bucket, step)
+                if bucket.roster.is_synced:
+                    awaited = [] if bits else self._awaited(bucket, step)
+                    ids, target = [id_.to_bytes() for id_ in awaited], self._options.target_size
+                    is_overdue = now >= search.window_end and step.may_time_out()
+                    petition.update(Ask(seat, step.tag, target, ids, now >= settled_at, is_overdue, False))
+                moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
+                await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
+
+        present = {seat.member.id for seat in mailbox.group.seats}
+        self._idle = (self._idle & bucket.roster.members.keys()) - present
+        if mailbox.group.is_overdue and (absent := [id_ for id_ in awaited if id_ not in present]):
+            self._idle.update(absent)
+            step.absent = absent
+        return mailbox.group
+
+    def _awaited(self, bucket: Bucket, step: Step) -> list[PeerID]:
+        return sorted(step.awaited() if step.awaited else bucket.roster.members.keys() - self._idle)
+
+    def _settled_at(self, bucket: Bucket, step: Step) -> float:
+        """From when a group may start short, just because everyone whom we know has asked."""
+        if self.bits:  # In a rotating bucket, an early short group would strand those who are still on their way.
+            return float("inf")
+        if step.awaited or self._has_grouped:
+            return 0.0
+        quiet = self._options.window if self._options.target_size else min(_QUIET_SECONDS, self._options.window)
+        return bucket.roster.last_arrival + quiet
+
+    def _end_lonely_window(self, bucket: Bucket, search: "_Search") -> bool:
+        """Raise if waiting on is pointless or unwanted. Return whether the window was a whole one."""
+        roster = bucket.roster
+        blocked = roster.recent_strangers() or any(absentee.is_alive for absentee in roster.absentees.values())
+        if not search.step.allow_retries or (blocked and not roster.members):
+            raise self._failure(bucket, search)
+        if self._now() - search.warned_at >= _WARNING_SECONDS:
+            search.warned_at = self._now()
+            logger.warning("Still waiting: %s", self._failure(bucket, search))
+        roster.hurry()
+        was_whole = search.is_whole_window
+        search.start_window()
+        return was_whole
+
+    def _failure(self, bucket: Bucket, search: "_Search") -> GroupingError:
+        roster = bucket.roster
+        strangers = [f"peer {s.member.id} differs from us: {s.difference}" for s in roster.recent_strangers()]
+        causes = strangers[:3] + [str(absentee.error) for absentee in roster.absentees.values()][:3]
+        if roster.members:
+            names = ", ".join(map(str, list(roster.members)[:3])) + (", ..." if len(roster.members) > 3 else "")
+            causes.append(f"{len(roster.members)} other peers are live ({names}), but too few called step() in time")
+        if self._me.is_client and all(entry.member.is_client for entry in roster.members.values()):
+            causes.append("this peer is in client mode, so it needs a partner that accepts connections")
+        if not causes:
+            causes.append("no other peer is there; check that all use the same prefix, group bits and initial_peers")
+        kind = MismatchError if strangers and not roster.members else GroupingError
+        waited = self._now() - search.started_at
+        return kind(
+            f"no group of {self._options.min_size} formed under '{self._prefix}' in {waited:.1f} s: {'; '.join(causes)}"
+        )
+
+    def _enter(self, bits: str) -> Bucket:
+        # The count keeps a fast peer out of a bucket that is still filling for the round before.
+        key = f"{self._prefix}.0b{bits}.{self._round_count}" if bits else f"{self._prefix}.0b"
+        if self._bucket is None or self._bucket.key != key:
+            if self._bucket:
+                self._bucket.close()
+            self._bucket = Bucket(self._node, key, self._me, self._terms)
+        return self._bucket
+
+    def _rotate(self, group: Group, ticket: bytes) -> None:
+        """Move to the next bucket now, so that its members are found and dialled while this round runs."""
+        self._has_grouped = True
+        if not self.bits:
+            return
+        position = group.position(ticket) or 0
+        suffix = f"{group.next_indices[position]:0{group.index_bits}b}" if group.index_bits else ""
+        self.bits = (self.bits + suffix)[-len(self.bits) :]
+        self._round_count += 1
+        self._enter(self.bits)
+        if position == 0:
+            count, expiration = self._round_count, self._node.wall_clock() + _COUNT_SECONDS
+            self._tasks.spawn(self._node.store(f"{self._prefix}.count", count, expiration, subkey=count % _COUNT_SLOTS))
+
+    async def _highest_count(self) -> int:
+        found = await self._node.get(f"{self._prefix}.count", latest=True)
+        entries = found.value.values() if found and isinstance(found.value, dict) else ()
+        counts = [getattr(entry, "value", None) for entry in entries]
+        return max((count for count in counts if isinstance(count, int) and count < 1 << 62), default=0)
+
+
+class _Search:
+    """The windows of one call to `find_group`."""
+
+    def __init__(self, step: Step, options: GroupingOptions, now: Callable[[], float]) -> None:
+        self.step, self.changed = step, Signal()
+        self.started_at = self.warned_at = now()
+        self._options, self._now = options, now
+        self._window_start = self.started_at
+        if step.window_end is None:
+            step.window_end = self.started_at + options.window
+
+    @property
+    def window_end(self) -> float:
+        """Early enough for the leader's answer to beat the deadline."""
+        margin = min(self._options.request_timeout, (self.step.deadline - self._window_start) / 4)
+        last_chance = max(self.step.deadline - margin, self._window_start + _SHORTEST_WINDOW)
+        return min(self.step.window_end or 0.0, last_chance)
+
+    @property
+    def is_whole_window(self) -> bool:
+        return self.window_end == self.step.window_end
+
+    def start_window(self) -> None:
+        self._window_start = self._now()
+        self.step.window_end = self._window_start + max(self._options.window, _SHORTEST_WINDOW)

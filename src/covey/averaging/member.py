@@ -1,0 +1,59 @@
+"""A member is a peer and a local index, since several averagers may share one DHT."""
+
+import itertools
+import weakref
+
+import msgspec
+
+from covey.dht.routing import Contact
+from covey.net import Host, PeerID
+from covey.net.frames import Count
+from covey.net.link import Link
+from covey.net.linking import DIAL_SECONDS
+
+MAX_PREFIX_LENGTH = 200
+
+_indices_in_use: weakref.WeakKeyDictionary[Host, dict[tuple[str, int], None]] = weakref.WeakKeyDictionary()
+
+
+class Member(msgspec.Struct, array_like=True, frozen=True):
+    contact: Contact
+    index: Count
+
+    @property
+    def id(self) -> PeerID:
+        return self.contact.peer_id.derive(self.index)
+
+    @property
+    def is_client(self) -> bool:
+        return not self.contact.addresses
+
+    async def connect(self, host: Host) -> Link:
+        """Dial this member, or wait for it to dial us if it is a client."""
+        if self.is_client:
+            return await host.accept_from(self.contact.peer_id, DIAL_SECONDS)
+        return await host.connect(self.contact.peer_id, self.contact.addresses)
+
+
+def enlist(host: Host, prefix: str, *, client_mode: bool | None, index: int | None = None) -> Member:
+    """On the loop: become a member under `prefix`, at `index` or else at the lowest that is free on this host."""
+    if client_mode is False and host.client_mode:
+        raise ValueError("client_mode=False needs a DHT that others can reach, but this DHT is in client mode")
+    in_use = _indices_in_use.setdefault(host, {})
+    if index is None:
+        index = next(index for index in itertools.count() if (prefix, index) not in in_use)
+    elif (prefix, index) in in_use:
+        raise ValueError(f"something else on this DHT already uses the prefix {prefix!r}")
+    in_use[prefix, index] = None
+    return Member(Contact(host.peer_id.to_bytes(), () if client_mode else host.addresses), index)
+
+
+def discharge(host: Host, prefix: str, member: Member) -> None:
+    del _indices_in_use[host][prefix, member.index]
+
+
+def check_prefix(name: str, prefix: object, spare: int = 0) -> str:
+    longest = MAX_PREFIX_LENGTH - spare
+    if not isinstance(prefix, str) or not 0 < len(prefix) <= longest or "." in prefix:
+        raise ValueError(f"{name} must be a string of 1 to {longest} characters without dots, not {prefix!r}")
+    return prefix

@@ -1,0 +1,60 @@
+"""What the members of a round say to each other. A view lists positions in the group, in order."""
+
+from covey.net.frames import Amount, Count, Message, Token
+
+View = tuple[Count, ...]
+
+
+class Present(Message):
+    """Sent first, to everyone. A member that is not in this round answers it with `Leave`."""
+
+
+class WhichGroup(Message):
+    """Answers `Present`, from a member whose leader died before telling it the group."""
+
+
+class Input(Message):
+    """One member's part of a chunk, to the chunk's owner."""
+
+    view: View
+    chunk: Count
+    weight: Amount
+
+
+class Published(Message):
+    """A reduced chunk, from its owner, or from a finished member if `is_fetched`."""
+
+    view: View
+    chunk: Count
+    weights: tuple[Amount, ...]
+    is_fetched: bool
+
+
+class NewView(Message):
+    view: View
+
+
+class Done(Message):
+    view: View
+    weights: tuple[Amount, ...]
+
+
+class Fetch(Message):
+    pass
+
+
+class Evict(Message):
+    accuser: Count
+
+
+class Leave(Message):
+    reason: str
+
+
+RoundMessage = Present | WhichGroup | Input | Published | NewView | Done | Fetch | Evict | Leave
+
+
+class Envelope(Message):
+    round_id: Token
+    sender: Token  # Its ticket.
+    message: RoundMessage

@@ -1,0 +1,138 @@
+"""One member's averaging, without torch: find a group, run its round, apply the result."""
+
+import asyncio
+import dataclasses
+import logging
+
+from covey.averaging.group import MAX_CHUNK_BYTES, Seat
+from covey.averaging.matchmaking import GroupingOptions, Matchmaker
+from covey.averaging.member import Member
+from covey.averaging.runner import EvictedError, RoundRunner, RoundTimeouts
+from covey.averaging.step import AveragingStage, Step
+from covey.averaging.terms import Terms
+from covey.averaging.workload import Outcome, Source
+from covey.dht import DHTNode
+from covey.errors import AveragingError, GroupingError, ZeroWeightError
+from covey.utils.tasks import Signal
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PeerOptions:
+    grouping: GroupingOptions = dataclasses.field(default_factory=GroupingOptions)
+    timeouts: RoundTimeouts = dataclasses.field(default_factory=RoundTimeouts)
+    auxiliary: bool = False
+    bandwidth: float | None = None
+    min_slice: int = 0
+    chunk_bytes: int = MAX_CHUNK_BYTES
+
+
+class _TooFewError(GroupingError):
+    """So many members were lost that nobody applies the result."""
+
+
+class AveragingPeer:
+    def __init__(
+        self, node: DHTNode, prefix: str, me: Member, terms: Terms, options: PeerOptions, bits: str = ""
+    ) -> None:
+        self.me = me
+        self.matchmaker = Matchmaker(node, prefix, me, terms, options.grouping, bits)
+        self._host, self._options = node.host, options
+        self._now = asyncio.get_running_loop().time
+        self._one_at_a_time = asyncio.Lock()
+        self._runners: list[RoundRunner] = []
+        self._changed = Signal()
+
+    async def start(self) -> None:
+        await self.matchmaker.start()
+
+    async def aclose(self, timeout: float) -> None:
+        """Leave, but first serve our results to groupmates that still lack them."""
+        self.matchmaker.close()
+        await self._changed.until(lambda: all(runner.is_closed for runner in self._runners), timeout)
+        for runner in self._runners:
+            runner.leave("it shut down")
+
+    async def average(self, step: Step, source: Source) -> Outcome:
+        """Apply one round's result to `source`; or raise `AveragingError`, and leave it as it was."""
+        try:
+            async with self._one_at_a_time:
+                while True:
+                    try:
+                        return await self._try_once(step, source)
+                    except (EvictedError, _TooFewError) as error:
+                        if not step.allow_retries or self._now() >= step.deadline:
+                            raise
+                        logger.warning("Looking for another group: %s", error)
+                        step.window_end = None
+        finally:
+            step.stage = AveragingStage.FINISHED
+
+    async def _try_once(self, step: Step, source: Source) -> Outcome:
+        step.stage = AveragingStage.LOOKING_FOR_GROUP
+        step.on_search()
+        group, mailbox = await self.matchmaker.find_group(step, lambda ticket: self._seat(step, ticket))
+        runner = RoundRunner(self._host, group, mailbox, source.workload(group), self._changed)
+        self._runners = [*(other for other in self._runners if not other.is_closed), runner]
+        try:
+            step.on_group()
+            await self._await_trigger(step, runner)
+            async with source.locked():
+                step.stage, step.began_allreduce = AveragingStage.RUNNING_ALLREDUCE, True
+                weight = step.weight
+                try:
+                    outcome = await runner.run(weight, self._options.timeouts)
+                finally:
+                    _leave_unless_finished(
+                        runner
+                    )  # Before the lock opens, or our inputs might change on their way out.
+                _check_usable(outcome)
+                if not self._options.auxiliary:
+                    await source.apply(outcome, weight, step.commit)
+                return outcome
+        finally:
+            _leave_unless_finished(runner)
+
+    async def _await_trigger(self, step: Step, runner: RoundRunner) -> None:
+        if step.is_triggered:
+            return
+        step.stage = AveragingStage.AWAITING_TRIGGER
+        with step.changed.listening(self._changed.notify):
+            patience = None if step.deadline == float("inf") else step.deadline - self._now()
+            if not await self._changed.until(lambda: step.is_triggered or not runner.is_running, patience):
+                raise AveragingError("the timeout passed before allow_allreduce() was called")
+        if not step.is_triggered:
+            runner.take_outcome()  # Raises the reason why we are out.
+
+    def _seat(self, step: Step, ticket: bytes) -> Seat:
+        options = self._options
+        return Seat(
+            member=self.me,
+            ticket=ticket,
+            auxiliary=options.auxiliary,
+            bandwidth=options.bandwidth,
+            min_group_size=options.grouping.min_size,
+            min_slice=options.min_slice,
+            chunk_bytes=options.chunk_bytes,
+            gather=step.gather,
+        )
+
+
+def _leave_unless_finished(runner: RoundRunner) -> None:
+    if runner.is_running:
+        runner.leave("its step was cancelled")
+
+
+def _check_usable(outcome: Outcome) -> None:
+    """Every member sees the same outcome, so all of them apply it or none does."""
+    group = outcome.group
+    if len(outcome.view) < group.min_size:
+        lost = [str(seat.member.id) for position, seat in enumerate(group.seats) if position not in outcome.view]
+        raise _TooFewError(
+            f"after losing {', '.join(lost)}, fewer than min_group_size={group.min_size} peers were left"
+        )
+    if not any(outcome.weights):
+        raise ZeroWeightError(
+            "the total weight of the group is zero, so it has no mean; give some peer a positive weight"
+        )

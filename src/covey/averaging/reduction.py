@@ -1,0 +1,58 @@
+"""The arithmetic of a round. It uses numpy, which stays on the calling thread, where torch would wake its pool."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+_NUMPY_FLOATS = (torch.float32, torch.float64)
+_BLOCK_VALUES = 1 << 15  # The sum and its scratch space stay in the processor's cache.
+
+
+def widen(values: torch.Tensor) -> torch.Tensor:
+    """Sums are taken in fp32, or in fp64 for fp64."""
+    return values if values.dtype in _NUMPY_FLOATS else values.float()
+
+
+def is_finite(values: torch.Tensor) -> bool:
+    """Two reductions, which carry NaN along, are several times faster than `isfinite`."""
+    if not values.dtype.is_floating_point or not values.numel():
+        return True
+    if values.is_cpu and values.dtype in _NUMPY_FLOATS:
+        array = values.detach().numpy()
+        return math.isfinite(array.min()) and math.isfinite(array.max())
+    return all(math.isfinite(bound) for bound in (values if values.dtype.itemsize > 1 else values.float()).aminmax())
+
+
+def are_identical(buffers: Sequence[memoryview]) -> bool:
+    first, *others = buffers
+    if any(other[:64] != first[:64] or len(other) != len(first) for other in others):
+        return False
+    return all(np.array_equal(np.frombuffer(other, np.uint8), np.frombuffer(first, np.uint8)) for other in others)
+
+
+def weighted_mean(
+    inputs: Sequence[torch.Tensor], weights: Sequence[float], out: torch.Tensor, keep_agreed: bool
+) -> None:
+    """Sum in the order given. Weights are normalised first, so finite inputs give a finite mean."""
+    arrays: list[npt.NDArray[Any]] = [widen(values).numpy() for values in inputs]
+    mean = out.numpy() if out.dtype in _NUMPY_FLOATS else np.empty_like(arrays[0])
+    total = math.fsum(weights)
+    shares = [weight / total for weight in weights]
+    scratch = np.empty(min(len(mean), _BLOCK_VALUES), mean.dtype)
+    overflows: list[object] = []
+    with np.errstate(all="ignore", over="call", call=lambda *details: overflows.append(details)):
+        for start in range(0, len(mean), _BLOCK_VALUES):
+            block = slice(start, start + _BLOCK_VALUES)
+            partial = np.multiply(arrays[0][block], shares[0], out=mean[block])
+            for array, share in zip(arrays[1:], shares[1:], strict=True):
+                partial += np.multiply(array[block], share, out=scratch[: len(partial)])
+    if overflows:  # Shares that round to just above one can carry the very largest floats over the edge.
+        np.nan_to_num(mean, copy=False)
+    if keep_agreed:
+        np.copyto(mean, arrays[0], where=np.logical_and.reduce([array == arrays[0] for array in arrays]))
+    if out.dtype not in _NUMPY_FLOATS:
+        out.copy_(torch.from_numpy(mean))

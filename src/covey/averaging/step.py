@@ -1,0 +1,40 @@
+"""One request to average, as the protocol code sees it."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Collection
+
+from covey.net import PeerID
+from covey.utils.tasks import Signal
+
+
+class AveragingStage(enum.Enum):
+    IDLE = 0
+    LOOKING_FOR_GROUP = 1
+    AWAITING_TRIGGER = 2
+    RUNNING_ALLREDUCE = 3
+    FINISHED = 4
+
+
+@dataclasses.dataclass(kw_only=True)
+class Step:
+    """Times are on the loop's clock. Whoever changes a field then notifies `changed`, on the loop."""
+
+    weight: float
+    gather: bytes = b""
+    tag: bytes = b""  # Only members with equal tags are grouped.
+    window_end: float | None = None  # By default, one window after the search starts.
+    deadline: float = math.inf
+    allow_retries: bool = True
+    is_triggered: bool = True
+    awaited: Callable[[], Collection[PeerID]] | None = None  # By default, every live member.
+    is_wanted: Callable[[], bool] = lambda: True  # Once False, the search for a group stops.
+    may_time_out: Callable[[], bool] = lambda: True  # While False, the window stays open past its end.
+    on_search: Callable[[], object] = lambda: None
+    on_group: Callable[[], object] = lambda: None
+    commit: Callable[[], object] = lambda: None  # Called just before the first change; may raise to prevent it.
+    stage: AveragingStage = AveragingStage.IDLE
+    began_allreduce: bool = False
+    absent: Collection[PeerID] = ()  # Those who were awaited in vain until the window ended.
+    changed: Signal = dataclasses.field(default_factory=Signal)

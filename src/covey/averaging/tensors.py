@@ -1,0 +1,234 @@
+"""Torch tensors as the data of a round."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+
+import torch
+
+from covey.averaging.group import Group
+from covey.averaging.layout import Chunk, Rule, Segment, choose_chunk_bytes, cut, views_of
+from covey.averaging.lock import TensorLock
+from covey.averaging.pool import BufferPool
+from covey.averaging.reduction import are_identical, is_finite, weighted_mean, widen
+from covey.averaging.terms import Terms
+from covey.averaging.workload import NO_BYTES, Outcome
+from covey.compression import CompressionInfo, SerializedTensor, TensorDescriptor
+from covey.compression.raw import from_bytes, to_bytes
+from covey.errors import AveragingError, NonFiniteError
+from covey.utils.runtime import in_worker
+from covey.utils.tasks import uninterrupted
+from covey.utils.text import describe
+
+_QUICK_APPLY_BYTES = 1 << 20
+
+
+def describe_tensor(tensor: torch.Tensor | TensorDescriptor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def label(segment: Segment, index: int) -> str:
+    key = segment.infos[index].key
+    return f"{segment.name} {index if key is None else key}"
+
+
+class TensorWorkload:
+    """A `Workload` that reads chunks straight from the tensors' memory where it can."""
+
+    def __init__(self, chunks: list[Chunk], pool: BufferPool) -> None:
+        self.chunks = chunks
+        self.costs = [chunk.nbytes for chunk in chunks]
+        self.allocate = pool.allocate
+
+    @property
+    def is_quick(self) -> bool:
+        segments = {chunk.segment for chunk in self.chunks}
+        on_cpu = all(tensor.is_cpu for segment in segments for tensor in segment.tensors)
+        return on_cpu and not any(chunk.info for chunk in self.chunks)
+
+    def read(self, index: int, weight: float) -> memoryview:
+        chunk = self.chunks[index]
+        if not chunk.count or (weight == 0 and chunk.segment.rule is not Rule.GATHER):
+            return NO_BYTES
+        values, buffer = self._collect(chunk)
+        if not is_finite(values):
+            tensors = chunk.segment.tensors
+            culprit = next((piece.tensor for piece in chunk.pieces if not is_finite(tensors[piece.tensor])), 0)
+            raise NonFiniteError(f"{label(chunk.segment, culprit)} holds NaN or infinity, so this peer was left out")
+        return self._encode(chunk, values) if chunk.info else buffer
+
+    def reduce(self, index: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
+        chunk = self.chunks[index]
+        if chunk.segment.rule is Rule.GATHER:
+            return memoryview(b"".join(part for data in inputs for part in (len(data).to_bytes(8), data)))
+        inputs = [data for data, weight in zip(inputs, weights, strict=True) if weight]
+        if not inputs or not chunk.count:
+            return NO_BYTES
+        if are_identical(inputs):  # Exact, and the difference that a lossy round applies is then zero.
+            buffer = self.allocate(len(inputs[0]))
+            buffer[:] = inputs[0]  # A copy, since our own input is the tensor itself.
+            return buffer
+        decoded = [self.decode(chunk, data) for data in inputs]
+        result, buffer = self._empty(chunk)
+        if chunk.segment.rule is Rule.MAXIMUM:
+            result.copy_(functools.reduce(torch.maximum, decoded))
+        else:
+            weighted_mean(decoded, [weight for weight in weights if weight], result, chunk.segment.keeps_agreed)
+        return self._encode(chunk, result) if chunk.info else buffer
+
+    def decode(self, chunk: Chunk, data: memoryview) -> torch.Tensor:
+        if chunk.info is None:
+            return from_bytes(data, chunk.dtype, chunk.count)
+        codec = chunk.segment.codec
+        values = codec.extract(SerializedTensor(data, (chunk.count,), chunk.dtype, False, codec.compression_type))
+        if values.numel() != chunk.count:
+            raise ValueError(f"{codec!r} returned {values.numel()} values in place of {chunk.count}")
+        return values.detach().to("cpu", chunk.dtype).reshape(-1)
+
+    def prepare(self, index: int, data: memoryview, weight: float) -> torch.Tensor:
+        """Do all that can fail on the way from a published chunk to the values that tensors move towards."""
+        chunk = self.chunks[index]
+        published = self.decode(chunk, data)
+        if chunk.info is None:
+            return published
+        target, _ = self._empty(chunk)
+        if chunk.segment.keeps_residual and weight:
+            own, _ = self._collect(chunk)
+            sent = self.decode(chunk, self._encode(chunk, own))
+            return target.copy_(widen(own) + (widen(published) - widen(sent)))
+        return target.copy_(published)
+
+    def write(self, index: int, values: torch.Tensor) -> None:
+        alpha = self.chunks[index].segment.alpha
+        for view, part in self._pair(self.chunks[index], values):
+            if alpha == 1:
+                view.copy_(part)
+            else:
+                view.copy_(torch.lerp(widen(view), widen(part.to(view.device)), alpha))
+
+    def _pair(self, chunk: Chunk, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Match the views that make up a chunk with their places in its flat values."""
+        offset = 0
+        for piece in chunk.pieces:
+            for view in views_of(chunk.segment.tensors[piece.tensor].detach(), piece.start, piece.stop):
+                yield view, flat[offset : offset + view.numel()].view(view.shape)
+                offset += view.numel()
+
+    def _collect(self, chunk: Chunk) -> tuple[torch.Tensor, memoryview]:
+        piece = chunk.pieces[0]
+        tensor = chunk.segment.tensors[piece.tensor]
+        if len(chunk.pieces) == 1 and tensor.is_cpu and tensor.is_contiguous():
+            values = tensor.detach().view(-1)[piece.start : piece.stop]
+            return values, to_bytes(values)
+        values, buffer = self._empty(chunk)
+        for view, part in self._pair(chunk, values):
+            part.copy_(view)
+        return values, buffer
+
+    def _empty(self, chunk: Chunk) -> tuple[torch.Tensor, memoryview]:
+        buffer = self.allocate(chunk.nbytes)
+        return from_bytes(buffer, chunk.dtype, chunk.count), buffer
+
+    @staticmethod
+    def _encode(chunk: Chunk, values: torch.Tensor) -> memoryview:
+        info = chunk.info or CompressionInfo.from_tensor(values)
+        return memoryview(chunk.segment.codec.compress(values, info).buffer).cast("B")
+
+
+class TensorSource:
+    """A `Source` whose tensors are updated in place. All-gather segments arrive in `gathered` instead."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.lock = TensorLock()
+        self.gathered: dict[str, list[torch.Tensor]] = {}  # For each segment, every contributor's flat values.
+        self._pool = BufferPool()
+        self._workload: tuple[tuple[int, int], TensorWorkload] | None = None
+        self._nbytes = sum(tensor.nbytes for segment in segments for tensor in segment.tensors)
+
+    @property
+    def terms(self) -> Terms:
+        """What another member must have in common with this one."""
+        terms = []
+        for segment in self.segments:
+            terms += [
+                (f"{segment.name} {index}", describe_tensor(info.descriptor))
+                for index, info in enumerate(segment.infos)
+            ]
+            terms += [
+                (f"the {segment.name} codec", repr(segment.codec)),
+                (f"the {segment.name} rule", segment.rule.value),
+            ]
+        return terms
+
+    def check_unchanged(self) -> None:
+        """Refuse tensors that were resized or cast since the others were told their shapes."""
+        for segment in self.segments:
+            for index, (tensor, info) in enumerate(zip(segment.tensors, segment.infos, strict=True)):
+                if tensor.shape != info.descriptor.size or tensor.dtype != info.descriptor.dtype:
+                    now = describe_tensor(tensor)
+                    raise ValueError(
+                        f"{label(segment, index)} was {describe_tensor(info.descriptor)} and has become {now}"
+                    )
+
+    def wait_for_devices(self) -> None:
+        """On the caller's thread: let the kernels that write our tensors finish, since workers use other streams."""
+        for device in {tensor.device for segment in self.segments for tensor in segment.tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+
+    def workload(self, group: Group) -> TensorWorkload:
+        key = (choose_chunk_bytes(group, self._nbytes), len(group.seats))
+        if self._workload is None or self._workload[0] != key:
+            if self._workload and self._workload[0][0] != key[0]:
+                self._pool.clear()
+            self._workload = (key, TensorWorkload(cut(self.segments, *key), self._pool))
+        return self._workload[1]
+
+    def locked(self) -> AbstractAsyncContextManager[object]:
+        return self.lock.held_by_round()
+
+    async def apply(self, outcome: Outcome, weight: float, commit: Callable[[], object]) -> None:
+        workload = self.workload(outcome.group)
+        if self._nbytes <= _QUICK_APPLY_BYTES and workload.is_quick:
+            write = self._prepare(workload, outcome, weight)
+            commit()
+            write()
+        else:
+            write = await in_worker(self._prepare, workload, outcome, weight)
+            commit()
+            await uninterrupted(in_worker(write))
+
+    def release(self) -> None:
+        self._pool.clear()
+
+    def _prepare(self, workload: TensorWorkload, outcome: Outcome, weight: float) -> Callable[[], None]:
+        """Decode everything, and return the function that applies it, which only copies."""
+        updates: list[tuple[int, torch.Tensor]] = []
+        parts: dict[str, list[list[torch.Tensor]]] = {}
+        try:
+            for index, (chunk, data) in enumerate(zip(workload.chunks, outcome.chunks, strict=True)):
+                if chunk.segment.rule is Rule.GATHER:
+                    parts.setdefault(chunk.segment.name, []).append(
+                        [workload.decode(chunk, part) for part in _split(data)]
+                    )
+                else:
+                    updates.append((index, workload.prepare(index, data, weight)))
+            gathered = {name: [torch.cat(row) for row in zip(*rows, strict=True)] for name, rows in parts.items()}
+        except Exception as error:
+            raise AveragingError(f"could not decode the round's result: {describe(error)}") from error
+
+        @torch.inference_mode()  # The one mode that may write to any tensor.
+        def write() -> None:
+            for index, values in updates:
+                workload.write(index, values)
+            self.gathered = gathered
+            self.wait_for_devices()
+
+        return write
+
+
+def _split(data: memoryview) -> Iterator[memoryview]:
+    while data:
+        end = 8 + int.from_bytes(data[:8])
+        yield memoryview(bytearray(data[8:end]))
+        data = data[end:]

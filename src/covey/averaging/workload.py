@@ -1,0 +1,57 @@
+"""What a round needs to know about the data that it carries. `tensors` provides it for torch."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from covey.averaging.group import Group, Seat
+from covey.averaging.messages import View
+
+NO_BYTES = memoryview(b"")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A round's result: the published bytes of every chunk, and whose inputs they hold."""
+
+    group: Group
+    view: View
+    weights: tuple[float, ...]  # One for each member of the view.
+    chunks: Sequence[memoryview]  # An auxiliary member has none.
+
+    @property
+    def seats(self) -> list[Seat]:
+        return [self.group.seats[position] for position in self.view]
+
+
+class Workload(Protocol):
+    """The data of one round, cut into chunks that are the same for every member."""
+
+    @property
+    def costs(self) -> Sequence[int]:
+        """The uncompressed bytes of each chunk. There is at least one."""
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether `read` and `reduce` are cheap enough to run on the loop."""
+
+    def allocate(self, nbytes: int) -> memoryview: ...
+
+    def read(self, chunk: int, weight: float) -> memoryview:
+        """Encode our input. Raising takes us out of the round."""
+
+    def reduce(self, chunk: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
+        """Combine the contributors' inputs, given in member order, into the bytes to publish."""
+
+
+class Source(Protocol):
+    """Where a member's input comes from, and where the result goes."""
+
+    def workload(self, group: Group) -> Workload: ...
+
+    def locked(self) -> AbstractAsyncContextManager[object]:
+        """Keep the input still, from the first read until the result is applied."""
+
+    async def apply(self, outcome: Outcome, weight: float, commit: Callable[[], object]) -> None:
+        """Apply all of the result, or raise and change nothing. Call `commit` just before the first change."""
