@@ -1,0 +1,68 @@
+"""The results of recent rounds, kept so that a peer close behind can apply them in place of a download."""
+
+from collections.abc import Collection
+
+import msgspec
+
+from covey.averaging.group import Group
+from covey.averaging.messages import View
+from covey.averaging.sharing import Snapshot
+from covey.averaging.workload import Outcome
+from covey.net.frames import Amount, decode, encode
+from covey.optim.progress import Activity, Progress
+from covey.utils.runtime import in_worker
+
+# While someone joins, keep this many results whatever their size, and more while they are small.
+_FEW_RESULTS = 8
+_MANY_RESULTS = 1024
+_SMALL_BYTES = 256 << 20
+
+_QUICK_HASH_BYTES = 16 << 20
+
+
+class _Header(msgspec.Struct, array_like=True):
+    group: Group
+    view: View
+    weights: tuple[Amount, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.view) != len(self.weights) or max(self.view, default=0) >= len(self.group.seats):
+            raise ValueError("the view is not part of the group")
+
+
+class ResultLog:
+    """Outcomes, each under the history that it follows."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[bytes, Outcome] = {}
+
+    def add(self, history: bytes, outcome: Outcome) -> None:
+        self._outcomes[history] = outcome
+
+    def get(self, history: bytes) -> Outcome | None:
+        return self._outcomes.get(history)
+
+    def trim(self, others: Collection[Progress]) -> None:
+        """Before a round: drop what nobody will ask for, so that the round can reuse the memory."""
+        if not self._outcomes:
+            return
+        last = next(reversed(self._outcomes))
+        if any(other.activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) for other in others):
+            nbytes = sum(map(len, self._outcomes[last].chunks))
+            keep = min(max(_FEW_RESULTS, _SMALL_BYTES // max(nbytes, 1)), _MANY_RESULTS)
+        else:
+            keep = int(any(other.stamp.history == last for other in others))
+        while len(self._outcomes) > keep:
+            del self._outcomes[next(iter(self._outcomes))]
+
+
+async def snapshot_of(outcome: Outcome) -> Snapshot:
+    header = encode(_Header(outcome.group, outcome.view, outcome.weights))
+    if sum(map(len, outcome.chunks)) <= _QUICK_HASH_BYTES:
+        return Snapshot.of(header, outcome.chunks)
+    return await in_worker(Snapshot.of, header, outcome.chunks)
+
+
+def outcome_from(snapshot: Snapshot) -> Outcome:
+    header: _Header = decode(snapshot.header, _Header)
+    return Outcome(header.group, header.view, header.weights, snapshot.chunks)

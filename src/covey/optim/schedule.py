@@ -1,0 +1,42 @@
+"""A learning-rate scheduler that follows the swarm's epochs."""
+
+import copy
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+SchedulerSpec = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler]
+
+
+class Schedule:
+    """A scheduler's state is a function of the epoch, so it is replayed here and never sent."""
+
+    def __init__(self, spec: SchedulerSpec, optimizer: torch.optim.Optimizer) -> None:
+        self.scheduler = spec if isinstance(spec, LRScheduler) else spec(optimizer)
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            raise ValueError("ReduceLROnPlateau needs a metric that peers agree on; use a schedule that follows epochs")
+        if getattr(self.scheduler, "optimizer", optimizer) is not optimizer:
+            raise ValueError(
+                "the scheduler belongs to another optimizer; pass a factory: lambda opt: Scheduler(opt, ...)"
+            )
+        self._optimizer = optimizer
+        self._first_epoch = max(getattr(self.scheduler, "last_epoch", 0), 0)
+        self._first_state = copy.deepcopy(self.scheduler.state_dict())
+        self._first_groups = [
+            copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+            for group in optimizer.param_groups
+        ]
+
+    def step(self) -> None:
+        self.scheduler.step()
+
+    def jump_to(self, epoch: int) -> None:
+        self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
+        for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
+            group.update(copy.deepcopy(first))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
+            for _ in range(self._first_epoch, epoch):
+                self.scheduler.step()

@@ -1,0 +1,69 @@
+"""The settings that all peers of a run must share, lest a mistyped learning rate pass for rounding drift."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from covey.averaging.tensors import describe_tensor
+from covey.averaging.terms import Terms
+from covey.optim.training_state import TrainingState, hash_tensors
+
+# These choose a kernel or name things, and change no result beyond rounding.
+_LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"})
+# Where a scheduler stands says nothing about the schedule.
+_SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i"})
+
+
+def run_settings(state: TrainingState, **options: object) -> Terms:
+    """List a peer's settings, the likeliest mistakes first."""
+    groups = state.optimizer.param_groups
+    terms = [
+        ("the optimizer class", type(state.optimizer).__name__),
+        ("the number of parameter groups", str(len(groups))),
+    ]
+    for index, group in enumerate(groups):
+        where = f" of parameter group {index}" if len(groups) > 1 else ""
+        values = {**group, "lr": group.get("initial_lr", group.get("lr"))}
+        terms += [(f"{key}{where}", _show(values[key])) for key in sorted(values) if key not in _LOCAL_OPTIONS]
+    terms += [
+        (name, _show(value) if isinstance(value, numbers.Real) else repr(value)) for name, value in options.items()
+    ]
+
+    terms.append(("the scheduler class", type(state.schedule.scheduler).__name__ if state.schedule else "None"))
+    if state.schedule:
+        terms += [
+            (f"the scheduler's {key}", _show(value))
+            for key, value in sorted(state.schedule.scheduler.state_dict().items())
+            if not key.startswith("_") and key not in _SCHEDULER_POSITION
+        ]
+
+    for kind, tensors in (("parameter", state.trained), ("buffer", state.buffers)):
+        terms += [(f"{kind} {_plain_name(name)}", describe_tensor(tensor)) for name, tensor in tensors.items()]
+    for name, tensor in state.frozen.items():
+        terms.append(
+            (
+                f"frozen weight {_plain_name(name)}",
+                f"{describe_tensor(tensor)} with hash {hash_tensors([tensor]).hex()[:16]}",
+            )
+        )
+    return [*terms, ("the sizes of the parameter groups", str([len(group["params"]) for group in groups]))]
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # `torch.compile` adds this, and only some peers may use it.
+
+
+def _show(value: Any) -> str:
+    """Spell equal values alike, and leave out whatever differs between processes, such as addresses."""
+    if value is None or isinstance(value, bool | str):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return _show(value.tolist())
+    if isinstance(value, numbers.Real):
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_show, value))})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{_show(key)}: {_show(item)}" for key, item in value.items())) + "}"
+    return type(value).__name__
