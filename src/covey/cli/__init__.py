@@ -5,6 +5,7 @@ import sys
 import typer
 
 import covey
+from covey.cli.demo.command import demo
 from covey.cli.dht import dht
 from covey.errors import CoveyError
 from covey.utils.text import printable
@@ -12,6 +13,7 @@ from covey.utils.text import printable
 __all__ = ["main"]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(demo)
 app.command()(dht)
 
 

@@ -1,0 +1,55 @@
+"""The options of `covey demo`."""
+
+import math
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.demo.errors import DemoError
+
+_SECONDS = 53
+_LISTENING_SECONDS = 300  # A person has to carry the command to another machine.
+
+
+def demo(
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Text to train on.", show_default="Python's help topics"),
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option(help="When training stops.", show_default=f"{_SECONDS}, or {_LISTENING_SECONDS} with --listen"),
+    ] = None,
+    listen: Annotated[
+        bool, typer.Option("--listen", help="Let other machines join, and print the command for them.")
+    ] = False,
+    join: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Add one peer to a demo that runs elsewhere.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="Write the final weights as safetensors.")
+    ] = None,
+) -> None:
+    """Train a small transformer on four peers, kill one, add another, and compare their weights."""
+    # Imported here, so that the other commands start without them.
+    from covey.cli.demo.corpus import load_corpus
+    from covey.cli.demo.supervisor import host_demo, join_demo
+
+    if join is not None and (listen or seconds is not None):
+        raise DemoError("--listen and --seconds belong to the machine that starts the demo; leave them out with --join")
+    if seconds is None:
+        seconds = _LISTENING_SECONDS if listen else _SECONDS
+    if not 0 < seconds < math.inf:
+        raise DemoError(f"--seconds must be a positive number, not {seconds:g}")
+    if save and (os.path.isdir(save) or not os.path.isdir(save.parent) or not os.access(save.parent, os.W_OK)):
+        raise DemoError(f"cannot write --save {save}: name a file in a directory that you can write to")
+    corpus = load_corpus(data)
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
+    are_identical = host_demo(corpus, seconds, listen, save) if join is None else join_demo(corpus, join, save)
+    if not are_identical:
+        raise typer.Exit(1)
