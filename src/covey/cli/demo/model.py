@@ -25,8 +25,7 @@ class _Block(nn.Module):
         query, key, value = self.to_heads(states).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         heads = functional.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         states = states + self.from_heads(heads.transpose(1, 2).flatten(2))
-        update: Tensor = self.feed_forward(states)
-        return states + update
+        return torch.add(states, self.feed_forward(states))
 
 
 class ByteTransformer(nn.Module):

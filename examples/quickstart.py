@@ -1,0 +1,38 @@
+"""A plain training loop, turned into a peer.
+
+Run `python examples/quickstart.py`, and then, in another terminal, the command that it prints. Ctrl-C stops a
+peer, and the others go on.
+"""
+
+import contextlib
+import itertools
+import shlex
+import sys
+
+import torch
+
+import covey
+
+torch.set_num_threads(1)  # The peers share this machine.
+model = torch.nn.Sequential(torch.nn.Linear(2, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+
+# To let other machines in, add host_maddrs=["0.0.0.0:0"].
+dht = covey.DHT(initial_peers=sys.argv[1:], start=True)
+opt = covey.Optimizer(
+    dht=dht,
+    run_id="quickstart",  # Peers with the same run_id train one model.
+    optimizer=torch.optim.Adam(model.parameters(), lr=0.01),
+    batch_size_per_step=32,
+    target_batch_size=4096,  # Once the swarm has this many samples, all peers take the same step.
+)
+print("To add a peer, run:", shlex.join([sys.executable, sys.argv[0], str(dht.get_visible_maddrs()[0])]), flush=True)
+
+with dht, opt, contextlib.suppress(KeyboardInterrupt):
+    for step in itertools.count(1):
+        inputs = torch.randn(32, 2)
+        loss = torch.nn.functional.mse_loss(model(inputs), inputs.sin().prod(dim=1, keepdim=True))
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+        if step % 1000 == 0:
+            print(f"epoch {opt.local_epoch}  loss {loss.item():.4f}  peers {len(opt.last_round)}", flush=True)

@@ -1,0 +1,149 @@
+"""`covey demo` as a user runs it, with real processes."""
+
+import contextlib
+import hashlib
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+
+from covey.cli.demo.model import ByteTransformer
+from tests.support import eventually
+
+NUDGE_ONE_WEIGHT = """
+import torch
+from covey.cli.demo.training import Trainer
+
+train = Trainer._train
+
+def train_and_nudge(self, *arguments):
+    train(self, *arguments)
+    weight = self._model.embedding.weight.data[0, :1]
+    weight.copy_(torch.nextafter(weight, weight + 1))
+
+Trainer._train = train_and_nudge
+"""
+
+
+class Demo(subprocess.Popen):
+    """The command, with all that it has printed so far in `output`."""
+
+    def __init__(self, *arguments, env=None):
+        super().__init__(
+            [sys.executable, "-m", "covey", "demo", *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=env,
+        )
+        self.output = ""
+
+    def expect(self, pattern):
+        while not (match := re.search(pattern, self.output)):
+            line = self.stdout.readline()
+            assert line, f"the demo ended without printing {pattern!r}:\n{self.output}"
+            self.output += line
+        return match
+
+    def first_pids(self):
+        return list(map(int, self.expect(r"process IDs: (.*)")[1].split()))
+
+    def finish(self):
+        self.output += self.stdout.read()
+        return self.wait()
+
+    def hashes(self):
+        return dict(re.findall(r"^  (\w+(?: \d)?) +([0-9a-f]{16})\b", self.output, re.MULTILINE))
+
+    def __exit__(self, *exc_info):
+        self.kill()
+        super().__exit__(*exc_info)
+
+
+@pytest.fixture
+def sabotage(tmp_path):
+    """Return an environment in which the peer of this name runs `code` as it starts."""
+
+    def environment(name, code):
+        (tmp_path / "sitecustomize.py").write_text(
+            f"import sys\nif sys.orig_argv[-1] == {name!r}: exec({code!r}, {{}})"
+        )
+        return {**os.environ, "PYTHONPATH": str(tmp_path)}
+
+    return environment
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def is_running(pid):
+    """An orphan that nobody has reaped yet does not count."""
+    if sys.platform == "linux":
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+        return False
+    return subprocess.run(["ps", "-p", str(pid)], capture_output=True).returncode == 0
+
+
+def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_path):
+    with Demo("--seconds", 1, "--save", tmp_path / "weights") as host:
+        newcomer = int(host.expect(r"Started peer 5 \(process (\d+)\)")[1])
+        first, *others = host.first_pids()
+        assert [is_running(pid) for pid in (first, *others)] == [False, True, True, True]
+        with Demo("--join", host.expect(r"--join (/ip4/127\.0\.0\.1/\S+)")[1]) as guest:
+            with frozen(newcomer):  # The demo lasts until its newcomer has trained.
+                guest.expect("counts the samples of the guest")
+            assert guest.finish() == 0, guest.output
+        assert host.finish() == 0, host.output
+
+    saved = safetensors.torch.load_file(tmp_path / "weights")
+    in_order = [saved[name].numpy().tobytes() for name, _ in ByteTransformer().named_parameters()]
+    saved_hash = hashlib.sha256(b"".join(in_order)).hexdigest()[:16]
+    for demo in (host, guest):
+        assert list(demo.hashes().values()) == [saved_hash] * 5
+        assert "all 5 peers are identical" in demo.output
+        before, after = map(float, demo.expect(r"loss: (\S+) before, (\S+) after").groups())
+        assert after < before - 2
+        assert "\x1b" not in demo.output
+    assert len(set(re.findall(r"done +epoch (\d+)", host.output + guest.output))) == 1
+    assert host.expect(r"peer 5 .*\((\S+) of its samples counted")[1] != "0"
+    assert not any(map(is_running, [*others, newcomer]))
+
+
+def test_one_bit_of_difference_fails_the_demo(sabotage):
+    with Demo("--seconds", 1, env=sabotage("peer 3", NUDGE_ONE_WEIGHT)) as demo:
+        assert demo.finish() == 1
+    hashes = demo.hashes()
+    assert hashes["peer 2"] == hashes["peer 4"] == hashes["peer 5"] != hashes["peer 3"]
+    assert "NOT identical" in demo.output
+
+
+def test_a_failing_peer_ends_the_demo_with_its_error(sabotage):
+    with Demo(env=sabotage("peer 3", "import sys; sys.modules['torch'] = None")) as demo:
+        assert demo.finish() == 1
+    assert re.search(r"error: peer 3 failed with exit status 1: ModuleNotFoundError.*torch", demo.output)
+    assert not any(map(is_running, demo.first_pids()))
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)]
+)
+def test_no_peer_outlives_the_command(number, status):
+    with Demo() as demo:
+        pids = demo.first_pids()
+        assert list(map(is_running, pids)) == [True] * 4
+        demo.send_signal(number)
+        assert demo.finish() == status
+    eventually(lambda: not any(map(is_running, pids)))
+    assert "Traceback" not in demo.output
