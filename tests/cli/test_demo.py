@@ -5,14 +5,21 @@ import hashlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 import safetensors.torch
 
+import covey
 from covey.cli.demo.model import ByteTransformer
 from tests.support import eventually
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# Keeps the connections of a demo with --listen on loopback.
+HIDE_OTHER_INTERFACES = "import covey.net.tcp; covey.net.tcp.local_hosts = lambda family: ['127.0.0.1']"
 
 NUDGE_ONE_WEIGHT = """
 import torch
@@ -52,6 +59,14 @@ class Demo(subprocess.Popen):
     def first_pids(self):
         return list(map(int, self.expect(r"process IDs: (.*)")[1].split()))
 
+    def address(self):
+        return self.expect(r"--join (/ip4/127\.0\.0\.1/\S+)")[1]
+
+    def listens_on_all_interfaces(self):
+        """On Linux, 127.0.0.2 is loopback too, but a socket bound to 127.0.0.1 does not answer there."""
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.2", covey.Multiaddr(self.address()).port)) == 0
+
     def finish(self):
         self.output += self.stdout.read()
         return self.wait()
@@ -65,13 +80,12 @@ class Demo(subprocess.Popen):
 
 
 @pytest.fixture
-def sabotage(tmp_path):
-    """Return an environment in which the peer of this name runs `code` as it starts."""
+def inject(tmp_path):
+    """Return an environment in which the peers whose names start with `prefix` run `code` as they start."""
 
-    def environment(name, code):
-        (tmp_path / "sitecustomize.py").write_text(
-            f"import sys\nif sys.orig_argv[-1] == {name!r}: exec({code!r}, {{}})"
-        )
+    def environment(prefix, code):
+        program = f"import sys\nif sys.orig_argv[-1].startswith({prefix!r}): exec({code!r}, {{}})"
+        (tmp_path / "sitecustomize.py").write_text(program)
         return {**os.environ, "PYTHONPATH": str(tmp_path)}
 
     return environment
@@ -89,19 +103,19 @@ def frozen(pid):
 
 def is_running(pid):
     """An orphan that nobody has reaped yet does not count."""
-    if sys.platform == "linux":
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] != "Z"
-        return False
-    return subprocess.run(["ps", "-p", str(pid)], capture_output=True).returncode == 0
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/stat") as stat:
+        return stat.read().rpartition(")")[2].split()[0] != "Z"
+    return False
 
 
-def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_path):
-    with Demo("--seconds", 1, "--save", tmp_path / "weights") as host:
+def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_path, inject):
+    env = inject("peer", HIDE_OTHER_INTERFACES)
+    with Demo("--listen", "--seconds", 1, "--save", tmp_path / "weights", env=env) as host:
         newcomer = int(host.expect(r"Started peer 5 \(process (\d+)\)")[1])
         first, *others = host.first_pids()
         assert [is_running(pid) for pid in (first, *others)] == [False, True, True, True]
-        with Demo("--join", host.expect(r"--join (/ip4/127\.0\.0\.1/\S+)")[1]) as guest:
+        assert host.listens_on_all_interfaces()
+        with Demo("--join", host.address()) as guest:
             with frozen(newcomer):  # The demo lasts until its newcomer has trained.
                 guest.expect("counts the samples of the guest")
             assert guest.finish() == 0, guest.output
@@ -121,18 +135,19 @@ def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_pa
     assert not any(map(is_running, [*others, newcomer]))
 
 
-def test_one_bit_of_difference_fails_the_demo(sabotage):
-    with Demo("--seconds", 1, env=sabotage("peer 3", NUDGE_ONE_WEIGHT)) as demo:
+def test_one_bit_of_difference_fails_the_demo(inject):
+    with Demo("--seconds", 1, env=inject("peer 3", NUDGE_ONE_WEIGHT)) as demo:
+        assert not demo.listens_on_all_interfaces()
         assert demo.finish() == 1
     hashes = demo.hashes()
     assert hashes["peer 2"] == hashes["peer 4"] == hashes["peer 5"] != hashes["peer 3"]
     assert "NOT identical" in demo.output
 
 
-def test_a_failing_peer_ends_the_demo_with_its_error(sabotage):
-    with Demo(env=sabotage("peer 3", "import sys; sys.modules['torch'] = None")) as demo:
+def test_a_failing_peer_ends_the_demo_with_its_error(inject):
+    with Demo(env=inject("peer 3", "import sys; sys.modules['torch'] = None")) as demo:
         assert demo.finish() == 1
-    assert re.search(r"error: peer 3 failed with exit status 1: ModuleNotFoundError.*torch", demo.output)
+    assert re.search(r"error: peer 3 failed: ModuleNotFoundError.*torch", demo.output)
     assert not any(map(is_running, demo.first_pids()))
 
 

@@ -49,9 +49,11 @@ def _help_topics() -> bytes:
         from pydoc_data.topics import topics
     except ImportError:
         raise DemoError("this Python comes without its help topics; pass a text file with --data") from None
+    paragraphs = [" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")]
+    # Only prose, or the model would write mostly margins and table borders.
+    prose = [paragraph for paragraph in paragraphs if paragraph.endswith(".")]
     # Topics quote each other, and a repeated paragraph would leak into the held-out text.
-    paragraphs = dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return "\n\n".join(paragraphs).encode()
+    return "\n".join(dict.fromkeys(prose)).encode()
 
 
 def _read_text(path: Path) -> bytes:

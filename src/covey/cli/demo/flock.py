@@ -67,5 +67,8 @@ class Flock:
         if report is not None:
             peer.record(report)
         elif not peer.was_killed and not peer.result:
+            # A peer that exits prints its error last. After a signal, the last line explains nothing.
+            cause = peer.log.pop() if peer.log and peer.exit_status > 0 else None
             self._display.show_log(peer)
-            raise DemoError(f"{peer.name} failed with {peer.ending}" + (f": {peer.log[-1]}" if peer.log else ""))
+            ending = f"signal {-peer.exit_status}" if peer.exit_status < 0 else f"exit status {peer.exit_status}"
+            raise DemoError(f"{peer.name} failed: {cause}" if cause else f"{peer.name} ended with {ending}")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-CONTEXT = 64
-_WIDTH, _HEADS, _LAYERS = 96, 4, 2
-_HELD_OUT_WINDOWS = 256
+CONTEXT = 32
+_WIDTH, _HEADS, _LAYERS = 64, 4, 2
+_HELD_OUT_WINDOWS = 512
 _TEMPERATURE = 0.6
 
 
@@ -60,7 +60,7 @@ class ByteTransformer(nn.Module):
 
     @torch.no_grad()
     def generate(self, length: int) -> str:
-        tokens = list(b".\n\n")
+        tokens = list(b".\n")
         for _ in range(length):
             logits = self(torch.tensor([tokens[-CONTEXT:]]))[0, -1]
             tokens.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1)))

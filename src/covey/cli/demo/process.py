@@ -60,9 +60,8 @@ class PeerProcess:
         return "joining" if self.joined else "starting"
 
     @property
-    def ending(self) -> str:
-        code = self._process.wait()
-        return f"signal {-code}" if code < 0 else f"exit status {code}"
+    def exit_status(self) -> int:
+        return self._process.wait()
 
     def tell(self, order: Order) -> None:
         with contextlib.suppress(OSError):  # If it has died, the inbox will say so.

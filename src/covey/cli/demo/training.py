@@ -15,7 +15,7 @@ from covey.cli.demo.errors import DemoError
 from covey.cli.demo.messages import Assignment, Joined, Report, Result, Status
 from covey.cli.demo.model import ByteTransformer, windows_of
 
-_BATCH_SIZE, _TARGET_BATCH_SIZE = 8, 32
+_BATCH_SIZE, _TARGET_BATCH_SIZE = 16, 64
 _LEARNING_RATE, _WARM_UP_EPOCHS, _HALVING_EPOCHS = 1e-2, 20, 200
 _SAMPLE_BYTES = 300
 _REPORT_EPOCHS = 5  # Peers report at the same epochs, so that their fingerprints can be compared by eye.
