@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 
 import torch
 
+from covey.averaging.arguments import check_alpha, check_codec, check_infos, check_tensors
 from covey.averaging.control import StepControl
 from covey.averaging.donors import DonorList
 from covey.averaging.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
@@ -22,7 +23,7 @@ from covey.averaging.snapshots import CopiedState, copy_to_cpu, decode_state, en
 from covey.averaging.step import Step
 from covey.averaging.tensors import TensorSource
 from covey.averaging.workload import Outcome
-from covey.compression import CompressionBase, CompressionInfo, NoCompression, TensorDescriptor
+from covey.compression import CompressionBase, CompressionInfo
 from covey.dht import DHT
 from covey.errors import LimitError, NotRunningError, PeerError, ProtocolError, StateError
 from covey.net import PeerID
@@ -88,13 +89,11 @@ class DecentralizedAverager(Service):
             raise ValueError("an auxiliary peer only reduces, and a peer in client mode cannot; choose one of the two")
         self.mode = AveragingMode.AUX if auxiliary else AveragingMode.CLIENT if self.client_mode else AveragingMode.NODE
 
-        self._tensors = _check_tensors(averaged_tensors)
-        self.tensor_infos = _check_infos(tensor_infos, self._tensors)
-        self.compression = _check_codec("compression", compression)
-        self.state_compression = _check_codec("state_compression", state_compression)
-        if not 0 < averaging_alpha <= 1:
-            raise ValueError(f"averaging_alpha must be above 0 and at most 1, not {averaging_alpha!r}")
-        self._source = TensorSource(self._segments(averaging_alpha))
+        self._tensors = check_tensors(averaged_tensors)
+        self.tensor_infos = check_infos(tensor_infos, self._tensors)
+        self.compression = check_codec("compression", compression)
+        self.state_compression = check_codec("state_compression", state_compression)
+        self._source = TensorSource(self._segments(check_alpha(averaging_alpha, self._tensors)))
 
         min_group_size = check_count("min_group_size", min_group_size)
         if target_group_size is not None:
@@ -232,7 +231,7 @@ class DecentralizedAverager(Service):
         refuse_to_block_the_loop()
         if self._source.lock.is_held_by_this_thread:
             raise RuntimeError(
-                "step() would wait for ever inside get_tensors(), which keeps the round from the tensors"
+                "waiting for a step would never end inside get_tensors(), which keeps the round from the tensors"
             )
 
     def _begin_step(
@@ -259,6 +258,7 @@ class DecentralizedAverager(Service):
             scheduled_time=scheduled_time,
             timeout=timeout,
             before_trigger=self._source.wait_for_devices,
+            before_waiting=self._check_may_block,
         )
 
         async def run() -> dict[PeerID, Any]:
@@ -318,11 +318,9 @@ class DecentralizedAverager(Service):
             logger.warning("Could not load the state under '%s': %s", self.prefix, str(error) or "the timeout passed")
             return None
 
-    async def _download(
-        self, donors: list[list[Member]], stall_timeout: float | None = _STATE_STALL_SECONDS
-    ) -> State | None:
+    async def _download(self, donors: list[list[Member]]) -> State | None:
         host = self.dht.node.host
-        snapshot = await Download(host, self.prefix, donors, stall_timeout=stall_timeout).run()
+        snapshot = await Download(host, self.prefix, donors, stall_timeout=_STATE_STALL_SECONDS).run()
         if snapshot is None:
             return None
         try:
@@ -350,34 +348,3 @@ def _read_gathered(member: Member, data: bytes) -> Any:
     except ProtocolError as error:  # The tensors are averaged already, so this must not raise.
         logger.warning("Ignored what peer %s passed as gather: %s", member.id, error)
         return None
-
-
-def _check_tensors(tensors: torch.Tensor | Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    tensors = (tensors,) if isinstance(tensors, torch.Tensor) else tuple(tensors)
-    for index, tensor in enumerate(tensors):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"tensor {index} is a {type(tensor).__name__}, not a torch.Tensor")
-        if not tensor.is_floating_point():
-            raise ValueError(f"tensor {index} is {tensor.dtype}, but only floating-point tensors can hold a mean")
-        if tensor.layout != torch.strided or tensor.is_meta:
-            raise ValueError(f"tensor {index} is sparse or on the meta device, but a round needs dense values")
-        if tensor.numel() and any(
-            step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
-            raise ValueError(f"tensor {index} is an expanded view, which cannot be written in place; pass a clone")
-    return tensors
-
-
-def _check_infos(infos: Sequence[CompressionInfo] | None, tensors: Sequence[torch.Tensor]) -> list[CompressionInfo]:
-    if infos is None:
-        return [CompressionInfo.from_tensor(tensor, key) for key, tensor in enumerate(tensors)]
-    described = [(info.descriptor.size, info.descriptor.dtype) for info in infos]
-    if described != [(descriptor.size, descriptor.dtype) for descriptor in map(TensorDescriptor.from_tensor, tensors)]:
-        raise ValueError("tensor_infos must give the shape and dtype of each tensor, in order")
-    return list(infos)
-
-
-def _check_codec(name: str, codec: CompressionBase | None) -> CompressionBase:
-    if codec is not None and not isinstance(codec, CompressionBase):
-        raise TypeError(f"{name} must be a codec such as Float16Compression(), not {codec!r}")
-    return codec or NoCompression()

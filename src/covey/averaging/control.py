@@ -28,9 +28,11 @@ class StepControl(Future[dict[PeerID, Any]]):
         scheduled_time: float,
         timeout: float | None,
         before_trigger: Callable[[], None],
+        before_waiting: Callable[[], None],
     ) -> None:
         super().__init__()
         self._step, self._auxiliary, self._before_trigger = step, auxiliary, before_trigger
+        self._before_waiting = before_waiting
         self._clock_offset = get_dht_time() - background_loop().time()
         step.commit = lambda: commit(self)
         if timeout is not None and timeout != math.inf:
@@ -39,6 +41,11 @@ class StepControl(Future[dict[PeerID, Any]]):
         self.scheduled_time = scheduled_time
         if step.is_triggered:
             before_trigger()
+
+    def result(self, timeout: float | None = None) -> dict[PeerID, Any]:
+        if timeout is None and not self.done() and not self.began_allreduce:
+            self._before_waiting()
+        return super().result(timeout)
 
     @property
     def weight(self) -> float:

@@ -21,8 +21,9 @@ def is_finite(values: torch.Tensor) -> bool:
     """Two reductions, which carry NaN along, are several times faster than `isfinite`."""
     if not values.dtype.is_floating_point or not values.numel():
         return True
+    values = values.detach()
     if values.is_cpu and values.dtype in _NUMPY_FLOATS:
-        array = values.detach().numpy()
+        array = values.numpy()
         return math.isfinite(array.min()) and math.isfinite(array.max())
     return all(math.isfinite(bound) for bound in (values if values.dtype.itemsize > 1 else values.float()).aminmax())
 

@@ -1,7 +1,7 @@
 """Metadata and tensors to a snapshot and back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -9,11 +9,11 @@ import torch
 
 from covey.averaging.sharing import Snapshot
 from covey.compression import CompressionBase, CompressionInfo, Float16Compression, NoCompression, SerializedTensor
-from covey.compression.raw import from_bytes, parse_dtype, to_bytes
+from covey.compression.raw import parse_dtype, to_bytes
 from covey.errors import ProtocolError
 from covey.net.frames import Count, decode, encode
 from covey.utils.serialization import pack, unpack
-from covey.utils.text import printable
+from covey.utils.text import describe, printable
 
 _CHUNK_BYTES = 1 << 20
 _BUILT_IN_CODECS = {repr(codec): codec for codec in (NoCompression(), Float16Compression())}
@@ -44,13 +44,14 @@ def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:
-    """Take `(metadata, tensors)` or `(metadata, tensors, infos)`. Only floating-point tensors meet the codec."""
+    """Take `(metadata, tensors)` or `(metadata, tensors, infos)`. Integers and scalars travel exactly."""
     metadata, tensors, *rest = state
     infos = rest[0] if rest and rest[0] else [CompressionInfo.from_tensor(t, key) for key, t in enumerate(tensors)]
     headers, chunks = [], []
     for tensor, info in zip(tensors, infos, strict=True):
         flat = (tensor if isinstance(state, CopiedState) else copy_to_cpu(tensor)).reshape(-1)
-        is_encoded = flat.is_floating_point() and not codec.is_verbatim(info)
+        # Scalars include an optimizer's step count, which half precision cannot hold beyond 2048.
+        is_encoded = flat.is_floating_point() and tensor.dim() > 0 and not codec.is_verbatim(info)
         headers.append(_TensorHeader(str(tensor.dtype), tuple(tensor.shape), is_encoded))
         capacity = _CHUNK_BYTES // flat.dtype.itemsize
         for index, start in enumerate(range(0, len(flat), capacity)):
@@ -82,13 +83,18 @@ def decode_state(snapshot: Snapshot, own_codec: CompressionBase, max_bytes: int)
 
     chunks, tensors = iter(snapshot.chunks), []
     for spec, dtype in zip(header.tensors, dtypes, strict=True):
-        tensor = torch.empty(spec.size, dtype=dtype, device="cpu")
-        for part in torch.split(tensor.view(-1), _CHUNK_BYTES // dtype.itemsize) if tensor.numel() else ():
-            if spec.is_encoded:
-                part.copy_(
-                    codec.extract(SerializedTensor(next(chunks), (len(part),), dtype, False, codec.compression_type))
-                )
-            else:
-                part.copy_(from_bytes(next(chunks), dtype, len(part)))
-        tensors.append(tensor)
+        try:
+            tensors.append(_decode_tensor(spec.size, dtype, chunks, codec if spec.is_encoded else NoCompression()))
+        except Exception as error:  # A codec, or torch, may raise anything on bytes that it did not make.
+            raise ProtocolError(f"its tensor {len(tensors)} cannot be decoded: {describe(error)}") from error
     return unpack(header.metadata), tensors
+
+
+def _decode_tensor(
+    size: tuple[int, ...], dtype: torch.dtype, chunks: Iterator[memoryview], codec: CompressionBase
+) -> torch.Tensor:
+    tensor = torch.empty(size, dtype=dtype, device="cpu")
+    for part in torch.split(tensor.view(-1), _CHUNK_BYTES // dtype.itemsize) if tensor.numel() else ():
+        values = codec.extract(SerializedTensor(next(chunks), (len(part),), dtype, False, codec.compression_type))
+        part.copy_(values.reshape(part.shape))
+    return tensor

@@ -74,7 +74,7 @@ class TensorWorkload:
             result.copy_(functools.reduce(torch.maximum, decoded))
         else:
             weighted_mean(decoded, [weight for weight in weights if weight], result, chunk.segment.keeps_agreed)
-        return self._encode(chunk, result) if chunk.info else buffer
+        return self._encode(chunk, _check_decoded(chunk, result)) if chunk.info else buffer
 
     def decode(self, chunk: Chunk, data: memoryview) -> torch.Tensor:
         if chunk.info is None:
@@ -91,6 +91,7 @@ class TensorWorkload:
         published = self.decode(chunk, data)
         if chunk.info is None:
             return published
+        _check_decoded(chunk, published)
         target, _ = self._empty(chunk)
         if chunk.segment.keeps_residual and weight:
             own, _ = self._collect(chunk)
@@ -225,6 +226,13 @@ class TensorSource:
             self.wait_for_devices()
 
         return write
+
+
+def _check_decoded(chunk: Chunk, values: torch.Tensor) -> torch.Tensor:
+    """Inputs were finite when they were read, so only a codec can have spoilt them since."""
+    if not is_finite(values):
+        raise ValueError(f"{chunk.segment.codec!r} turned finite values into NaN or infinity")
+    return values
 
 
 def _split(data: memoryview) -> Iterator[memoryview]:
