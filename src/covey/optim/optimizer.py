@@ -3,27 +3,27 @@
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.member import check_prefix
-from covey.averaging.terms import Terms
 from covey.compression import CompressionBase, NoCompression
 from covey.dht import DHT
 from covey.errors import NotRunningError
 from covey.net import PeerID
-from covey.optim.epochs import EpochOptions, Epochs, Trainee
+from covey.optim.driver import RunTracker, run_here
+from covey.optim.epochs import EpochOptions
 from covey.optim.progress import Progress
-from covey.optim.progress_tracker import ProgressTracker
 from covey.optim.schedule import SchedulerSpec
 from covey.optim.settings import run_settings
 from covey.optim.trainee import RunGradients, RunState, TorchTrainee
 from covey.optim.training_state import OptimizerSpec, Params
 from covey.optim.unbuilt import refuse_unbuilt
 from covey.utils.checks import check_amount, check_count
+from covey.utils.clock import get_dht_time
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
             delay_optimizer_step=delay_optimizer_step,
             delay_grad_averaging=delay_grad_averaging,
             use_local_updates=use_local_updates,
-            auxiliary=auxiliary,
+            auxiliary=auxiliary or averager_opts.get("auxiliary"),
             load_state_compression=not isinstance(load_state_compression, NoCompression | None),
             average_opt_statistics=average_opt_statistics,
             extra_tensors=extra_tensors,
@@ -94,23 +94,20 @@ class Optimizer(torch.optim.Optimizer):
             # Several groups in one run would each be a fork.
             target_group_size=averager_opts.get("target_group_size"),
             initial_group_bits=averager_opts.get("initial_group_bits"),
+            # Each of these would leave peers of one history with different weights.
+            averaging_alpha=averager_opts.get("averaging_alpha", 1) != 1,
+            state_compression=not isinstance(averager_opts.get("state_compression"), NoCompression | None),
         )
         self.dht, self.run_id, self.verbose = dht, check_prefix("run_id", run_id, spare=len("_state_averager")), verbose
         self.target_batch_size = check_count("target_batch_size", target_batch_size)
         self.batch_size_per_step = batch_size_per_step
         if batch_size_per_step is not None:
             check_count("batch_size_per_step", batch_size_per_step)
-        options = EpochOptions(
-            run_id=run_id,
-            target_batch_size=self.target_batch_size,
-            averaging_timeout=check_amount("averaging_timeout", averaging_timeout, allow_zero=False),
-            load_state_timeout=check_amount("load_state_timeout", load_state_timeout, allow_zero=False),
-            average_state_every=check_count("average_state_every", average_state_every),
-        )
+        matchmaking_time = check_amount("matchmaking_time", averager_opts.pop("min_matchmaking_time", matchmaking_time))
         shared = {
             "dht": dht,
             "client_mode": client_mode,
-            "min_matchmaking_time": check_amount("matchmaking_time", matchmaking_time),
+            "min_matchmaking_time": matchmaking_time,
             "allreduce_timeout": allreduce_timeout,
             "next_chunk_timeout": next_chunk_timeout,
             "shutdown_timeout": shutdown_timeout,
@@ -134,6 +131,15 @@ class Optimizer(torch.optim.Optimizer):
             min_group_size=min_group_size,
             **shared,
         )
+        options = EpochOptions(
+            run_id=run_id,
+            target_batch_size=self.target_batch_size,
+            matchmaking_time=matchmaking_time,
+            averaging_timeout=check_amount("averaging_timeout", averaging_timeout, allow_zero=False),
+            load_state_timeout=check_amount("load_state_timeout", load_state_timeout, allow_zero=False),
+            average_state_every=check_count("average_state_every", average_state_every),
+            state_bytes=sum(tensor.nbytes for tensor in state.trained.values()),
+        )
         settings = run_settings(
             state,
             target_batch_size=self.target_batch_size,
@@ -146,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
             "performance_ema_alpha": performance_ema_alpha,
             **(tracker_opts or {}),
         }
-        self.tracker = _RunTracker(dht, run_id, self.target_batch_size, settings, **tracker_opts)
+        self.tracker = RunTracker(dht, run_id, self.target_batch_size, settings, **tracker_opts)
 
         self._is_built = False
         super().__init__(self.opt.param_groups, self.opt.defaults)
@@ -161,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
             self._epochs = self.tracker.start_epochs(self._trainee, options)
             self.grad_averager.start_as(self.tracker.member_index)
             self.state_averager.start_as(self.tracker.member_index)
-            _run(self._epochs.join(state.origin()))
+            run_here(self._epochs.join(state.origin()))
             on_failure.pop_all()
         self.tracker.performance_ema.reset_timer()
 
@@ -243,6 +249,7 @@ class Optimizer(torch.optim.Optimizer):
         """Resume from `state_dict`, and move the scheduler to its epoch. Load the model's weights first."""
         inner = {**state_dict, "state": dict(state_dict["state"])}
         epoch = check_count("local_epoch", inner["state"].pop("local_epoch", self.local_epoch), 0)
+        self._check_alive()
         with self.state_averager.get_tensors():
             self._state.restore_optimizer(inner, epoch)
             self._start_over()
@@ -281,8 +288,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _synchronize(self, work: Coroutine[Any, Any, object]) -> None:
         try:
-            _run(work)
+            run_here(work)
         finally:
+            if self._trainee.is_torn:
+                # Ctrl-C or an error cut an update short. Under its old history, this state would take the same
+                # step again and then be averaged into the others'. Under a new one it loses, and is replaced.
+                self.state_averager.local_epoch = self._epochs.stamp.epoch
+                self._start_over()
             self._mirror_inner_optimizer()
 
     def _mirror_inner_optimizer(self) -> None:
@@ -313,36 +325,5 @@ class Optimizer(torch.optim.Optimizer):
                 swarm.target_batch_size,
                 swarm.num_peers + swarm.num_clients,
                 swarm.samples_per_second,
-                max(swarm.eta_next_epoch - time.time(), 0),
+                max(swarm.eta_next_epoch - get_dht_time(), 0),
             )
-
-
-class _RunTracker(ProgressTracker):
-    """The tracker whose roster the epoch logic drives, and through which it reaches the loop."""
-
-    def __init__(self, dht: DHT, run_id: str, target_batch_size: int, settings: Terms, **options: Any) -> None:
-        super().__init__(dht, run_id, target_batch_size, start=False, **options)
-        self._terms = settings
-
-    @property
-    def member_index(self) -> int:
-        return self._running_roster.me.index
-
-    def start_epochs(self, trainee: Trainee, options: EpochOptions) -> Epochs:
-        async def make() -> Epochs:
-            epochs = Epochs(self.dht.node.host, self._running_roster, trainee, options, self._block_on_loop)
-            self._resources.callback(epochs.close)
-            return epochs
-
-        self.run_in_background()
-        return self._call(make)
-
-    async def _block_on_loop(self, work: Callable[[], Awaitable[T]]) -> T:
-        return self._call(work)
-
-
-def _run(coroutine: Coroutine[Any, Any, object]) -> None:
-    """Run epoch logic on this thread. It never suspends, because its only waits are `_block_on_loop`."""
-    with contextlib.suppress(StopIteration):
-        coroutine.send(None)
-        raise RuntimeError("the epoch logic awaited something outside the loop")

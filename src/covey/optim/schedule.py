@@ -21,8 +21,12 @@ class Schedule:
             raise ValueError(
                 "the scheduler belongs to another optimizer; pass a factory: lambda opt: Scheduler(opt, ...)"
             )
+        if getattr(self.scheduler, "last_epoch", 0) > 0:
+            raise ValueError(
+                "the scheduler has already taken steps, so a joiner's would not match it; pass a fresh one, "
+                "which load_state_dict() moves to a checkpoint's epoch"
+            )
         self._optimizer = optimizer
-        self._first_epoch = max(getattr(self.scheduler, "last_epoch", 0), 0)
         self._first_state = copy.deepcopy(self.scheduler.state_dict())
         self._first_groups = [
             copy.deepcopy({key: value for key, value in group.items() if key != "params"})
@@ -38,5 +42,5 @@ class Schedule:
             group.update(copy.deepcopy(first))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
-            for _ in range(self._first_epoch, epoch):
+            for _ in range(epoch):
                 self.scheduler.step()

@@ -1,16 +1,15 @@
 """The settings that all peers of a run must share, lest a mistyped learning rate pass for rounding drift."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from covey.averaging.tensors import describe_tensor
 from covey.averaging.terms import Terms
-from covey.optim.training_state import TrainingState, hash_tensors
+from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, hash_tensors
 
-# These choose a kernel or name things, and change no result beyond rounding.
-_LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"})
 # Where a scheduler stands says nothing about the schedule.
 _SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i"})
 
@@ -24,19 +23,16 @@ def run_settings(state: TrainingState, **options: object) -> Terms:
     ]
     for index, group in enumerate(groups):
         where = f" of parameter group {index}" if len(groups) > 1 else ""
-        values = {**group, "lr": group.get("initial_lr", group.get("lr"))}
-        terms += [(f"{key}{where}", _show(values[key])) for key in sorted(values) if key not in _LOCAL_OPTIONS]
+        values = dict(group)
+        values["lr"] = values.pop("initial_lr", values.get("lr"))
+        terms += [(f"{key}{where}", _show(values[key])) for key in sorted(values) if key not in LOCAL_OPTIONS]
     terms += [
         (name, _show(value) if isinstance(value, numbers.Real) else repr(value)) for name, value in options.items()
     ]
 
     terms.append(("the scheduler class", type(state.schedule.scheduler).__name__ if state.schedule else "None"))
     if state.schedule:
-        terms += [
-            (f"the scheduler's {key}", _show(value))
-            for key, value in sorted(state.schedule.scheduler.state_dict().items())
-            if not key.startswith("_") and key not in _SCHEDULER_POSITION
-        ]
+        terms += _scheduler_settings("the scheduler's", state.schedule.scheduler.state_dict())
 
     for kind, tensors in (("parameter", state.trained), ("buffer", state.buffers)):
         terms += [(f"{kind} {_plain_name(name)}", describe_tensor(tensor)) for name, tensor in tensors.items()]
@@ -48,6 +44,15 @@ def run_settings(state: TrainingState, **options: object) -> Terms:
             )
         )
     return [*terms, ("the sizes of the parameter groups", str([len(group["params"]) for group in groups]))]
+
+
+def _scheduler_settings(owner: str, state_dict: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in sorted(state_dict.items()):
+        if key == "_schedulers":  # SequentialLR and ChainedScheduler.
+            for index, part in enumerate(value):
+                yield from _scheduler_settings(f"{owner} part {index}'s", part)
+        elif key == "_milestones" or not (key.startswith("_") or key in _SCHEDULER_POSITION):
+            yield f"{owner} {key.lstrip('_')}", _show(value)
 
 
 def _plain_name(name: str) -> str:

@@ -110,7 +110,8 @@ class TrainingStateAverager(DecentralizedAverager):
         """Download the state of the furthest peer and apply it, unless it is older than ours. Return it, or None."""
         refuse_unbuilt(**{"wait=False": not wait})
         state = super().load_state_from_peers(timeout=timeout)
-        if state is None or (isinstance(state[0], dict) and state[0].get("epoch", 0) < self.local_epoch):
+        epoch = state[0].get("epoch") if state and isinstance(state[0], dict) else None
+        if state is None or (isinstance(epoch, int) and epoch < self.local_epoch):
             return None
         with self.get_tensors():
             self._state.load(*state)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from covey.averaging.averager import DecentralizedAverager
 from covey.averaging.layout import Rule, Segment, segment_of
 from covey.averaging.reduction import is_finite
 from covey.averaging.sharing import Snapshot
@@ -19,7 +20,18 @@ from covey.optim.state_averager import TrainingStateAverager
 from covey.optim.training_state import TrainingState
 
 
-class RunGradients(GradientAverager):
+class _RunAverager(DecentralizedAverager):
+    """An averager that the epoch logic steps, under the same member ID as the run's roster."""
+
+    def start_as(self, index: int) -> None:
+        self._member_index = index
+        self.run_in_background()
+
+    async def average(self, step: Step) -> Outcome:
+        return await self._average(step)
+
+
+class RunGradients(GradientAverager, _RunAverager):
     """The round of an epoch. Buffers ride along uncompressed, and so does each member's fingerprint."""
 
     def __init__(self, state: TrainingState, **options: Any) -> None:
@@ -40,13 +52,6 @@ class RunGradients(GradientAverager):
             segment_of("fingerprint", {"weights": self.fingerprint}, rule=Rule.GATHER),
         ]
 
-    def start_as(self, index: int) -> None:
-        self._member_index = index
-        self.run_in_background()
-
-    async def average(self, step: Step) -> Outcome:
-        return await self._average(step)
-
     async def adopt(self, outcome: Outcome) -> None:
         async with self._source.locked():
             await self._source.apply(outcome, 0.0, lambda: None)
@@ -57,7 +62,7 @@ class RunGradients(GradientAverager):
         return not all(torch.equal(first, other) for other in others)
 
 
-class RunState(TrainingStateAverager):
+class RunState(TrainingStateAverager, _RunAverager):
     """A training state whose snapshots say which history they belong to."""
 
     _least_declaration_gap = 5.0  # The run's own peers hear of each epoch first-hand; the DHT is for observers.
@@ -65,13 +70,6 @@ class RunState(TrainingStateAverager):
     def __init__(self, **options: Any) -> None:
         super().__init__(start=False, **options)
         self.state, self.stamp = self._state, Stamp()
-
-    def start_as(self, index: int) -> None:
-        self._member_index = index
-        self.run_in_background()
-
-    async def average(self, step: Step) -> Outcome:
-        return await self._average(step)
 
     async def snapshot(self) -> Snapshot:
         return await self._take_snapshot()
@@ -89,6 +87,7 @@ class TorchTrainee:
     def __init__(self, gradients: RunGradients, run_state: RunState) -> None:
         self._gradients, self._run_state, self._state = gradients, run_state, run_state.state
         self.fingerprint = self._state.fingerprint()
+        self.is_torn = False  # The state has begun to change, and the epoch logic has not yet named the result.
         self.accumulate = gradients.accumulate_grads_
         self.discard = gradients.reset_accumulated_grads_
         self.average_gradients = gradients.average
@@ -111,6 +110,7 @@ class TorchTrainee:
 
     def update(self, stamp: Stamp) -> bool:
         with self._run_state.get_tensors(), self._gradients.use_averaged_gradients():
+            self.is_torn = True
             self._run_state.step(optimizer_step=True, increment_epoch=True)
             self._run_state.stamp = stamp
             with torch.no_grad():
@@ -130,7 +130,7 @@ class TorchTrainee:
         return all(map(is_finite, self._state.trained.values()))
 
     def restamp(self, stamp: Stamp) -> None:
-        self._run_state.stamp = stamp
+        self._run_state.stamp, self.is_torn = stamp, False
 
     def load(self, snapshot: Snapshot, instead_of: Stamp) -> Stamp | None:
         limit = self._run_state.dht.node.host.limits.state_bytes
@@ -140,10 +140,13 @@ class TorchTrainee:
         stamp: Stamp = decode(metadata["stamp"], Stamp)
         if not stamp.outranks(instead_of):
             return None
-        if not all(map(is_finite, tensors[: len(self._state.trained)])):
-            raise StateError("the donor's weights hold NaN or infinity")
         with self._run_state.get_tensors():
-            self._state.load(metadata, tensors)
+            self.is_torn = True
+            try:
+                self._state.load(metadata, tensors)
+            except StateError:  # It has changed nothing.
+                self.is_torn = False
+                raise
             self._run_state.stamp = stamp
         self._run_state.state_sharing_priority = stamp.epoch
         self.refresh_fingerprint()

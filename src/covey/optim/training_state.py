@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import xxhash
 
+from covey.averaging.arguments import is_expanded
+from covey.averaging.reduction import is_finite
 from covey.averaging.snapshots import copy_to_cpu
 from covey.compression.raw import to_bytes
 from covey.errors import LimitError, StateError
@@ -15,6 +17,9 @@ from covey.utils.text import describe, printable
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 OptimizerSpec = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+
+# These choose a kernel or name things, and change no result beyond rounding. Each peer keeps its own.
+LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 
 
 def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
@@ -35,11 +40,13 @@ class TrainingState:
         model: torch.nn.Module | None = None,
     ) -> None:
         self.optimizer = _build_optimizer(optimizer, params, model)
+        if isinstance(self.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise ValueError(f"{type(self.optimizer).__name__} cannot step on one dense, averaged gradient")
         self.schedule = None if scheduler is None else Schedule(scheduler, self.optimizer)
         self.epoch = 0
-        self._model = model
+        self._model = model = torch.nn.Module() if model is None else model
 
-        named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()} if model else {}
+        named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
         self.trained: dict[str, torch.Tensor] = {}
         self.frozen: dict[str, torch.Tensor] = {}
         parameters = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
@@ -52,13 +59,18 @@ class TrainingState:
             raise ValueError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
 
         # Buffers outside the state dict are caches, which may change size or differ between peers.
-        saved = model.state_dict(keep_vars=True) if model else {}
-        self._buffer_names = [name for name, _ in model.named_buffers() if name in saved] if model else []
+        # Sparse and expanded ones cannot be written in place, so they are taken for constants.
+        saved = model.state_dict(keep_vars=True)
+        self._buffer_names = [
+            name
+            for name, buffer in model.named_buffers()
+            if name in saved and buffer.layout == torch.strided and not is_expanded(buffer)
+        ]
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """Looked up each time, since modules may replace a buffer in place of updating it."""
-        return {name: self._model.get_buffer(name) for name in self._buffer_names} if self._model else {}
+        return {name: self._model.get_buffer(name) for name in self._buffer_names}
 
     def fingerprint(self) -> bytes:
         return hash_tensors(self.trained.values())
@@ -87,12 +99,33 @@ class TrainingState:
             self.schedule.step()
 
     def restore_optimizer(self, state_dict: dict[str, Any], epoch: int) -> None:
-        self.optimizer.load_state_dict(state_dict)
+        """Load all of `state_dict`, or raise and change nothing."""
+        optimizer = self.optimizer
+        before = optimizer.state, optimizer.param_groups
+        try:
+            optimizer.load_state_dict(state_dict)
+            self._move_schedule(epoch)
+        except Exception:
+            optimizer.state, optimizer.param_groups = before  # Loading replaces these, and leaves the old ones whole.
+            self._move_schedule(self.epoch)
+            raise
         self.epoch = epoch
+
+    def _keep_precision(self, state_dict: dict[str, Any]) -> None:
+        """torch casts statistics to their parameter's dtype, so we would step unlike the donor."""
+        for group, saved in zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True):
+            for parameter, index in zip(group["params"], saved["params"], strict=True):
+                for key, value in state_dict["state"].get(index, {}).items():
+                    cast = self.optimizer.state[parameter].get(key)
+                    if torch.is_tensor(value) and torch.is_tensor(cast) and value.itemsize > cast.itemsize:
+                        self.optimizer.state[parameter][key] = value.to(cast.device, copy=True)
+
+    def _move_schedule(self, epoch: int) -> None:
+        """The optimizer's own hyperparameters stay, since someone may have set them by hand."""
         if self.schedule:
-            loaded = [dict(group) for group in self.optimizer.param_groups]
+            current = [dict(group) for group in self.optimizer.param_groups]
             self.schedule.jump_to(epoch)
-            for group, values in zip(self.optimizer.param_groups, loaded, strict=True):
+            for group, values in zip(self.optimizer.param_groups, current, strict=True):
                 group.update(values)
 
     def export(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
@@ -100,7 +133,8 @@ class TrainingState:
         tensors = [*self.trained.values(), *self.buffers.values()]
         state_dict = self.optimizer.state_dict()
         groups = [
-            {key: value for key, value in group.items() if _is_plain(value)} for group in state_dict["param_groups"]
+            {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and _is_plain(value)}
+            for group in state_dict["param_groups"]
         ]
         optimizer = _flatten({"state": state_dict["state"], "param_groups": groups}, tensors)
         return {"epoch": self.epoch, "optimizer": optimizer}, [copy_to_cpu(tensor) for tensor in tensors]
@@ -112,14 +146,17 @@ class TrainingState:
             for (name, target), source in zip(targets, tensors[: len(targets)], strict=True):
                 if (source.shape, source.dtype) != (target.shape, target.dtype):
                     raise ValueError(f"{name} is {source.dtype}{list(source.shape)} there")
+                if name in self.trained and not is_finite(source):
+                    raise ValueError(f"{name} holds NaN or infinity there")
             epoch, state_dict = metadata["epoch"], _unflatten(metadata["optimizer"], tensors)
             if not isinstance(epoch, int) or epoch < 0:
                 raise ValueError("its epoch is not a count")
             groups = zip(self.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
             state_dict["param_groups"] = [ours | theirs for ours, theirs in groups]
             self.restore_optimizer(state_dict, epoch)
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise StateError(f"the donor's state does not fit this model: {printable(describe(error), 300)}") from error
+        self._keep_precision(state_dict)
         with torch.no_grad():
             for (_, target), source in zip(targets, tensors, strict=False):
                 target.copy_(source)
