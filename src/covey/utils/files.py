@@ -17,7 +17,7 @@ def create_private_file(path: Path, content: bytes) -> None:
         try:
             os.link(draft, path)
         except OSError:
-            if path.exists():
+            if os.path.lexists(path):
                 raise FileExistsError(f"{path} exists") from None
             os.replace(draft, path)  # This file system has no hard links.
     finally:

@@ -26,6 +26,11 @@ class Future(concurrent.futures.Future[T]):
             refuse_to_block_the_loop()
         return super().result(timeout)
 
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            refuse_to_block_the_loop()
+        return super().exception(timeout)
+
     def cancel(self) -> bool:
         """Stop the work. Return False if it has ended, or has begun to make its changes."""
         with self._commit_lock:
@@ -71,7 +76,8 @@ def commit(future: Future[Any]) -> None:
     with future._commit_lock:
         if future.cancelled():
             raise asyncio.CancelledError
-        future.set_running_or_notify_cancel()
+        if not future.running():
+            future.set_running_or_notify_cancel()
 
 
 def block_on(future: Future[T]) -> T:

@@ -31,7 +31,7 @@ class _StderrHandler(logging.Handler):
         try:
             # Looked up each time, since notebooks and live displays replace the stream.
             print(self.format(record), file=sys.stderr, flush=True)
-        except (OSError, ValueError):
+        except Exception:  # As in every standard handler: logging must not raise into its caller.
             self.handleError(record)
 
 

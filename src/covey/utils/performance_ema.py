@@ -34,6 +34,7 @@ class PerformanceEMA:
             if self.paused:
                 raise ValueError("a paused PerformanceEMA does not keep time, so update() needs an interval")
             interval = self._clock() - self._started
+        interval = check_amount("interval", interval)
         self.reset_timer()
         self.num_updates += 1
         self._seconds_per_sample += self.alpha * (interval / task_size - self._seconds_per_sample)

@@ -49,9 +49,16 @@ def background_loop() -> asyncio.AbstractEventLoop:
     with _runtime.lock:
         if _runtime.loop is None:
             _runtime.loop = asyncio.SelectorEventLoop()
-            _runtime.loop_thread = threading.Thread(target=_runtime.loop.run_forever, name="covey-loop", daemon=True)
+            _runtime.loop_thread = threading.Thread(target=_run, args=[_runtime.loop], name="covey-loop", daemon=True)
             _runtime.loop_thread.start()
         return _runtime.loop
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio stops when a task raises one of these. The task has it already, and every other service must go on.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def on_background_loop() -> bool:
@@ -67,6 +74,8 @@ def in_worker(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         outcome: T | Exception
         try:
             outcome = function(*args)
+        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # A future cannot carry these.
+            outcome = RuntimeError(f"a background job raised {error!r}")
         except Exception as error:
             outcome = error
         _runtime.idle_workers.release()

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from covey.errors import LimitError, ProtocolError
 
@@ -26,7 +26,7 @@ def unpack(data: bytes) -> Any:
     """Undo `pack`. Raise `ProtocolError` for bytes that `pack` cannot have made."""
     try:
         return _from_wire(msgpack.decode(data), MAX_DEPTH)
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+    except (DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ProtocolError(f"malformed value: {error}") from None
 
 

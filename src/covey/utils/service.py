@@ -107,6 +107,7 @@ class Service(abc.ABC):
             self._calls.add(task)
             task.add_done_callback(self._calls.discard)
 
+        self._check_not_stopped()  # Also before the lock, which a fork may have copied while it was held.
         with self._life_lock:
             self._check_not_stopped()
             if needs_start:
