@@ -10,7 +10,8 @@ from covey.errors import AddressError
 from covey.net.identity import PeerID
 from covey.utils.text import printable
 
-_MAX_LENGTH = 400
+MAX_LENGTH = 400
+_IPV6_HOST = re.compile(r"[0-9a-f:.]+(%[\w-]{1,15}(\.\d{1,4})?)?", re.ASCII | re.IGNORECASE)
 _HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,63}(\.(?!-)[A-Za-z0-9_-]{1,63})*\.?")
 _NAME_PROTOCOLS = ("dns", "dns4", "dns6")
 
@@ -33,8 +34,8 @@ class Multiaddr:
             raise AddressError(f"an address must be a string such as 'host:port', not a {type(address).__name__}")
         text = str(address).strip().removeprefix("\ufeff")
         try:
-            if len(text) > _MAX_LENGTH:
-                raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
+            if len(text) > MAX_LENGTH:
+                raise ValueError(f"it is longer than {MAX_LENGTH} characters")
             protocol, host, port, peer = _split_multiaddress(text) if text.startswith("/") else _split_host_port(text)
             object.__setattr__(self, "protocol", protocol)
             object.__setattr__(self, "host", _check_host(protocol, host))
@@ -117,12 +118,12 @@ def _check_host(protocol: str, host: str) -> str:
     if protocol == "ip4":
         return str(ipaddress.IPv4Address(host))
     if protocol == "ip6":
-        if not re.fullmatch(r"[\w.:%-]+", host, re.ASCII):
+        if not _IPV6_HOST.fullmatch(host):
             raise ValueError(f"'{host}' is not an IPv6 address")
         return str(ipaddress.IPv6Address(host))
     if protocol not in _NAME_PROTOCOLS:
         raise ValueError(f"'{protocol}' is none of ip4, ip6, dns, dns4 and dns6")
-    name = host.encode("idna").decode()
+    name = host.encode("idna").decode().lower()
     if not _HOST_NAME.fullmatch(name) or len(name) > 253:
         raise ValueError(f"'{host}' is not a host name")
     return name

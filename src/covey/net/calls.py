@@ -128,7 +128,8 @@ class Stream(Generic[In, Out]):
             case End():
                 self._they_ended = True
             case Credit():
-                self._room += frame.nbytes
+                # Without the cap, a sender could be given so much room that it never yields to the loop.
+                self._room = min(self._room + frame.nbytes, WINDOW_BYTES)
             case Abort():
                 self._break(
                     RemoteError(f"{self._method.name} failed on peer {self.peer_id}: {printable(frame.reason)}")

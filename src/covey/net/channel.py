@@ -8,6 +8,7 @@ cipher reads the sender's tensor and writes the receiver's buffer.
 import asyncio
 import collections
 import contextlib
+import logging
 import socket
 import struct
 
@@ -19,6 +20,8 @@ from covey.net.identity import PeerID
 from covey.net.limits import Limits
 from covey.net.secure import TAG_BYTES, RecordKeys
 from covey.net.transport import NO_PAYLOAD, Payload, Receiver
+
+logger = logging.getLogger(__name__)
 
 _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 1 << 16
@@ -91,6 +94,8 @@ class SecureChannel:
         self._inbox: memoryview | None = None
         self._received = 0  # Bytes at the start of the inbox that are not parsed yet.
         self._wanted = _SMALL_BYTES  # How far to fill the inbox.
+        # The first frame comes before admission, so a stranger must not make us allocate for a large one.
+        self._largest_message = min(_SMALL_BYTES, limits.message_bytes)
 
         self._queue: collections.deque[tuple[bytes, memoryview | None, object]] = collections.deque()
         self._queued_bytes = 0  # Of headers alone: payloads belong to their senders.
@@ -228,7 +233,7 @@ class SecureChannel:
         try:
             while self._receiver and not self._closed and self._received - start >= _LENGTHS.size:
                 header_bytes, payload_bytes = _LENGTHS.unpack_from(inbox, start)
-                if header_bytes + payload_bytes > self._limits.message_bytes:
+                if header_bytes + payload_bytes > self._largest_message:
                     raise ProtocolError(
                         f"it sent a message of {header_bytes + payload_bytes} bytes (Limits.message_bytes)"
                     )
@@ -237,8 +242,10 @@ class SecureChannel:
                     self._receiver.on_progress(self)
                     break
                 frame, start, size = inbox[start : start + size], start + size, 0
+                self._largest_message = self._limits.message_bytes
                 self._receiver.on_frame(self, *self._open(frame, header_bytes, payload_bytes))
         except ProtocolError as error:
+            logger.warning("Disconnected peer %s: %s", self.peer_id, error)
             self._fail(str(error))
         if not self._closed:
             self._keep_unparsed(inbox, start, size)

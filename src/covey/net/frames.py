@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from covey.errors import ProtocolError
+from covey.net.address import MAX_LENGTH
 from covey.utils.text import printable
 
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
@@ -14,7 +15,8 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]  # The bounds also keep out NaN.
 
 MAX_ADDRESSES = 16
-AddressList = Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
+Address = Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)]
+AddressList = Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
 
 
 class Message(msgspec.Struct, array_like=True, tag=True):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Self
@@ -22,6 +21,7 @@ from covey.utils.tasks import settle
 DEFAULT_HOST_MADDRS = ("/ip4/127.0.0.1/tcp/0",)
 
 Resolver = Callable[[PeerID], Awaitable[Sequence[str]]]
+_Dial = tuple[PeerID | None, tuple[Multiaddr, ...]]
 
 
 class Host:
@@ -39,7 +39,7 @@ class Host:
         self._transport = transport
         self._board = Switchboard(limits)
         self._table = LinkTable(self.peer_id, transport, self._board, admit, rng)
-        self._dials: dict[PeerID, asyncio.Future[Link]] = {}
+        self._dials: dict[_Dial, asyncio.Future[Link]] = {}
         self._closed = False
 
     @classmethod
@@ -145,9 +145,8 @@ class Host:
 
     async def dial(self, address: str | Multiaddr) -> Link:
         """Link to the peer at an address. If the address names a peer ID, no other peer will do."""
-        self._check_open()
         address = Multiaddr(address)
-        return await self._table.dial([address], address.peer_id)
+        return await self._join_dial((address.peer_id, (address,)))
 
     async def connect(self, peer_id: PeerID, addresses: Sequence[str] = ()) -> Link:
         """Return the link to a peer, dialling `addresses` or those that the resolver finds."""
@@ -156,31 +155,42 @@ class Host:
             return link
         if not addresses and self.resolver:
             addresses = await self.resolver(peer_id)
-            self._check_open()
-        if peer_id not in self._dials:
-            self._dials[peer_id] = asyncio.get_running_loop().create_future()
-            self._board.tasks.spawn(self._dial_for_all(peer_id, addresses))
-        return await asyncio.shield(self._dials[peer_id])
+            if link := self.link_to(peer_id):  # The search has probably asked the peer itself.
+                return link
+        try:
+            if not addresses:
+                raise UnreachableError("no address is known for it; it has left, or is in client mode")
+            return await self._join_dial((peer_id, tuple(parse_addresses(addresses[:MAX_ADDRESSES]))))
+        except (UnreachableError, AddressError) as error:
+            if link := self.link_to(peer_id):
+                return link
+            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
+            raise kind(f"cannot reach peer {peer_id}: {error}") from None
 
     async def accept_from(self, peer_id: PeerID, timeout: float) -> Link:
         """Wait for a peer that cannot be dialled to connect to us."""
-        if not await self._table.changed.until(lambda: self.link_to(peer_id), timeout):
+        if not await self._table.changed.until(lambda: self._closed or self.link_to(peer_id), timeout):
             raise UnreachableError(f"peer {peer_id} is in client mode and did not connect within {timeout:.0f} s")
+        self._check_open()
         return self._table.links[peer_id]
 
-    async def _dial_for_all(self, peer_id: PeerID, addresses: Sequence[str]) -> None:
-        """Dial once on behalf of everyone who wants this peer."""
+    async def _join_dial(self, dial: _Dial) -> Link:
+        """Dial once for everyone who wants this peer at these addresses, in a task that ends with the host."""
+        self._check_open()
+        if dial not in self._dials:
+            self._dials[dial] = asyncio.get_running_loop().create_future()
+            self._board.tasks.spawn(self._run_dial(dial))
+        return await asyncio.shield(self._dials[dial])
+
+    async def _run_dial(self, dial: _Dial) -> None:
+        peer_id, addresses = dial
         outcome: Link | Exception = NotRunningError("the host was shut down")
         try:
-            targets = parse_addresses(itertools.islice(addresses, MAX_ADDRESSES))
-            if not targets:
-                raise UnreachableError("no address is known for it; it has left, or is in client mode")
-            outcome = await self._table.dial(targets, peer_id)
-        except (UnreachableError, AddressError) as error:
-            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
-            outcome = self.link_to(peer_id) or kind(f"cannot reach peer {peer_id}: {error}")
+            outcome = await self._table.dial(addresses, peer_id)
+        except UnreachableError as error:
+            outcome = error
         finally:
-            settle(self._dials.pop(peer_id), outcome)
+            settle(self._dials.pop(dial), outcome)
 
     async def shutdown(self) -> None:
         """Close every connection, and cancel the handlers that still run. Safe to repeat."""

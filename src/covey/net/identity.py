@@ -98,7 +98,7 @@ class Identity:
         """Read an identity file, creating it first if it is missing. A damaged file is never replaced."""
         path = Path(path).expanduser()
         try:
-            if not path.exists():
+            if not os.path.lexists(path):  # A broken link may point into a disk that is not mounted yet.
                 cls()._save_unless_present(path)
             with path.open("rb") as file:
                 return cls._parse(file.read(_MAX_FILE_BYTES), path)
@@ -111,7 +111,7 @@ class Identity:
             create_private_file(path, text.encode())
         except FileExistsError:
             if not path.exists():
-                raise
+                raise NotADirectoryError(f"{path.parent} is not a directory") from None
 
     @classmethod
     def _parse(cls, content: bytes, path: Path) -> Self:

@@ -17,6 +17,7 @@ class Limits:
     handshakes: int = 256
     streams: int = 1024
     requests_per_second: int = 20_000
+    messages_per_second: int = 50_000
     key_bytes: int = 1024
     value_bytes: int = 4 * MiB
     subkeys: int = 16_384

@@ -14,7 +14,7 @@ from covey.net import frames
 from covey.net.calls import Calls, Handler, Method, Request, Response, Stream
 from covey.net.limits import Limits
 from covey.net.liveness import TICK_SECONDS, Liveness
-from covey.net.transport import Channel, Payload
+from covey.net.transport import Channel, EchoChannel, Payload
 from covey.utils.tasks import Signal, Tasks
 from covey.utils.text import describe, printable
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Up to this size a payload delays control messages less than a second connection would cost.
 SMALL_PAYLOAD_BYTES = 32 << 10
+_QUEUE_ENTRY_COST = 200
 
 Listener = Callable[["Link", Any, Payload], None]
 
@@ -82,6 +83,8 @@ class Link:
         self._control, self._board, self._dial_lane = control, board, dial_lane
         self._lane: Channel | None = None
         self._awaiting_lane: list[tuple[bytes, memoryview | None, object]] | None = None
+        self._awaiting_bytes = 0
+        self._frames_left, self._second_ends = board.limits.messages_per_second, self._loop.time() + 1
         self._calls = Calls(self, board.handlers, board.limits, board.tasks)
         self._watches: dict[Watch, None] = {}
         self._ticker: asyncio.TimerHandle | None = None
@@ -173,6 +176,9 @@ class Link:
             channel.send(header, payload, owner)
         else:
             self._want_lane().append((header, payload, owner))
+            self._awaiting_bytes += len(header) + _QUEUE_ENTRY_COST
+            if self._awaiting_bytes > self._board.limits.buffered_bytes:
+                self._loop.call_soon(self.close, "it does not open a data connection (Limits.buffered_bytes)")
 
     def add_lane(self, lane: Channel) -> None:
         if self.error or self._lane:
@@ -197,6 +203,9 @@ class Link:
 
     def on_frame(self, channel: Channel, header: bytes, payload: Payload) -> None:
         self._board.bytes_received += len(header) + payload.nbytes
+        self._frames_left -= 1
+        if self._frames_left <= 0:
+            self._throttle(channel)
         try:
             frame = frames.decode(header, frames.LinkFrame)
             self._heard(channel, acknowledge=not isinstance(frame, frames.Ping | frames.Pong))
@@ -214,6 +223,22 @@ class Link:
 
     def on_closed(self, channel: Channel, reason: str) -> None:
         self.close(reason)
+
+    def _throttle(self, channel: Channel) -> None:
+        """Stop reading for the rest of this second. A post cannot be refused, so its sender is made to wait."""
+        if self._loop.time() >= self._second_ends or isinstance(channel, EchoChannel):
+            self._begin_second()
+        else:
+            channel.attach(None)
+            self._loop.call_at(self._second_ends, self._resume, channel)
+
+    def _resume(self, channel: Channel) -> None:
+        if not self.error:
+            self._begin_second()
+            channel.attach(self)
+
+    def _begin_second(self) -> None:
+        self._frames_left, self._second_ends = self._board.limits.messages_per_second, self._loop.time() + 1
 
     def _heard(self, channel: Channel, *, acknowledge: bool) -> None:
         self.liveness.heard(on_lane=channel is self._lane)

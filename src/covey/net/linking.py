@@ -39,7 +39,7 @@ class LinkTable:
         self._peer_id, self._transport, self._board, self._admit, self._rng = peer_id, transport, board, admit, rng
         self._process = rng.randbytes(16)
         self._greeting: set[PeerID] = set()  # Peers that have our Hello and have not answered it yet.
-        self._unintroduced: dict[Channel, None] = {}
+        self._unintroduced: dict[Channel, asyncio.Task[None]] = {}
         echo = EchoChannel(peer_id)
         self._add(echo, b"", Welcome(self._process, ()), 0.0, None).add_lane(echo)
 
@@ -48,6 +48,7 @@ class LinkTable:
             link.close("we shut down", farewell="it shut down")
         while self._unintroduced:
             self._unintroduced.popitem()[0].close()
+        self.changed.notify()
 
     async def dial(self, addresses: Sequence[Multiaddr], expected: PeerID | None) -> Link:
         """Link to whoever answers first at `addresses`; if `expected` is given, only to that peer."""
@@ -145,10 +146,9 @@ class LinkTable:
     def accept(self, channel: Channel) -> None:
         if len(self._unintroduced) >= self._board.limits.handshakes:
             oldest = next(iter(self._unintroduced))
-            del self._unintroduced[oldest]
+            self._unintroduced.pop(oldest).cancel()
             oldest.close()
-        self._unintroduced[channel] = None
-        self._board.tasks.spawn(self._answer(channel))
+        self._unintroduced[channel] = self._board.tasks.spawn(self._answer(channel))
 
     async def _answer(self, channel: Channel) -> None:
         try:

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 10.0
 _MAX_HANDSHAKE_BYTES = 1024
 _KEEPALIVE_SECONDS = 60
+_PARALLEL_NAME_LOOKUPS = 16
 _FAMILIES = {"ip4": socket.AF_INET, "dns4": socket.AF_INET, "ip6": socket.AF_INET6, "dns6": socket.AF_INET6}
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -40,11 +41,12 @@ class TcpTransport:
         self._scratch = Scratch()
         self._listeners: list[socket.socket] = []
         self._handshakes: dict[socket.socket, None] = {}
+        self._name_lookups = asyncio.Semaphore(_PARALLEL_NAME_LOOKUPS)
         self._tasks = Tasks()
 
     async def listen(self, address: Multiaddr, on_channel: Callable[[Channel], None]) -> list[Multiaddr]:
         try:
-            family, target = (await _resolve(address))[0]
+            family, target = (await self._resolve(address))[0]
             listener = _adopt(socket.create_server(target, family=family, backlog=socket.SOMAXCONN))
         except OSError as error:
             advice = {errno.EADDRINUSE: "; stop its user, or choose another port (0 picks a free one)"}
@@ -60,11 +62,15 @@ class TcpTransport:
 
     async def dial(self, address: Multiaddr) -> Channel:
         try:
-            *others, last = await _resolve(address)
+            *others, last = await self._resolve(address)
             for family, target in others:
-                with contextlib.suppress(OSError):
+                try:
                     async with asyncio.timeout(_HANDSHAKE_SECONDS / 4):
                         return await self._dial(family, target)
+                except VersionError:
+                    raise  # It says more than the next address's silence would.
+                except (OSError, ProtocolError):
+                    continue
             return await self._dial(*last)
         except VersionError as error:
             raise VersionError(f"{address}: {error}") from None
@@ -143,14 +149,17 @@ class TcpTransport:
     def _secure(self, sock: socket.socket, peer_id: PeerID, handshake: Handshake) -> Channel:
         return SecureChannel(sock, peer_id, handshake.record_keys(), self._scratch, self._limits)
 
-
-async def _resolve(address: Multiaddr) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
-    query = (address.host, address.port, _FAMILIES.get(address.protocol, socket.AF_UNSPEC), socket.SOCK_STREAM)
-    if address.protocol.startswith("dns"):
-        found = await in_worker(socket.getaddrinfo, *query)
-    else:
-        found = socket.getaddrinfo(*query, flags=socket.AI_NUMERICHOST)
-    return [(family, target) for family, _, _, _, target in found]
+    async def _resolve(self, address: Multiaddr) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
+        query = (address.host, address.port, _FAMILIES.get(address.protocol, socket.AF_UNSPEC), socket.SOCK_STREAM)
+        if address.protocol.startswith("dns"):
+            # Peers choose these names, and a lookup keeps its thread even when we stop waiting for it.
+            await self._name_lookups.acquire()
+            lookup = in_worker(socket.getaddrinfo, *query)
+            lookup.add_done_callback(lambda _: self._name_lookups.release())
+            found = await asyncio.shield(lookup)
+        else:
+            found = socket.getaddrinfo(*query, flags=socket.AI_NUMERICHOST)
+        return [(family, target) for family, _, _, _, target in found]
 
 
 def _adopt(sock: socket.socket) -> socket.socket:

@@ -1,0 +1,3 @@
+from tests.net.support import bench
+
+__all__ = ["bench"]
