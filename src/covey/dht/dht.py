@@ -1,5 +1,7 @@
 """The DHT for ordinary programs: blocking calls or futures, from any thread."""
 
+import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
@@ -11,6 +13,8 @@ from covey.utils.checks import check_amount
 from covey.utils.clock import ValueWithExpiration
 from covey.utils.futures import Future
 from covey.utils.service import Service
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Found = ValueWithExpiration[Any] | None
@@ -49,7 +53,12 @@ class DHT(Service):
 
     async def _stop(self) -> None:
         if self._node:
-            await self._node.shutdown()
+            # The sockets close first, so only a handler that ignores its cancellation can outlast this.
+            closing = asyncio.ensure_future(self._node.shutdown())
+            if (await asyncio.wait([closing], timeout=max(self.shutdown_timeout, 1.0)))[1]:
+                logger.warning("A handler ignored its cancellation, and is left running after the DHT's shutdown")
+            else:
+                closing.result()
 
     @property
     def node(self) -> DHTNode:

@@ -111,6 +111,7 @@ class DHTNode:
         self.host.stop_serving(STORE)
         await self._tasks.aclose()
         await self.host.shutdown()
+        await self._tasks.aclose()  # A request that was being served may have started more.
 
     async def __aenter__(self) -> Self:
         return self
@@ -175,12 +176,16 @@ class DHTNode:
 
         verdicts: list[set[Verdict]] = [set() for _ in records]
         shares: dict[Contact, list[int]] = {}
+        held_here: set[int] = set()
         async for lookup, contacts in self._search(list(indices_by_key)):
             holders = lookup.nearest if self.host.client_mode else [*lookup.nearest, self.protocol.node_id]
             for node in sorted(holders, key=lookup.target.__xor__)[: self._num_replicas]:
                 if node != self.protocol.node_id:
                     shares.setdefault(contacts[node], []).extend(indices_by_key[lookup.target])
                     continue
+                # A second copy in the cache would not be displaced by others' writes.
+                held_here.add(lookup.target)
+                self.protocol.cache.discard(lookup.target)
                 for index in indices_by_key[lookup.target]:
                     verdicts[index].add(self.protocol.storage.put(*records[index], started))
 
@@ -194,8 +199,8 @@ class DHTNode:
         await asyncio.gather(*map(deliver, shares, shares.values()))
         results = [Verdict.STORED in found and Verdict.STALE not in found for found in verdicts]
         for (key, record), stored in zip(records, results, strict=True):
-            if stored and self.protocol.local_records(key):  # Or we would go on reading our older copy.
-                self.protocol.cache.put(key, record, started)
+            if stored and key not in held_here and self.protocol.local_records(key):
+                self.protocol.cache.put(key, record, started)  # Or we would go on reading our older copy.
         for limit in {max(found) for found in verdicts if found and min(found) > Verdict.STALE}:
             logger.warning("The DHT refused a record, which is past its nodes' limits: %s", limit.name.lower())
         return results
@@ -241,8 +246,10 @@ class DHTNode:
     def _record(self, value: Any, expiration_time: float, subkey: Hashable) -> Record:
         if not math.isfinite(expiration_time) or abs(expiration_time) > 1e299:
             raise ValueError(f"expiration_time must be a finite Unix time, not {expiration_time!r}")
-        if not isinstance(subkey, Hashable):
-            raise TypeError(f"a subkey must be hashable, and a {type(subkey).__name__} is not")
+        try:
+            hash(subkey)
+        except TypeError as error:
+            raise TypeError(f"a subkey must be hashable: {error}") from None
         packed, packed_subkey, limits = pack(value), None if subkey is None else pack(subkey), self.host.limits
         if len(packed) > limits.value_bytes:
             raise LimitError(f"the value takes {len(packed)} bytes, and Limits.value_bytes is {limits.value_bytes}")
@@ -259,7 +266,7 @@ class DHTNode:
 def _present(records: list[Record]) -> ValueWithExpiration[Any] | None:
     """Turn records into what `get` returns, leaving out those that do not decode."""
     entries: dict[Any, ValueWithExpiration[Any]] = {}
-    for record in records:
+    for record in sorted(records, key=lambda record: record.version):  # 0 and False share an entry: the later wins.
         try:
             entry = ValueWithExpiration(unpack(record.value), record.version)
             if record.subkey is None:

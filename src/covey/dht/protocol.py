@@ -24,10 +24,14 @@ Response = TypeVar("Response")
 
 BATCH_KEYS = 512
 _BATCH_BYTES = 1 << 20
+_MAX_BATCH_RECORDS = 4096  # More than `_BATCH_BYTES` can hold.
+_MAX_CONTACTS = 1 << 14
 _MAX_NEIGHBOURS = 256
+_PARALLEL_HAND_OVERS = 4
 _MAX_TIMEOUTS_WHILE_TALKING = 20
 
 Key = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
+Neighbours = Annotated[list[Count], msgspec.Meta(max_length=_MAX_NEIGHBOURS)]
 
 
 class Find(Message):
@@ -39,8 +43,8 @@ class Find(Message):
 class Found(Message):
     """For as many of the keys as fit: their records, and their nearest nodes as indices into `contacts`."""
 
-    contacts: list[Contact]
-    answers: list[tuple[list[Record], Annotated[list[Count], msgspec.Meta(max_length=_MAX_NEIGHBOURS)]]]
+    contacts: Annotated[list[Contact], msgspec.Meta(max_length=_MAX_CONTACTS)]
+    answers: Annotated[list[tuple[list[Record], Neighbours]], msgspec.Meta(max_length=BATCH_KEYS)]
 
     def __post_init__(self) -> None:
         if max((max(indices) for _, indices in self.answers if indices), default=-1) >= len(self.contacts):
@@ -48,7 +52,7 @@ class Found(Message):
 
 
 class Store(Message):
-    records: list[tuple[Key, Record]]
+    records: Annotated[list[tuple[Key, Record]], msgspec.Meta(max_length=_MAX_BATCH_RECORDS)]
     to_cache: bool
 
 
@@ -84,6 +88,9 @@ class DHTProtocol:
         self._rpc_slots = asyncio.Semaphore(parallel_rpc)
         self._processes: dict[int, bytes] = {}
         self._probing: set[int] = set()
+        self._hand_overs: dict[int, asyncio.Task[None]] = {}
+        self._hand_over_slots = asyncio.Semaphore(_PARALLEL_HAND_OVERS)
+        self._batch_bytes = min(_BATCH_BYTES, host.limits.message_bytes // 2)
         self._now = asyncio.get_running_loop().time
         if not host.client_mode:
             host.serve(FIND, self._serve_find)
@@ -106,7 +113,9 @@ class DHTProtocol:
                 logger.debug("DHT node %s failed: %r", contact.peer_id, error)
                 if isinstance(error, IdentityInUseError):
                     self.twin = error
-                if not isinstance(error, RemoteError) or request is PING:  # Busy is not dead.
+                is_busy = isinstance(error, RemoteError) and request is not PING
+                has_moved = self.table.contacts.get(contact.node_id, contact) != contact
+                if not is_busy and not has_moved:
                     self.table.remove(contact.node_id)
                     self._processes.pop(contact.node_id, None)
                     self.backoff.failed(contact, self._now())
@@ -119,7 +128,7 @@ class DHTProtocol:
     ) -> list[Verdict]:
         """Send records to one node. The verdicts stop short if it fails."""
         verdicts: list[Verdict] = []
-        for batch in _batches(records):
+        for batch in _batches(records, self._batch_bytes):
             answer = await self.ask(contact, STORE, Store(batch, to_cache))
             if answer is None or len(answer) != len(batch):
                 break
@@ -137,7 +146,7 @@ class DHTProtocol:
         elif contact.node_id in self.table.contacts and self._processes.get(contact.node_id) != link.process:
             self._processes[contact.node_id] = link.process
             if self.storage.nbytes:
-                self._tasks.spawn(self._hand_over(contact))
+                self._start_hand_over(contact)
 
     def probe(self, contact: Contact) -> None:
         """Find out in the background whether a node is alive."""
@@ -165,6 +174,23 @@ class DHTProtocol:
                 return await link.call(method, request)
         finally:
             timer.cancel()
+
+    def _start_hand_over(self, newcomer: Contact) -> None:
+        """Keep to one for each node and a few at a time, however fast nodes come and go."""
+
+        async def in_turn() -> None:
+            async with self._hand_over_slots:
+                if newcomer.node_id in self.table.contacts:
+                    await self._hand_over(newcomer)
+
+        def forget(task: asyncio.Task[None]) -> None:
+            if self._hand_overs.get(newcomer.node_id) is task:
+                del self._hand_overs[newcomer.node_id]
+
+        if earlier := self._hand_overs.get(newcomer.node_id):
+            earlier.cancel()
+        self._hand_overs[newcomer.node_id] = task = self._tasks.spawn(in_turn())
+        task.add_done_callback(forget)
 
     async def _hand_over(self, newcomer: Contact) -> None:
         """Give a new node the records for which it is now among the nearest."""
@@ -194,7 +220,7 @@ class DHTProtocol:
         for key in map(int.from_bytes, request.keys):
             records = self.local_records(key) if request.with_records else []
             nbytes += sum(record.nbytes for record in records)
-            if answers and nbytes > _BATCH_BYTES:
+            if answers and nbytes > self._batch_bytes:
                 break
             nearest = self.table.nearest(key, request.neighbours)
             answers.append((records, [indices.setdefault(node, len(indices)) for node in nearest]))
@@ -203,14 +229,14 @@ class DHTProtocol:
     async def _serve_store(self, request: Store, caller: PeerID) -> list[Verdict]:
         self._saw_caller(caller)
         store, now = self.cache if request.to_cache else self.storage, self._now()
-        return [store.put(int.from_bytes(key), record, now) for key, record in request.records]
+        return [store.put(int.from_bytes(key), record, now, caller) for key, record in request.records]
 
 
-def _batches(records: Sequence[tuple[int, Record]]) -> Iterator[list[tuple[bytes, Record]]]:
+def _batches(records: Sequence[tuple[int, Record]], batch_bytes: int) -> Iterator[list[tuple[bytes, Record]]]:
     batch: list[tuple[bytes, Record]] = []
     nbytes = 0
     for key, record in records:
-        if batch and nbytes + record.nbytes > _BATCH_BYTES:
+        if batch and nbytes + record.nbytes > batch_bytes:
             yield batch
             batch, nbytes = [], 0
         batch.append((key.to_bytes(ID_BYTES), record))

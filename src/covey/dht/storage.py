@@ -8,7 +8,7 @@ import collections
 import enum
 import heapq
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Annotated
 
 import msgspec
@@ -48,12 +48,13 @@ class Verdict(enum.IntEnum):
 
 
 def merge(records: Iterable[Record]) -> list[Record]:
-    """Combine replicas of one key: the result is one plain record, or one record for each subkey."""
+    """Combine replicas of one key: the result is one plain record, or one for each subkey, the latest first."""
     merged: dict[bytes | None, Record] = {}
-    for record in sorted(records, key=lambda record: (record.version, record.value)):
-        if record.subkey is None or None in merged:
-            merged.clear()
-        merged[record.subkey] = record
+    for record in sorted(records, key=lambda record: (record.version, record.value), reverse=True):
+        if record.subkey is not None:
+            merged.setdefault(record.subkey, record)
+        elif not merged:
+            return [record]
     return list(merged.values())
 
 
@@ -63,7 +64,8 @@ class RecordStore:
     def __init__(self, limits: Limits, *, evict: bool = False, max_keys: int | None = None) -> None:
         self.nbytes = 0
         self._limits, self._evict, self._max_keys = limits, evict, max_keys
-        self._keys = collections.OrderedDict[int, dict[bytes | None, tuple[Record, float]]]()
+        self._keys = collections.OrderedDict[int, dict[bytes | None, tuple[Record, float, Hashable]]]()
+        self._sender_bytes = collections.Counter[Hashable]()
         self._key_bytes: dict[int, int] = {}
         self._count = 0
         self._deadlines: list[tuple[float, int, int, bytes | None]] = []
@@ -80,9 +82,10 @@ class RecordStore:
         held = self._keys.get(key)
         if not held:
             return []
-        return [msgspec.structs.replace(record, remaining=deadline - now) for record, deadline in held.values()]
+        return [msgspec.structs.replace(record, remaining=deadline - now) for record, deadline, _ in held.values()]
 
-    def put(self, key: int, record: Record, now: float) -> Verdict:
+    def put(self, key: int, record: Record, now: float, sender: Hashable = None) -> Verdict:
+        """Take a record if it wins and fits. No one `sender` gets more than half of the room."""
         self._expire(now)
         if len(record.value) > self._limits.value_bytes or len(record.subkey or b"") > self._limits.key_bytes:
             return Verdict.TOO_LARGE
@@ -104,19 +107,23 @@ class RecordStore:
             return Verdict.TOO_MANY_SUBKEYS
         if self._key_bytes.get(key, 0) + growth > self._limits.message_bytes * 3 // 4:  # One reply must hold it.
             return Verdict.TOO_LARGE
-        if self.nbytes + growth > self._limits.stored_bytes and not self._evict:
-            return Verdict.FULL
+        if not self._evict:
+            freed = sum(rival.nbytes for rival in rivals if held[rival.subkey][2] == sender)
+            share = 0 if sender is None else self._sender_bytes[sender] + record.nbytes - freed
+            if max(self.nbytes + growth, 2 * share) > self._limits.stored_bytes:
+                return Verdict.FULL
         for rival in rivals:
             self._remove(key, rival.subkey)
-        self._insert(key, record, now + remaining)
+        self._insert(key, record, now + remaining, sender)
         return Verdict.STORED
 
     def discard(self, key: int) -> None:
         for subkey in list(self._keys.get(key, ())):
             self._remove(key, subkey)
 
-    def _insert(self, key: int, record: Record, deadline: float) -> None:
-        self._keys.setdefault(key, {})[record.subkey] = (record, deadline)
+    def _insert(self, key: int, record: Record, deadline: float, sender: Hashable) -> None:
+        self._keys.setdefault(key, {})[record.subkey] = (record, deadline, sender)
+        self._sender_bytes[sender] += record.nbytes
         self._key_bytes[key] = self._key_bytes.get(key, 0) + record.nbytes
         self.nbytes += record.nbytes
         self._count += 1
@@ -126,11 +133,18 @@ class RecordStore:
         ):
             self.discard(next(iter(self._keys)))
         if len(self._deadlines) > 2 * self._count + 1024:  # Overwritten records leave entries behind.
-            self._deadlines = [entry for entry in self._deadlines if self._is_current(entry[0], entry[2], entry[3])]
+            self._deadlines = [
+                (entry[1], next(self._order), held_key, subkey)
+                for held_key, held in self._keys.items()
+                for subkey, entry in held.items()
+            ]
             heapq.heapify(self._deadlines)
 
     def _remove(self, key: int, subkey: bytes | None) -> Record:
-        record, _ = self._keys[key].pop(subkey)
+        record, _, sender = self._keys[key].pop(subkey)
+        self._sender_bytes[sender] -= record.nbytes
+        if not self._sender_bytes[sender]:
+            del self._sender_bytes[sender]
         self._key_bytes[key] -= record.nbytes
         self.nbytes -= record.nbytes
         self._count -= 1
