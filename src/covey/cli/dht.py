@@ -5,6 +5,8 @@ import contextlib
 import logging
 import shlex
 import signal
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +16,8 @@ from covey.dht import DHTNode
 
 logger = logging.getLogger(__name__)
 
-_ADDRESSES = "Repeat the option, or separate addresses by commas."
+_ADDRESSES = "Separate several by spaces or commas."
+_ADDRESS_OPTIONS = ("--initial_peers", "--host_maddrs", "--announce_maddrs")
 
 
 def dht(
@@ -35,8 +38,11 @@ def dht(
     refresh_period: Annotated[
         float, typer.Option("--refresh_period", min=0.01, help="Seconds between status lines.")
     ] = 30.0,
+    further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FURTHER_ADDRESS")] = None,
 ) -> None:
     """Run a bootstrap node, and print the address to join."""
+    if further:
+        initial_peers, host_maddrs, announce_maddrs = _addresses_by_option(sys.argv[1:], further)
 
     async def serve() -> None:
         async with await DHTNode.create(
@@ -56,10 +62,34 @@ def dht(
 
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         serving = runner.get_loop().create_task(serve())
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: runner.get_loop().call_soon_threadsafe(serving.cancel))
+
+        def stop(*_: object) -> None:
+            _on_signals(signal.SIG_IGN)  # A second signal must not cut the farewells short.
+            serving.get_loop().call_soon_threadsafe(serving.cancel)
+
+        _on_signals(stop)
         with contextlib.suppress(asyncio.CancelledError):
             runner.get_loop().run_until_complete(serving)
+
+
+def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _addresses_by_option(words: list[str], further: list[str]) -> list[list[str]]:
+    """Read `--initial_peers A B`. typer reports B as a bare argument, and not which option it followed."""
+    found: dict[str, list[str]] = {option: [] for option in _ADDRESS_OPTIONS}
+    option = ""
+    for word in words:
+        if word.startswith("--"):
+            option, _, word = word.partition("=")
+        if word and option in found:
+            found[option].append(word)
+    for word in further:
+        if not any(word in addresses for addresses in found.values()):
+            raise typer.BadParameter(f"'{word}' does not follow {' or '.join(_ADDRESS_OPTIONS)}")
+    return list(found.values())
 
 
 def _split(values: list[str] | None) -> list[str]:
