@@ -2,6 +2,7 @@
 
 import msgspec
 
+from covey.averaging.attendance import Attendance
 from covey.averaging.desk import Desk
 from covey.averaging.group import Ask, Withdraw, Withdrawn
 from covey.averaging.mailbox import Mailbox
@@ -15,9 +16,10 @@ from covey.net.link import Link
 class Bucket:
     """The leader is the live, reachable member with the lowest ID. Everyone keeps a desk, in case it is them."""
 
-    def __init__(self, node: DHTNode, key: str, me: Member, terms: Terms) -> None:
+    def __init__(self, node: DHTNode, key: str, me: Member, terms: Terms, window: float) -> None:
         self.key = key
-        self.roster = Roster(node, key, me, terms, None)
+        self.roster = Roster(node, key, me, terms, 0)
+        self.attendance = Attendance(self.roster, window)
         self._host = node.host
         self._desk = Desk(node.host, self.desk_topic(me))
 

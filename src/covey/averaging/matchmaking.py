@@ -23,6 +23,7 @@ MAX_GROUP_BITS = 256
 
 _QUIET_SECONDS = 2.0  # With no arrival for this long, peers that started together have all met.
 _SHORTEST_WINDOW = 0.02
+_EXTENSION_SECONDS = 0.1
 _WARNING_SECONDS = 30.0
 _COUNT_SECONDS = 3600.0
 _COUNT_SLOTS = 8
@@ -54,7 +55,6 @@ class Matchmaker:
         self._round_count = 0
         self._bucket: Bucket | None = None
         self._has_grouped = False
-        self._idle: set[PeerID] = set()  # They missed a window, and are not awaited until they ask again.
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -106,26 +106,31 @@ class Matchmaker:
                     if self._end_lonely_window(bucket, search) and bits:
                         return None
                 now = self._now()
+                if now >= search.window_end and not step.may_time_out():
+                    search.extend_window()
                 if now >= step.deadline or not step.is_wanted():
                     raise self._failure(bucket, search)
                 settled_at = self._settled_at(bucket, step)
                 if bucket.roster.is_synced:
-                    awaited = [] if bits else self._awaited(bucket, step)
+                    awaited = self._awaited(bucket, step)
                     ids, target = [id_.to_bytes() for id_ in awaited], self._options.target_size
-                    is_overdue = now >= search.window_end and step.may_time_out()
+                    is_overdue = now >= search.window_end
                     petition.update(Ask(seat, step.tag, target, ids, now >= settled_at, is_overdue, False))
                 moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
                 await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
 
         present = {seat.member.id for seat in mailbox.group.seats}
-        self._idle = (self._idle & bucket.roster.members.keys()) - present
-        if mailbox.group.is_overdue and (absent := [id_ for id_ in awaited if id_ not in present]):
-            self._idle.update(absent)
-            step.absent = absent
+        step.absent = [id_ for id_ in awaited if id_ not in present] if mailbox.group.is_overdue else []
+        bucket.attendance.note_group(present, step.absent, search.started_at)
         return mailbox.group
 
     def _awaited(self, bucket: Bucket, step: Step) -> list[PeerID]:
-        return sorted(step.awaited() if step.awaited else bucket.roster.members.keys() - self._idle)
+        if self.bits:
+            return []
+        if step.awaited:
+            return sorted(step.awaited())
+        bucket.attendance.raise_hand(self._now())
+        return bucket.attendance.awaited()
 
     def _settled_at(self, bucket: Bucket, step: Step) -> float:
         """From when a group may start short, just because everyone whom we know has asked."""
@@ -173,7 +178,7 @@ class Matchmaker:
         if self._bucket is None or self._bucket.key != key:
             if self._bucket:
                 self._bucket.close()
-            self._bucket = Bucket(self._node, key, self._me, self._terms)
+            self._bucket = Bucket(self._node, key, self._me, self._terms, self._options.window)
         return self._bucket
 
     def _rotate(self, group: Group, ticket: bytes) -> None:
@@ -218,6 +223,11 @@ class _Search:
     @property
     def is_whole_window(self) -> bool:
         return self.window_end == self.step.window_end
+
+    def extend_window(self) -> None:
+        self._window_start = self._now()
+        self.step.window_end = self._window_start + _EXTENSION_SECONDS
+        self.step.deadline = max(self.step.deadline, self.step.window_end + 4 * self._options.request_timeout)
 
     def start_window(self) -> None:
         self._window_start = self._now()

@@ -74,6 +74,7 @@ class Entry(Generic[Status]):
     member: Member
     status: Status
     watch: Watch
+    updated_at: float = -math.inf  # When it last pushed a new status.
 
 
 @dataclasses.dataclass
@@ -216,7 +217,7 @@ class Roster(Generic[Status]):
             case Explain():
                 self._note_stranger(link, message)
             case Update() if entry := self.members.get(link.peer_id.derive(message.index)):
-                entry.status = decode(message.status, type(self.status))
+                entry.status, entry.updated_at = decode(message.status, type(self.status)), self._now()
             case Introduce():
                 self._greet(message.member)
             case Bye():

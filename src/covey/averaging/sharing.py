@@ -5,9 +5,10 @@ little, and what has arrived still counts when a donor dies and another's snapsh
 """
 
 import asyncio
+import collections
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Container, Sequence
 from typing import Annotated, cast
 
 import msgspec
@@ -24,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_DONORS = 4
 _WORTH_MORE_DONORS_BYTES = 8 << 20
-_REQUESTED_BYTES = 4 << 20  # For each donor.
+_AHEAD_SECONDS = 0.5
+_LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 256 << 10, 16 << 20
 _REQUEST_COST = 4096
 _IDLE_JOINER_SECONDS = 600.0
 
@@ -115,14 +117,17 @@ class Download:
         *,
         subject: bytes = b"",
         stall_timeout: float | None = None,
+        expected_bytes: int = 0,
     ) -> None:
+        self._nbytes = expected_bytes
         self._host, self._prefix, self._subject, self._stall_timeout = host, prefix, subject, stall_timeout
         self._untried = [(tier, donor) for tier, members in enumerate(donors) for donor in members]
         self._offers: dict[Member, Manifest | None] = {}  # The donors in use. None until they answer.
         self._tier = 0
         self._target: Manifest | None = None
         self._received: dict[bytes, memoryview] = {}
-        self._missing: dict[bytes, int] = {}  # Chunks of the target and their sizes; the least recently asked first.
+        self._missing: dict[bytes, int] = {}  # The target's chunks that we lack, with their sizes.
+        self._unasked = collections.OrderedDict[bytes, None]()
         self._failures: list[str] = []
         self._changed = Signal()
 
@@ -146,15 +151,12 @@ class Download:
         return Snapshot(self._target.header, [self._received[digest] for digest in digests], digests)
 
     def _recruits(self) -> list[Member]:
-        """One donor at first, since each copies its state for us; more of its tier if the state is large."""
+        """Each donor copies its state for us, so more than one is worth it only for a large state."""
         if not self._offers and self._untried:
-            self._tier, donor = self._untried.pop(0)
-            return [donor]
-        recruits: list[Member] = []
-        while self._untried and self._untried[0][0] == self._tier and len(self._offers) + len(recruits) < _MAX_DONORS:
-            if self._target is None or sum(size for _, size in self._target.chunks) < _WORTH_MORE_DONORS_BYTES:
-                break
-            recruits.append(self._untried.pop(0)[1])
+            self._tier = self._untried[0][0]
+        room = (_MAX_DONORS if self._nbytes >= _WORTH_MORE_DONORS_BYTES else 1) - len(self._offers)
+        recruits = [donor for tier, donor in self._untried[: max(room, 0)] if tier == self._tier]
+        del self._untried[: len(recruits)]
         return recruits
 
     def _aim(self) -> None:
@@ -164,8 +166,10 @@ class Download:
         if offers and (self._target is None or not available.issuperset(self._missing)):
             self._target = offers[0]
             sizes = dict(self._target.chunks)
+            self._nbytes = sum(sizes.values())
             self._received = {digest: data for digest, data in self._received.items() if digest in sizes}
             self._missing = {digest: size for digest, size in sizes.items() if digest not in self._received}
+            self._unasked = collections.OrderedDict.fromkeys(self._missing)
         self._changed.notify()
 
     async def _draw_on(self, donor: Member) -> None:
@@ -189,13 +193,15 @@ class Download:
 
     async def _fetch(self, stream: Stream[Manifest | Nothing | Data, Query | Want], sizes: dict[bytes, int]) -> None:
         asked: dict[bytes, None] = {}
-        asked_bytes = 0
+        asked_bytes = received_bytes = 0
+        now = asyncio.get_running_loop().time
+        started = now()
         while True:
-            # Near the end this repeats what others were asked, so that a slow donor cannot hold us up.
-            while asked_bytes < _REQUESTED_BYTES and (
-                digest := next((digest for digest in self._missing if digest in sizes and digest not in asked), None)
+            # Enough to keep the link full, but little that could be wasted when another donor is quicker.
+            window = min(received_bytes * _AHEAD_SECONDS / max(now() - started, 1e-3), _MOST_AHEAD_BYTES)
+            while (len(asked) < 2 or asked_bytes < max(window, _LEAST_AHEAD_BYTES)) and (
+                digest := self._next(sizes, asked)
             ):
-                self._missing[digest] = self._missing.pop(digest)
                 asked[digest] = None
                 asked_bytes += sizes[digest] + _REQUEST_COST
                 await stream.send(Want(digest))
@@ -210,11 +216,21 @@ class Download:
             if len(answer.data) != sizes[digest]:
                 raise ProtocolError("a chunk is not of the size that was announced")
             del asked[digest]
+            received_bytes += sizes[digest] + _REQUEST_COST
             asked_bytes -= sizes[digest] + _REQUEST_COST
             if self._missing.pop(digest, None) is not None:
                 self._received[digest] = answer.data
+                self._unasked.pop(digest, None)
                 if not self._missing:
                     self._changed.notify()
+
+    def _next(self, offered: Container[bytes], asked: Collection[bytes]) -> bytes | None:
+        """Choose a donor's next chunk. An idle donor repeats a request, so that a slow one cannot hold up the end."""
+        digest = next((digest for digest in self._unasked if digest in offered), None)
+        if digest:
+            del self._unasked[digest]
+            return digest
+        return None if asked else next((digest for digest in self._missing if digest in offered), None)
 
     async def _receive(self, stream: Stream[Manifest | Nothing | Data, Query | Want]) -> Manifest | Nothing | Data:
         async with asyncio.timeout(self._stall_timeout):

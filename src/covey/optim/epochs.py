@@ -6,21 +6,20 @@ an `on_loop` that blocks, so its model is touched only on the caller's thread; a
 
 import asyncio
 import dataclasses
-import itertools
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Collection
+from typing import Protocol, TypeVar
 
-import msgspec
-
-from covey.averaging.member import Member
 from covey.averaging.roster import Roster
+from covey.averaging.runner import EvictedError
 from covey.averaging.sharing import Donor, Download, Snapshot
 from covey.averaging.step import Step
 from covey.averaging.workload import Outcome
-from covey.errors import AveragingError, GroupingError, MismatchError, NonFiniteError, PeerError, StateError
+from covey.errors import AveragingError, GroupingError, NonFiniteError, PeerError, StateError
 from covey.net import Host, PeerID
+from covey.optim.company import Company
 from covey.optim.progress import Activity, Progress, Stamp
+from covey.optim.pursuit import Pursuit
 from covey.optim.results import ResultLog, outcome_from, snapshot_of
 
 logger = logging.getLogger(__name__)
@@ -29,6 +28,7 @@ T = TypeVar("T")
 
 _DOWNLOAD_TRIES = 5
 _RETRY_SECONDS = 0.5
+_SIGNS_OF_LIFE_PER_WINDOW = 4
 
 
 class OnLoop(Protocol):
@@ -72,9 +72,11 @@ class Trainee(Protocol):
 class EpochOptions:
     run_id: str
     target_batch_size: int
+    matchmaking_time: float = 15.0
     averaging_timeout: float
     load_state_timeout: float
     average_state_every: int = 1
+    state_bytes: int = 0  # Roughly, to judge whether a download is worth several donors.
 
 
 class Epochs:
@@ -86,9 +88,9 @@ class Epochs:
         self.last_round: dict[PeerID, int] = {}
         self._host, self._roster, self._trainee, self._options, self._on_loop = host, roster, trainee, options, on_loop
         self._now = asyncio.get_running_loop().time
+        self._company = Company(roster, options.run_id, options.matchmaking_time)
+        self._publish = self._company.publish
         self._results = ResultLog()
-        self._idle: dict[PeerID, Progress] = {}  # Who missed a window, and what they last said.
-        self._warned_about: set[PeerID] = set()
         self._donor = Donor(host, options.run_id, roster.me, self._provide)
 
     def close(self) -> None:
@@ -96,17 +98,17 @@ class Epochs:
 
     @property
     def stamp(self) -> Stamp:
-        return self._roster.status.stamp
+        return self._company.stamp
 
     @property
     def is_behind(self) -> bool:
-        return any(other.stamp.outranks(self.stamp) for other in self._others().values())
+        return self._company.is_behind()
 
     async def join(self, history: bytes) -> None:
         """Meet the run, and take the last place in its queue. Raise `MismatchError` if its settings are not ours."""
         await self._on_loop(lambda: self._roster.changed.until(lambda: self._roster.is_synced))
-        self._check_settings()
-        arrivals = [other.stamp.arrival for other in self._others().values() if other.stamp.arrival is not None]
+        self._company.check_settings()
+        arrivals = [other.stamp.arrival for other in self._company.others() if other.stamp.arrival is not None]
         self._become(Stamp(0, history, 0, max(arrivals, default=-1) + 1))
 
     def start_over(self, epoch: int, history: bytes) -> None:
@@ -115,13 +117,13 @@ class Epochs:
 
     async def step(self, batch_size: int, samples_per_second: float) -> None:
         """Count a batch, unless it was computed on outdated weights; then close the epoch if it is due."""
-        self._check_settings()
+        self._company.check_settings()
         if await self.catch_up():
             return
         self._trainee.accumulate(batch_size)
         samples = self._roster.status.samples_accumulated + batch_size
         self._publish(samples_accumulated=samples, samples_per_second=samples_per_second)
-        fellows = self._fellows().values()
+        fellows = self._company.fellows()
         samples += sum(fellow.samples_accumulated for fellow in fellows)
         is_closing = any(fellow.activity in (Activity.CLOSING, Activity.AVERAGING) for fellow in fellows)
         if samples >= self._options.target_batch_size or is_closing:
@@ -135,141 +137,153 @@ class Epochs:
         """Reach the best state in the swarm, and return whether ours changed."""
         if not self.is_behind:
             return False
-        before, has_downloaded, failures = self.stamp, False, 0
+        before, pursuit = self.stamp, Pursuit(self._company.lag())
         try:
             while self.is_behind:
-                if await self._replay():
-                    continue
-                # A second download means that the swarm outran the first, so now it should wait for us.
-                self._publish(activity=Activity.CATCHING_UP if has_downloaded else Activity.DOWNLOADING)
-                try:
-                    await self._download()
-                    has_downloaded, failures = True, 0
-                except PeerError as error:
-                    failures += 1
-                    if failures == _DOWNLOAD_TRIES:
-                        raise StateError(f"could not catch up with run '{self._options.run_id}': {error}") from error
-                    await self._on_loop(lambda: self._roster.changed.until(lambda: not self.is_behind, _RETRY_SECONDS))
+                started = self._now()
+                if pursuit.should_replay and await self._replay(pursuit.while_replaying):
+                    pursuit.replayed(self._now() - started, self._company.lag())
+                else:
+                    await self._download(pursuit.while_downloading)
+                    pursuit.downloaded(self._now() - started, self._company.lag())
         finally:
             self._publish(activity=Activity.TRAINING)
         return self.stamp != before
 
     async def _close_epoch(self) -> None:
         self._publish(activity=Activity.CLOSING)
-        self._results.trim(self._others().values())
+        self._results.trim(self._company.others())
         self._trainee.offer_gradients()
-        step = Step(
-            weight=self._roster.status.samples_accumulated,
-            tag=self.stamp.history,
-            deadline=self._now() + self._options.averaging_timeout,
-            awaited=self._awaited,
-            is_wanted=lambda: not self.is_behind,
-            # Going on alone while the others are in a round would fork the run.
-            may_time_out=lambda: all(fellow.activity is not Activity.AVERAGING for fellow in self._fellows().values()),
-            on_search=lambda: self._publish(activity=Activity.CLOSING),
-            on_group=lambda: self._publish(activity=Activity.AVERAGING),
-        )
+        step = self._step(self._roster.status.samples_accumulated, self._company.awaited)
+        step.may_time_out = lambda: not self._company.is_anyone_on_the_way()
+        step.on_search = lambda: self._publish(activity=Activity.CLOSING)
+        step.on_group = lambda: self._publish(activity=Activity.AVERAGING)
         try:
-            outcome = await self._take_part(step, self._trainee.average_gradients)
+            outcome = await self._on_loop(lambda: self._take_part(step, self._trainee.average_gradients))
         except NonFiniteError as error:
             self._recover_from_poison(error)
             return
-        except GroupingError as error:
+        except (GroupingError, EvictedError) as error:
             if not self.is_behind:
                 logger.warning("Epoch %d stays open, and keeps its gradients: %s", self.stamp.epoch, error)
             return
-
-        members = [seat.member.id for seat in outcome.seats]
-        others = self._others()
-        for absent in step.absent:
-            if absent in others:
-                logger.warning("Epoch %d ended without peer %s, which did not call step()", self.stamp.epoch, absent)
-                self._idle[absent] = others[absent]
-        self._idle = {id_: progress for id_, progress in self._idle.items() if others.get(id_) == progress}
-        has_drifted = self._apply(outcome)
+        self._company.note_absent(step.absent)
+        has_drifted = self._apply(outcome, Activity.TRAINING)
         if has_drifted and self.stamp.epoch % self._options.average_state_every == 0:
-            await self._average_weights(members)
+            await self._average_weights([seat.member.id for seat in outcome.seats])
 
-    def _apply(self, outcome: Outcome) -> bool:
+    def _apply(self, outcome: Outcome, activity: Activity) -> bool:
         stamp = self.stamp.after(outcome)
         self._results.add(self.stamp.history, outcome)
         has_drifted = self._trainee.update(stamp)
         self.last_round = {seat.member.id: round(n) for seat, n in zip(outcome.seats, outcome.weights, strict=True)}
-        activity = Activity.CATCHING_UP if self._roster.status.activity is Activity.CATCHING_UP else Activity.TRAINING
         self._become(stamp, activity)
         return has_drifted
 
     async def _average_weights(self, members: list[PeerID]) -> None:
-        step = Step(
-            weight=1.0,
-            tag=self.stamp.history,
-            deadline=self._now() + self._options.averaging_timeout,
-            awaited=lambda: [id_ for id_ in members if id_ in self._roster.members],
-            is_wanted=lambda: not self.is_behind,
-        )
+        step = self._step(1.0, lambda: [id_ for id_ in members if id_ in self._roster.members])
         try:
-            await self._take_part(step, self._trainee.average_weights)
+            await self._on_loop(lambda: self._while_moving(self._take_part(step, self._trainee.average_weights)))
             self._trainee.refresh_fingerprint()
         except NonFiniteError as error:
             self._recover_from_poison(error)
         except AveragingError as error:
-            logger.warning(
-                "The peers' weights have drifted apart, and will be averaged after the next epoch: %s", error
-            )
+            logger.warning("The peers' weights have drifted, and will be averaged after the next epoch: %s", error)
+
+    def _step(self, weight: float, awaited: Callable[[], Collection[PeerID]]) -> Step:
+        return Step(
+            weight=weight,
+            tag=self.stamp.history,
+            deadline=self._now() + self._options.averaging_timeout,
+            awaited=awaited,
+            is_wanted=lambda: not self.is_behind,
+        )
 
     async def _take_part(self, step: Step, average: Callable[[Step], Awaitable[T]]) -> T:
-        async def run() -> T:
-            with self._roster.changed.listening(step.changed.notify):
-                return await average(step)
+        with self._roster.changed.listening(step.changed.notify):
+            return await average(step)
 
-        return await self._on_loop(run)
+    async def _while_moving(self, transfer: Awaitable[T]) -> T:
+        """Await a transfer, and meanwhile show those who wait for us that we have not stopped."""
+        loop, period = asyncio.get_running_loop(), max(self._options.matchmaking_time / _SIGNS_OF_LIFE_PER_WINDOW, 0.1)
+        timer: asyncio.TimerHandle
+
+        def show() -> None:
+            nonlocal timer
+            self._company.show_signs_of_life()
+            timer = loop.call_later(period, show)
+
+        timer = loop.call_later(period, show)
+        try:
+            return await transfer
+        finally:
+            timer.cancel()
 
     def _recover_from_poison(self, error: NonFiniteError) -> None:
         if self._trainee.has_finite_weights():
             logger.warning("Dropped this peer's gradients of epoch %d: %s", self.stamp.epoch, error)
             self._become(self.stamp)
-        elif self._others():
+        elif any(other.stamp.history for other in self._company.others()):
             logger.warning("This peer's weights hold NaN or infinity, so it will load another peer's")
             self._become(Stamp())
         else:
             self._become(self.stamp)
             raise NonFiniteError("the model's weights hold NaN or infinity, and no other peer has a copy") from error
 
-    async def _replay(self) -> bool:
+    async def _replay(self, activity: Activity) -> bool:
         """Apply the result that follows our history, if a peer ahead has kept it."""
-        donors = self._donors(lambda stamp: stamp.epoch > self.stamp.epoch)
-        if not donors or not self.stamp.history:
-            return False
 
         async def fetch() -> Outcome | None:
-            snapshot = await self._fetch([donors[0][:2]], self.stamp.history)
+            snapshot = await self._fetch(self.stamp.history, most_donors=2)
             if snapshot is None:
                 return None
             outcome = outcome_from(snapshot)
             await self._trainee.adopt_gradients(outcome)
             return outcome
 
-        self._publish(activity=Activity.CATCHING_UP)
+        if not self.stamp.history:
+            return False
+        self._publish(activity=activity)
         try:
             outcome = await self._on_loop(fetch)
         except (PeerError, AveragingError) as error:
             logger.debug("Could not apply the result of epoch %d: %s", self.stamp.epoch, error)
             return False
         if outcome:
-            self._apply(outcome)
+            self._apply(outcome, activity)
         return outcome is not None
 
-    async def _download(self) -> None:
-        snapshot = await self._on_loop(lambda: self._fetch(self._donors(lambda _: True), b""))
-        stamp = self._trainee.load(snapshot, instead_of=self.stamp) if snapshot else None
-        if stamp is None:
-            raise StateError("the peers that are ahead offered no newer state")
-        logger.debug("Loaded the state of epoch %d, in place of ours of epoch %d", stamp.epoch, self.stamp.epoch)
-        self._become(stamp, Activity.CATCHING_UP)
+    async def _download(self, activity: Activity) -> None:
+        self._publish(activity=activity)
+        for tries_left in reversed(range(_DOWNLOAD_TRIES)):
+            try:
+                snapshot = await self._on_loop(lambda: self._fetch(b"", expected_bytes=self._options.state_bytes))
+                stamp = self._trainee.load(snapshot, instead_of=self.stamp) if snapshot else None
+                if stamp is None:
+                    raise StateError("the peers that are ahead offered no newer state")
+            except PeerError as error:
+                if await self._on_loop(lambda: self._roster.changed.until(lambda: not self.is_behind, _RETRY_SECONDS)):
+                    return
+                if not tries_left:
+                    raise StateError(f"could not catch up with run '{self._options.run_id}': {error}") from error
+            else:
+                logger.debug("Loaded the state of epoch %d, in place of ours of %d", stamp.epoch, self.stamp.epoch)
+                self._become(stamp, activity)
+                return
 
-    async def _fetch(self, donors: list[list[Member]], subject: bytes) -> Snapshot | None:
-        run_id, timeout = self._options.run_id, self._options.load_state_timeout
-        return await Download(self._host, run_id, donors, subject=subject, stall_timeout=timeout).run()
+    async def _fetch(
+        self, subject: bytes, *, most_donors: int | None = None, expected_bytes: int = 0
+    ) -> Snapshot | None:
+        tiers = [self._host.rng.sample(tier, len(tier))[:most_donors] for tier in self._company.donors()[:most_donors]]
+        download = Download(
+            self._host,
+            self._options.run_id,
+            tiers,
+            subject=subject,
+            stall_timeout=self._options.load_state_timeout,
+            expected_bytes=expected_bytes,
+        )
+        return await self._while_moving(download.run())
 
     async def _provide(self, subject: bytes) -> Snapshot | None:
         if not subject:
@@ -277,52 +291,7 @@ class Epochs:
         outcome = self._results.get(subject)
         return await snapshot_of(outcome) if outcome else None
 
-    def _donors(self, is_useful: Callable[[Stamp], bool]) -> list[list[Member]]:
-        """The peers that outrank us, in tiers of equal history, the best first."""
-        entries = [(entry.status.stamp, entry.member) for entry in self._roster.members.copy().values()]
-        entries = [entry for entry in entries if entry[0].outranks(self.stamp) and is_useful(entry[0])]
-        self._host.rng.shuffle(entries)
-        entries.sort(key=lambda entry: entry[0].rank, reverse=True)
-        return [
-            [member for _, member in tier] for _, tier in itertools.groupby(entries, lambda entry: entry[0].history)
-        ]
-
-    def _awaited(self) -> list[PeerID]:
-        return [
-            id_
-            for id_, other in self._others().items()
-            if other.activity is not Activity.DOWNLOADING and self._idle.get(id_) != other
-        ]
-
-    def _others(self) -> dict[PeerID, Progress]:
-        return {id_: entry.status for id_, entry in self._roster.members.copy().items()}
-
-    def _fellows(self) -> dict[PeerID, Progress]:
-        return {id_: other for id_, other in self._others().items() if other.is_in_step_with(self._roster.status)}
-
     def _become(self, stamp: Stamp, activity: Activity = Activity.TRAINING) -> None:
         self._trainee.restamp(stamp)
         self._trainee.discard()
         self._publish(stamp=stamp, activity=activity, samples_accumulated=0)
-
-    def _publish(self, **changes: Any) -> None:
-        status = msgspec.structs.replace(self._roster.status, **changes)
-        if status != self._roster.status:
-            self._roster.publish(status)
-
-    def _check_settings(self) -> None:
-        """The run's settings are those of its most senior peer. A peer that has trained is never turned out."""
-        strangers = self._roster.recent_strangers()
-        if not strangers:
-            return
-        ours = [(self.stamp, self._roster.me.id), *((other.stamp, id_) for id_, other in self._others().items())]
-        for stranger in strangers:
-            id_, stamp = stranger.member.id, stranger.status.stamp
-            if self.stamp.epoch == 0 and all((stamp.seniority, id_) > (s.seniority, i) for s, i in ours):
-                raise MismatchError(
-                    f"this peer cannot join run '{self._options.run_id}', whose peer {id_} differs from it: "
-                    f"{stranger.difference}. Use the run's settings, or another run_id"
-                )
-            if id_ not in self._warned_about:
-                self._warned_about.add(id_)
-                logger.warning("Not training with peer %s: %s", id_, stranger.difference)

@@ -1,0 +1,105 @@
+"""What a peer concludes from the others' progress: who is ahead, who is in step, and who is worth waiting for."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from covey.averaging.member import Member
+from covey.averaging.roster import Entry, Roster
+from covey.errors import MismatchError
+from covey.net import PeerID
+from covey.optim.progress import Activity, Progress, Stamp
+
+logger = logging.getLogger(__name__)
+
+
+class Company:
+    """A view of a run's roster. Make it on the loop; the trainer's thread may then use it too."""
+
+    def __init__(self, roster: Roster[Progress], run_id: str, window: float) -> None:
+        self.roster = roster
+        self._run_id, self._window = run_id, window
+        self._now = asyncio.get_running_loop().time
+        self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
+        self._warned_about: set[PeerID] = set()
+
+    @property
+    def stamp(self) -> Stamp:
+        return self.roster.status.stamp
+
+    def publish(self, **changes: Any) -> None:
+        status = msgspec.structs.replace(self.roster.status, **changes)
+        if status != self.roster.status:
+            self.roster.publish(status)
+
+    def show_signs_of_life(self) -> None:
+        self.roster.publish(msgspec.structs.replace(self.roster.status))
+
+    def others(self) -> list[Progress]:
+        return [entry.status for entry in self._entries().values()]
+
+    def fellows(self) -> list[Progress]:
+        """Those whose gradients belong in the same round as ours."""
+        return [other for other in self.others() if other.is_in_step_with(self.roster.status)]
+
+    def is_behind(self) -> bool:
+        return any(other.stamp.outranks(self.stamp) for other in self.others())
+
+    def lag(self) -> int:
+        return max((other.epoch for other in self.others()), default=0) - self.stamp.epoch
+
+    def donors(self) -> list[list[Member]]:
+        """The peers that outrank us, in tiers of equal history, the best first."""
+        ahead = [(entry.status.stamp, entry.member) for entry in self._entries().values()]
+        ahead = [(stamp, member) for stamp, member in ahead if stamp.outranks(self.stamp)]
+        ahead.sort(key=lambda donor: donor[0].rank, reverse=True)
+        return [[member for _, member in tier] for _, tier in itertools.groupby(ahead, lambda donor: donor[0].history)]
+
+    def awaited(self) -> dict[PeerID, Entry[Progress]]:
+        return {
+            id_: entry
+            for id_, entry in self._entries().items()
+            if entry.status.activity is not Activity.DOWNLOADING and self._idle.get(id_) != entry.updated_at
+        }
+
+    def is_anyone_on_the_way(self) -> bool:
+        """Whether an awaited peer is in a round, or has moved within a window. Slow is not absent."""
+        since = self._now() - self._window
+        return any(
+            entry.status.activity is Activity.AVERAGING
+            or (entry.status.activity is not Activity.CLOSING and entry.updated_at > since)
+            for entry in self.awaited().values()
+        )
+
+    def note_absent(self, absent: Collection[PeerID]) -> None:
+        """Stop waiting for these peers until they speak again."""
+        entries = self._entries()
+        self._idle = {id_: moment for id_, moment in self._idle.items() if id_ in entries}
+        for id_ in entries.keys() & absent:
+            logger.warning("Epoch %d ends without peer %s, which did not ask in time", self.stamp.epoch, id_)
+            self._idle[id_] = entries[id_].updated_at
+
+    def check_settings(self) -> None:
+        """The run's settings are those of its most senior peer. A peer that has trained is never turned out."""
+        strangers = self.roster.recent_strangers()
+        if not strangers:
+            return
+        ours = [(entry.status.stamp.seniority, id_) for id_, entry in self._entries().items()]
+        most_senior = max([(self.stamp.seniority, self.roster.me.id), *ours])
+        for stranger in strangers:
+            id_ = stranger.member.id
+            if self.stamp.epoch == 0 and (stranger.status.stamp.seniority, id_) > most_senior:
+                raise MismatchError(
+                    f"this peer cannot join run '{self._run_id}', whose peer {id_} differs from it: "
+                    f"{stranger.difference}. Use the run's settings, or another run_id"
+                )
+            if id_ not in self._warned_about:
+                self._warned_about.add(id_)
+                logger.warning("Not training with peer %s: %s", id_, stranger.difference)
+
+    def _entries(self) -> dict[PeerID, Entry[Progress]]:
+        return self.roster.members.copy()  # The loop may change the original meanwhile.
