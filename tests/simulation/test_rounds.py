@@ -1,0 +1,65 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulation import rounds, shortcuts
+from tests.simulation.loop import BrokenPromise
+from tests.simulation.world import simulate
+from tests.support import ROOT
+
+
+def test_each_of_four_members_may_crash_at_each_message():
+    assert rounds.every_crash(simulate, 0, size=4, twice=False) > 40
+
+
+def test_a_second_member_may_crash_at_each_message_of_the_recovery():
+    assert rounds.every_crash(simulate, 0, size=3, twice=True) > 200
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_random_faults_break_no_promise(first):
+    for seed in range(first, first + 50):
+        simulate(rounds.random_faults, seed)
+
+
+@pytest.mark.parametrize("scenario", [rounds.donor_gives_up, rounds.given_up_on])
+def test_rare_orders_of_events_break_no_promise(scenario):
+    simulate(scenario, 0)
+
+
+RARE_SHORTCUTS = {
+    shortcuts.taking_a_lost_members_result: rounds.donor_gives_up,
+    shortcuts.silent_drop: rounds.donor_gives_up,
+    shortcuts.one_sided_loss: rounds.given_up_on,
+}
+
+
+def run_until_broken(scenario):
+    for seed in range(1000):
+        simulate(scenario, seed)
+
+
+@pytest.mark.parametrize("shortcut", shortcuts.SHORTCUTS)
+def test_each_shortcut_breaks_a_promise(shortcut):
+    symptoms = "hang|different results|does not hold the mean|its step raised"
+    with shortcut(), pytest.raises(BrokenPromise, match=symptoms):
+        run_until_broken(RARE_SHORTCUTS.get(shortcut, rounds.random_faults))
+
+
+def test_a_failure_names_a_seed_that_replays_it():
+    with shortcuts.untagged_data():
+        with pytest.raises(BrokenPromise) as first:
+            run_until_broken(rounds.random_faults)
+        with pytest.raises(BrokenPromise) as again:
+            simulate(rounds.random_faults, int(re.search(r"--seed (\d+)", str(first.value))[1]))
+    assert str(again.value) == str(first.value)
+
+
+@pytest.mark.parametrize("scenario", ["random_faults", "random_training_faults"])
+def test_a_seed_gives_the_same_run_in_any_process(scenario):
+    command = [sys.executable, "-m", "tests.simulation", scenario, "--seed", "7"]
+    logs = [subprocess.check_output(command, cwd=ROOT, env={"PYTHONHASHSEED": salt}, text=True) for salt in "12"]
+    assert logs[0].count("\n") > 10
+    assert logs[0] == logs[1]

@@ -1,0 +1,228 @@
+"""Scenarios for the Optimizer's epochs."""
+
+import asyncio
+
+from tests.simulation.loop import check
+from tests.simulation.trainers import Ledger, Trainer
+
+
+class Run:
+    """A training run with no dedicated bootstrap node: each joiner enters through any peer that lives."""
+
+    def __init__(self, world, **options):
+        self.world, self.ledger, self.options = world, Ledger(), options
+        self.trainers = []
+
+    @property
+    def live(self):
+        return [trainer for trainer in self.trainers if not trainer.machine.is_dead and not trainer.task.cancelled()]
+
+    @property
+    def epoch(self):
+        return max(trainer.stamp.epoch for trainer in self.live)
+
+    async def add(self, count=1, link=None, **options):
+        for _ in range(count):
+            doors = [trainer.machine for trainer in self.live if not trainer.machine.node.host.client_mode]
+            machine = await self.world.add_node(doors, **(link or {}))
+            self.trainers.append(await Trainer.start(self.world, machine, self.ledger, **self.options | options))
+        return self.trainers[-1]
+
+    async def train(self, epochs, seconds, trainers=None):
+        trainers = trainers or self.live
+        target = max(trainer.stamp.epoch for trainer in trainers) + epochs
+        await self.world.until(lambda: min(t.stamp.epoch for t in trainers) >= target, seconds, f"{epochs} epochs")
+
+    def is_united(self):
+        """Whether all live peers have just taken one step together."""
+        histories = {trainer.stamp.history for trainer in self.live}
+        _, members = self.ledger.steps.get(histories.pop(), (None, []))
+        return not histories and set(members) == {trainer.id for trainer in self.live}
+
+    async def unite(self, seconds):
+        await self.world.until(self.is_united, seconds, "coming together")
+
+    def forks(self):
+        parents = [parent for parent, _ in self.ledger.steps.values()]
+        return len(parents) - len(set(parents))
+
+
+async def started(world, size, **options):
+    run = Run(world, **options)
+    await run.add(size)
+    await run.unite(20)
+    return run
+
+
+async def random_training_faults(world):
+    """Training under random faults. The ledger checks each step; in the end everyone must be in one round."""
+    rng, network = world.rng, world.network
+    network.jitter = rng.choice([0.1, 1])
+    run = await started(world, rng.randint(2, 4), shape=(3, rng.choice([4, 4200])), step_seconds=rng.choice([0.5, 2]))
+    for _ in range(rng.randint(1, 4)):
+        await asyncio.sleep(rng.uniform(0, 4))
+        victim, others = rng.choice(run.live), run.live
+        others.remove(victim)
+        machine, seconds = victim.machine, rng.choice([2, 10, 25])
+        match rng.choice(
+            ["join", "kill", "vanish", "leave", "freeze", "split", "cut", "reset", "pause", "nan", "clock"]
+        ):
+            case "join" if not network.cuts and all(trainer.machine.backlog is None for trainer in run.live):
+                await run.add()
+            case "kill" | "vanish" as kind if others:
+                machine.crash(silently=kind == "vanish")
+            case "leave" if others and machine.backlog is None:
+                await machine.spawn(victim.leave())
+            case "freeze":
+                machine.freeze()
+                network.loop.call_later(seconds, machine.thaw)
+            case "split" if others:
+                side = [victim, *rng.sample(others, rng.randrange(len(others)))]
+                network.partition([t.machine for t in side], [t.machine for t in others if t not in side])
+                network.loop.call_later(seconds, network.heal)
+            case "cut" if others:
+                network.cut(*[machine, rng.choice(others).machine][:: rng.choice([1, -1])])
+                network.loop.call_later(seconds, network.heal)
+            case "reset" if others:
+                network.reset(machine, rng.choice(others).machine)
+            case "pause":
+                victim.is_paused = True
+                network.loop.call_later(seconds, setattr, victim, "is_paused", False)
+            case "nan":
+                victim.poisons_next_batch = True
+            case "clock":
+                machine.clock_offset += rng.choice([-600, 600])
+    await world.until(lambda: not network.cuts and all(t.machine.backlog is None for t in run.live), 30, "the faults")
+    await run.train(1, 150)
+    await run.unite(120)
+
+
+async def split_and_heal(world, seconds_apart=0.0):
+    """Split 2 + 2 for ten epochs or more. Return the epochs from the DHT's reunion to one model, and the seconds."""
+    run = await started(world, 4)
+    left, right = run.live[:2], run.live[2:]
+    world.network.partition([t.machine for t in left], [t.machine for t in right])
+    await asyncio.gather(run.train(10, 60, left), run.train(10, 60, right), asyncio.sleep(seconds_apart))
+    check(run.forks() > 0, "the two sides should have forked")
+    world.network.heal()
+    healed_at = world.now()
+
+    def knows_the_other_side(trainer):
+        contacts = trainer.machine.node.protocol.table.contacts.values()
+        others = right if trainer in left else left
+        return any(contact.peer_id == other.id for contact in contacts for other in others)
+
+    await world.until(lambda: all(map(knows_the_other_side, run.live)), 60, "the DHT's reunion")
+    reunion_epoch = run.epoch
+    await run.unite(60)
+    return run.epoch - reunion_epoch, world.now() - healed_at
+
+
+async def minority_waits(world):
+    run = await started(world, 3, min_size=2)
+    loner, *pair = run.live
+    world.network.partition([loner.machine], [trainer.machine for trainer in pair])
+    epoch = run.epoch
+    await run.train(80, 200, pair)
+    check(loner.stamp.epoch <= epoch + 1, "a fragment below min_group_size trained on")
+    world.network.heal()
+    await run.unite(60)
+    check(run.forks() == 0, "the run forked")
+
+
+async def founders_replaced(world):
+    run = await started(world, 4)
+    for founder in list(run.live):
+        epoch = run.epoch
+        founder.machine.crash(silently=world.rng.random() < 0.5)
+        newcomer = await run.add()
+        await run.unite(40)
+        check(newcomer.stamp.epoch > epoch, "training was lost")
+    check(run.forks() == 0, "the run forked")
+
+
+async def three_of_four_killed(world):
+    run = await started(world, 4)
+    await asyncio.sleep(world.rng.random())
+    for trainer in world.rng.sample(run.live, 3):
+        trainer.machine.crash()
+    await run.train(3, 8)
+
+
+async def slow_and_frozen(world):
+    """One peer computes and sends 50 times slower than the rest. It must be kept, and a frozen one dropped."""
+    run = Run(world, shape=(8, 8192), step_seconds=0.2)
+    await run.add(3, link={"bandwidth": 1e6})
+    await run.unite(20)
+    slow = await run.add(link={"bandwidth": 2e4, "delay": 0.25}, step_seconds=10)
+    await run.unite(400)
+    frozen, start = run.live[0], len(run.ledger.steps)
+    await asyncio.sleep(world.rng.uniform(0, 40))
+    frozen.machine.freeze()
+    await run.train(2, 300, run.live[1:])
+    check(
+        all(slow.id in members for _, members in list(run.ledger.steps.values())[start:]), "the slow peer was dropped"
+    )
+    frozen.machine.thaw()
+    await run.unite(400)
+
+
+async def longest_stall(world, fault):
+    """Return the two longest of the next epochs, in seconds, after one of four peers meets `fault`."""
+    run = await started(world, 4)
+    await asyncio.sleep(world.rng.random())
+    victim = world.rng.choice(run.live)
+    others = [trainer for trainer in run.live if trainer is not victim]
+    match fault:
+        case "freeze":
+            victim.machine.freeze()
+        case "kill":
+            victim.machine.crash()
+        case "leave":
+            victim.machine.spawn(victim.leave())
+        case "pause":
+            victim.is_paused = True
+    gaps = []
+    for _ in range(6):
+        before = world.now()
+        await run.train(1, 60, others)
+        gaps.append(world.now() - before)
+    victim.is_paused = False
+    victim.machine.thaw()
+    await run.unite(30)
+    return sorted(gaps)[-2:]
+
+
+async def long_download(world, kill_a_donor=False):
+    """A joiner whose download lasts many epochs. Return how many, and the bytes that it received."""
+    run = await started(world, 3, ballast=12 << 20)
+    donors, epoch = run.live, run.epoch
+    snapshots = sum(donor.snapshots for donor in donors)
+    for donor in donors:
+        donor.machine.bandwidth = 6e5
+    joiner = await run.add()
+    await world.until(lambda: sum(donor.snapshots for donor in donors) > snapshots, 10, "the first snapshot")
+    if kill_a_donor:
+        await asyncio.sleep(3)
+        world.rng.choice(donors).machine.crash()
+    await world.until(lambda: joiner.downloads, 60, "the download")
+    lasted, received = run.epoch - epoch, joiner.machine.node.host.bytes_received
+    await run.unite(20)
+    check(joiner.downloads == 1, "the joiner downloaded again, in place of applying kept results")
+    return lasted, received
+
+
+async def skewed_clocks(world, skew=600):
+    """Clocks ten minutes apart that also jump. Return the epochs in a minute."""
+    run = Run(world)
+    for offset in (0, skew, -skew, 0):
+        await run.add(link={"clock_offset": offset})
+    await run.unite(20)
+    epoch = run.epoch
+    for _ in range(6):
+        world.rng.choice(run.live).machine.clock_offset += world.rng.choice([-6 * skew, 6 * skew])
+        await asyncio.sleep(10)
+    await run.add()
+    await run.unite(5)
+    check(run.forks() == 0, "the run forked")
+    return run.epoch - epoch
