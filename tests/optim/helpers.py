@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import covey
-from tests.support import together
+from tests.support import eventually, together
 
 PATIENCE = 60  # Only a failing test waits this long.
 
@@ -83,6 +83,14 @@ class Peer:
 
 def train(peers, until):
     together(lambda peer: peer.train_until(until), peers)
+
+
+def rejoin(peer, run):
+    """Nobody waits for a peer that downloads, so let `run` hear that `peer` has caught up and counts again."""
+    eventually(lambda: peer.opt.tracker.global_epoch == run.opt.local_epoch)
+    peer.opt.load_state_from_peers()
+    peer.step()
+    eventually(lambda: run.opt.tracker.global_progress.samples_accumulated)
 
 
 def assert_equals_plain_torch(peers, model, optimizer=adam, scheduler=None, *, before_step=None, tolerance=1e-9):

@@ -20,6 +20,7 @@ from tests.optim.helpers import (
     assert_equals_plain_torch,
     assert_identical,
     mlp,
+    rejoin,
     sgd,
     train,
     warm_up,
@@ -62,6 +63,7 @@ def test_a_joiner_during_warm_up_equals_its_donor(swarm, optimizer, dtype):
     assert joiner.opt.is_synchronized_with_peers()
     assert joiner.opt.local_progress.samples_accumulated == 0
     assert_identical(everything_of(donor), everything_of(joiner))
+    rejoin(joiner, donor)
     train([donor, joiner], 8)
     assert_identical(everything_of(donor), everything_of(joiner))
     assert joiner.opt.param_groups[0]["lr"] == pytest.approx(joiner.opt.defaults["lr"] * 9 / 20)
@@ -70,7 +72,7 @@ def test_a_joiner_during_warm_up_equals_its_donor(swarm, optimizer, dtype):
 
 def test_a_joiner_keeps_its_own_choice_of_kernel(swarm):
     Peer(swarm(), optimizer=functools.partial(adam, fused=True)).train_until(1)
-    joiner = Peer(swarm(), optimizer=functools.partial(adam, foreach=False))
+    joiner = Peer(swarm(), mlp(1), optimizer=functools.partial(adam, foreach=False))
     joiner.opt.load_state_from_peers()
     group = joiner.opt.param_groups[0]
     assert (joiner.opt.local_epoch, group["fused"], group["foreach"]) == (1, None, False)
@@ -86,8 +88,7 @@ def test_a_peer_that_stops_stepping_is_left_behind_and_catches_up(swarm, downloa
     laggard.step()
     assert len(downloads) == expected_downloads
     assert_identical(everything_of(runner), everything_of(laggard))
-    laggard.step()
-    eventually(lambda: runner.opt.tracker.global_progress.samples_accumulated)
+    rejoin(laggard, runner)
     train(peers, lag + 1)
     assert len(runner.rounds[lag + 1]) == 2
     assert_equals_plain_torch(peers, mlp(norm=True), adam, warm_up)
@@ -114,6 +115,7 @@ def test_a_download_that_lasts_five_epochs(swarm, monkeypatch):
         released.set()
         joining.result()
     assert (joiner.opt.local_epoch, len(calls)) == (7, 1)
+    rejoin(joiner, donor)
     train([donor, joiner], 9)
     assert joiner.opt.peer_id in donor.rounds[9]
     assert_equals_plain_torch([donor, joiner], mlp(), adam, warm_up)
@@ -136,8 +138,7 @@ def test_an_update_that_is_interrupted_is_never_taken_twice(swarm, alone):
 
     together(run, peers)
     assert (peers[-1].opt.local_epoch, peers[-1].opt.local_progress.samples_accumulated) == (1, 0)
-    await_news(peers[-1], peers[0].opt.local_epoch)
-    peers[-1].opt.load_state_from_peers()
+    rejoin(peers[-1], peers[0])
     train(peers, 4)
     assert peers[-1].opt.scheduler.last_epoch == peers[-1].opt.local_progress.epoch == 4
     if not alone:
@@ -255,7 +256,7 @@ def test_frozen_weights_are_never_sent(swarm, downloads):
     model = with_frozen_layer()
     model[2].reset_parameters()  # From an equal start, it would apply the kept result and download nothing.
     joiner = Peer(swarm(), model)
-    joiner.opt.load_state_from_peers()
+    rejoin(joiner, donor)
     train([donor, joiner], 2)
     (downloaded,) = downloads
     with joiner.opt.grad_averager.get_tensors() as gradients, joiner.opt.state_averager.get_tensors() as weights:

@@ -17,6 +17,7 @@ from tests.optim.helpers import (
     assert_identical,
     loss_of,
     mlp,
+    rejoin,
     sgd,
     train,
     warm_up,
@@ -90,7 +91,7 @@ def test_a_scheduler_follows_epochs_on_a_joiner_too(swarm, name):
     first = Peer(swarm(), scheduler=SCHEDULERS[name])
     first.train_until(3)
     peers = [first, Peer(swarm(), mlp(1), scheduler=SCHEDULERS[name])]
-    peers[1].opt.load_state_from_peers()
+    rejoin(peers[1], first)
     train(peers, 8)
     assert_equals_plain_torch(peers, mlp(), adam, SCHEDULERS[name])
 
@@ -222,6 +223,8 @@ def test_nan_weights_are_replaced_by_a_peers(swarm):
     peers = [Peer(swarm()) for _ in range(2)]
     train(peers, 1)
     peers[1].model[0].weight.data.fill_(torch.nan)
+    train(peers, 2)
+    rejoin(peers[1], peers[0])
     train(peers, 4)
     assert len(peers[0].rounds[4]) == 2
     assert_equals_plain_torch(peers, mlp())
