@@ -23,7 +23,7 @@ class Network:
         self.machines = {}
         self.cuts = set()
         self.changed = Signal()
-        self.on_send = None  # Sees each frame as it leaves, and may crash the sender first.
+        self.on_send = None  # Sees each frame as it leaves, and may crash the sender first, or return another header.
         self.holds = None  # Says of an arriving frame whether it, and all behind it, must wait.
         self.context = contextvars.Context()
 
@@ -206,7 +206,9 @@ class SimulatedChannel:
 
     def _take_next_frame(self):
         if self.queue[0] is not HANG_UP and self.network.on_send:
-            self.network.on_send(self.machine, self.queue[0][0])
+            header, *rest = self.queue[0]
+            if changed := self.network.on_send(self.machine, header):
+                self.queue[0] = (changed, *rest)
         if not self.queue:  # A fault has just emptied it.
             return False
         frame = self.queue.popleft()

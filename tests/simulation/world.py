@@ -18,13 +18,13 @@ class World:
         self.now = asyncio.get_running_loop().time
         self._cleanups = []
 
-    async def add_node(self, via=(), *, client_mode=False, **link):
+    async def add_node(self, via=(), *, client_mode=False, limits=None, **link):
         """Start a machine with a DHT node, which joins through the machines `via`."""
         machine = self.network.add_machine(**link)
 
         async def start():
             host = await Host.create(
-                identity=machine.identity, transport=machine, client_mode=client_mode, rng=machine.rng
+                identity=machine.identity, transport=machine, client_mode=client_mode, limits=limits, rng=machine.rng
             )
             return await DHTNode.create([other.address for other in via], host=host, wall_clock=machine.wall_clock)
 

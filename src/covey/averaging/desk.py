@@ -2,12 +2,15 @@
 
 import random
 
-from covey.averaging.group import Ask, Begin, Group, Lonely, Withdraw, Withdrawn
+from covey.averaging.group import MAX_GROUP_SIZE, Ask, Begin, Group, Lonely, Withdraw, Withdrawn
 from covey.averaging.mailbox import mailbox_topic
 from covey.errors import ProtocolError
 from covey.net import Host
 from covey.net.link import Link, Watch
 from covey.net.transport import Payload
+
+# A group, with all that its members gather, must fit one message.
+_GROUP_BYTES, _SEAT_BYTES = 12 << 20, 2048
 
 
 def choose_group(asks: list[Ask]) -> list[Ask] | None:
@@ -15,8 +18,9 @@ def choose_group(asks: list[Ask]) -> list[Ask] | None:
     reachable = [ask for ask in asks if not ask.seat.member.is_client]
     if not reachable:  # Clients cannot dial each other.
         return next(([ask] for ask in asks if ask.seat.min_group_size == 1 and _may_start([ask])), None)
-    target = min((ask.target_size for ask in asks if ask.target_size), default=None)
-    if target and len(asks) >= target:
+    fitting = _GROUP_BYTES // (max(len(ask.seat.gather) for ask in asks) + _SEAT_BYTES)
+    target = min(fitting, *(ask.target_size or MAX_GROUP_SIZE for ask in asks))
+    if len(asks) >= target:
         chosen = asks[:target]
         if target > 1 and reachable[0] not in chosen:
             chosen[-1] = reachable[0]
@@ -34,6 +38,11 @@ def _may_start(asks: list[Ask]) -> bool:
         return False
     present = {ask.seat.member.id.to_bytes() for ask in asks}
     return all(present.issuperset(ask.awaited) for ask in asks)
+
+
+def _is_same(one: Ask, other: Ask) -> bool:
+    ours, theirs = one.seat.member, other.seat.member
+    return ours.index == theirs.index and ours.contact.peer == theirs.contact.peer
 
 
 def deal(asks: list[Ask], rng: random.Random) -> Group:
@@ -75,8 +84,11 @@ class Desk:
             earlier[1].cancel()
         elif message.is_update:  # It crossed the `Begin` that answers it.
             return
-        elif len(self._asks) >= self._host.limits.members:
-            raise ProtocolError("too many asks are waiting (Limits.members)")
+        else:  # A member has one ask at a time, which also bounds what one peer can leave here.
+            for stale in [key for key, (ask, _) in self._asks.items() if _is_same(ask, message)]:
+                self._remove(stale)
+            if len(self._asks) > self._host.limits.members:  # Our own ask may be one more.
+                raise ProtocolError("too many asks are waiting (Limits.members)")
         self._asks[ticket] = (message, link.watch(mailbox_topic(ticket), lambda _: self._remove(ticket)))
         self._settle(message.tag)
 

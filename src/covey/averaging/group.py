@@ -8,6 +8,7 @@ import msgspec
 from covey.averaging.member import Member
 from covey.net.frames import Amount, Count, Message, Token
 
+MAX_GROUP_SIZE = 1024
 MAX_GATHER_BYTES = 1 << 16
 MIN_CHUNK_BYTES = 64
 MAX_CHUNK_BYTES = 1 << 20
@@ -38,7 +39,7 @@ class Group(msgspec.Struct, array_like=True, frozen=True):
     """The members of a round, in the order in which their inputs are summed."""
 
     round_id: Token
-    seats: Annotated[tuple[Seat, ...], msgspec.Meta(min_length=1)]
+    seats: Annotated[tuple[Seat, ...], msgspec.Meta(min_length=1, max_length=MAX_GROUP_SIZE)]
     next_indices: tuple[Count, ...]  # Distinct and random: they scatter the members over the next buckets.
     index_bits: Annotated[int, msgspec.Meta(ge=0, le=64)]
     is_overdue: bool  # It formed because a window ended.
@@ -60,8 +61,8 @@ class Ask(Message):
 
     seat: Seat
     tag: Token  # Only equal tags are grouped.
-    target_size: Positive | None
-    awaited: list[Token]  # The IDs without which it would rather not start.
+    target_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_GROUP_SIZE)] | None
+    awaited: Annotated[list[Token], msgspec.Meta(max_length=MAX_GROUP_SIZE)]  # The IDs that it would wait for.
     is_settled: bool  # It trusts that `awaited` is everyone.
     is_overdue: bool  # Its window has ended.
     is_update: bool  # It replaces an ask with the same ticket, if that still waits.

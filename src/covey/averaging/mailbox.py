@@ -10,6 +10,7 @@ from covey.averaging.group import Begin, Group, Lonely, Withdrawn
 from covey.averaging.messages import Envelope, Leave, Present, RoundMessage, WhichGroup
 from covey.errors import ProtocolError
 from covey.net import Host
+from covey.net.frames import encode
 from covey.net.link import Link
 from covey.net.transport import Payload, PlainPayload
 from covey.utils.tasks import Signal
@@ -75,7 +76,7 @@ class Mailbox:
         self._changed.notify()
 
     def _keep(self, link: Link, envelope: Envelope, payload: Payload) -> None:
-        self._early_bytes += payload.nbytes + _ENVELOPE_COST
+        self._early_bytes += payload.nbytes + len(encode(envelope)) + _ENVELOPE_COST
         if self._early_bytes > self._host.limits.buffered_bytes:
             raise ProtocolError("it sent too much before the round began (Limits.buffered_bytes)")
         data = memoryview(bytearray(payload.nbytes))

@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable
 
 from covey.averaging.bucket import Bucket, Petition
-from covey.averaging.group import Ask, Group, Lonely, Seat
+from covey.averaging.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat
 from covey.averaging.mailbox import Mailbox
 from covey.averaging.member import Member
 from covey.averaging.step import Step
 from covey.averaging.terms import Terms
 from covey.dht import DHTNode
-from covey.errors import GroupingError, MismatchError
+from covey.errors import GroupingError, LimitError, MismatchError
 from covey.net import PeerID
 from covey.utils.tasks import Signal, Tasks
 
@@ -35,6 +35,10 @@ class GroupingOptions:
     min_size: int = 2
     window: float = 5.0
     request_timeout: float = 3.0
+
+    def __post_init__(self) -> None:
+        if max(self.min_size, self.target_size or 0) > MAX_GROUP_SIZE:
+            raise LimitError(f"a group has at most {MAX_GROUP_SIZE} members; use initial_group_bits for a larger swarm")
 
 
 def check_group_bits(bits: object) -> str:
@@ -113,7 +117,7 @@ class Matchmaker:
                 settled_at = self._settled_at(bucket, step)
                 if bucket.roster.is_synced:
                     awaited = self._awaited(bucket, step)
-                    ids, target = [id_.to_bytes() for id_ in awaited], self._options.target_size
+                    ids, target = [id_.to_bytes() for id_ in awaited[:MAX_GROUP_SIZE]], self._options.target_size
                     is_overdue = now >= search.window_end
                     petition.update(Ask(seat, step.tag, target, ids, now >= settled_at, is_overdue, False))
                 moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]

@@ -2,23 +2,27 @@
 
 import itertools
 import weakref
+from typing import Annotated
 
 import msgspec
 
 from covey.dht.routing import Contact
+from covey.errors import LimitError
 from covey.net import Host, PeerID
-from covey.net.frames import Count
 from covey.net.link import Link
 from covey.net.linking import DIAL_SECONDS
 
 MAX_PREFIX_LENGTH = 200
+MAX_MEMBERS_PER_PEER = 256
+
+Index = Annotated[int, msgspec.Meta(ge=0, lt=MAX_MEMBERS_PER_PEER)]
 
 _indices_in_use: weakref.WeakKeyDictionary[Host, dict[tuple[str, int], None]] = weakref.WeakKeyDictionary()
 
 
 class Member(msgspec.Struct, array_like=True, frozen=True):
     contact: Contact
-    index: Count
+    index: Index
 
     @property
     def id(self) -> PeerID:
@@ -44,6 +48,8 @@ def enlist(host: Host, prefix: str, *, client_mode: bool | None, index: int | No
         index = next(index for index in itertools.count() if (prefix, index) not in in_use)
     elif (prefix, index) in in_use:
         raise ValueError(f"something else on this DHT already uses the prefix {prefix!r}")
+    if index >= MAX_MEMBERS_PER_PEER:
+        raise LimitError(f"at most {MAX_MEMBERS_PER_PEER} members of one prefix may share a DHT")
     in_use[prefix, index] = None
     return Member(Contact(host.peer_id.to_bytes(), () if client_mode else host.addresses), index)
 

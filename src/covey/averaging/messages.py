@@ -1,8 +1,14 @@
 """What the members of a round say to each other. A view lists positions in the group, in order."""
 
+from typing import Annotated
+
+import msgspec
+
+from covey.averaging.group import MAX_GROUP_SIZE
 from covey.net.frames import Amount, Count, Message, Token
 
-View = tuple[Count, ...]
+View = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
+Weights = Annotated[tuple[Amount, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
 
 
 class Present(Message):
@@ -26,7 +32,7 @@ class Published(Message):
 
     view: View
     chunk: Count
-    weights: tuple[Amount, ...]
+    weights: Weights
     is_fetched: bool
 
 
@@ -36,7 +42,7 @@ class NewView(Message):
 
 class Done(Message):
     view: View
-    weights: tuple[Amount, ...]
+    weights: Weights
 
 
 class Fetch(Message):

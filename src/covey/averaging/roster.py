@@ -13,12 +13,12 @@ from typing import Generic, TypeVar
 import msgspec
 
 from covey.averaging.directory import Directory
-from covey.averaging.member import Member
+from covey.averaging.member import Index, Member
 from covey.averaging.terms import Terms, digest_of, first_difference
 from covey.dht import DHTNode
 from covey.errors import ProtocolError, UnreachableError, VersionError
 from covey.net import PeerID
-from covey.net.frames import Count, Message, Token, decode, encode
+from covey.net.frames import Message, Token, decode, encode
 from covey.net.link import Link, Watch
 from covey.net.transport import Payload
 from covey.utils.tasks import Signal, Tasks
@@ -43,7 +43,7 @@ class Here(Message):
 
 
 class Update(Message):
-    index: Count
+    index: Index
     status: msgspec.Raw
 
 
@@ -63,7 +63,7 @@ class Introduce(Message):
 
 
 class Bye(Message):
-    index: Count
+    index: Index
 
 
 RosterMessage = Here | Update | Explain | Introduce | Bye
@@ -188,7 +188,7 @@ class Roster(Generic[Status]):
         try:
             link = await member.connect(self._host)
             self.absentees.pop(member.id, None)
-            watch = link.watch(self._topic(member), lambda _: self._end_greeting(member))
+            watch = link.watch(self._topic(member), lambda _: self._end_greeting(member.id))
             try:
                 link.post(watch.topic, self._here(wants_answer=True))
                 await answered
@@ -202,8 +202,8 @@ class Roster(Generic[Status]):
             del self._greetings[member.id]
             self.changed.notify()
 
-    def _end_greeting(self, member: Member) -> None:
-        if (answered := self._greetings.get(member.id)) and not answered.done():
+    def _end_greeting(self, id_: PeerID) -> None:
+        if (answered := self._greetings.get(id_)) and not answered.done():
             answered.set_result(None)
 
     def _on_message(self, link: Link, message: RosterMessage, payload: Payload) -> None:
@@ -221,7 +221,8 @@ class Roster(Generic[Status]):
             case Introduce():
                 self._greet(message.member)
             case Bye():
-                self._drop(link.peer_id.derive(message.index))
+                self._drop(id_ := link.peer_id.derive(message.index))
+                self._end_greeting(id_)
         self.changed.notify()
 
     def _admit(self, link: Link, here: Here) -> None:
@@ -229,7 +230,10 @@ class Roster(Generic[Status]):
         status = decode(here.status, type(self.status))
         if id_ not in self.members:
             if len(self.members) >= self._host.limits.members:
-                raise ProtocolError("there are too many members under this key (Limits.members)")
+                logger.warning("Ignored peer %s, since %s is full (Limits.members)", id_, self._key)
+                self._end_greeting(id_)
+                link.post(topic, Bye(self.me.index))
+                return
             self.last_arrival = self._now()
             for entry in self.members.values():
                 if entry.member.is_client and not member.is_client:
@@ -238,7 +242,7 @@ class Roster(Generic[Status]):
         self.members[id_] = Entry(member, status, link.watch(topic, lambda reason: self._on_lost(member, reason)))
         self._strangers.pop(id_, None)
         self.absentees.pop(id_, None)
-        self._end_greeting(member)
+        self._end_greeting(id_)
         if here.wants_answer:
             link.post(topic, self._here(wants_answer=False))
 
@@ -251,7 +255,7 @@ class Roster(Generic[Status]):
         )
         if len(self._strangers) > _REMEMBERED_OUTSIDERS:
             del self._strangers[next(iter(self._strangers))]
-        self._end_greeting(message.member)
+        self._end_greeting(id_)
         if message.wants_answer:
             link.post(self._topic(message.member), self._explanation(wants_answer=False))
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 
 from covey.averaging.group import Begin, Group
@@ -44,6 +45,7 @@ class RoundRunner:
         self._unlinked: dict[int, list[tuple[RoundMessage, memoryview | None]]] = {}
         self._owners = {Input: object(), Published: object()}
         self._heard_at: dict[int, float] = {}
+        self._attempt_started = self._loop.time()
         self._work = None if workload.is_quick else WorkQueue()
         self._error: Exception | None = None
         self._outcome: Outcome | None = None
@@ -70,29 +72,28 @@ class RoundRunner:
 
     async def run(self, weight: float, timeouts: RoundTimeouts) -> Outcome:
         """Contribute our input and wait for the result."""
-        started = warned_at = self._loop.time()
+        started = self._attempt_started = warned_at = self._loop.time()
         if self._round:
             self._round.contribute(weight)
-        limits = [limit for limit in dataclasses.astuple(timeouts) if limit]
-        period = min([_WARNING_SECONDS, *limits]) / 4
+        period = (
+            min(limit for limit in (_WARNING_SECONDS, timeouts.total, timeouts.sender, timeouts.reducer) if limit) / 4
+        )
         while not await self._changed.until(lambda: not self.is_running, period) and (round_ := self._round):
-            now = self._loop.time()
-            silence = {
-                member: now - max(self._heard_at.get(member, started), self._heard_at.get(-1, started))
-                for member in round_.peers
-            }
-            senders, owners = round_.late_senders(), round_.late_owners()
+            senders, owners, now = round_.late_senders(), round_.late_owners(), self._loop.time()
             late = ", ".join(str(self._group.seats[member].member.id) for member in senders or owners)
             if timeouts.total and now - started > timeouts.total:
                 self._fail(AveragingError(f"the round outlasted allreduce_timeout, while we waited for {late}"))
             for members, limit in ((senders, timeouts.sender), (owners, timeouts.reducer)):
                 for member in members:
-                    if limit and silence[member] > limit:
+                    if limit and self._silence(member) > limit:
                         round_.lose(member, f"it sent nothing for {limit:g} s")
-            if now - warned_at > _WARNING_SECONDS and min(silence.values(), default=0) > _WARNING_SECONDS:
+            if min(now - warned_at, *map(self._silence, round_.view)) > _WARNING_SECONDS:
                 warned_at = now
                 logger.warning("The round is waiting for %s, alive but sending nothing", late)
         return self.take_outcome()
+
+    def _silence(self, member: int) -> float:
+        return self._loop.time() - max(self._heard_at.get(member, -math.inf), self._attempt_started)
 
     def take_outcome(self) -> Outcome:
         outcome, self._outcome = self._outcome, None
@@ -117,7 +118,7 @@ class RoundRunner:
         for queue in self._unlinked.values():
             queue[:] = [item for item in queue if not isinstance(item[0], kind)]
         if kind is Published:  # A restart: nobody has been silent in the new attempt yet.
-            self._heard_at[-1] = self._loop.time()
+            self._attempt_started = self._loop.time()
 
     def compute(self, work: Callable[[], memoryview], then: Callable[[memoryview], None]) -> None:
         def finish(result: Callable[[], memoryview]) -> None:

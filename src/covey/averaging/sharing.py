@@ -6,8 +6,11 @@ little, and what has arrived still counts when a donor dies and another's snapsh
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
+import functools
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Collection, Container, Sequence
 from typing import Annotated, cast
 
@@ -16,10 +19,11 @@ import xxhash
 
 from covey.averaging.member import Member
 from covey.errors import PeerError, ProtocolError, StateError
-from covey.net import Host, Method, Stream
+from covey.net import Host, Method, PeerID, Stream
 from covey.net.frames import Count, Message, Token
 from covey.utils.runtime import prompt_gil
 from covey.utils.tasks import Signal, Tasks
+from covey.utils.text import describe
 
 logger = logging.getLogger(__name__)
 
@@ -81,17 +85,30 @@ class Donor:
     def __init__(self, host: Host, prefix: str, me: Member, provider: Provider) -> None:
         self._host, self._method, self._provider = host, _method(prefix, me), provider
         self._slots = asyncio.Semaphore(host.limits.state_downloads)
+        self._joiners = weakref.WeakValueDictionary[PeerID, asyncio.Semaphore]()
+        self._tasks = Tasks()
         host.serve_stream(self._method, self._serve)
 
     def close(self) -> None:
         self._host.stop_serving(self._method)
+        self._tasks.cancel()
 
     async def _serve(self, stream: Stream[Query | Want, Manifest | Nothing | Data]) -> None:
         query = await stream.receive()
         if not isinstance(query, Query):
             raise ProtocolError("a download must start with a query")
-        async with self._slots:
-            snapshot = await self._provider(query.subject)
+        with contextlib.ExitStack() as turn:
+            if not query.subject:  # Only the whole state costs a copy.
+                await self._take_turn(stream.peer_id, turn)
+            taking = self._tasks.spawn(self._take(query.subject))
+            try:
+                snapshot = await asyncio.shield(taking)
+            except asyncio.CancelledError:
+                # The copying goes on, so it keeps its turn; or hanging up would be a way around the limit.
+                taking.add_done_callback(functools.partial(_end_turn, turn.pop_all()))
+                raise
+            if isinstance(snapshot, Exception):
+                raise snapshot
             if snapshot is None:
                 await stream.send(Nothing())
                 return
@@ -104,6 +121,23 @@ class Donor:
                             raise ProtocolError("the snapshot has no such chunk")
                         await stream.send(Data(chunks[want.digest]))
                         idle.reschedule(asyncio.get_running_loop().time() + _IDLE_JOINER_SECONDS)
+
+    async def _take_turn(self, joiner: PeerID, turn: contextlib.ExitStack) -> None:
+        """Queue behind the joiner's own downloads first, so that one peer cannot take every slot."""
+        for gate in (self._joiners.setdefault(joiner, asyncio.Semaphore()), self._slots):
+            await gate.acquire()
+            turn.callback(gate.release)
+
+    async def _take(self, subject: bytes) -> Snapshot | Exception | None:
+        try:
+            return await self._provider(subject)
+        except Exception as error:
+            logger.warning("Could not give a peer our state: %s", describe(error))
+            return error
+
+
+def _end_turn(turn: contextlib.ExitStack, taking: object) -> None:
+    turn.close()
 
 
 class Download:
