@@ -2,7 +2,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+MINUTES ?= 20
+SIMULATE := $(BIN)/python -m tests.simulation
+BENCH := .venv-bench/bin/python -m benchmarks
+
+.PHONY: demo test lint simulate soak bench
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -16,10 +20,35 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable .
+simulate: .venv/installed
+	$(SIMULATE) random_faults --seeds 8000
+	$(SIMULATE) random_training_faults --seeds 2000
+	$(SIMULATE) every_crash
+	$(SIMULATE) dht_under_loss --seed 0 --quiet
+	$(SIMULATE) moshpit --seed 0 --quiet
+	$(SIMULATE) moshpit --seed 0 --quiet --option rounds=4 --option lost=0.05
+
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.soak --minutes $(MINUTES)
+
+bench: .venv-bench/installed-peers
+	$(BENCH).rounds --size 100MB
+	$(BENCH).rounds --size 4kB --rounds 50
+	$(BENCH).rounds --size 100MB --peers 2 --systems covey
+	$(BENCH).rounds --size 1GB --peers 2 --systems covey
+	$(BENCH).dht
+	$(BENCH).optimizer
+	$(BENCH).bootstrap
+	$(BENCH).faults
+
+.venv/installed .venv-bench/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)'
+	$(@D)/bin/pip install --quiet --editable .
+	touch $@
+
+.venv-bench/installed-peers: .venv-bench/installed
+	$(@D)/bin/pip install --quiet hivemind==1.1.12
 	touch $@
 
 .venv/installed-dev: .venv/installed

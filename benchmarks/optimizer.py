@@ -1,0 +1,98 @@
+"""Time the Optimizer's epochs on a small MLP, in a swarm and alone, and check that it learned."""
+
+import argparse
+import importlib
+import statistics
+import time
+
+import torch
+
+from benchmarks.process import call_all, serve
+from benchmarks.systems import add_common_options, addresses_of, report, start_dht, workers
+
+BATCH_SIZE, TARGET_BATCH_SIZE, BATCH_SECONDS, WARM_UP_EPOCHS = 32, 256, 0.02, 3
+
+
+class Worker:
+    def __init__(self, system):
+        self.system = system
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 1))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.5)
+        self.held_out = torch.randn(1024, 64)
+
+    def join(self, initial_peers=()):
+        self.dht = start_dht(self.system, initial_peers)
+        self.optimizer = importlib.import_module(self.system).Optimizer(
+            dht=self.dht,
+            run_id="bench",
+            optimizer=self.optimizer,
+            target_batch_size=TARGET_BATCH_SIZE,
+            batch_size_per_step=BATCH_SIZE,
+            matchmaking_time=1.0,
+        )
+        return addresses_of(self.dht)
+
+    def loss(self, inputs):
+        return (self.model(inputs) - inputs[:, :4].sum(1, keepdim=True)).square().mean()
+
+    def step(self):
+        self.optimizer.zero_grad()
+        self.loss(torch.randn(BATCH_SIZE, 64)).backward()
+        time.sleep(BATCH_SECONDS)  # Stands for a GPU's work.
+        self.optimizer.step()
+
+    def train(self, epochs):
+        torch.seed()
+        loss_before = self.loss(self.held_out).item()
+        while self.optimizer.local_epoch < WARM_UP_EPOCHS:
+            self.step()
+        start, first = time.perf_counter(), self.optimizer.local_epoch
+        while self.optimizer.local_epoch < WARM_UP_EPOCHS + epochs:
+            self.step()
+        seconds = (time.perf_counter() - start) / (self.optimizer.local_epoch - first)
+        return {"seconds": seconds, "before": loss_before, "after": self.loss(self.held_out).item()}
+
+    def time_steps(self, steps):
+        loss_before, start = self.loss(self.held_out).item(), time.perf_counter()
+        for _ in range(steps):
+            self.step()
+        seconds = (time.perf_counter() - start) / steps
+        assert self.loss(self.held_out).item() < loss_before / 4, "it did not learn"
+        return seconds
+
+
+def measure_swarm(system, peers, epochs):
+    with workers("benchmarks.optimizer", system, peers) as children:
+        call_all(children[1:], "join", initial_peers=children[0].call("join"))
+        results = call_all(children, "train", epochs=epochs)
+    assert all(result["after"] < result["before"] / 4 for result in results), f"{system} did not learn: {results}"
+    if system == "covey":
+        assert len({result["after"] for result in results}) == 1, f"the peers' models differ: {results}"
+    return statistics.mean(result["seconds"] for result in results)
+
+
+def measure_alone(steps):
+    with workers("benchmarks.optimizer", "covey", 2) as (plain, peer):
+        peer.call("join")
+        return {"covey": peer.call("time_steps", steps=steps), "plain": plain.call("time_steps", steps=steps)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=40)
+    add_common_options(parser, ["covey", "hivemind"])
+    arguments = parser.parse_args()
+    if arguments.worker:
+        serve(Worker(arguments.worker))
+        return
+    seconds = {system: measure_swarm(system, arguments.peers, arguments.epochs) for system in arguments.systems}
+    report(f"An epoch of {TARGET_BATCH_SIZE} samples, {arguments.peers} peers", seconds)
+    alone = measure_alone(steps=400)
+    report("A step of one peer alone, beside a plain loop", alone)
+    print(f"  covey adds {alone['covey'] / alone['plain'] - 1:.1%}")
+
+
+if __name__ == "__main__":
+    main()

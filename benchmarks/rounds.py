@@ -1,0 +1,126 @@
+"""Time rounds of averaging between processes on loopback, and check every result."""
+
+import argparse
+import importlib
+import math
+import statistics
+import tempfile
+import time
+
+import torch
+import torch.distributed
+
+from benchmarks.process import call_all, reset_peak_memory, resources, serve
+from benchmarks.systems import add_common_options, addresses_of, report, start_dht, workers
+
+BLOCK = 1 << 18
+UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
+
+
+def parse_size(text):
+    return round(float(text[:-2]) * UNITS[text[-2:]]) if text[-2:] in UNITS else int(text)
+
+
+def pattern(rank, turn):
+    return torch.randn(BLOCK, generator=torch.Generator().manual_seed(1000 * turn + rank))
+
+
+class Worker:
+    """Its input is a seeded pattern, shifted from block to block, so any peer can work out the true mean."""
+
+    def __init__(self, system):
+        self.system = system
+
+    def join(self, initial_peers=()):
+        self.dht = start_dht(self.system, initial_peers)
+        return self.addresses()
+
+    def addresses(self):
+        return addresses_of(self.dht)
+
+    def prepare(self, rank, nbytes, group_size, peers=None, meeting_point=None, bits=""):
+        self.rank, self.tensor = rank, torch.zeros(nbytes // 4)
+        self.mb_before = resources()["mb"]
+        reset_peak_memory()
+        if self.system == "gloo":
+            torch.distributed.init_process_group("gloo", meeting_point, rank=rank, world_size=peers)
+            return
+        self.averager = importlib.import_module(self.system).DecentralizedAverager(
+            [self.tensor], self.dht, start=True, prefix="bench", target_group_size=group_size, initial_group_bits=bits
+        )
+
+    def fill(self, turn):
+        self.turn, values = turn, pattern(self.rank, turn)
+        for index, block in enumerate(self.tensor.split(BLOCK)):
+            torch.add(values[: len(block)], index % 7, out=block)
+
+    def average(self):
+        start = time.perf_counter()
+        if self.system == "gloo":
+            torch.distributed.all_reduce(self.tensor, torch.distributed.ReduceOp.AVG)
+            self.members = list(range(torch.distributed.get_world_size()))
+        else:
+            self.members = sorted(self.averager.step(gather=self.rank).values())
+        return time.perf_counter() - start
+
+    def check(self):
+        mean = torch.stack([pattern(rank, self.turn) for rank in self.members]).double().mean(0)
+        blocks = enumerate(self.tensor.split(BLOCK))
+        error = max((block - (mean[: len(block)] + index % 7)).abs().max().item() for index, block in blocks)
+        return {"members": self.members, "error": error, "added_mb": resources()["peak_mb"] - self.mb_before}
+
+
+def start_swarm(children, system, nbytes, group_size, **options):
+    if system != "gloo":
+        addresses = children[0].call("join")
+        call_all(children[1:], "join", initial_peers=addresses)
+    groups = len(children) // group_size
+    for rank, child in enumerate(children):
+        bits = f"{rank % groups:0{math.ceil(math.log2(groups))}b}" if groups > 1 else ""
+        child.begin(
+            "prepare", rank=rank, nbytes=nbytes, group_size=group_size, peers=len(children), bits=bits, **options
+        )
+    for child in children:
+        child.hear()
+
+
+def measure(system, peers, nbytes, rounds, group_size):
+    """Return the median of the slowest peer's time, after a round to warm up; and the most memory that any added."""
+    with workers("benchmarks.rounds", system, peers) as children, tempfile.TemporaryDirectory() as folder:
+        start_swarm(children, system, nbytes, group_size, meeting_point=f"file://{folder}/store")
+        times = []
+        for turn in range(rounds + 1):
+            call_all(children, "fill", turn=turn)
+            times.append(max(call_all(children, "average")))
+            results = call_all(children, "check")
+            for result in results:
+                assert result["error"] < 1e-5, f"{system} gave a wrong mean: {result}"
+                assert len(result["members"]) == group_size, f"{system} formed a short group: {result}"
+    return statistics.median(times[1:]), max(result["added_mb"] for result in results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=int, default=4)
+    parser.add_argument("--size", default="100MB", help="of each peer's fp32 tensor, such as 4kB, 100MB or 1GB")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--group-size", type=int, help="by default, all peers; gloo runs only then")
+    add_common_options(parser, ["covey", "hivemind", "gloo"])
+    arguments = parser.parse_args()
+    if arguments.worker:
+        serve(Worker(arguments.worker))
+        return
+    group_size = arguments.group_size or arguments.peers
+    if arguments.peers % group_size:
+        parser.error("--group-size must divide --peers")
+    systems = [system for system in arguments.systems if system != "gloo" or group_size == arguments.peers]
+    nbytes = parse_size(arguments.size)
+    results = {system: measure(system, arguments.peers, nbytes, arguments.rounds, group_size) for system in systems}
+    title = f"Average {arguments.size}, {arguments.peers} peers, groups of {group_size}"
+    report(title, {system: seconds for system, (seconds, _) in results.items()})
+    if "covey" in results:
+        print(f"  covey's rounds added at most {results['covey'][1]:.0f} MB to a peer")
+
+
+if __name__ == "__main__":
+    main()
