@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import itertools
 import statistics
+import threading
 import time
 
 import torch
@@ -30,6 +32,7 @@ class Worker:
             target_batch_size=TARGET_BATCH_SIZE,
             batch_size_per_step=BATCH_SIZE,
             matchmaking_time=1.0,
+            averaging_timeout=3.0,  # With the default, Hivemind stalls for a minute at a time in so short a window.
         )
         return addresses_of(self.dht)
 
@@ -42,16 +45,23 @@ class Worker:
         time.sleep(BATCH_SECONDS)  # Stands for a GPU's work.
         self.optimizer.step()
 
-    def train(self, epochs):
+    def train(self, peers, epochs):
+        """Return the time and the held-out loss at the end of each epoch, once the peers have met and warmed up."""
         torch.seed()
-        loss_before = self.loss(self.held_out).item()
-        while self.optimizer.local_epoch < WARM_UP_EPOCHS:
+        ends, loss_before = {}, self.loss(self.held_out).item()
+        while self.optimizer.tracker.global_progress.num_peers < peers:
             self.step()
-        start, first = time.perf_counter(), self.optimizer.local_epoch
-        while self.optimizer.local_epoch < WARM_UP_EPOCHS + epochs:
+        while len(ends) <= WARM_UP_EPOCHS + epochs:
             self.step()
-        seconds = (time.perf_counter() - start) / (self.optimizer.local_epoch - first)
-        return {"seconds": seconds, "before": loss_before, "after": self.loss(self.held_out).item()}
+            if self.optimizer.local_epoch not in ends:
+                ends[self.optimizer.local_epoch] = (time.perf_counter(), self.loss(self.held_out).item() / loss_before)
+        threading.Thread(target=self.keep_stepping, daemon=True).start()
+        return dict(list(ends.items())[WARM_UP_EPOCHS:])
+
+    def keep_stepping(self):
+        """Or a peer that is an epoch behind would wait for this one."""
+        while True:
+            self.step()
 
     def time_steps(self, steps):
         loss_before, start = self.loss(self.held_out).item(), time.perf_counter()
@@ -65,11 +75,13 @@ class Worker:
 def measure_swarm(system, peers, epochs):
     with workers("benchmarks.optimizer", system, peers) as children:
         call_all(children[1:], "join", initial_peers=children[0].call("join"))
-        results = call_all(children, "train", epochs=epochs)
-    assert all(result["after"] < result["before"] / 4 for result in results), f"{system} did not learn: {results}"
-    if system == "covey":
-        assert len({result["after"] for result in results}) == 1, f"the peers' models differ: {results}"
-    return statistics.mean(result["seconds"] for result in results)
+        results = call_all(children, "train", peers=peers, epochs=epochs)
+    last = max(set.intersection(*map(set, results)), key=int)
+    losses = [ends[last][1] for ends in results]
+    assert max(losses) < 0.25, f"{system} did not learn: {losses}"
+    assert max(losses) <= min(losses) * (1 if system == "covey" else 1.1), f"{system}'s peers differ: {losses}"
+    times = [[time for time, _ in ends.values()] for ends in results]
+    return statistics.median(later - earlier for row in times for earlier, later in itertools.pairwise(row))
 
 
 def measure_alone(steps):
@@ -81,7 +93,7 @@ def measure_alone(steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--epochs", type=int, default=20)
     add_common_options(parser, ["covey", "hivemind"])
     arguments = parser.parse_args()
     if arguments.worker:

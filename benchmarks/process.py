@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -63,9 +64,14 @@ def say(message):
 
 def serve(worker):
     """In the child: answer calls until the parent closes the pipe."""
-    for line in sys.stdin:
-        method, arguments = json.loads(line)
-        say(getattr(worker, method)(**arguments))
+    try:
+        for line in sys.stdin:
+            method, arguments = json.loads(line)
+            say(getattr(worker, method)(**arguments))
+    except Exception:
+        traceback.print_exc()
+    if os.getpgrp() == os.getpid():  # Hivemind's helper processes would outlive this one.
+        os.killpg(0, signal.SIGKILL)
 
 
 def resources(pid="self"):

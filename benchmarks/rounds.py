@@ -21,10 +21,6 @@ def parse_size(text):
     return round(float(text[:-2]) * UNITS[text[-2:]]) if text[-2:] in UNITS else int(text)
 
 
-def pattern(rank, turn):
-    return torch.randn(BLOCK, generator=torch.Generator().manual_seed(1000 * turn + rank))
-
-
 class Worker:
     """Its input is a seeded pattern, shifted from block to block, so any peer can work out the true mean."""
 
@@ -49,8 +45,11 @@ class Worker:
             [self.tensor], self.dht, start=True, prefix="bench", target_group_size=group_size, initial_group_bits=bits
         )
 
+    def pattern(self, rank, turn):
+        return torch.randn(min(BLOCK, len(self.tensor)), generator=torch.Generator().manual_seed(1000 * turn + rank))
+
     def fill(self, turn):
-        self.turn, values = turn, pattern(self.rank, turn)
+        self.turn, values = turn, self.pattern(self.rank, turn)
         for index, block in enumerate(self.tensor.split(BLOCK)):
             torch.add(values[: len(block)], index % 7, out=block)
 
@@ -64,7 +63,7 @@ class Worker:
         return time.perf_counter() - start
 
     def check(self):
-        mean = torch.stack([pattern(rank, self.turn) for rank in self.members]).double().mean(0)
+        mean = torch.stack([self.pattern(rank, self.turn) for rank in self.members]).double().mean(0)
         blocks = enumerate(self.tensor.split(BLOCK))
         error = max((block - (mean[: len(block)] + index % 7)).abs().max().item() for index, block in blocks)
         return {"members": self.members, "error": error, "added_mb": resources()["peak_mb"] - self.mb_before}

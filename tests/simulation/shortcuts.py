@@ -25,7 +25,7 @@ def untagged_data():
 
 def keeping_staging_over_a_restart():
     def restart(self):
-        kept = self._attempt.staging._chunks
+        kept = dict(self._attempt.staging._chunks)
         REAL["_restart"](self)
         staging = self._attempt.staging
         add = staging.add

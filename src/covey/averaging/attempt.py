@@ -48,6 +48,9 @@ class Staging:
             return None
         return Outcome(self._group, self.view, self._weights, [chunk for _, chunk in sorted(self._chunks.items())])
 
+    def clear(self) -> None:
+        self._chunks = {}
+
     def add(self, chunk: int, weights: tuple[float, ...], data: memoryview) -> None:
         if chunk in self._chunks or len(weights) != len(self.view) or self._weights not in ((), weights):
             raise ProtocolError("it published a chunk twice, or with other weights")
@@ -108,9 +111,10 @@ class Attempt:
         self._held = dict.fromkeys(self._contributors, 0)
 
     def abandon(self) -> None:
-        """Ignore the work that is still being computed."""
+        """Ignore the work that is still being computed, and free the buffers now, not at a garbage collection."""
         self._is_live = False
         self._inputs.clear()
+        self.staging.clear()
 
     def send_inputs(self, weight: float) -> None:
         if self._weight is None and self._me in self._contributors:

@@ -11,7 +11,7 @@ from covey.net.frames import Amount, Count, Message, Token
 MAX_GROUP_SIZE = 1024
 MAX_GATHER_BYTES = 1 << 16
 MIN_CHUNK_BYTES = 64
-MAX_CHUNK_BYTES = 1 << 20
+MAX_CHUNK_BYTES = 2 << 20
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 

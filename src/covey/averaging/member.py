@@ -1,5 +1,6 @@
 """A member is a peer and a local index, since several averagers may share one DHT."""
 
+import functools
 import itertools
 import weakref
 from typing import Annotated
@@ -26,7 +27,7 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def id(self) -> PeerID:
-        return self.contact.peer_id.derive(self.index)
+        return _member_id(self.contact.peer, self.index)
 
     @property
     def is_client(self) -> bool:
@@ -37,6 +38,11 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
         if self.is_client:
             return await host.accept_from(self.contact.peer_id, DIAL_SECONDS)
         return await host.connect(self.contact.peer_id, self.contact.addresses)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _member_id(peer: bytes, index: int) -> PeerID:
+    return PeerID(peer).derive(index)
 
 
 def enlist(host: Host, prefix: str, *, client_mode: bool | None, index: int | None = None) -> Member:

@@ -12,7 +12,7 @@ Weights = Annotated[tuple[Amount, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
 
 
 class Present(Message):
-    """Sent first, to everyone. A member that is not in this round answers it with `Leave`."""
+    """Sent to everyone, early in a round. A member that is not in this round answers it with `Leave`."""
 
 
 class WhichGroup(Message):

@@ -8,13 +8,13 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-_NUMPY_FLOATS = (torch.float32, torch.float64)
+NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 _BLOCK_VALUES = 1 << 15  # The sum and its scratch space stay in the processor's cache.
 
 
 def widen(values: torch.Tensor) -> torch.Tensor:
     """Sums are taken in fp32, or in fp64 for fp64."""
-    return values if values.dtype in _NUMPY_FLOATS else values.float()
+    return values if values.dtype in NUMPY_FLOATS else values.float()
 
 
 def is_finite(values: torch.Tensor) -> bool:
@@ -22,10 +22,13 @@ def is_finite(values: torch.Tensor) -> bool:
     if not values.dtype.is_floating_point or not values.numel():
         return True
     values = values.detach()
-    if values.is_cpu and values.dtype in _NUMPY_FLOATS:
-        array = values.numpy()
-        return math.isfinite(array.min()) and math.isfinite(array.max())
+    if values.is_cpu and values.dtype in NUMPY_FLOATS:
+        return is_finite_array(values.numpy())
     return all(math.isfinite(bound) for bound in (values if values.dtype.itemsize > 1 else values.float()).aminmax())
+
+
+def is_finite_array(array: npt.NDArray[Any]) -> bool:
+    return math.isfinite(np.minimum.reduce(array, None)) and math.isfinite(np.maximum.reduce(array, None))
 
 
 def are_identical(buffers: Sequence[memoryview]) -> bool:
@@ -36,11 +39,9 @@ def are_identical(buffers: Sequence[memoryview]) -> bool:
 
 
 def weighted_mean(
-    inputs: Sequence[torch.Tensor], weights: Sequence[float], out: torch.Tensor, keep_agreed: bool
+    arrays: Sequence[npt.NDArray[Any]], weights: Sequence[float], mean: npt.NDArray[Any], keep_agreed: bool
 ) -> None:
-    """Sum in the order given. Weights are normalised first, so finite inputs give a finite mean."""
-    arrays: list[npt.NDArray[Any]] = [widen(values).numpy() for values in inputs]
-    mean = out.numpy() if out.dtype in _NUMPY_FLOATS else np.empty_like(arrays[0])
+    """Sum into `mean`, in the order given. Weights are normalised first, so finite inputs give a finite mean."""
     total = math.fsum(weights)
     shares = [weight / total for weight in weights]
     scratch = np.empty(min(len(mean), _BLOCK_VALUES), mean.dtype)
@@ -55,5 +56,3 @@ def weighted_mean(
         np.nan_to_num(mean, copy=False)
     if keep_agreed:
         np.copyto(mean, arrays[0], where=np.logical_and.reduce([array == arrays[0] for array in arrays]))
-    if out.dtype not in _NUMPY_FLOATS:
-        out.copy_(torch.from_numpy(mean))

@@ -22,6 +22,7 @@ from covey.utils.text import describe
 
 logger = logging.getLogger(__name__)
 
+_ROLL_CALL_SECONDS = 0.05
 _WARNING_SECONDS = 30.0
 
 
@@ -55,11 +56,12 @@ class RoundRunner:
         self._round: Round | None = Round(group, self._positions[mailbox.ticket], workload, self, self._on_phase)
 
         for member in self._round.peers:
-            self._unlinked[member] = [(Present(), None)]
+            self._unlinked[member] = []
             if link := host.link_to(group.seats[member].member.contact.peer_id):
                 self._bind(member, link)
             else:
                 self._tasks.spawn(self._connect(member))
+        self._roll_call = self._loop.call_later(_ROLL_CALL_SECONDS, self._call_the_roll)
         mailbox.forward_to(self._on_envelope)
 
     @property
@@ -133,6 +135,11 @@ class RoundRunner:
         else:
             self._loop.call_soon(finish, work)
 
+    def _call_the_roll(self) -> None:
+        """Find the members that are not in this round after all. A quick round has ended before it comes to this."""
+        for member in self._round.peers if self._round else ():
+            self.send(member, Present())
+
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, AveragingError):
             cause, error = error, AveragingError(f"could not encode or reduce a chunk: {describe(error)}")
@@ -194,9 +201,12 @@ class RoundRunner:
         self._changed.notify()
 
     def _close(self) -> None:
+        if self._round:
+            self._round.outcome = None  # It is in a reference cycle, which would keep the buffers from the pool.
         self._round = None
         self._mailbox.close()
         self._tasks.cancel()
+        self._roll_call.cancel()
         for watch in self._watches.values():
             watch.cancel()
         self._watches.clear()

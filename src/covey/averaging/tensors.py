@@ -1,21 +1,22 @@
 """Torch tensors as the data of a round."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from covey.averaging.group import Group
 from covey.averaging.layout import Chunk, Rule, Segment, choose_chunk_bytes, cut, views_of
 from covey.averaging.lock import TensorLock
 from covey.averaging.pool import BufferPool
-from covey.averaging.reduction import are_identical, is_finite, weighted_mean, widen
+from covey.averaging.reduction import NUMPY_FLOATS, are_identical, is_finite, is_finite_array, weighted_mean, widen
 from covey.averaging.terms import Terms
 from covey.averaging.workload import NO_BYTES, Outcome
 from covey.compression import CompressionInfo, SerializedTensor, TensorDescriptor
 from covey.compression.raw import from_bytes, to_bytes
-from covey.errors import AveragingError, NonFiniteError
+from covey.errors import AveragingError, NonFiniteError, ProtocolError
 from covey.utils.runtime import in_worker
 from covey.utils.tasks import uninterrupted
 from covey.utils.text import describe
@@ -39,6 +40,11 @@ class TensorWorkload:
         self.chunks = chunks
         self.costs = [chunk.nbytes for chunk in chunks]
         self.allocate = pool.allocate
+        self._memory: dict[int, memoryview | None] = {}
+
+    def forget_memory(self) -> None:
+        """The caller may give a tensor other storage between rounds."""
+        self._memory = {}
 
     @property
     def is_quick(self) -> bool:
@@ -50,12 +56,13 @@ class TensorWorkload:
         chunk = self.chunks[index]
         if not chunk.count or (weight == 0 and chunk.segment.rule is not Rule.GATHER):
             return NO_BYTES
-        values, buffer = self._collect(chunk)
-        if not is_finite(values):
+        buffer = self._collect(chunk)
+        kind = NUMPY_FLOATS.get(chunk.dtype)
+        if not (is_finite_array(np.frombuffer(buffer, kind)) if kind else is_finite(_values(chunk, buffer))):
             tensors = chunk.segment.tensors
             culprit = next((piece.tensor for piece in chunk.pieces if not is_finite(tensors[piece.tensor])), 0)
             raise NonFiniteError(f"{label(chunk.segment, culprit)} holds NaN or infinity, so this peer was left out")
-        return self._encode(chunk, values) if chunk.info else buffer
+        return self._encode(chunk, _values(chunk, buffer)) if chunk.info else buffer
 
     def reduce(self, index: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         chunk = self.chunks[index]
@@ -68,12 +75,19 @@ class TensorWorkload:
             buffer = self.allocate(len(inputs[0]))
             buffer[:] = inputs[0]  # A copy, since our own input is the tensor itself.
             return buffer
-        decoded = [self.decode(chunk, data) for data in inputs]
-        result, buffer = self._empty(chunk)
-        if chunk.segment.rule is Rule.MAXIMUM:
+        buffer, weights = self.allocate(chunk.nbytes), [weight for weight in weights if weight]
+        kind, segment = NUMPY_FLOATS.get(chunk.dtype), chunk.segment
+        if kind and segment.rule is Rule.MEAN and not chunk.info:  # The usual case needs no call into torch.
+            arrays = [np.frombuffer(_check_size(chunk, data), kind) for data in inputs]
+            weighted_mean(arrays, weights, np.frombuffer(buffer, kind), segment.keeps_agreed)
+            return buffer
+        decoded, result = [self.decode(chunk, data) for data in inputs], _values(chunk, buffer)
+        if segment.rule is Rule.MAXIMUM:
             result.copy_(functools.reduce(torch.maximum, decoded))
         else:
-            weighted_mean(decoded, [weight for weight in weights if weight], result, chunk.segment.keeps_agreed)
+            mean = widen(result)
+            weighted_mean([widen(values).numpy() for values in decoded], weights, mean.numpy(), segment.keeps_agreed)
+            result.copy_(mean)
         return self._encode(chunk, _check_decoded(chunk, result)) if chunk.info else buffer
 
     def decode(self, chunk: Chunk, data: memoryview) -> torch.Tensor:
@@ -92,9 +106,9 @@ class TensorWorkload:
         if chunk.info is None:
             return published
         _check_decoded(chunk, published)
-        target, _ = self._empty(chunk)
+        target = _values(chunk, self.allocate(chunk.nbytes))
         if chunk.segment.keeps_residual and weight:
-            own, _ = self._collect(chunk)
+            own = _values(chunk, self._collect(chunk))
             sent = self.decode(chunk, self._encode(chunk, own))
             return target.copy_(widen(own) + (widen(published) - widen(sent)))
         return target.copy_(published)
@@ -115,20 +129,27 @@ class TensorWorkload:
                 yield view, flat[offset : offset + view.numel()].view(view.shape)
                 offset += view.numel()
 
-    def _collect(self, chunk: Chunk) -> tuple[torch.Tensor, memoryview]:
-        piece = chunk.pieces[0]
-        tensor = chunk.segment.tensors[piece.tensor]
-        if len(chunk.pieces) == 1 and tensor.is_cpu and tensor.is_contiguous():
-            values = tensor.detach().view(-1)[piece.start : piece.stop]
-            return values, to_bytes(values)
-        values, buffer = self._empty(chunk)
-        for view, part in self._pair(chunk, values):
-            part.copy_(view)
-        return values, buffer
-
-    def _empty(self, chunk: Chunk) -> tuple[torch.Tensor, memoryview]:
+    def _collect(self, chunk: Chunk) -> memoryview:
+        """Return a chunk's bytes: the tensor's own memory, if they lie there in one piece."""
+        size, parts = chunk.dtype.itemsize, []
+        for piece in chunk.pieces:
+            if memory := self._memory_of(chunk.segment.tensors[piece.tensor]):
+                parts.append(memory[piece.start * size : piece.stop * size])
+        if len(parts) == len(chunk.pieces) == 1:
+            return parts[0]
         buffer = self.allocate(chunk.nbytes)
-        return from_bytes(buffer, chunk.dtype, chunk.count), buffer
+        if len(parts) == len(chunk.pieces):
+            np.concatenate(parts, out=np.frombuffer(buffer, np.uint8))
+        else:
+            for view, part in self._pair(chunk, _values(chunk, buffer)):
+                part.copy_(view)
+        return buffer
+
+    def _memory_of(self, tensor: torch.Tensor) -> memoryview | None:
+        """Looked up once a round, since each call into torch is slow when the data has just swept the caches."""
+        if id(tensor) not in self._memory:
+            self._memory[id(tensor)] = to_bytes(tensor) if tensor.is_cpu and tensor.is_contiguous() else None
+        return self._memory[id(tensor)]
 
     @staticmethod
     def _encode(chunk: Chunk, values: torch.Tensor) -> memoryview:
@@ -185,8 +206,14 @@ class TensorSource:
             self._workload = (key, TensorWorkload(cut(self.segments, *key), self._pool))
         return self._workload[1]
 
-    def locked(self) -> AbstractAsyncContextManager[object]:
-        return self.lock.held_by_round()
+    @contextlib.asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        async with self.lock.held_by_round():
+            try:
+                yield
+            finally:
+                if self._workload:
+                    self._workload[1].forget_memory()
 
     async def apply(self, outcome: Outcome, weight: float, commit: Callable[[], object]) -> None:
         workload = self.workload(outcome.group)
@@ -226,6 +253,16 @@ class TensorSource:
             self.wait_for_devices()
 
         return write
+
+
+def _values(chunk: Chunk, buffer: memoryview) -> torch.Tensor:
+    return from_bytes(buffer, chunk.dtype, chunk.count)
+
+
+def _check_size(chunk: Chunk, data: memoryview) -> memoryview:
+    if len(data) != chunk.nbytes:
+        raise ProtocolError(f"a member sent {len(data)} bytes for a chunk of {chunk.nbytes}")
+    return data
 
 
 def _check_decoded(chunk: Chunk, values: torch.Tensor) -> torch.Tensor:

@@ -40,6 +40,9 @@ def node_id_of(peer: bytes) -> int:
     return _hash(peer)
 
 
+_peer_id_of = functools.lru_cache(maxsize=1 << 14)(PeerID)
+
+
 class Contact(msgspec.Struct, array_like=True, frozen=True):
     """A peer, and where to dial it."""
 
@@ -47,11 +50,11 @@ class Contact(msgspec.Struct, array_like=True, frozen=True):
     addresses: AddressList
 
     def __post_init__(self) -> None:
-        PeerID(self.peer)
+        _peer_id_of(self.peer)
 
     @property
     def peer_id(self) -> PeerID:
-        return PeerID(self.peer)
+        return _peer_id_of(self.peer)
 
     @property
     def node_id(self) -> int:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 1 << 16
-_LARGE_BYTES = (1 << 20) + _SMALL_BYTES
+_LARGE_BYTES = (2 << 20) + _SMALL_BYTES
 _SPARE_BUFFERS = 16
 _QUEUE_ENTRY_COST = 200
 _TAMPERED = "a record failed authentication, so bytes were changed on the way"
