@@ -86,10 +86,10 @@ async def finish(world, calls):
     check_all_or_nothing(calls)
 
 
-async def crashes(world, size=4, at=(), rows=None, row=LARGE_ROW):
+async def crashes(world, size=4, at=()):
     """Kill members at chosen messages: `at` holds (member, message number). Return the counts, to choose more."""
     world.network.jitter = 0.5
-    averagers = await assemble(world, size, rows=rows or size, row=row, target_size=size, min_size=1)
+    averagers = await assemble(world, size, rows=size, row=LARGE_ROW, target_size=size, min_size=1)
     wires = Tripwires(world)
     for member, number in at:
         wires.set(averagers[member].machine, number, averagers[member].machine.crash)

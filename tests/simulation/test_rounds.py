@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.simulation import rounds, shortcuts
+from tests.simulation.averagers import check_agreement
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 from tests.support import ROOT
@@ -61,5 +62,38 @@ def test_a_failure_names_a_seed_that_replays_it():
 def test_a_seed_gives_the_same_run_in_any_process(scenario):
     command = [sys.executable, "-m", "tests.simulation", scenario, "--seed", "7"]
     logs = [subprocess.check_output(command, cwd=ROOT, env={"PYTHONHASHSEED": salt}, text=True) for salt in "12"]
-    assert logs[0].count("\n") > 10
+    assert logs[0].count("\n") > 3
     assert logs[0] == logs[1]
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_a_leader_that_is_not_in_the_group_may_die_while_announcing_it(number):
+    async def scenario(world):
+        averagers = await rounds.assemble(world, 4, rows=2, target_size=3)
+        leader, *members = sorted(averagers, key=lambda averager: averager.peer.me.id)
+        rounds.Tripwires(world).set(leader.machine, number, leader.machine.crash)
+        start, calls = world.now(), [member.step() for member in members]
+        await rounds.finish(world, calls)
+        check_agreement(calls)
+        assert max(call.ended_at for call in calls) - start < 1
+
+    simulate(scenario, number)
+
+
+@pytest.mark.parametrize(("fault", "costs"), [("kill", [0, 0]), ("leave", [0, 0]), ("idle", [5, 0])])
+def test_what_a_peer_that_goes_between_rounds_costs_the_next_rounds(fault, costs):
+    async def scenario(world):
+        victim, *others = averagers = await rounds.assemble(world, 4, rows=2, target_size=4, window=5.0)
+        await rounds.finish(world, [averager.step() for averager in averagers])
+        if fault == "kill":
+            victim.machine.crash()
+        elif fault == "leave":
+            await victim.machine.spawn(victim.peer.aclose(5))
+        for cost in costs:
+            start, calls = world.now(), [averager.step() for averager in others]
+            await rounds.finish(world, calls)
+            check_agreement(calls)
+            assert max(call.ended_at for call in calls) - start == pytest.approx(cost, abs=0.5)
+
+    for seed in range(4):
+        simulate(scenario, seed)

@@ -87,7 +87,9 @@ class AveragingPeer:
                     _leave_unless_finished(
                         runner
                     )  # Before the lock opens, or our inputs might change on their way out.
-                _check_usable(outcome)
+                if error := _why_unusable(outcome):
+                    del outcome  # Or the error's traceback would keep the buffers for as long as the caller keeps it.
+                    raise error
                 if not self._options.auxiliary:
                     await source.apply(outcome, weight, step.commit)
                 return outcome
@@ -124,15 +126,16 @@ def _leave_unless_finished(runner: RoundRunner) -> None:
         runner.leave("its step was cancelled")
 
 
-def _check_usable(outcome: Outcome) -> None:
+def _why_unusable(outcome: Outcome) -> AveragingError | None:
     """Every member sees the same outcome, so all of them apply it or none does."""
     group = outcome.group
     if len(outcome.view) < group.min_size:
         lost = [str(seat.member.id) for position, seat in enumerate(group.seats) if position not in outcome.view]
-        raise _TooFewError(
+        return _TooFewError(
             f"after losing {', '.join(lost)}, fewer than min_group_size={group.min_size} peers were left"
         )
     if not any(outcome.weights):
-        raise ZeroWeightError(
+        return ZeroWeightError(
             "the total weight of the group is zero, so it has no mean; give some peer a positive weight"
         )
+    return None

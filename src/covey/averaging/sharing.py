@@ -68,7 +68,7 @@ class Nothing(Message):
 
 
 class Data(Message):
-    data: memoryview
+    data: bytes
 
 
 Provider = Callable[[bytes], Awaitable[Snapshot | None]]
@@ -119,7 +119,7 @@ class Donor:
                     async for want in stream:
                         if not isinstance(want, Want) or want.digest not in chunks:
                             raise ProtocolError("the snapshot has no such chunk")
-                        await stream.send(Data(chunks[want.digest]))
+                        await stream.send(Data(bytes(chunks[want.digest])))
                         idle.reschedule(asyncio.get_running_loop().time() + _IDLE_JOINER_SECONDS)
 
     async def _take_turn(self, joiner: PeerID, turn: contextlib.ExitStack) -> None:
@@ -253,7 +253,7 @@ class Download:
             received_bytes += sizes[digest] + _REQUEST_COST
             asked_bytes -= sizes[digest] + _REQUEST_COST
             if self._missing.pop(digest, None) is not None:
-                self._received[digest] = answer.data
+                self._received[digest] = memoryview(answer.data)
                 self._unasked.pop(digest, None)
                 if not self._missing:
                     self._changed.notify()

@@ -62,7 +62,10 @@ class TensorWorkload:
             tensors = chunk.segment.tensors
             culprit = next((piece.tensor for piece in chunk.pieces if not is_finite(tensors[piece.tensor])), 0)
             raise NonFiniteError(f"{label(chunk.segment, culprit)} holds NaN or infinity, so this peer was left out")
-        return self._encode(chunk, _values(chunk, buffer)) if chunk.info else buffer
+        if chunk.info:
+            buffer = self._encode(chunk, _values(chunk, buffer))
+            _check_decoded(chunk, self.decode(chunk, buffer))  # Or the owners would be the ones to fail.
+        return buffer
 
     def reduce(self, index: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         chunk = self.chunks[index]

@@ -67,11 +67,10 @@ class Company:
         }
 
     def is_anyone_on_the_way(self) -> bool:
-        """Whether an awaited peer is in a round, or has moved within a window. Slow is not absent."""
+        """Whether an awaited peer that has not asked yet has moved within a window. Slow is not absent."""
         since = self._now() - self._window
         return any(
-            entry.status.activity is Activity.AVERAGING
-            or (entry.status.activity is not Activity.CLOSING and entry.updated_at > since)
+            entry.status.activity is not Activity.CLOSING and entry.updated_at > since
             for entry in self.awaited().values()
         )
 

@@ -183,7 +183,7 @@ class Epochs:
     async def _average_weights(self, members: list[PeerID]) -> None:
         step = self._step(1.0, lambda: [id_ for id_ in members if id_ in self._roster.members])
         try:
-            await self._on_loop(lambda: self._while_moving(self._take_part(step, self._trainee.average_weights)))
+            await self._on_loop(lambda: self._take_part(step, self._trainee.average_weights))
             self._trainee.refresh_fingerprint()
         except NonFiniteError as error:
             self._recover_from_poison(error)
@@ -201,7 +201,7 @@ class Epochs:
 
     async def _take_part(self, step: Step, average: Callable[[Step], Awaitable[T]]) -> T:
         with self._roster.changed.listening(step.changed.notify):
-            return await average(step)
+            return await self._while_moving(average(step))
 
     async def _while_moving(self, transfer: Awaitable[T]) -> T:
         """Await a transfer, and meanwhile show those who wait for us that we have not stopped."""
