@@ -15,7 +15,7 @@ from covey.compression import Float16Compression, NoCompression
 from covey.errors import ProtocolError
 from covey.net.frames import encode
 from covey.utils.serialization import pack
-from tests.averaging.helpers import PATIENCE, averager, needs_cuda, randn
+from tests.averaging.helpers import PATIENCE, averager, group_of, needs_cuda, randn
 from tests.support import eventually
 
 
@@ -29,6 +29,20 @@ def donor(dht, get_state, **options):
 
 def joiner(dht, **options):
     return averager(dht, torch.zeros(1), allow_state_sharing=False, **options)
+
+
+def test_a_donor_in_the_middle_of_a_round_gives_a_whole_state(swarm):
+    busy, slow = group_of(swarm, [torch.zeros(1 << 20), torch.full((1 << 20,), 2.0)])
+    slow.allow_state_sharing = False
+    asked, get_state = threading.Event(), busy.get_current_state
+    busy.get_current_state = lambda: (asked.set(), get_state())[1]
+    steps = [busy.step(wait=False), slow.step(wait=False, require_trigger=True)]
+    eventually(lambda: steps[0].began_allreduce)
+    download = joiner(swarm()).load_state_from_peers(wait=False)
+    assert asked.wait(PATIENCE)
+    steps[1].allow_allreduce()
+    _, (tensor,) = download.result(PATIENCE)
+    assert tensor.unique().tolist() == [1.0]
 
 
 def test_a_download_returns_the_tensors_without_applying_them(swarm):

@@ -1,6 +1,7 @@
 """What `covey demo` makes of its options and files, before it starts any process."""
 
 import codecs
+import errno
 import os
 import shlex
 import signal
@@ -95,10 +96,9 @@ def test_a_directory_is_refused(refusal, tmp_path):
     assert "Is a directory" in refusal("--data", tmp_path)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can read anything")
 def test_unreadable_data_is_refused(refusal, tmp_path):
-    (tmp_path / "secret").touch(0o000)
-    assert "Permission denied" in refusal("--data", tmp_path / "secret")
+    (tmp_path / "loop").symlink_to("loop")  # Unlike a file without permissions, this stops root too.
+    assert os.strerror(errno.ELOOP) in refusal("--data", tmp_path / "loop")
 
 
 @pytest.mark.parametrize(

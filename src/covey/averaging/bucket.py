@@ -7,10 +7,9 @@ from covey.averaging.desk import Desk
 from covey.averaging.group import Ask, Withdraw, Withdrawn
 from covey.averaging.mailbox import Mailbox
 from covey.averaging.member import Member
-from covey.averaging.roster import Roster
+from covey.averaging.roster import Entry, Roster
 from covey.averaging.terms import Terms
 from covey.dht import DHTNode
-from covey.net.link import Link
 
 
 class Bucket:
@@ -21,17 +20,21 @@ class Bucket:
         self.roster = Roster(node, key, me, terms, 0)
         self.attendance = Attendance(self.roster, window)
         self._host = node.host
-        self._desk = Desk(node.host, self.desk_topic(me))
+        self._desk = Desk(node.host, self._desk_topic(me))
 
-    def desk_topic(self, member: Member) -> str:
+    def _desk_topic(self, member: Member) -> str:
         return f"{self.key}/desk/{member.index}"
 
-    def leader(self) -> tuple[Member, Link | None]:
+    def leader(self) -> Entry[int] | None:
+        """Return the leader's entry, or None if we lead. A client leads only while it knows nobody who can."""
         me, members = self.roster.me, self.roster.members
         lowest = min((id_ for id_, entry in members.items() if not entry.member.is_client), default=None)
-        if lowest is None or (not me.is_client and me.id < lowest):
-            return me, self._host.link_to(self._host.peer_id)
-        return members[lowest].member, members[lowest].watch.link
+        return None if lowest is None or (not me.is_client and me.id < lowest) else members[lowest]
+
+    def post_to_desk(self, leader: Entry[int] | None, message: Ask | Withdraw) -> None:
+        link = leader.watch.link if leader else self._host.link_to(self._host.peer_id)
+        if link:
+            link.post(self._desk_topic(leader.member if leader else self.roster.me), message)
 
     def close(self) -> None:
         self._desk.close()
@@ -43,29 +46,25 @@ class Petition:
 
     def __init__(self, bucket: Bucket, mailbox: Mailbox) -> None:
         self._bucket, self._mailbox = bucket, mailbox
-        self._lodged: tuple[Member, Link] | None = None
-        self._sent: Ask | None = None
+        self._holder: Entry[int] | None = None
+        self._sent: Ask | None = None  # What lies on the holder's desk.
         self._is_withdrawing = False
 
     def update(self, ask: Ask) -> None:
         """Call after any change to the ask, the roster or the mailbox."""
-        leader, link = self._bucket.leader()
-        if self._lodged:
-            holder, holder_link = self._lodged
-            entry = self._bucket.roster.members.get(holder.id)
-            if holder != self._bucket.roster.me and (entry is None or entry.watch.link is not holder_link):
+        leader = self._bucket.leader()
+        if self._sent:
+            if self._holder and self._bucket.roster.members.get(self._holder.member.id) is not self._holder:
                 self._mailbox.orphan()
-                self._lodged = None
+                self._sent = None
             elif isinstance(self._mailbox.answer, Withdrawn):
-                self._mailbox.answer = self._lodged = None
-            elif holder != leader and not self._is_withdrawing:
-                # We wait for its answer, or two leaders could each put us in a group.
-                self.withdraw()
-        if self._lodged is None and link:
-            self._lodged, self._sent, self._is_withdrawing = (leader, link), None, False
-        if self._lodged and not self._is_withdrawing and ask != self._sent:
-            holder, link = self._lodged
-            link.post(self._bucket.desk_topic(holder), msgspec.structs.replace(ask, is_update=self._sent is not None))
+                self._mailbox.answer = self._sent = None
+            elif self._holder is not leader:
+                self._withdraw()  # We wait for its answer, or two leaders could each put us in a group.
+        if self._sent is None:
+            self._holder, self._is_withdrawing = leader, False
+        if not self._is_withdrawing and ask != self._sent:
+            self._bucket.post_to_desk(self._holder, msgspec.structs.replace(ask, is_update=self._sent is not None))
             self._sent = ask
 
     def forget_overdue(self) -> None:
@@ -73,13 +72,12 @@ class Petition:
         if self._sent:
             self._sent.is_overdue = False
 
-    def withdraw(self) -> None:
-        if self._lodged and not self._is_withdrawing:
-            holder, link = self._lodged
-            link.post(self._bucket.desk_topic(holder), Withdraw(self._mailbox.ticket))
-            self._is_withdrawing = True
-
     def conclude(self) -> None:
         """Take the ask back, unless the desk that holds it has surely answered it."""
         if self._mailbox.group is None or self._mailbox.is_orphan:
-            self.withdraw()
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        if self._sent and not self._is_withdrawing:
+            self._bucket.post_to_desk(self._holder, Withdraw(self._mailbox.ticket))
+            self._is_withdrawing = True

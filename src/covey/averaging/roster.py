@@ -69,8 +69,10 @@ class Bye(Message):
 RosterMessage = Here | Update | Explain | Introduce | Bye
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Entry(Generic[Status]):
+    """One unbroken stay of a member. If it leaves and comes back, it gets a new entry."""
+
     member: Member
     status: Status
     watch: Watch
@@ -238,8 +240,11 @@ class Roster(Generic[Status]):
             for entry in self.members.values():
                 if entry.member.is_client and not member.is_client:
                     entry.watch.link.post(entry.watch.topic, Introduce(member))
-        self._drop(id_)
-        self.members[id_] = Entry(member, status, link.watch(topic, lambda reason: self._on_lost(member, reason)))
+        if (known := self.members.get(id_)) and known.watch.link is link:
+            known.status = status
+        else:
+            self._drop(id_)
+            self.members[id_] = Entry(member, status, link.watch(topic, lambda reason: self._on_lost(member, reason)))
         self._strangers.pop(id_, None)
         self.absentees.pop(id_, None)
         self._end_greeting(id_)
