@@ -3,6 +3,7 @@
 import argparse
 import ast
 import functools
+import gc
 import multiprocessing
 import sys
 
@@ -35,6 +36,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE")
     arguments = parser.parse_args()
+    gc.set_threshold(200_000, 50, 50)  # With a thousand nodes, the default spends most of the time collecting.
     options = {name: ast.literal_eval(value) for name, value in (text.split("=", 1) for text in arguments.option)}
     if arguments.scenario == "every_crash":
         print(f"{rounds.every_crash(simulate, arguments.first, **options)} passed, 0 failed")

@@ -12,7 +12,7 @@ from tests.simulation.loop import check
 async def grow(world, size):
     machines = [await world.add_node()]
     while len(machines) < size:
-        batch = min(len(machines), size - len(machines), 16)
+        batch = min(len(machines), size - len(machines), 64)
         machines += await asyncio.gather(*(world.add_node([world.rng.choice(machines)]) for _ in range(batch)))
     return machines
 

@@ -72,7 +72,13 @@ class StepControl(Future[dict[PeerID, Any]]):
 
     @property
     def deadline(self) -> float:
+        """When the search for a group, or the wait for a trigger, gives up."""
         return self._step.deadline + self._clock_offset
+
+    @deadline.setter
+    def deadline(self, time: float) -> None:
+        self._step.deadline = check_amount("deadline", time) - self._clock_offset
+        self._notify()
 
     @property
     def allow_retries(self) -> bool:

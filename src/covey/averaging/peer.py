@@ -1,8 +1,10 @@
 """One member's averaging, without torch: find a group, run its round, apply the result."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
+from collections.abc import AsyncIterator
 
 from covey.averaging.group import MAX_CHUNK_BYTES, Seat
 from covey.averaging.matchmaking import GroupingOptions, Matchmaker
@@ -16,6 +18,8 @@ from covey.errors import AveragingError, GroupingError, ZeroWeightError
 from covey.utils.tasks import Signal
 
 logger = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 30.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,7 @@ class AveragingPeer:
         self.matchmaker = Matchmaker(node, prefix, me, terms, options.grouping, bits)
         self._host, self._options = node.host, options
         self._now = asyncio.get_running_loop().time
-        self._one_at_a_time = asyncio.Lock()
+        self._queue: list[Step] = []
         self._runners: list[RoundRunner] = []
         self._changed = Signal()
 
@@ -57,7 +61,7 @@ class AveragingPeer:
     async def average(self, step: Step, source: Source) -> Outcome:
         """Apply one round's result to `source`; or raise `AveragingError`, and leave it as it was."""
         try:
-            async with self._one_at_a_time:
+            async with self._turn(step):
                 while True:
                     try:
                         return await self._try_once(step, source)
@@ -68,6 +72,23 @@ class AveragingPeer:
                         step.window_end = None
         finally:
             step.stage = AveragingStage.FINISHED
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, step: Step) -> AsyncIterator[None]:
+        """Steps run one at a time, in order."""
+        self._queue.append(step)
+        try:
+            while self._queue[0] is not step:
+                trouble = f"an earlier step of this averager is still at {self._queue[0].stage.name}"
+                patience = min(step.deadline - self._now(), _WARNING_SECONDS)
+                if not await self._changed.until(lambda: self._queue[0] is step, patience):
+                    if self._now() >= step.deadline:
+                        raise GroupingError(f"the timeout passed, and {trouble}; trigger it, or cancel it")
+                    logger.warning("Still waiting: %s", trouble)
+            yield
+        finally:
+            self._queue.remove(step)
+            self._changed.notify()
 
     async def _try_once(self, step: Step, source: Source) -> Outcome:
         step.stage = AveragingStage.LOOKING_FOR_GROUP

@@ -13,7 +13,8 @@ _SLAB_BYTES = 4 << 20  # From this size up, numpy asks the kernel for huge pages
 class BufferPool:
     """A buffer returns to the pool when the last view of it dies, so none can be reused while it is still queued."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare_bytes: int) -> None:
+        self._spare_bytes = spare_bytes  # For each size. More are let go, so that a peak does not last.
         self._free = collections.defaultdict[int, list[memoryview]](list)
 
     def allocate(self, nbytes: int) -> memoryview:
@@ -31,9 +32,14 @@ class BufferPool:
             block, *spares = (slab[start : start + size] for start in range(0, len(slab), size))
             free.extend(spares)
         lease: npt.NDArray[np.uint8] = np.frombuffer(block, np.uint8, nbytes)
-        weakref.finalize(lease, free.append, block).atexit = False
+        weakref.finalize(lease, _give_back, free, block, self._spare_bytes).atexit = False
         return lease.data
 
     def clear(self) -> None:
         """Let go of every buffer, the leased ones as they return."""
         self._free.clear()
+
+
+def _give_back(free: list[memoryview], block: memoryview, spare_bytes: int) -> None:
+    if len(free) * len(block) < spare_bytes:
+        free.append(block)

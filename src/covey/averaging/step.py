@@ -17,7 +17,7 @@ class AveragingStage(enum.Enum):
     FINISHED = 4
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass(kw_only=True, eq=False)
 class Step:
     """Times are on the loop's clock. Whoever changes a field then notifies `changed`, on the loop."""
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from covey.averaging.attempt import WINDOW_BYTES
 from covey.averaging.group import Group
 from covey.averaging.layout import Chunk, Rule, Segment, choose_chunk_bytes, cut, views_of
 from covey.averaging.lock import TensorLock
@@ -167,9 +168,9 @@ class TensorSource:
         self.segments = segments
         self.lock = TensorLock()
         self.gathered: dict[str, list[torch.Tensor]] = {}  # For each segment, every contributor's flat values.
-        self._pool = BufferPool()
         self._workload: tuple[tuple[int, int], TensorWorkload] | None = None
         self._nbytes = sum(tensor.nbytes for segment in segments for tensor in segment.tensors)
+        self._pool = BufferPool(spare_bytes=self._nbytes * 3 // 2 + 2 * WINDOW_BYTES)
 
     @property
     def terms(self) -> Terms:

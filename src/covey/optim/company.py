@@ -84,7 +84,11 @@ class Company:
 
     def check_settings(self) -> None:
         """The run's settings are those of its most senior peer. A peer that has trained is never turned out."""
-        strangers = self.roster.recent_strangers()
+        for id_, absentee in self.roster.absentees.copy().items():
+            if absentee.is_alive:
+                self._warn_once(id_, f"{absentee.error}. A peer that cannot be dialled needs client_mode=True")
+        # One without a history is only watching, or is still joining and will meet this check itself.
+        strangers = [stranger for stranger in self.roster.recent_strangers() if stranger.status.stamp.history]
         if not strangers:
             return
         ours = [(entry.status.stamp.seniority, id_) for id_, entry in self._entries().items()]
@@ -96,9 +100,12 @@ class Company:
                     f"this peer cannot join run '{self._run_id}', whose peer {id_} differs from it: "
                     f"{stranger.difference}. Use the run's settings, or another run_id"
                 )
-            if id_ not in self._warned_about:
-                self._warned_about.add(id_)
-                logger.warning("Not training with peer %s: %s", id_, stranger.difference)
+            self._warn_once(id_, stranger.difference)
+
+    def _warn_once(self, id_: PeerID, reason: str) -> None:
+        if id_ not in self._warned_about:
+            self._warned_about.add(id_)
+            logger.warning("Not training with peer %s: %s", id_, reason)
 
     def _entries(self) -> dict[PeerID, Entry[Progress]]:
         return self.roster.members.copy()  # The loop may change the original meanwhile.

@@ -91,6 +91,7 @@ class Epochs:
         self._company = Company(roster, options.run_id, options.matchmaking_time)
         self._publish = self._company.publish
         self._results = ResultLog()
+        self._has_drifted = False
         self._donor = Donor(host, options.run_id, roster.me, self._provide)
 
     def close(self) -> None:
@@ -113,7 +114,8 @@ class Epochs:
 
     def start_over(self, epoch: int, history: bytes) -> None:
         """The state was set from outside, as from a checkpoint."""
-        self._become(Stamp(epoch, history, epoch * self._options.target_batch_size, self.stamp.arrival))
+        samples = epoch * self._options.target_batch_size
+        self._become(Stamp(epoch, history, samples, self.stamp.arrival, self.stamp.revision + 1))
 
     async def step(self, batch_size: int, samples_per_second: float) -> None:
         """Count a batch, unless it was computed on outdated weights; then close the epoch if it is due."""
@@ -181,6 +183,12 @@ class Epochs:
         return has_drifted
 
     async def _average_weights(self, members: list[PeerID]) -> None:
+        if not self._has_drifted:
+            self._has_drifted = True
+            logger.warning(
+                "The peers' weights differ after the same steps, so they will be averaged whenever they do. That is "
+                "usual on unlike hardware; otherwise, look for code that changes weights or rates outside step()"
+            )
         step = self._step(1.0, lambda: [id_ for id_ in members if id_ in self._roster.members])
         try:
             await self._on_loop(lambda: self._take_part(step, self._trainee.average_weights))
@@ -250,6 +258,7 @@ class Epochs:
             logger.debug("Could not apply the result of epoch %d: %s", self.stamp.epoch, error)
             return False
         if outcome:
+            self._results.trim(self._company.others())
             self._apply(outcome, activity)
         return outcome is not None
 
@@ -267,7 +276,8 @@ class Epochs:
                 if not tries_left:
                     raise StateError(f"could not catch up with run '{self._options.run_id}': {error}") from error
             else:
-                logger.debug("Loaded the state of epoch %d, in place of ours of %d", stamp.epoch, self.stamp.epoch)
+                level = logging.INFO if self.stamp.epoch else logging.DEBUG
+                logger.log(level, "Loaded the swarm's state of epoch %d over ours of %d", stamp.epoch, self.stamp.epoch)
                 self._become(stamp, activity)
                 return
 

@@ -13,7 +13,8 @@ from covey.averaging.layout import Rule, Segment, segment_of
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
 from covey.optim.unbuilt import refuse_unbuilt
-from covey.utils.checks import check_count
+from covey.utils.checks import check_count, check_timeout
+from covey.utils.clock import get_dht_time
 from covey.utils.futures import block_on
 
 
@@ -47,6 +48,7 @@ class GradientAverager(DecentralizedAverager):
             if not parameter.is_floating_point():
                 raise ValueError(f"parameter {index} is {parameter.dtype}, but gradients must be floating-point")
         self.local_samples_accumulated = self.local_times_accumulated = 0
+        self._last_step: StepControl | None = None
         # Running means rather than sums: a single batch then passes through bit for bit.
         self._accumulators = [_wide_like(parameter) for parameter in self.parameters]
         self._has_gradient = [False] * len(self.parameters)
@@ -119,9 +121,13 @@ class GradientAverager(DecentralizedAverager):
             raise ValueError("control must come from schedule_step, which takes the other options, and be unused")
         if wait:
             self._check_may_block()
+        if self._last_step and not self._last_step.done():
+            raise RuntimeError("the previous step still needs the averager's gradients; wait for it, or cancel it")
         self.load_accumulators_into_averager_()
         weight = self.local_samples_accumulated if weight is None else weight
-        control = control or self.schedule_step(weight=weight, timeout=timeout, **options)
+        if control and (limit := check_timeout("timeout", timeout)):
+            control.deadline = min(control.deadline, get_dht_time() + limit)
+        self._last_step = control = control or self.schedule_step(weight=weight, timeout=timeout, **options)
         control.weight = weight
         control.allow_allreduce()
         result = block_on(control) if wait else control

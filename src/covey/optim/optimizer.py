@@ -147,6 +147,8 @@ class Optimizer(torch.optim.Optimizer):
             grad_compression=self.grad_averager.compression,
             state_averaging_compression=self.state_averager.compression,
         )
+        unshared = [name for name in state.buffers if name not in self.grad_averager.buffers]
+        settings = [*settings, ("the number of buffers that start out non-finite", str(len(unshared)))]
         tracker_opts = {
             "client_mode": client_mode,
             "performance_ema_alpha": performance_ema_alpha,
@@ -302,11 +304,11 @@ class Optimizer(torch.optim.Optimizer):
         self.state, self.param_groups = self.opt.state, self.opt.param_groups
 
     def _notice_new_weights(self) -> None:
-        """Programs often load a model's weights after making, or restoring, its optimizer."""
-        if self._weights_may_be_new:
-            self._weights_may_be_new = False
-            if self._state.fingerprint() != self._trainee.fingerprint:
-                self._start_over()
+        """Programs often load a model's weights, or set the epoch, after making or restoring its optimizer."""
+        has_new_weights = self._weights_may_be_new and self._state.fingerprint() != self._trainee.fingerprint
+        self._weights_may_be_new = False
+        if has_new_weights or self.local_epoch != self._epochs.stamp.epoch:
+            self._start_over()
 
     def _start_over(self) -> None:
         self._trainee.refresh_fingerprint()

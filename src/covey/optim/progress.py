@@ -17,6 +17,7 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
     history: Token = b""  # A hash of the starting state, chained over each round and its members.
     samples: Count = 0  # All the training behind it.
     arrival: Count | None = None  # Its founder's place in the queue of those who joined. None while joining.
+    revision: Count = 0  # How often the founder has replaced its weights before any training.
 
     @property
     def seniority(self) -> float:
@@ -31,9 +32,9 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
         return Stamp(self.epoch + 1, history.digest(), self.samples + round(sum(outcome.weights)), self.arrival)
 
     @property
-    def rank(self) -> tuple[int, int, float, bytes]:
+    def rank(self) -> tuple[int, int, tuple[float, ...], bytes]:
         # Before any training, the first to come wins: its weights may be pretrained, and a joiner's random.
-        return self.epoch, self.samples, 0 if self.epoch else self.seniority, self.history
+        return self.epoch, self.samples, () if self.epoch else (self.seniority, self.revision), self.history
 
 
 class Activity(enum.IntEnum):

@@ -92,6 +92,8 @@ class ProgressTracker(Service):
         """The furthest epoch of this peer and of those that are not clients, and the samples gathered for it."""
         roster = self._running_roster
         peers = [(entry.status, entry.member.is_client) for entry in roster.members.copy().values()]
+        if not self._terms:  # Watching an Optimizer's run, whose peers tell it their progress every few seconds.
+            peers += [(stranger.status, stranger.member.is_client) for stranger in roster.recent_strangers()]
         leaders = [roster.status, *(progress for progress, is_client in peers if not is_client)]
         furthest = max(leaders, key=lambda progress: progress.stamp.rank)
         peers.append((roster.status, roster.me.is_client))

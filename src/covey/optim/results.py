@@ -12,10 +12,9 @@ from covey.net.frames import Amount, decode, encode
 from covey.optim.progress import Activity, Progress
 from covey.utils.runtime import in_worker
 
-# While someone joins, keep this many results whatever their size, and more while they are small.
-_FEW_RESULTS = 8
-_MANY_RESULTS = 1024
-_SMALL_BYTES = 256 << 20
+# While someone joins, keep a few large results or many small ones.
+_FEW_RESULTS, _FEW_RESULTS_BYTES = 8, 4 << 30
+_MANY_RESULTS, _MANY_RESULTS_BYTES = 1024, 256 << 20
 
 _QUICK_HASH_BYTES = 16 << 20
 
@@ -43,13 +42,14 @@ class ResultLog:
         return self._outcomes.get(history)
 
     def trim(self, others: Collection[Progress]) -> None:
-        """Before a round: drop what nobody will ask for, so that the round can reuse the memory."""
+        """Drop what nobody will ask for, so that the next result can reuse the memory."""
         if not self._outcomes:
             return
         last = next(reversed(self._outcomes))
         if any(other.activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) for other in others):
-            nbytes = sum(map(len, self._outcomes[last].chunks))
-            keep = min(max(_FEW_RESULTS, _SMALL_BYTES // max(nbytes, 1)), _MANY_RESULTS)
+            nbytes = max(sum(map(len, self._outcomes[last].chunks)), 1)
+            few = min(_FEW_RESULTS, _FEW_RESULTS_BYTES // nbytes)
+            keep = max(1, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
         else:
             keep = int(any(other.stamp.history == last for other in others))
         while len(self._outcomes) > keep:

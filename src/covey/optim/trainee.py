@@ -70,6 +70,7 @@ class RunState(TrainingStateAverager, _RunAverager):
     def __init__(self, **options: Any) -> None:
         super().__init__(start=False, **options)
         self.state, self.stamp = self._state, Stamp()
+        self.fingerprint = self.state.fingerprint()
 
     async def snapshot(self) -> Snapshot:
         return await self._take_snapshot()
@@ -77,7 +78,7 @@ class RunState(TrainingStateAverager, _RunAverager):
     def get_current_state(self) -> Sequence[Any]:
         with self.get_tensors():
             state = super().get_current_state()
-            state[0]["stamp"] = encode(self.stamp)
+            state[0].update(stamp=encode(self.stamp), fingerprint=self.fingerprint)
             return state
 
 
@@ -86,13 +87,18 @@ class TorchTrainee:
 
     def __init__(self, gradients: RunGradients, run_state: RunState) -> None:
         self._gradients, self._run_state, self._state = gradients, run_state, run_state.state
-        self.fingerprint = self._state.fingerprint()
+        # Our donor had changed its weights since its last step, to evaluate a moving average, say.
+        self._has_doubtful_weights = False
         self.is_torn = False  # The state has begun to change, and the epoch logic has not yet named the result.
         self.accumulate = gradients.accumulate_grads_
         self.discard = gradients.reset_accumulated_grads_
         self.average_gradients = gradients.average
         self.adopt_gradients = gradients.adopt
         self.snapshot = run_state.snapshot
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self._run_state.fingerprint
 
     @torch.no_grad()
     def offer_gradients(self) -> None:
@@ -121,10 +127,12 @@ class TorchTrainee:
         return self._gradients.fingerprints_differ
 
     async def average_weights(self, step: Step) -> None:
+        if self._has_doubtful_weights:
+            step.weight, self._has_doubtful_weights = 0.0, False
         await self._run_state.average(step)
 
     def refresh_fingerprint(self) -> None:
-        self.fingerprint = self._state.fingerprint()
+        self._run_state.fingerprint = self._state.fingerprint()
 
     def has_finite_weights(self) -> bool:
         return all(map(is_finite, self._state.trained.values()))
@@ -150,4 +158,5 @@ class TorchTrainee:
             self._run_state.stamp = stamp
         self._run_state.state_sharing_priority = stamp.epoch
         self.refresh_fingerprint()
+        self._has_doubtful_weights = self.fingerprint != metadata.get("fingerprint")
         return stamp
