@@ -38,7 +38,7 @@ class Membership:
     async def join(self, *, must_succeed: bool) -> None:
         """Enter through whichever initial peer answers first, and meet our neighbours."""
         errors = await self._greet_initial_peers()
-        await self._explore([self._protocol.node_id])
+        await self._explore([self._protocol.node_id], self._width)
         if twin := self._protocol.twin:
             raise twin
         if errors and not self._protocol.table:
@@ -75,14 +75,14 @@ class Membership:
         await ended.until(lambda: answered or all(greeting.done() for greeting in greetings))
         return errors
 
-    async def _explore(self, targets: list[int]) -> None:
-        await Traversal(self._protocol, targets, width=self._width, parallelism=self._parallelism).run(self._tasks)
+    async def _explore(self, targets: list[int], width: int) -> None:
+        await Traversal(self._protocol, targets, width=width, parallelism=self._parallelism).run(self._tasks)
 
     async def _refresh(self) -> None:
-        """Look up our own place, and a random point in each bucket that has room."""
+        """Look up a random point in each bucket that has room."""
         own_id, rng = self._protocol.node_id, self._host.rng
         points = [own_id ^ rng.randrange(1 << bit - 1, 1 << bit) for bit in self._protocol.table.sparse_bits()]
-        await self._explore([own_id, *points])
+        await self._explore(points, self._parallelism)  # A few nodes in a far bucket are enough to route through.
 
     async def _keep_up(self) -> None:
         protocol, now = self._protocol, asyncio.get_running_loop().time
@@ -98,5 +98,6 @@ class Membership:
                 self._tasks.spawn(self._greet_initial_peers())
             if is_due or protocol.reunited:
                 protocol.reunited = False
+                await self._explore([protocol.node_id], self._width)
                 await self._refresh()
                 refreshed_at = now()

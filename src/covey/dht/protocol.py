@@ -142,7 +142,8 @@ class DHTProtocol:
         contact = Contact(link.peer_id.to_bytes(), link.addresses)
         self.reunited |= self.backoff.answered(contact.node_id)
         if quietest := self.table.add(contact):
-            self.probe(quietest)
+            if not self._host.link_to(quietest.peer_id):  # An open link is proof enough, and probes breed probes.
+                self.probe(quietest)
         elif contact.node_id in self.table.contacts and self._processes.get(contact.node_id) != link.process:
             self._processes[contact.node_id] = link.process
             if self.storage.nbytes:
