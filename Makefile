@@ -24,7 +24,8 @@ simulate: .venv/installed
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000
 	$(SIMULATE) every_crash
-	$(SIMULATE) dht_under_loss --seed 0 --quiet
+	for size in 100 1000; do $(SIMULATE) dht_under_loss --seed 0 --quiet --option size=$$size || exit; done
+	for depth in 2 3 4; do $(SIMULATE) moshpit --seed 0 --quiet --option bits=2 --option depth=$$depth || exit; done
 	$(SIMULATE) moshpit --seed 0 --quiet
 	$(SIMULATE) moshpit --seed 0 --quiet --option rounds=4 --option lost=0.05
 

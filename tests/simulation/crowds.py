@@ -44,15 +44,16 @@ async def dht_under_loss(world, size=1000, lost=0.3, records=500):
     return sum(result is not None for result in found) / records, requests
 
 
-async def moshpit(world, bits=5, rounds=2, lost=0.0):
-    """Average 4^bits peers in groups of 2^bits. Return each round's fall in variance, and a peer's messages in it."""
-    rng, group_size = world.rng, 1 << bits
-    values = np.random.default_rng(rng.getrandbits(32)).normal(size=(group_size**2, 1, 8))
+async def moshpit(world, bits=5, depth=2, rounds=2, lost=0.0):
+    """Average g^depth peers in groups of g = 2^bits. Return each round's fall in variance, and a peer's messages."""
+    rng, group_size, key_bits = world.rng, 1 << bits, bits * (depth - 1)
+    values = np.random.default_rng(rng.getrandbits(32)).normal(size=(group_size**depth, 1, 8))
     machines = await grow(world, len(values))
+    keys = [f"{index % (1 << key_bits):0{key_bits}b}" for index in range(len(values))]
     averagers = await asyncio.gather(
         *(
-            Averager.start(world, machine, values[i].copy(), bits=f"{i % group_size:0{bits}b}", target_size=group_size)
-            for i, machine in enumerate(machines)
+            Averager.start(world, machine, row.copy(), bits=key, target_size=group_size)
+            for machine, row, key in zip(machines, values, keys, strict=True)
         )
     )
     falls, messages = [], []
@@ -69,6 +70,6 @@ async def moshpit(world, bits=5, rounds=2, lost=0.0):
         now = np.array([averager.vector.values for averager in averagers])
         falls.append(float(values.var(axis=0).mean() / max(now.var(axis=0).mean(), 1e-300)))
         messages.append(round((sum(machine.frames_sent for machine in machines) - sent) / len(calls)))
-    if not lost and rounds >= 2:
-        check(np.allclose(now, values.mean(axis=0), rtol=0, atol=1e-12), "two rounds did not give the global mean")
+    if not lost and rounds >= depth:
+        check(np.allclose(now, values.mean(axis=0), rtol=0, atol=1e-12), "the rounds did not give the global mean")
     return falls, messages

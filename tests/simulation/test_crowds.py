@@ -18,3 +18,8 @@ def test_rotating_groups_reach_the_global_mean_in_two_rounds():
 def test_rotating_groups_converge_while_peers_die():
     falls, _ = simulate(crowds.moshpit, 0, bits=3, rounds=4, lost=0.05)
     assert falls[-1] > 1000
+
+
+def test_four_times_the_peers_do_not_double_a_peers_messages():
+    (_, few), (_, many) = (simulate(crowds.moshpit, 0, bits=2, depth=depth, rounds=3) for depth in (2, 3))
+    assert sum(many) < 2 * sum(few)
