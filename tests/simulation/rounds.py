@@ -163,6 +163,17 @@ async def given_up_on(world):
     check([len(call.outcome.view) for call in calls] == [1, 1], "each should have gone on alone")
 
 
+async def stranded_behind_an_auxiliary(world):
+    """One client has finished, the other has not, and the only contributor that linked them dies."""
+    averagers = await assemble(world, 4, rows=4, row=LARGE_ROW, clients=2, auxiliaries=1, target_size=4, min_size=1)
+    _, dying, _, stranded = (averager.machine for averager in averagers)
+    world.network.hold(lambda *frame: frame[:2] == (dying, stranded) and type(protocol_message(frame[2])) is Published)
+    calls = [averager.step() for averager in averagers]
+    await world.within(5, [calls[2].task], "the first client's round")
+    dying.crash()
+    await finish(world, calls)
+
+
 async def random_faults(world):
     """Rounds under a random mix of members, links and faults; then a calm round, which must include everyone."""
     rng, network = world.rng, world.network
@@ -212,8 +223,8 @@ async def random_faults(world):
     averagers = [averager for averager in averagers if not averager.machine.is_dead]
     for averager in averagers:
         averager.machine.thaw()
-    await meet(world, averagers, 60)
     for _ in range(3):
+        await meet(world, averagers, 60)
         calls = [averager.step() for averager in averagers]
         await finish(world, calls)
         if all(call.outcome and len(call.outcome.view) == len(calls) for call in calls):

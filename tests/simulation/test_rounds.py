@@ -25,7 +25,7 @@ def test_random_faults_break_no_promise(first):
         simulate(rounds.random_faults, seed)
 
 
-@pytest.mark.parametrize("scenario", [rounds.donor_gives_up, rounds.given_up_on])
+@pytest.mark.parametrize("scenario", [rounds.donor_gives_up, rounds.given_up_on, rounds.stranded_behind_an_auxiliary])
 def test_rare_orders_of_events_break_no_promise(scenario):
     simulate(scenario, 0)
 

@@ -156,17 +156,22 @@ class Round:
         return all(self._announced[member] == self.view for member in self.peers)
 
     def _send_or_fetch(self, weight: float) -> None:
-        if agreed := self._views_agree():
+        if self._views_agree():
             self._attempt.send_inputs(weight)
-        if self._donor is not None:
-            return
-        for member in self.peers:
-            done = self._done.get(member)
-            # If it finished the very attempt that all still run, our last chunks are on their way.
-            if done and not self._group.seats[member].auxiliary and not (agreed and done.view == self.view):
-                self._donor = member
-                self._wire.send(member, Fetch())
-                return
+        if self._donor is None and (donor := self._finished_elsewhere()) is not None:
+            self._donor = donor
+            self._wire.send(donor, Fetch())
+
+    def _finished_elsewhere(self) -> int | None:
+        """Find a contributor with a result that our attempt may never reach.
+
+        If it finished the very attempt that all still run, the last chunks are on their way, and it does not count.
+        """
+        for member, done in self._done.items():
+            has_result = member in self.view and not self._group.seats[member].auxiliary
+            if has_result and (done.view != self.view or not self._views_agree()):
+                return member
+        return None
 
     def _serve(self, member: int, outcome: Outcome) -> None:
         self._served.add(member)
@@ -193,6 +198,10 @@ class Round:
         if all(member in self._done for member in contributors):
             done = self._done[contributors[0]] if contributors else Done(self.view, (0.0,) * len(self.view))
             self._finish(Outcome(self._group, done.view, done.weights, ()))
+        elif (member := self._finished_elsewhere()) is not None:
+            # We can neither reduce again nor pass the result on, and whoever still held us would wait for ever.
+            self._finish(Outcome(self._group, self._done[member].view, self._done[member].weights, ()))
+            self.leave("it is an auxiliary, and has no result to give")
 
     def _finish(self, outcome: Outcome) -> None:
         self.outcome = outcome
