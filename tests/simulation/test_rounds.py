@@ -19,6 +19,11 @@ def test_a_second_member_may_crash_at_each_message_of_the_recovery():
     assert rounds.every_crash(simulate, 0, size=3, twice=True) > 200
 
 
+def test_the_leader_may_die_while_announcing_a_group_at_the_end_of_the_window():
+    for number in range(4):
+        simulate(rounds.crashes, 0, size=4, at=[(0, 0), (1, number)])
+
+
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_random_faults_break_no_promise(first):
     for seed in range(first, first + 50):

@@ -50,14 +50,20 @@ class Petition:
         self._sent: Ask | None = None  # What lies on the holder's desk.
         self._is_withdrawing = False
 
+    def has_just_lost_its_leader(self) -> bool:
+        """Call before `update`."""
+        holder = self._holder if self._sent else None
+        if not holder or self._bucket.roster.members.get(holder.member.id) is holder:
+            return False
+        self._mailbox.orphan()
+        self._sent = None
+        return True
+
     def update(self, ask: Ask) -> None:
         """Call after any change to the ask, the roster or the mailbox."""
         leader = self._bucket.leader()
         if self._sent:
-            if self._holder and self._bucket.roster.members.get(self._holder.member.id) is not self._holder:
-                self._mailbox.orphan()
-                self._sent = None
-            elif isinstance(self._mailbox.answer, Withdrawn):
+            if isinstance(self._mailbox.answer, Withdrawn):
                 self._mailbox.answer = self._sent = None
             elif self._holder is not leader:
                 self._withdraw()  # We wait for its answer, or two leaders could each put us in a group.

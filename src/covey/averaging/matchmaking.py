@@ -110,6 +110,9 @@ class Matchmaker:
                     if self._end_lonely_window(bucket, search) and bits:
                         return None
                 now = self._now()
+                if petition.has_just_lost_its_leader():
+                    # It may have told others of a group with us in it. They need a moment to tell us.
+                    step.window_end = max(step.window_end or 0.0, now + self._options.request_timeout)
                 if now >= search.window_end and not step.may_time_out():
                     search.extend_window()
                 if now >= step.deadline or not step.is_wanted():
