@@ -18,11 +18,11 @@ class Worker(rounds.Worker):
         host, on_frame = self.dht.node.host, Link.on_frame
         limit = host.bytes_received + after_bytes
 
-        def watch(*arguments):
-            if host.bytes_received >= limit:
+        def watch(link, channel, header, payload):
+            if payload.nbytes and host.bytes_received >= limit:  # Only a round's frames have payloads.
                 Link.on_frame = on_frame
                 os.kill(os.getpid(), getattr(signal, signal_name))
-            on_frame(*arguments)
+            on_frame(link, channel, header, payload)
 
         Link.on_frame = watch
 
@@ -91,7 +91,7 @@ def main():
     if arguments.worker:
         serve(Worker("covey"))
         return
-    for signal_name, shares in [("SIGKILL", [0, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98]), ("SIGSTOP", [0.1, 0.5])]:
+    for signal_name, shares in [("SIGKILL", [0, 0.3, 0.6, 0.9, 0.97]), ("SIGSTOP", [0.5])]:
         times = measure(rounds.parse_size(arguments.size), signal_name, shares)
         for share, (usual, seconds) in zip(shares, times, strict=True):
             print(f"{signal_name} at {share:4.0%} of the round: survivors took {seconds:.2f} s; usually {usual:.2f} s")

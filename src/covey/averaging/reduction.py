@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 
 NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
-_BLOCK_VALUES = 1 << 15  # The sum and its scratch space stay in the processor's cache.
+_BLOCK_VALUES = 1 << 16  # The sum and its scratch space stay in the processor's cache.
 
 
 def widen(values: torch.Tensor) -> torch.Tensor:
@@ -41,7 +41,29 @@ def are_identical(buffers: Sequence[memoryview]) -> bool:
 def weighted_mean(
     arrays: Sequence[npt.NDArray[Any]], weights: Sequence[float], mean: npt.NDArray[Any], keep_agreed: bool
 ) -> None:
-    """Sum into `mean`, in the order given. Weights are normalised first, so finite inputs give a finite mean."""
+    """Sum into `mean`, in the order given. Finite inputs give a finite mean."""
+    if len(arrays) < 2 or len(set(weights)) > 1 or not _plain_mean(arrays, mean):
+        _scaled_mean(arrays, weights, mean)
+    if keep_agreed:
+        np.copyto(mean, arrays[0], where=np.logical_and.reduce([array == arrays[0] for array in arrays]))
+
+
+def _plain_mean(arrays: Sequence[npt.NDArray[Any]], mean: npt.NDArray[Any]) -> bool:
+    """With equal weights, one pass for each input is enough. Return False if the sum overflows."""
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            for start in range(0, len(mean), _BLOCK_VALUES):
+                block = slice(start, start + _BLOCK_VALUES)
+                partial = np.add(arrays[0][block], arrays[1][block], out=mean[block])
+                for array in arrays[2:]:
+                    partial += array[block]
+                partial /= len(arrays)
+    except FloatingPointError:
+        return False
+    return True
+
+
+def _scaled_mean(arrays: Sequence[npt.NDArray[Any]], weights: Sequence[float], mean: npt.NDArray[Any]) -> None:
     total = math.fsum(weights)
     shares = [weight / total for weight in weights]
     scratch = np.empty(min(len(mean), _BLOCK_VALUES), mean.dtype)
@@ -54,5 +76,3 @@ def weighted_mean(
                 partial += np.multiply(array[block], share, out=scratch[: len(partial)])
     if overflows:  # Shares that round to just above one can carry the very largest floats over the edge.
         np.nan_to_num(mean, copy=False)
-    if keep_agreed:
-        np.copyto(mean, arrays[0], where=np.logical_and.reduce([array == arrays[0] for array in arrays]))
