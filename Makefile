@@ -33,7 +33,7 @@ soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak --minutes $(MINUTES)
 
 bench: .venv-bench/installed-peers
-	$(BENCH).rounds --size 100MB
+	$(BENCH).rounds --size 100MB --rounds 9
 	$(BENCH).rounds --size 4kB --rounds 50
 	$(BENCH).rounds --size 100MB --peers 2 --systems covey
 	$(BENCH).rounds --size 1GB --peers 2 --systems covey
