@@ -1,4 +1,5 @@
 import logging
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import covey
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Many peers share this process and its few cores.
 torch.set_num_threads(1)
