@@ -8,12 +8,15 @@ from covey.compression.base import (
     TensorDescriptor,
     TensorRole,
 )
-from covey.compression.floating import Float16Compression, NoCompression
+from covey.compression.device import DeviceCodec
+from covey.compression.floating import BFloat16Compression, Float16Compression, NoCompression
 
 __all__ = [
+    "BFloat16Compression",
     "CompressionBase",
     "CompressionInfo",
     "CompressionType",
+    "DeviceCodec",
     "Float16Compression",
     "NoCompression",
     "SerializedTensor",

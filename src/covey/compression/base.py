@@ -11,7 +11,14 @@ import torch
 
 class CompressionType(enum.IntEnum):
     NONE = 0
+    MEANSTD_16BIT = 1
     FLOAT16 = 2
+    QUANTILE_8BIT = 3
+    UNIFORM_8BIT = 4
+    BLOCKWISE_8BIT = 5
+    BFLOAT16 = 6
+    MINMAX_8BIT = 7
+    BLOCKWISE_4BIT = 8
 
 
 class TensorRole(enum.Enum):
@@ -96,6 +103,10 @@ class CompressionBase(abc.ABC):
     def is_verbatim(self, info: CompressionInfo) -> bool:
         """Whether this tensor's encoding is its own memory, so that rounds may skip the codec and its copies."""
         return False
+
+    def resolve(self, info: CompressionInfo) -> "CompressionBase":
+        """The codec that encodes this tensor: this one, unless it only chooses among others."""
+        return self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
