@@ -37,7 +37,8 @@ class _Rounding(DeviceCodec):
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
         limit = torch.finfo(self._wire_dtype).max
-        return tensor.to(self._wire_dtype).clamp_(-limit, limit).view(-1).view(torch.uint8)
+        rounded = tensor.to(self._wire_dtype, memory_format=torch.contiguous_format)
+        return rounded.clamp_(-limit, limit).view(-1).view(torch.uint8)
 
     def unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return packed.view(self._wire_dtype).to(dtype)
