@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from covey.compression.base import CompressionBase, CompressionInfo, SerializedTensor
-from covey.compression.raw import from_bytes, to_bytes
+from covey.compression.raw import from_bytes
 from covey.errors import ProtocolError
 
 Size = int | Sequence[int]  # A shape, or the length of a flat tensor.
@@ -69,14 +69,14 @@ class DeviceCodec(CompressionBase):
         return values if values.shape == shape else values.reshape(shape)
 
     def compress(self, tensor: torch.Tensor, info: CompressionInfo, allow_inplace: bool = False) -> SerializedTensor:
-        buffer = to_bytes(self.encode(tensor))
+        buffer = self.encode(tensor).numpy(force=True).data
         return SerializedTensor(buffer, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, self.compression_type)
 
     def extract(self, serialized_tensor: SerializedTensor) -> torch.Tensor:
         buffer = memoryview(serialized_tensor.buffer)
         packed = from_bytes(buffer, torch.uint8, buffer.nbytes)
         values = self.decode(packed, serialized_tensor.size, serialized_tensor.dtype)
-        return values.requires_grad_(serialized_tensor.requires_grad)
+        return values.requires_grad_() if serialized_tensor.requires_grad else values
 
     def estimate_compression_ratio(self, info: CompressionInfo) -> float:
         tensor = info.descriptor
