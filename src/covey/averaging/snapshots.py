@@ -7,16 +7,18 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import torch
 
+from covey.averaging.reduction import is_finite
 from covey.averaging.sharing import Snapshot
-from covey.compression import CompressionBase, CompressionInfo, Float16Compression, NoCompression, SerializedTensor
+from covey.compression import CompressionBase, CompressionInfo, NoCompression, SerializedTensor
+from covey.compression.adaptive import concrete_codecs
 from covey.compression.raw import parse_dtype, to_bytes
+from covey.compression.registry import known_codecs
 from covey.errors import ProtocolError
 from covey.net.frames import Count, decode, encode
 from covey.utils.serialization import pack, unpack
 from covey.utils.text import describe, printable
 
 _CHUNK_BYTES = 1 << 20
-_BUILT_IN_CODECS = {repr(codec): codec for codec in (NoCompression(), Float16Compression())}
 
 
 class CopiedState(NamedTuple):
@@ -31,11 +33,12 @@ class _TensorHeader(msgspec.Struct, array_like=True):
     dtype: str
     size: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
     is_encoded: bool
+    codec: str | None = None  # Only if it is not the header's.
 
 
 class _Header(msgspec.Struct, array_like=True):
     metadata: bytes
-    codec: str
+    codec: str  # The `repr` of the first encoded tensor's codec; never a selector's.
     tensors: list[_TensorHeader]
 
 
@@ -44,28 +47,49 @@ def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:
-    """Take `(metadata, tensors)` or `(metadata, tensors, infos)`. Integers and scalars travel exactly."""
+    """Take `(metadata, tensors)` or `(metadata, tensors, infos)`."""
     metadata, tensors, *rest = state
     infos = rest[0] if rest and rest[0] else [CompressionInfo.from_tensor(t, key) for key, t in enumerate(tensors)]
-    headers, chunks = [], []
+    headers, chunks, first_name = [], [], None
     for tensor, info in zip(tensors, infos, strict=True):
-        flat = (tensor if isinstance(state, CopiedState) else copy_to_cpu(tensor)).reshape(-1)
-        # Scalars include an optimizer's step count, which half precision cannot hold beyond 2048.
-        is_encoded = flat.is_floating_point() and tensor.dim() > 0 and not codec.is_verbatim(info)
-        headers.append(_TensorHeader(str(tensor.dtype), tuple(tensor.shape), is_encoded))
-        capacity = _CHUNK_BYTES // flat.dtype.itemsize
+        values = tensor if isinstance(state, CopiedState) else copy_to_cpu(tensor)
+        chosen = _choose_codec(values, info, codec)
+        name = None if chosen is None else repr(chosen)
+        first_name = first_name or name
+        own_name = None if name == first_name else name
+        headers.append(_TensorHeader(str(tensor.dtype), tuple(tensor.shape), chosen is not None, own_name))
+        flat, capacity = values.reshape(-1), _CHUNK_BYTES // values.dtype.itemsize
         for index, start in enumerate(range(0, len(flat), capacity)):
             part = flat[start : start + capacity]
-            data = codec.compress(part, info.get_part(index, capacity)).buffer if is_encoded else to_bytes(part)
+            data = to_bytes(part) if chosen is None else chosen.compress(part, info.get_part(index, capacity)).buffer
             chunks.append(memoryview(data).cast("B"))
-    return Snapshot.of(encode(_Header(pack(metadata), repr(codec), headers)), chunks)
+    return Snapshot.of(encode(_Header(pack(metadata), first_name or repr(NoCompression()), headers)), chunks)
+
+
+def _choose_codec(tensor: torch.Tensor, info: CompressionInfo, codec: CompressionBase) -> CompressionBase | None:
+    """Return None for a tensor that must travel exactly."""
+    # Scalars include an optimizer's step count, which half precision cannot hold beyond 2048.
+    if not tensor.is_floating_point() or tensor.dim() == 0:
+        return None
+    chosen = codec.resolve(info)
+    # One infinity, as in an attention mask, would spoil every value that shares its scale.
+    return None if chosen.is_verbatim(info) or not is_finite(tensor.detach()) else chosen
+
+
+def _find_codecs(header: _Header, own_codec: CompressionBase) -> list[CompressionBase]:
+    """Return each tensor's codec. Names are only looked up, never evaluated."""
+    known = {repr(codec): codec for codec in [*known_codecs(), *concrete_codecs(own_codec)]}
+    names = [spec.codec or header.codec for spec in header.tensors]
+    for name in [header.codec, *names]:
+        if name not in known:
+            raise ProtocolError(f"its state uses {printable(name, 100)}; pass that as state_compression here too")
+    exact = NoCompression()
+    return [known[name] if spec.is_encoded else exact for spec, name in zip(header.tensors, names, strict=True)]
 
 
 def decode_state(snapshot: Snapshot, own_codec: CompressionBase, max_bytes: int) -> tuple[Any, list[torch.Tensor]]:
     header: _Header = decode(snapshot.header, _Header)
-    codec = {**_BUILT_IN_CODECS, repr(own_codec): own_codec}.get(header.codec)
-    if codec is None:
-        raise ProtocolError(f"its state uses {printable(header.codec, 100)}; pass that as state_compression here too")
+    codecs = _find_codecs(header, own_codec)
     dtypes = [parse_dtype(spec.dtype) for spec in header.tensors]
     # Zeros count as ones, because torch refuses absurd dimensions even in an empty tensor.
     bounds = [
@@ -82,9 +106,9 @@ def decode_state(snapshot: Snapshot, own_codec: CompressionBase, max_bytes: int)
         raise ProtocolError("its state's header does not match its chunks")
 
     chunks, tensors = iter(snapshot.chunks), []
-    for spec, dtype in zip(header.tensors, dtypes, strict=True):
+    for spec, dtype, codec in zip(header.tensors, dtypes, codecs, strict=True):
         try:
-            tensors.append(_decode_tensor(spec.size, dtype, chunks, codec if spec.is_encoded else NoCompression()))
+            tensors.append(_decode_tensor(spec.size, dtype, chunks, codec))
         except Exception as error:  # A codec, or torch, may raise anything on bytes that it did not make.
             raise ProtocolError(f"its tensor {len(tensors)} cannot be decoded: {describe(error)}") from error
     return unpack(header.metadata), tensors
