@@ -1,89 +1,93 @@
-"""What every codec must do, and then what each promises for itself."""
+"""What each codec promises beyond the conformance suite."""
 
-import dataclasses
+import struct
 
 import pytest
 import torch
 
-from covey.compression import CompressionInfo, Float16Compression, NoCompression
+import covey
 from covey.compression.raw import parse_dtype, to_bytes
 from covey.errors import ProtocolError
+from tests.compression.helpers import LOSSY, compress, randn, round_trip
 
-FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
-LAYOUTS = {
-    "plain": lambda values: values.view(4, 6),
-    "transposed": lambda values: values.view(4, 6).t(),
-    "strided": lambda values: values[1::3],
-    "one strided value": lambda values: values[::30],
-    "expanded": lambda values: values[3].expand(2, 5),
-    "scalar": lambda values: values[5],
-    "empty": lambda values: values[:0].view(3, 0),
-}
+SIXTEEN_BITS = [covey.Float16Compression(), covey.BFloat16Compression(), covey.ScaledFloat16Compression()]
 
 
-@pytest.fixture(params=[NoCompression(), Float16Compression()], ids=repr)
-def codec(request):
-    return request.param
-
-
-def compress(codec, tensor):
-    return codec.compress(tensor, CompressionInfo.from_tensor(tensor))
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_shape_dtype_and_small_integers_survive(codec, dtype, layout):
-    tensor = LAYOUTS[layout]((torch.arange(24.0) % 7).to(dtype))
+@pytest.mark.parametrize(
+    ("codec", "number", "bits", "limit"),
+    [
+        (covey.ScaledFloat16Compression(), 1, 16, 5e-8),
+        (covey.Float16Compression(), 2, 16, 5e-8),
+        (covey.Quantile8BitQuantization(), 3, 8, 6e-5),
+        (covey.Uniform8BitQuantization(), 4, 8, 1e-4),
+        (covey.BlockwiseQuantization(), 5, 8, 7e-5),
+        (covey.BFloat16Compression(), 6, 16, 3e-6),
+        (covey.MinMax8BitQuantization(), 7, 8, 1.5e-4),
+        (covey.Blockwise4BitQuantization(), 8, 4.25, 1.2e-2),
+    ],
+    ids=repr,
+)
+def test_number_size_and_error_on_unit_normals(codec, number, bits, limit):
+    tensor = randn(100_000)
     message = compress(codec, tensor)
-    restored = codec.extract(message)
-    assert (restored.shape, restored.dtype) == (tensor.shape, dtype)
-    assert torch.equal(restored.double(), tensor.double())
-    ratio = codec.estimate_compression_ratio(CompressionInfo.from_tensor(tensor))
-    assert len(message.buffer) == ratio * tensor.numel() * dtype.itemsize
+    assert message.compression == number
+    assert 8 * len(message.buffer) / len(tensor) == pytest.approx(bits, abs=0.1)
+    assert 0 < (codec.extract(message) - tensor).square().mean() < limit
 
 
-@pytest.mark.parametrize("requires_grad", [False, True])
-def test_requires_grad_survives(codec, requires_grad):
-    assert codec.extract(compress(codec, torch.ones(3, requires_grad=requires_grad))).requires_grad == requires_grad
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_a_message_does_not_follow_its_tensor(codec, dtype):
-    tensor = torch.ones(5).to(dtype)
-    message = compress(codec, tensor)
-    tensor.zero_()
-    assert codec.extract(message).tolist() == [1.0] * 5
-
-
+@pytest.mark.parametrize("codec", [covey.NoCompression(), *SIXTEEN_BITS], ids=repr)
 def test_bfloat16_takes_two_bytes_a_value_and_keeps_its_range(codec):
     tensor = torch.tensor([1e30, -1e-30, 3.14], dtype=torch.bfloat16)
     assert bytes(compress(codec, tensor).buffer) == bytes(to_bytes(tensor))
     assert len(to_bytes(tensor)) == 6
 
 
-@pytest.mark.parametrize("nbytes", [0, 7, 64])
-def test_a_buffer_of_the_wrong_length_is_refused(codec, nbytes):
-    with pytest.raises(ProtocolError, match=f"not {nbytes}"):
-        codec.extract(dataclasses.replace(compress(codec, torch.ones(4)), buffer=bytes(nbytes)))
-
-
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.complex64], ids=str)
-def test_only_the_exact_codec_takes_other_dtypes(dtype):
+def test_the_exact_codec_takes_any_dtype(dtype):
     tensor = torch.arange(5).to(dtype)
-    assert torch.equal(NoCompression().extract(compress(NoCompression(), tensor)), tensor)
-    with pytest.raises(ValueError, match=str(dtype)):
-        compress(Float16Compression(), tensor)
+    assert torch.equal(round_trip(covey.NoCompression(), tensor), tensor)
 
 
-def test_float16_error_on_unit_normals():
-    tensor, codec = torch.randn(100_000, generator=torch.Generator().manual_seed(0)), Float16Compression()
-    assert 0 < (codec.extract(compress(codec, tensor)) - tensor).square().mean() < 5e-8
+def test_float16_clamps():
+    assert round_trip(covey.Float16Compression(), torch.tensor([2.0**20, -(2.0**20)])).tolist() == [65504, -65504]
 
 
-def test_float16_clamps_a_copy():
-    tensor, codec = torch.tensor([2.0**20, -(2.0**20)]), Float16Compression()
-    assert codec.extract(compress(codec, tensor)).tolist() == [65504, -65504]
-    assert tensor.tolist() == [2**20, -(2**20)]
+def test_scaled_float16_scales_each_row_by_itself():
+    scales = torch.tensor([[1e-20], [1.0], [1e20]])
+    tensor = (randn(3, 64) + 100) * scales
+    assert ((round_trip(covey.ScaledFloat16Compression(), tensor) - tensor) / scales).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("codec", [c for c in LOSSY if not isinstance(c, covey.ScaledFloat16Compression)], ids=repr)
+def test_the_zeros_of_a_sparse_gradient_stay_zero(codec):
+    tensor = (randn(5000) + 0.3) * (randn(5000, seed=1) > 1)
+    assert not round_trip(codec, tensor)[tensor == 0].any()
+
+
+def test_uniform_tails_decode_to_their_means():
+    tensor = torch.cat([torch.tensor([-90.0, -70, 50, 60, 100]), randn(10_000)])
+    assert round_trip(covey.Uniform8BitQuantization(), tensor)[:5].tolist() == pytest.approx([-80, -80, 70, 70, 70])
+
+
+def test_quantile_bins_are_all_used_and_decode_to_their_means():
+    tensor = randn(200_000)
+    levels, bins, sizes = round_trip(covey.Quantile8BitQuantization(), tensor).unique(True, True, True)
+    assert len(levels) == 256
+    assert sizes.max() < len(tensor) / 100
+    torch.testing.assert_close(torch.bincount(bins, tensor) / sizes, levels, rtol=2**-8, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("codec", "values", "payload"),
+    [
+        (covey.BlockwiseQuantization(), [2, -2, 0, 2 / 127**2], struct.pack("<f4b", 2, 127, -127, 0, 1)),
+        (covey.Blockwise4BitQuantization(), [6, -6, -1], struct.pack("<f2B", 6, 0xE7, 0x09)),
+        (covey.MinMax8BitQuantization(), [0, 2, 510] * 2, struct.pack("<4f6b", 2, 128, 0, 510, *[-128, -127, 127] * 2)),
+    ],
+    ids=["blockwise", "4-bit", "min-max"],
+)
+def test_bytes_are_laid_out_as_documented(codec, values, payload):
+    assert bytes(compress(codec, torch.tensor(values, dtype=torch.float32)).buffer) == payload
 
 
 @pytest.mark.parametrize("name", ["", "float32", "torch.load", "torch.qint8"])
