@@ -1,14 +1,26 @@
-"""Test hosts in network namespaces of their own, joined by a bridge that reaches nothing else. Linux, as root."""
+"""Test hosts in network namespaces of their own, joined by a bridge that reaches nothing else. Linux, as root.
 
+Each host's link can have a rate, a cap for each flow and a delay, and the hosts can be partitioned.
+"""
+
+import contextlib
 import os
 import secrets
 import shutil
+import signal
 import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+_FLOWS = 64  # Connections take the capped classes in turn, so up to this many never share one.
 
 
-def why_unavailable():
+def why_unavailable(*, delay=False):
     if not (shutil.which("ip") and shutil.which("nft")):
         return "needs the iproute2 and nftables packages"
+    if delay and not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+        return "needs the vde-switch and vde-wirefilter packages"
     if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         return "needs root, to make network namespaces"
     return None
@@ -18,26 +30,23 @@ class Namespaces:
     def __init__(self, hosts):
         self._hosts = hosts
         self._tag = f"covey-{secrets.token_hex(3)}"
-        self._made = []
+        self._cleanups = contextlib.ExitStack()
 
     def __enter__(self):
-        try:
-            switch = self._add("switch")
-            _run(f"ip -n {switch} link add bridge0 up type bridge")
+        with self._cleanups as cleanups:
+            self._add("switch")
+            self._run("switch", "ip link add bridge0 up type bridge")
             for host in range(self._hosts):
                 name = self._add(host)
-                _run(f"ip -n {switch} link add port{host} up master bridge0 type veth peer name eth0 netns {name}")
-                _run(f"ip -n {name} address add {self.address(host)}/24 dev eth0")
-                _run(f"ip -n {name} link set eth0 up")
-                _run(f"ip -n {name} link set lo up")
-        except Exception:
-            self.__exit__()
-            raise
+                self._run("switch", f"ip link add port{host} up master bridge0 type veth peer name eth0 netns {name}")
+                self._run(host, f"ip address add {self.address(host)}/24 dev eth0")
+                self._run(host, "ip link set eth0 up")
+                self._run(host, "ip link set lo up")
+            self._cleanups = cleanups.pop_all()
         return self
 
     def __exit__(self, *exc_info):
-        while self._made:
-            _run(f"ip netns delete {self._made.pop()}")
+        self._cleanups.close()
 
     def address(self, host):
         return f"10.77.0.{host + 1}"
@@ -46,25 +55,82 @@ class Namespaces:
         """The words that make a command run on a host."""
         return ["ip", "netns", "exec", f"{self._tag}-{host}"]
 
+    def set_rate(self, host, mbit):
+        """Limit what a host sends, and what it receives. It may be changed while traffic flows."""
+        for where, device in [(host, "eth0"), ("switch", f"port{host}")]:
+            self._run(
+                where, f"tc qdisc replace dev {device} root handle 1: tbf rate {mbit}mbit burst 128kb latency 100ms"
+            )
+
+    def cap_flows(self, host, mbit):
+        """Limit what a host sends on each connection. Call it once, after `set_rate`."""
+        flows = range(1, _FLOWS + 1)
+        commands = ["qdisc add dev eth0 parent 1:1 handle 2: htb"]
+        for flow in flows:
+            commands.append(
+                f"class add dev eth0 parent 2: classid 2:{flow:x} htb rate {mbit}mbit burst 64kb quantum 1514"
+            )
+            commands.append(f"qdisc add dev eth0 parent 2:{flow:x} bfifo limit {round(mbit * 12_500) + 131_072}")
+        self._run(host, "tc -batch -", "\n".join(commands) + "\n")
+        classes = ", ".join(f"{flow} : 2:{flow:x}" for flow in flows)
+        rules = (
+            f"ct mark 0 ct mark set numgen inc mod {_FLOWS} offset 1; meta priority set ct mark map {{ {classes} }};"
+        )
+        self._set_chain(host, "flows", "output", f"meta l4proto != tcp accept; {rules}")
+
+    def add_delay(self, host, milliseconds):
+        """Delay a host's link in each direction. Packets pass through user space, as not all kernels have netem."""
+        for tap in (f"near{host}", f"far{host}"):
+            self._run("switch", f"ip tuntap add {tap} mode tap")
+        self._run("switch", f"ip link add detour{host} up type bridge")
+        for device, bridge in [
+            (f"port{host}", f"detour{host}"),
+            (f"near{host}", f"detour{host}"),
+            (f"far{host}", "bridge0"),
+        ]:
+            self._run("switch", f"ip link set {device} up master {bridge}")
+        hub = Path(self._cleanups.enter_context(tempfile.TemporaryDirectory())) / "hub"
+        self._keep_running(f"vde_switch --hub --tap near{host} --sock {hub}")
+        _wait_for(lambda: (hub / "ctl").exists(), "vde_switch did not start")
+        self._keep_running(f"wirefilter -v {hub}:tap://far{host} -d {milliseconds}")
+        _wait_for(
+            lambda: "state forwarding" in self._run("switch", f"bridge link show dev far{host}"),
+            "wirefilter did not start",
+        )
+
     def partition(self, side):
         """Drop every packet between the hosts of `side` and the rest."""
         for host in range(self._hosts):
             far = [self.address(other) for other in range(self._hosts) if (other in side) != (host in side)]
-            rule = f"type filter hook input priority 0; ip saddr {{ {', '.join(far)} }} drop;"
-            self._nft(host, f"flush ruleset\ntable ip cut {{\nchain input {{\n{rule}\n}}\n}}\n")
+            self._set_chain(host, "cut", "input", f"ip saddr {{ {', '.join(far)} }} drop;")
 
     def heal(self):
         for host in range(self._hosts):
-            self._nft(host, "flush ruleset\n")
+            self._set_chain(host, "cut", "input", "")
 
     def _add(self, name):
-        _run(f"ip netns add {self._tag}-{name}")
-        self._made.append(f"{self._tag}-{name}")
-        return self._made[-1]
+        subprocess.run(["ip", "netns", "add", f"{self._tag}-{name}"], check=True)
+        self._cleanups.callback(subprocess.run, ["ip", "netns", "delete", f"{self._tag}-{name}"], check=True)
+        return f"{self._tag}-{name}"
 
-    def _nft(self, host, script):
-        subprocess.run([*self.prefix(host), "nft", "-f", "-"], input=script, text=True, check=True)
+    def _set_chain(self, host, table, hook, rules):
+        chain = f"chain {hook} {{ type filter hook {hook} priority 0; {rules} }}"
+        self._run(host, "nft -f -", f"table ip {table}\ndelete table ip {table}\ntable ip {table} {{\n{chain}\n}}\n")
+
+    def _run(self, host, command, script=None):
+        words = [*self.prefix(host), *command.split()]
+        return subprocess.run(words, input=script, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    def _keep_running(self, command):
+        """These programs end when their input does, so they cannot outlive us."""
+        words = [*self.prefix("switch"), *command.split()]
+        process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self._cleanups.enter_context(process)
+        self._cleanups.callback(process.send_signal, signal.SIGKILL)
 
 
-def _run(command):
-    subprocess.run(command.split(), check=True)
+def _wait_for(condition, complaint):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline, complaint
+        time.sleep(0.01)

@@ -1,10 +1,12 @@
 """Time rounds of averaging between processes on loopback, and check every result."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import statistics
 import tempfile
+import threading
 import time
 
 import torch
@@ -27,23 +29,39 @@ class Worker:
     def __init__(self, system):
         self.system = system
 
-    def join(self, initial_peers=()):
-        self.dht = start_dht(self.system, initial_peers)
+    def join(self, initial_peers=(), **options):
+        self.dht = start_dht(self.system, initial_peers, **options)
         return self.addresses()
 
     def addresses(self):
         return addresses_of(self.dht)
 
-    def prepare(self, rank, nbytes, group_size, peers=None, meeting_point=None, bits=""):
+    def prepare(self, rank, nbytes, group_size, peers=None, meeting_point=None, bits="", codec="NoCompression"):
         self.rank, self.tensor = rank, torch.zeros(nbytes // 4)
         self.mb_before = resources()["mb"]
         reset_peak_memory()
         if self.system == "gloo":
             torch.distributed.init_process_group("gloo", meeting_point, rank=rank, world_size=peers)
             return
-        self.averager = importlib.import_module(self.system).DecentralizedAverager(
-            [self.tensor], self.dht, start=True, prefix="bench", target_group_size=group_size, initial_group_bits=bits
+        library = importlib.import_module(self.system)
+        self.averager = library.DecentralizedAverager(
+            [self.tensor],
+            self.dht,
+            start=True,
+            prefix="bench",
+            target_group_size=group_size,
+            initial_group_bits=bits,
+            compression=getattr(library, codec)(),
         )
+
+    def keep_busy(self):
+        """Run pure Python on another thread from now on, as a data loader might."""
+
+        def spin():
+            while True:
+                sum(range(1000))
+
+        threading.Thread(target=spin, daemon=True).start()
 
     def pattern(self, rank, turn):
         return torch.randn(min(BLOCK, len(self.tensor)), generator=torch.Generator().manual_seed(1000 * turn + rank))
@@ -69,10 +87,10 @@ class Worker:
         return {"members": self.members, "error": error, "added_mb": resources()["peak_mb"] - self.mb_before}
 
 
-def start_swarm(children, system, nbytes, group_size, **options):
+def start_swarm(children, system, nbytes, group_size, dht_options=None, **options):
     if system != "gloo":
-        addresses = children[0].call("join")
-        call_all(children[1:], "join", initial_peers=addresses)
+        addresses = children[0].call("join", **dht_options or {})
+        call_all(children[1:], "join", initial_peers=addresses, **dht_options or {})
     groups = len(children) // group_size
     for rank, child in enumerate(children):
         bits = f"{rank % groups:0{math.ceil(math.log2(groups))}b}" if groups > 1 else ""
@@ -83,19 +101,32 @@ def start_swarm(children, system, nbytes, group_size, **options):
         child.hear()
 
 
-def measure(system, peers, nbytes, rounds, group_size):
-    """Return the median of the slowest peer's time, after a round to warm up; and the most memory that any added."""
-    with workers("benchmarks.rounds", system, peers) as children, tempfile.TemporaryDirectory() as folder:
-        start_swarm(children, system, nbytes, group_size, meeting_point=f"file://{folder}/store")
-        times = []
-        for turn in range(rounds + 1):
-            call_all(children, "fill", turn=turn)
-            times.append(max(call_all(children, "average")))
-            results = call_all(children, "check")
-            for result in results:
-                assert result["error"] < 1e-5, f"{system} gave a wrong mean: {result}"
-                assert len(result["members"]) == group_size, f"{system} formed a short group: {result}"
-    return statistics.median(times[1:]), max(result["added_mb"] for result in results)
+@contextlib.contextmanager
+def swarm_of(system, peers, nbytes, group_size, network=None, **options):
+    with workers("benchmarks.rounds", system, peers, network) as children, tempfile.TemporaryDirectory() as folder:
+        start_swarm(children, system, nbytes, group_size, meeting_point=f"file://{folder}/store", **options)
+        yield children
+
+
+def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
+    """Return the slowest peer's time in each round."""
+    times = []
+    for turn in range(rounds):
+        call_all(children, "fill", turn=turn)
+        times.append(max(call_all(children, "average")))
+        for result in call_all(children, "check"):
+            assert result["error"] < tolerance, f"a mean is wrong: {result}"
+            assert len(result["members"]) == (group_size or len(children)), f"a group is short: {result}"
+    return times
+
+
+def measure(system, peers, nbytes, rounds, group_size, busy=False):
+    """Return the median time, after a round to warm up; and the most memory that any peer added."""
+    with swarm_of(system, peers, nbytes, group_size) as children:
+        if busy:
+            call_all(children, "keep_busy")
+        times = time_rounds(children, rounds + 1, group_size)
+        return statistics.median(times[1:]), max(result["added_mb"] for result in call_all(children, "check"))
 
 
 def main():
@@ -104,6 +135,7 @@ def main():
     parser.add_argument("--size", default="100MB", help="of each peer's fp32 tensor, such as 4kB, 100MB or 1GB")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--group-size", type=int, help="by default, all peers; gloo runs only then")
+    parser.add_argument("--busy", action="store_true", help="run a pure-Python thread in every peer")
     add_common_options(parser, ["covey", "hivemind", "gloo"])
     arguments = parser.parse_args()
     if arguments.worker:
@@ -114,8 +146,11 @@ def main():
         parser.error("--group-size must divide --peers")
     systems = [system for system in arguments.systems if system != "gloo" or group_size == arguments.peers]
     nbytes = parse_size(arguments.size)
-    results = {system: measure(system, arguments.peers, nbytes, arguments.rounds, group_size) for system in systems}
-    title = f"Average {arguments.size}, {arguments.peers} peers, groups of {group_size}"
+    options = (arguments.peers, nbytes, arguments.rounds, group_size, arguments.busy)
+    results = {system: measure(system, *options) for system in systems}
+    title = (
+        f"Average {arguments.size}, {arguments.peers} peers, groups of {group_size}{', busy' if arguments.busy else ''}"
+    )
     report(title, {system: seconds for system, (seconds, _) in results.items()})
     if "covey" in results:
         print(f"  covey's rounds added at most {results['covey'][1]:.0f} MB to a peer")

@@ -2,15 +2,18 @@
 
 import contextlib
 import importlib
+import os
 import subprocess
 
 from benchmarks.process import Child
 
 
-def start_dht(system, initial_peers=()):
-    # Hivemind would otherwise probe the local network for a router.
-    options = {"nat_port_map": False} if system == "hivemind" else {}
-    return importlib.import_module(system).DHT(list(initial_peers), start=True, **options)
+def start_dht(system, initial_peers=(), **options):
+    if system == "hivemind":
+        options["nat_port_map"] = False  # It would otherwise probe the local network for a router.
+    address = os.environ.get("BENCHMARK_ADDRESS", "127.0.0.1")
+    library = importlib.import_module(system)
+    return library.DHT(list(initial_peers), start=True, host_maddrs=[f"/ip4/{address}/tcp/0"], **options)
 
 
 def addresses_of(dht):
@@ -18,11 +21,18 @@ def addresses_of(dht):
 
 
 @contextlib.contextmanager
-def workers(module, system, count):
-    """Start processes that run `module` as workers. Hivemind's chatter is hidden."""
-    stderr = subprocess.DEVNULL if system == "hivemind" else None
+def workers(module, system, count, network=None):
+    """Start processes that run `module` as workers, on loopback or each on its host. Hivemind's chatter is hidden."""
+
+    def start(host):
+        options = {"stderr": subprocess.DEVNULL if system == "hivemind" else None}
+        if network:
+            options["prefix"] = network.prefix(host)
+            options["env"] = {"BENCHMARK_ADDRESS": network.address(host), "GLOO_SOCKET_IFNAME": "eth0"}
+        return Child("-m", module, "--worker", system, **options)
+
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(Child("-m", module, "--worker", system, stderr=stderr)) for _ in range(count)]
+        yield [stack.enter_context(start(host)) for host in range(count)]
 
 
 def add_common_options(parser, systems):
