@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextvars
+import math
 import random
 
 from covey.errors import UnreachableError
@@ -82,6 +83,7 @@ class Machine:
         self.backlog = None  # While frozen: the callbacks that are due.
         self.channels = {}
         self.sending = 0
+        self.flow_bandwidth = math.inf  # What one connection can send.
         self.frames_sent = 0
         self.on_channel = None
         self.context = contextvars.Context()
@@ -151,7 +153,8 @@ class SimulatedChannel:
         self.other = None
         self.queue = collections.deque()
         self.is_closed = False
-        self._receiver = None
+        self.bytes_received = 0
+        self._receiver = self._source = None
         self._inbox = collections.deque()
         self._leaving, self._bytes_left = None, 0
         self._is_sending = False
@@ -168,12 +171,17 @@ class SimulatedChannel:
             self.queue.append((header, payload, owner))
             self.wake()
 
+    def pull(self, source):
+        if not self.is_closed:
+            self._source = source
+            self.wake()
+
     def revoke(self, owner):
         self.queue = collections.deque(frame for frame in self.queue if frame is HANG_UP or frame[2] is not owner)
 
     def close(self):
         if not self.is_closed:
-            self.is_closed, self._receiver = True, None
+            self.is_closed, self._receiver, self._source = True, None, None
             # Only what fits a socket's buffer still leaves.
             self.queue = collections.deque(frame for frame in self.queue if not frame[1])
             self.queue.append(HANG_UP)
@@ -187,6 +195,8 @@ class SimulatedChannel:
 
     def _transmit(self):
         machine, remote = self.machine, self.other.machine
+        if self._leaving is None and not self.queue and self._source and (frame := self._source()):
+            self.queue.append(frame)
         if (self._leaving is None and not self.queue) or not self.network.passes(machine, remote):
             self._is_sending = False
             machine.sending -= 1
@@ -195,13 +205,13 @@ class SimulatedChannel:
             self.loop.call_soon(self._transmit)
             return
         # The channels of one machine share its link.
-        rate = min(machine.bandwidth / machine.sending, remote.bandwidth)
+        rate = min(machine.bandwidth / machine.sending, remote.bandwidth, machine.flow_bandwidth)
         nbytes = min(self._bytes_left, rate * SLICE_SECONDS)
         self._bytes_left -= nbytes
         item, self._leaving = (None, self._leaving) if self._bytes_left > 0 else (self._leaving, None)
         arrival = self.loop.time() + nbytes / rate + self.network.latency(machine, remote)
         self._last_arrival = max(arrival, self._last_arrival)
-        self.loop.call_at(self._last_arrival, self.other.arrive, item, context=remote.context)
+        self.loop.call_at(self._last_arrival, self.other.arrive, item, round(nbytes), context=remote.context)
         self.loop.call_later(nbytes / rate, self._transmit, context=self.network.context)
 
     def _take_next_frame(self):
@@ -221,8 +231,9 @@ class SimulatedChannel:
             self._bytes_left = sum(map(len, self._leaving)) + FRAME_OVERHEAD
         return True
 
-    def arrive(self, item):
+    def arrive(self, item, nbytes=0):
         if not self.is_closed:
+            self.bytes_received += nbytes
             self._inbox.append(item)
             self.drain()
 

@@ -75,7 +75,7 @@ def test_a_data_connection_that_stalls_alone_ends_the_link():
             await asyncio.sleep(1)
 
         await near.spawn(open_lane())
-        near.link._lane.attach(None)
+        next(iter(near.link.lanes.channels)).attach(None)
         assert "data connection has stalled" in await asyncio.wait_for(lost, 60)
 
     simulate(scenario, 0)

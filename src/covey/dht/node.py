@@ -83,6 +83,7 @@ class DHTNode:
         identity_path: str | os.PathLike[str] | None = None,
         client_mode: bool = False,
         limits: Limits | None = None,
+        parallel_streams: int | None = None,
         ensure_bootstrap_success: bool = True,
         host: Host | None = None,
         **options: Any,
@@ -95,6 +96,7 @@ class DHTNode:
             announce_maddrs=announce_maddrs,
             client_mode=client_mode,
             limits=limits,
+            parallel_streams=parallel_streams,
         )
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(host.shutdown)

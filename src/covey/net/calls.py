@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import msgspec
 
 from covey.errors import LimitError, PeerError, ProtocolError, RemoteError
-from covey.net.frames import Abort, CallFrame, Credit, End, Item, Open, decode, encode
+from covey.net.frames import Abort, CallFrame, Credit, End, Item, Numbered, Open, decode, encode
 from covey.net.identity import PeerID
 from covey.net.limits import Limits
 from covey.utils.tasks import Signal, Tasks
@@ -35,7 +35,7 @@ _ITEM_COST = 256  # Keeps a flood of tiny items within the window too.
 class Method(Generic[Request, Response]):
     """A call that peers can serve: its name, and the types that msgspec checks on arrival.
 
-    A `bulk` call travels on the data connection, where it cannot delay control messages.
+    A `bulk` call travels on the data connections, where it cannot delay control messages.
     """
 
     name: str
@@ -112,7 +112,10 @@ class Stream(Generic[In, Out]):
         return item
 
     def _transmit(self, frame: CallFrame) -> None:
-        self.link.send(frame, bulk=self._method.bulk)
+        if self._method.bulk:
+            self._calls.send_in_bulk(frame)
+        else:
+            self.link.send(frame)
 
     def _on_frame(self, frame: Item | End | Credit | Abort) -> None:
         match frame:
@@ -168,6 +171,8 @@ class Calls:
         self._made: dict[int, Stream[Any, Any]] = {}
         self._served: dict[int, Stream[Any, Any]] = {}
         self._numbers = itertools.count()
+        self._bulk_sent = self._bulk_received = 0
+        self._early: dict[int, CallFrame] = {}
         # Half of what we would accept, since a cancelled handler may take a moment to end.
         self._slots = asyncio.Semaphore(max(limits.streams // 2, 1))
         self._allowance = float(limits.requests_per_second)
@@ -193,6 +198,22 @@ class Calls:
     def fail(self, error: PeerError) -> None:
         for stream in [*self._made.values(), *self._served.values()]:
             stream._break(error)
+
+    def send_in_bulk(self, frame: CallFrame) -> None:
+        self.link.send(Numbered(self._bulk_sent, frame), bulk=True)
+        self._bulk_sent += 1
+
+    def on_numbered(self, numbered: Numbered) -> None:
+        if numbered.number < self._bulk_received or numbered.number in self._early:
+            raise ProtocolError("it reused the number of a frame")
+        self._early[numbered.number] = numbered.frame
+        self.buffered_bytes += _cost(numbered.frame)
+        while frame := self._early.pop(self._bulk_received, None):
+            self._bulk_received += 1
+            self.buffered_bytes -= _cost(frame)
+            self.on_frame(frame)
+        if self.buffered_bytes > self.limits.buffered_bytes:
+            raise ProtocolError("it sent too much out of order (Limits.buffered_bytes)")
 
     def on_frame(self, frame: CallFrame) -> None:
         if isinstance(frame, Open):
@@ -231,3 +252,7 @@ class Calls:
         except Exception as error:
             logger.debug("%s failed for peer %s", stream._method.name, stream.peer_id, exc_info=True)
             stream._close(printable(describe(error)))
+
+
+def _cost(frame: CallFrame) -> int:
+    return _ITEM_COST + len(frame.body if isinstance(frame, Item) else encode(frame))

@@ -6,11 +6,11 @@ cipher reads the sender's tensor and writes the receiver's buffer.
 """
 
 import asyncio
-import collections
 import contextlib
 import logging
 import socket
 import struct
+from collections.abc import Callable
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -19,7 +19,7 @@ from covey.errors import ProtocolError
 from covey.net.identity import PeerID
 from covey.net.limits import Limits
 from covey.net.secure import TAG_BYTES, RecordKeys
-from covey.net.transport import NO_PAYLOAD, Payload, Receiver
+from covey.net.transport import NO_PAYLOAD, Frame, FrameQueue, Payload, Receiver
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 1 << 16
 _LARGE_BYTES = (2 << 20) + _SMALL_BYTES
 _SPARE_BUFFERS = 16
-_QUEUE_ENTRY_COST = 200
+_LEAST_UNSENT_BYTES = 1 << 17
 _TAMPERED = "a record failed authentication, so bytes were changed on the way"
 
 
@@ -83,6 +83,7 @@ class SecureChannel:
         limits: Limits,
     ) -> None:
         self.peer_id = peer_id
+        self.bytes_received = 0
         self._socket, self._descriptor = sock, sock.fileno()
         self._sending_keys, self._receiving_keys = keys
         self._scratch, self._limits = scratch, limits
@@ -97,8 +98,9 @@ class SecureChannel:
         # The first frame comes before admission, so a stranger must not make us allocate for a large one.
         self._largest_message = min(_SMALL_BYTES, limits.message_bytes)
 
-        self._queue: collections.deque[tuple[bytes, memoryview | None, object]] = collections.deque()
-        self._queued_bytes = 0  # Of headers alone: payloads belong to their senders.
+        self._queue = FrameQueue()
+        self._source: Callable[[], Frame | None] | None = None
+        self._unsent_limit = 0
         self._outbox: memoryview | None = None
         self._unsent = memoryview(b"")
         self._flushing = self._awaiting_room = False
@@ -117,24 +119,24 @@ class SecureChannel:
     def send(self, header: bytes, payload: memoryview | None = None, owner: object = None) -> None:
         if self._closed:
             return
-        self._queue.append((header, payload, owner))
-        self._queued_bytes += len(header) + _QUEUE_ENTRY_COST
-        if self._queued_bytes > self._limits.buffered_bytes:
-            self._queue.clear()
+        self._queue.append(Frame(header, payload, owner))
+        if self._queue.nbytes > self._limits.buffered_bytes:
             self._disconnect()
             self._failure = "it does not read what we send (Limits.buffered_bytes)"
             self.attach(self._receiver)
-        elif not self._flushing:
-            # Not at once, so that the frames of one turn of the loop share a system call.
-            self._flushing = True
-            self._loop.call_soon(self._flush)
+        else:
+            self._flush_soon()
+
+    def pull(self, source: Callable[[], Frame | None]) -> None:
+        if not self._closed:
+            self._source = source
+            self._flush_soon()
 
     def revoke(self, owner: object) -> None:
-        self._queue = collections.deque(frame for frame in self._queue if frame[2] is not owner)
-        self._queued_bytes = sum(len(header) + _QUEUE_ENTRY_COST for header, _, _ in self._queue)
+        self._queue.revoke(owner)
 
     def close(self) -> None:
-        self._receiver = None
+        self._receiver = self._source = None
         if not self._closed:
             with contextlib.suppress(OSError):
                 while self._write():
@@ -147,7 +149,7 @@ class SecureChannel:
         self._loop.remove_writer(self._descriptor)
         hang_up(self._socket)
         self._queue.clear()
-        self._inbox = self._outbox = None
+        self._inbox = self._outbox = self._source = None
         self._unsent = memoryview(b"")
 
     def _fail(self, reason: str) -> None:
@@ -156,6 +158,12 @@ class SecureChannel:
             self._failure = reason
             if self._receiver:
                 self._receiver.on_closed(self, reason)
+
+    def _flush_soon(self) -> None:
+        """Not at once, so that the frames of one turn of the loop share a system call."""
+        if not self._flushing:
+            self._flushing = True
+            self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         if self._closed:
@@ -168,7 +176,7 @@ class SecureChannel:
             self._fail(f"the connection broke ({error.strerror})")
             return
         # One buffer a turn keeps other channels and timers moving.
-        self._flushing = bool(self._unsent or self._queue)
+        self._flushing = bool(self._unsent or self._queue or self._source)
         if self._flushing and not self._awaiting_room:
             self._loop.add_writer(self._descriptor, self._flush)
         elif self._awaiting_room and not self._flushing:
@@ -178,7 +186,7 @@ class SecureChannel:
     def _write(self) -> bool:
         """Hand the socket one buffer, and return whether it took all of it."""
         if not self._unsent:
-            if not self._queue:
+            if not self._queue and not self._draw_from_source():
                 return False
             self._seal_queued_frames()
         self._unsent = self._unsent[self._socket.send(self._unsent) :]
@@ -187,10 +195,29 @@ class SecureChannel:
             self._outbox = None
         return not self._unsent
 
+    def _draw_from_source(self) -> bool:
+        nbytes = 0
+        while self._source and nbytes < _SMALL_BYTES:
+            if frame := self._source():
+                self._queue.append(frame)
+                nbytes += _frame_bytes(len(frame.header), frame.payload.nbytes if frame.payload else 0)
+            else:
+                self._source = None
+        if nbytes >= _SMALL_BYTES:
+            self._limit_unsent(max(1 << nbytes.bit_length(), _LEAST_UNSENT_BYTES))
+        return nbytes > 0
+
+    def _limit_unsent(self, nbytes: int) -> None:
+        """The kernel would hoard megabytes that another lane could carry sooner. About two frames keep it fed."""
+        if hasattr(socket, "TCP_NOTSENT_LOWAT") and not nbytes <= self._unsent_limit <= 2 * nbytes:
+            self._unsent_limit = nbytes
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, nbytes)
+
     def _seal_queued_frames(self) -> None:
         end = 0
         while self._queue:
-            header, payload, _ = self._queue[0]
+            header, payload, _ = self._queue.peek()
             payload_bytes = payload.nbytes if payload else 0
             size = _frame_bytes(len(header), payload_bytes)
             if self._outbox is None:
@@ -198,7 +225,6 @@ class SecureChannel:
             elif end + size > len(self._outbox):
                 break
             self._queue.popleft()
-            self._queued_bytes -= len(header) + _QUEUE_ENTRY_COST
             frame, end = self._outbox[end : end + size], end + size
             frame[: _LENGTHS.size] = lengths = _LENGTHS.pack(len(header), payload_bytes)
             header_end = _frame_bytes(len(header), 0)
@@ -224,6 +250,7 @@ class SecureChannel:
                 self._fail("it closed the connection")
                 return
             self._received += count
+            self.bytes_received += count
         self._parse()
 
     def _parse(self) -> None:

@@ -61,8 +61,16 @@ class Pong(Message):
     sent_at: float | None  # None when it only acknowledges a long transfer.
 
 
-class WantLane(Message):
-    pass
+class WantLanes(Message):
+    count: Count
+
+
+class Receipt(Message):
+    """The bytes that have arrived on lanes so far, by which the sender measures its link."""
+
+    time: Amount  # On the receiver's monotonic clock, so only differences mean anything.
+    on_link: Count
+    in_all: Count
 
 
 class Goodbye(Message):
@@ -99,7 +107,16 @@ class Abort(Message):
 
 
 CallFrame = Open | Item | End | Credit | Abort
-LinkFrame = Post | Unheard | Ping | Pong | WantLane | Goodbye | CallFrame
+
+
+class Numbered(Message):
+    """A frame of a bulk call. Lanes overtake one another, so the receiver restores the order."""
+
+    number: Count
+    frame: CallFrame
+
+
+LinkFrame = Post | Unheard | Ping | Pong | WantLanes | Receipt | Goodbye | Numbered | CallFrame
 
 encode = msgspec.msgpack.encode
 

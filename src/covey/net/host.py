@@ -6,16 +6,18 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Self
 
-from covey.errors import AddressError, NotRunningError, UnreachableError
+from covey.errors import AddressError, LimitError, NotRunningError, UnreachableError
 from covey.net.address import Addresses, Multiaddr, parse_addresses
 from covey.net.calls import Method, Request, Response, Stream
 from covey.net.frames import MAX_ADDRESSES
 from covey.net.identity import Identity, PeerID
+from covey.net.lane_count import MAX_LANES
 from covey.net.limits import Limits
 from covey.net.link import Link, Listener, Switchboard
 from covey.net.linking import Admission, LinkTable
 from covey.net.tcp import TcpTransport
 from covey.net.transport import Transport
+from covey.utils.checks import check_count
 from covey.utils.tasks import settle
 
 DEFAULT_HOST_MADDRS = ("/ip4/127.0.0.1/tcp/0",)
@@ -31,13 +33,19 @@ class Host:
     """
 
     def __init__(
-        self, identity: Identity, transport: Transport, limits: Limits, admit: Admission | None, rng: random.Random
+        self,
+        identity: Identity,
+        transport: Transport,
+        limits: Limits,
+        admit: Admission | None,
+        rng: random.Random,
+        parallel_streams: int | None = None,
     ) -> None:
         self.peer_id = identity.peer_id
         self.limits, self.rng = limits, rng
         self.resolver: Resolver | None = None  # Finds the addresses of a peer that we know only by ID.
         self._transport = transport
-        self._board = Switchboard(limits)
+        self._board = Switchboard(limits, parallel_streams)
         self._table = LinkTable(self.peer_id, transport, self._board, admit, rng)
         self._dials: dict[_Dial, asyncio.Future[Link]] = {}
         self._closed = False
@@ -51,6 +59,7 @@ class Host:
         announce_maddrs: Addresses | None = None,
         client_mode: bool = False,
         limits: Limits | None = None,
+        parallel_streams: int | None = None,
         admit: Admission | None = None,
         transport: Transport | None = None,
         rng: random.Random | None = None,
@@ -58,13 +67,17 @@ class Host:
         """Start listening at `host_maddrs`, or only dial out in `client_mode`.
 
         Others are told `announce_maddrs` if given; a port of 0 there stands for the port that was bound.
+        `parallel_streams` fixes how many connections carry our data to each peer, which is otherwise measured.
         """
+        if parallel_streams is not None and check_count("parallel_streams", parallel_streams) > MAX_LANES:
+            raise LimitError(f"parallel_streams can be at most {MAX_LANES}, not {parallel_streams}")
         wanted = parse_addresses(DEFAULT_HOST_MADDRS if host_maddrs is None else host_maddrs)
         announced = parse_addresses(announce_maddrs)
         if wildcard := next((address for address in announced if address.is_wildcard), None):
             raise AddressError(f"cannot announce {wildcard}: others need an address that they can dial")
         identity, limits = identity or Identity(), limits or Limits()
-        host = cls(identity, transport or TcpTransport(identity, limits), limits, admit, rng or random.Random())
+        transport = transport or TcpTransport(identity, limits)
+        host = cls(identity, transport, limits, admit, rng or random.Random(), parallel_streams)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(host.shutdown)
             bound = []

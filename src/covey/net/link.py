@@ -1,8 +1,9 @@
-"""Everything between this host and one peer: a control connection, and a data lane opened on demand."""
+"""Everything between this host and one peer: a control connection, and data lanes opened on demand."""
 
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -12,9 +13,11 @@ import msgspec
 from covey.errors import LimitError, ProtocolError, UnreachableError
 from covey.net import frames
 from covey.net.calls import Calls, Handler, Method, Request, Response, Stream
+from covey.net.lane_count import MAX_LANES
+from covey.net.lanes import Lanes, Traffic
 from covey.net.limits import Limits
 from covey.net.liveness import TICK_SECONDS, Liveness
-from covey.net.transport import Channel, EchoChannel, Payload
+from covey.net.transport import Channel, EchoChannel, Frame, Payload
 from covey.utils.tasks import Signal, Tasks
 from covey.utils.text import describe, printable
 
@@ -22,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 # Up to this size a payload delays control messages less than a second connection would cost.
 SMALL_PAYLOAD_BYTES = 32 << 10
-_QUEUE_ENTRY_COST = 200
 
 Listener = Callable[["Link", Any, Payload], None]
 
@@ -32,6 +34,8 @@ class Switchboard:
     """What the links of one host share."""
 
     limits: Limits
+    parallel_streams: int | None = None
+    lane_traffic: Traffic = dataclasses.field(default_factory=Traffic)
     tasks: Tasks = dataclasses.field(default_factory=Tasks)
     handlers: dict[str, tuple[Method[Any, Any], Handler]] = dataclasses.field(default_factory=dict)
     topics: dict[str, tuple[Any, Listener]] = dataclasses.field(default_factory=dict)
@@ -79,11 +83,11 @@ class Link:
         self.error: UnreachableError | None = None
         self.changed = Signal()  # The link has ended, or the peer has answered a ping.
         self._loop = asyncio.get_running_loop()
-        self.last_used = self._last_pong_sent = self._loop.time()
-        self._control, self._board, self._dial_lane = control, board, dial_lane
-        self._lane: Channel | None = None
-        self._awaiting_lane: list[tuple[bytes, memoryview | None, object]] | None = None
-        self._awaiting_bytes = 0
+        self.last_used = self._made_at = self._loop.time()
+        self._control, self._board = control, board
+        dial = functools.partial(dial_lane, self) if dial_lane else None
+        self.lanes = Lanes(self.send, dial, board.lane_traffic, board.parallel_streams)
+        self._acknowledged_at: dict[Channel, float] = {}
         self._frames_left, self._second_ends = board.limits.messages_per_second, self._loop.time() + 1
         self._calls = Calls(self, board.handlers, board.limits, board.tasks)
         self._watches: dict[Watch, None] = {}
@@ -94,18 +98,27 @@ class Link:
     def in_use(self) -> bool:
         return bool(self._watches or self._calls)
 
-    def post(self, topic: str, message: object, payload: memoryview | None = None, owner: object = None) -> None:
-        """Send a one-way message to a topic. The payload must not change until it has left or is revoked."""
-        bulk = payload is not None and payload.nbytes > SMALL_PAYLOAD_BYTES
+    def post(
+        self,
+        topic: str,
+        message: object,
+        payload: memoryview | None = None,
+        owner: object = None,
+        *,
+        bulk: bool = False,
+    ) -> None:
+        """Send a one-way message to a topic. The payload must not change until it has left or is revoked.
+
+        A large payload takes a lane, and so does a small one that is part of a `bulk` transfer.
+        """
+        bulk = payload is not None and (bulk or payload.nbytes > SMALL_PAYLOAD_BYTES)
         self.send(frames.Post(topic, msgspec.Raw(frames.encode(message))), payload, owner, bulk=bulk)
 
     def revoke(self, owner: object) -> None:
         """Take back the posts of `owner` that are still queued."""
-        self._control.revoke(owner)
-        if self._lane:
-            self._lane.revoke(owner)
-        elif self._awaiting_lane:
-            self._awaiting_lane = [frame for frame in self._awaiting_lane if frame[2] is not owner]
+        self.lanes.queue.revoke(owner)
+        for channel in (self._control, *self.lanes.channels):
+            channel.revoke(owner)
 
     def watch(self, topic: str, on_gone: Callable[[str], None]) -> Watch:
         """Call `on_gone` once, with the reason, when the link ends or a post to `topic` finds no listener."""
@@ -152,11 +165,9 @@ class Link:
         self.error = UnreachableError(f"lost peer {self.peer_id}: {reason}")
         logger.debug("%s", self.error)
         self._control.close()
-        if self._lane:
-            self._lane.close()
+        self.lanes.close()
         if self._ticker:
             self._ticker.cancel()
-        self._awaiting_lane = None
         self._calls.fail(self.error)
         for watch in self._watches:
             self._loop.call_soon(watch._fire, str(self.error))
@@ -172,34 +183,21 @@ class Link:
         if nbytes > self._board.limits.message_bytes:
             raise LimitError(f"a message of {nbytes} bytes is past Limits.message_bytes")
         self._board.bytes_sent += nbytes
-        if channel := self._lane if bulk else self._control:
-            channel.send(header, payload, owner)
-        else:
-            self._want_lane().append((header, payload, owner))
-            self._awaiting_bytes += len(header) + _QUEUE_ENTRY_COST
-            if self._awaiting_bytes > self._board.limits.buffered_bytes:
-                self._loop.call_soon(self.close, "it does not open a data connection (Limits.buffered_bytes)")
+        if not bulk:
+            self._control.send(header, payload, owner)
+            return
+        self.lanes.send(Frame(header, payload, owner))
+        if self.lanes.queue.nbytes > self._board.limits.buffered_bytes:
+            fault = "read what we send" if self.lanes.channels else "open a data connection"
+            self._loop.call_soon(self.close, f"it does not {fault} (Limits.buffered_bytes)")
 
     def add_lane(self, lane: Channel) -> None:
-        if self.error or self._lane:
+        if self.error or len(self.lanes.channels) >= MAX_LANES:
             lane.close()
             return
-        self._lane = lane
+        self.lanes.add(lane)
         if lane is not self._control:
             lane.attach(self)
-        for frame in self._awaiting_lane or ():
-            lane.send(*frame)
-        self._awaiting_lane = None
-
-    def _want_lane(self) -> list[tuple[bytes, memoryview | None, object]]:
-        if self._awaiting_lane is None:
-            self._awaiting_lane = []
-            # Whoever dialled the link dials the lane too, since that direction is known to work.
-            if self._dial_lane:
-                self._dial_lane(self)
-            else:
-                self.send(frames.WantLane())
-        return self._awaiting_lane
 
     def on_frame(self, channel: Channel, header: bytes, payload: Payload) -> None:
         self._board.bytes_received += len(header) + payload.nbytes
@@ -208,7 +206,7 @@ class Link:
             self._throttle(channel)
         try:
             frame = frames.decode(header, frames.LinkFrame)
-            self._heard(channel, acknowledge=not isinstance(frame, frames.Ping | frames.Pong))
+            self._heard(channel, is_data=not isinstance(frame, frames.Ping | frames.Pong))
             self._dispatch(channel, frame, payload)
         except ProtocolError as error:
             logger.warning("Disconnected peer %s: %s", self.peer_id, error)
@@ -219,7 +217,7 @@ class Link:
             self.close(f"we could not handle its message ({describe(error)})")
 
     def on_progress(self, channel: Channel) -> None:
-        self._heard(channel, acknowledge=True)
+        self._heard(channel, is_data=True)
 
     def on_closed(self, channel: Channel, reason: str) -> None:
         self.close(reason)
@@ -240,12 +238,16 @@ class Link:
     def _begin_second(self) -> None:
         self._frames_left, self._second_ends = self._board.limits.messages_per_second, self._loop.time() + 1
 
-    def _heard(self, channel: Channel, *, acknowledge: bool) -> None:
-        self.liveness.heard(on_lane=channel is self._lane)
+    def _heard(self, channel: Channel, *, is_data: bool) -> None:
+        self.liveness.heard(channel)
         self.last_used = self._loop.time()
+        if not is_data:
+            return
+        if channel in self.lanes.channels:
+            self.lanes.note_data(channel)
         # The peer's pings may be stuck behind its own data, so we say unasked that the data arrives.
-        if acknowledge and self.last_used - self._last_pong_sent > TICK_SECONDS:
-            self._last_pong_sent = self.last_used
+        if self.last_used - self._acknowledged_at.get(channel, self._made_at) > TICK_SECONDS:
+            self._acknowledged_at[channel] = self.last_used
             channel.send(frames.encode(frames.Pong(None)))
 
     def _dispatch(self, channel: Channel, frame: frames.LinkFrame, payload: Payload) -> None:
@@ -265,9 +267,13 @@ class Link:
                 if frame.sent_at is not None:
                     self.liveness.measured(self._loop.time() - frame.sent_at)
                     self.changed.notify()
-            case frames.WantLane():
-                if not self._lane:
-                    self._want_lane()
+            case frames.WantLanes():
+                self.lanes.request(frame.count)
+            case frames.Receipt():
+                self.lanes.on_receipt(frame, self.liveness.round_trip)
+            case frames.Numbered():
+                self._calls.on_numbered(frame)
+                self._keep_ticking()
             case frames.Goodbye():
                 self.close(printable(frame.reason, 300))
             case _:
@@ -282,11 +288,11 @@ class Link:
         self._ticker = None
         if not self.in_use:
             return
-        if reason := self.liveness.tick(has_lane=self._lane is not None or self._awaiting_lane is not None):
+        # A first lane that never opens has stalled too.
+        if reason := self.liveness.tick(self.lanes.channels or ["unopened"][: self.lanes.requested]):
             self.close(reason)
             return
         ping = frames.encode(frames.Ping(self._loop.time()))
-        self._control.send(ping)
-        if self._lane:
-            self._lane.send(ping)
+        for channel in (self._control, *self.lanes.channels):
+            channel.send(ping)
         self._keep_ticking()

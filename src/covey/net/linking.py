@@ -141,7 +141,11 @@ class LinkTable:
                     keep()
             link.add_lane(channel)
         except (UnreachableError, TimeoutError) as error:
-            link.close(f"no data connection could be opened ({str(error) or 'timed out'})")
+            reason = str(error) or "timed out"
+            if link.lanes.channels:
+                logger.debug("Could not open another data connection to peer %s: %s", link.peer_id, reason)
+            else:
+                link.close(f"no data connection could be opened ({reason})")
 
     def accept(self, channel: Channel) -> None:
         if len(self._unintroduced) >= self._board.limits.handshakes:

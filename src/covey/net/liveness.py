@@ -1,5 +1,7 @@
 """When silence means death."""
 
+from collections.abc import Iterable
+
 TICK_SECONDS = 1.0
 
 _BASE_PATIENCE = 7.0
@@ -19,7 +21,7 @@ class Liveness:
     def __init__(self, round_trip: float) -> None:
         self.round_trip = round_trip  # The recent worst, since queues make it swing.
         self._silent_ticks = 0
-        self._silent_lane_ticks = 0
+        self._silent_lane_ticks: dict[object, int] = {}
 
     @property
     def patience(self) -> float:
@@ -30,21 +32,20 @@ class Liveness:
         """Whole seconds for which nothing has arrived."""
         return max(self._silent_ticks - 1, 0) * TICK_SECONDS
 
-    def heard(self, *, on_lane: bool) -> None:
+    def heard(self, channel: object) -> None:
         self._silent_ticks = 0
-        if on_lane:
-            self._silent_lane_ticks = 0
+        self._silent_lane_ticks.pop(channel, None)
 
     def measured(self, round_trip: float) -> None:
         if 0 <= round_trip < _MAX_PATIENCE:
             self.round_trip = max(round_trip, self.round_trip * _ROUND_TRIP_DECAY)
 
-    def tick(self, *, has_lane: bool) -> str | None:
+    def tick(self, lanes: Iterable[object]) -> str | None:
         """Count one more tick, and return the reason if the link is dead."""
         self._silent_ticks += 1
-        self._silent_lane_ticks += has_lane
+        self._silent_lane_ticks = {lane: self._silent_lane_ticks.get(lane, 0) + 1 for lane in lanes}
         if self.silence >= self.patience:
             return f"it has not answered for {self.silence:.0f} s"
-        if self._silent_lane_ticks * TICK_SECONDS > _LANE_PATIENCE_FACTOR * self.patience:
+        if max(self._silent_lane_ticks.values(), default=0) * TICK_SECONDS > _LANE_PATIENCE_FACTOR * self.patience:
             return "its data connection has stalled"
         return None

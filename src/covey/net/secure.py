@@ -17,7 +17,7 @@ from noise.exceptions import NoiseValueError
 from covey.errors import ProtocolError
 from covey.net.identity import Identity, PeerID
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAGIC = b"covey"
 PREAMBLE = struct.Struct("!5sH")
 TAG_BYTES = 16

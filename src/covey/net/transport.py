@@ -1,11 +1,52 @@
 """What a `Host` needs from the network. `tcp` provides it over sockets; a simulator can do so on virtual time."""
 
 import asyncio
+import collections
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from covey.net.address import Multiaddr
 from covey.net.identity import PeerID
+
+_QUEUE_ENTRY_COST = 200
+
+
+class Frame(NamedTuple):
+    """A frame on its way out. The payload is read when its turn comes, so it must not change until then."""
+
+    header: bytes
+    payload: memoryview | None = None
+    owner: object = None
+
+
+class FrameQueue:
+    def __init__(self) -> None:
+        self.nbytes = 0  # Of headers alone: payloads belong to their senders.
+        self._frames = collections.deque[Frame]()
+
+    def __bool__(self) -> bool:
+        return bool(self._frames)
+
+    def append(self, frame: Frame) -> None:
+        self._frames.append(frame)
+        self.nbytes += len(frame.header) + _QUEUE_ENTRY_COST
+
+    def peek(self) -> Frame:
+        return self._frames[0]
+
+    def popleft(self) -> Frame:
+        frame = self._frames.popleft()
+        self.nbytes -= len(frame.header) + _QUEUE_ENTRY_COST
+        return frame
+
+    def revoke(self, owner: object) -> None:
+        if self._frames:
+            self._frames = collections.deque(frame for frame in self._frames if frame.owner is not owner)
+            self.nbytes = sum(len(frame.header) + _QUEUE_ENTRY_COST for frame in self._frames)
+
+    def clear(self) -> None:
+        self._frames.clear()
+        self.nbytes = 0
 
 
 class Payload(Protocol):
@@ -31,12 +72,16 @@ class Channel(Protocol):
     """An authenticated, ordered pipe of frames. No method calls the receiver before it returns."""
 
     peer_id: PeerID
+    bytes_received: int  # Parts of frames included.
 
     def attach(self, receiver: Receiver | None) -> None:
         """Deliver frames to `receiver`. They wait while there is none."""
 
     def send(self, header: bytes, payload: memoryview | None = None, owner: object = None) -> None:
-        """Queue a frame. The payload is read when its turn comes, so it must not change until then."""
+        """Queue a `Frame`."""
+
+    def pull(self, source: Callable[[], Frame | None]) -> None:
+        """Whenever nothing is queued and there is room, take a frame from `source`, until it has none."""
 
     def revoke(self, owner: object) -> None:
         """Drop the frames of `owner` that have not begun to leave."""
@@ -74,6 +119,7 @@ class EchoChannel:
 
     def __init__(self, peer_id: PeerID) -> None:
         self.peer_id = peer_id
+        self.bytes_received = 0  # Nothing crosses a wire.
         self._receiver: Receiver | None = None
 
     def attach(self, receiver: Receiver | None) -> None:
@@ -81,6 +127,10 @@ class EchoChannel:
 
     def send(self, header: bytes, payload: memoryview | None = None, owner: object = None) -> None:
         asyncio.get_running_loop().call_soon(self._deliver, header, PlainPayload(bytes(payload or b"")))
+
+    def pull(self, source: Callable[[], Frame | None]) -> None:
+        while frame := source():
+            self.send(*frame)
 
     def revoke(self, owner: object) -> None:
         """Frames leave at once, so there is never one to drop."""

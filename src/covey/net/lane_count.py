@@ -1,0 +1,80 @@
+"""How many data connections a link should use, found by trying. Free of I/O and of clocks."""
+
+import dataclasses
+from typing import Self
+
+MAX_LANES = 16
+
+_MAX_CHOSEN_LANES = 8
+_WORTHWHILE_GAIN = 0.25
+_PERIOD_SECONDS, _PERIOD_ROUND_TRIPS, _LONGEST_PERIOD = 0.25, 3, 3.0
+_FIRST_REST, _REST_GROWTH, _LONGEST_REST = 2.0, 4, 600.0
+_OPENING_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow:
+    """The bytes that moved in a stretch of time."""
+
+    seconds: float = 0.0
+    on_link: float = 0.0
+    from_us: float = 0.0  # To all our peers.
+    to_them: float = 0.0  # From all of theirs.
+
+    def __add__(self, other: Self) -> "Flow":
+        return Flow(
+            self.seconds + other.seconds,
+            self.on_link + other.on_link,
+            self.from_us + other.from_us,
+            self.to_them + other.to_them,
+        )
+
+    def clearly_beats(self, other: Self) -> bool:
+        """More lanes also win by crowding out a neighbouring link, so the gain must show in both machines' totals."""
+        pairs = [(self.on_link, other.on_link), (self.from_us, other.from_us), (self.to_them, other.to_them)]
+        gain = min(ours / self.seconds - theirs / other.seconds for ours, theirs in pairs)
+        return gain > _WORTHWHILE_GAIN * other.on_link / other.seconds
+
+
+class LaneCount:
+    """Doubles or halves the count for a while, and keeps the larger one only if it clearly carries more.
+
+    Time passes here only while data waits for the lanes, since otherwise they are not what limits it.
+    """
+
+    def __init__(self) -> None:
+        self.wanted = 1
+        self._before: tuple[int, Flow] | None = None  # During a trial: the count that it challenges.
+        self._tries_more = True
+        self._flow = Flow()
+        self._rest = _FIRST_REST
+        self._to_skip = 0.0
+        self._opening = 0.0
+
+    def observe(self, flow: Flow, *, open_lanes: int, round_trip: float) -> None:
+        period = min(max(_PERIOD_SECONDS, _PERIOD_ROUND_TRIPS * round_trip), _LONGEST_PERIOD)
+        if open_lanes < self.wanted and self._opening < _OPENING_SECONDS:
+            self._opening += flow.seconds
+        elif self._to_skip > 0:
+            self._to_skip -= flow.seconds
+        else:
+            self._flow += flow
+            if self._flow.seconds >= period:
+                measured, self._flow = self._flow, Flow()
+                self._opening, self._to_skip = 0.0, period  # TCP needs a while to find its pace again.
+                self._decide(measured)
+
+    def _decide(self, flow: Flow) -> None:
+        if self._before:
+            count, before = self._before
+            self._before = None
+            has_won = flow.clearly_beats(before) if self._tries_more else not before.clearly_beats(flow)
+            if not has_won or self.wanted in (1, _MAX_CHOSEN_LANES):
+                self.wanted = self.wanted if has_won else count
+                self._tries_more = not self._tries_more
+                self._to_skip, self._rest = self._rest, min(self._rest * _REST_GROWTH, _LONGEST_REST)
+                return
+            self._rest = _FIRST_REST
+        self._tries_more = self.wanted == 1 or (self._tries_more and self.wanted < _MAX_CHOSEN_LANES)
+        self._before = self.wanted, flow
+        self.wanted = self.wanted * 2 if self._tries_more else self.wanted // 2
