@@ -16,6 +16,7 @@ __all__ = [
     "ProtocolError",
     "RemoteError",
     "StateError",
+    "TooSlowError",
     "UnreachableError",
     "VersionError",
     "ZeroWeightError",
@@ -84,6 +85,12 @@ class GroupingError(AveragingError):
 
 class MismatchError(GroupingError, ValueError):
     """The other peers have different tensors, codecs or settings."""
+
+
+class TooSlowError(GroupingError):
+    """The group went on without this peer, because its link is past a member's `max_slowdown`."""
+
+    retry_after: float = 0.0  # Seconds until the link is given another chance.
 
 
 class NonFiniteError(AveragingError, ValueError):

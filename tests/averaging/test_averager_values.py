@@ -148,8 +148,8 @@ def test_slices_follow_the_declared_bandwidth(swarm, bandwidths, shares):
     expected = mean_of(tensors)
     each = [{"bandwidth": b, "compression": codec} for b, codec in zip(bandwidths, codecs, strict=True)]
     step_all(group_of(swarm, tensors, each, part_size_bytes=1024))
-    # Each peer encodes its input twice: to send it, and to find its residual.
-    assert [sum(codec.sizes) / size - 2 for codec in codecs] == pytest.approx(shares, abs=0.011)
+    # Each peer encodes its whole input, and the mean of its own slice.
+    assert [sum(codec.sizes) / size - 1 for codec in codecs] == pytest.approx(shares, abs=0.011)
     torch.testing.assert_close(tensors[0].double(), expected, rtol=0, atol=1e-6)
 
 

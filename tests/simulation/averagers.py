@@ -43,7 +43,10 @@ class Vector:
         parts = [weight * np.frombuffer(data) for data, weight in zip(inputs, weights, strict=True) if weight]
         return (sum(parts) / sum(weights)).data.cast("B") if parts else NO_BYTES
 
-    async def apply(self, outcome, weight, commit):
+    def release(self):
+        pass
+
+    async def apply(self, outcome, commit):
         commit()
         self.values[:] = [np.frombuffer(chunk) for chunk in outcome.chunks]
 

@@ -127,7 +127,7 @@ class Trainer:
     async def adopt_gradients(self, outcome):
         self.replays += 1
         self._outcome = outcome
-        await self.gradient.apply(outcome, 0.0, lambda: None)
+        await self.gradient.apply(outcome, lambda: None)
 
     def update(self, stamp):
         self.ledger.check_gradient(self, self._outcome, self.gradient.values)

@@ -9,8 +9,17 @@ if TYPE_CHECKING:
     from covey.averaging.control import AveragingStage, StepControl
     from covey.averaging.group import AveragingMode
     from covey.averaging.load_balancing import load_balance_peers
+    from covey.averaging.report import MemberReport, RoundReport
 
-__all__ = ["AveragingMode", "AveragingStage", "DecentralizedAverager", "StepControl", "load_balance_peers"]
+__all__ = [
+    "AveragingMode",
+    "AveragingStage",
+    "DecentralizedAverager",
+    "MemberReport",
+    "RoundReport",
+    "StepControl",
+    "load_balance_peers",
+]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -19,5 +28,6 @@ __getattr__, __dir__ = lazy_exports(
         "control": ["AveragingStage", "StepControl"],
         "group": ["AveragingMode"],
         "load_balancing": ["load_balance_peers"],
+        "report": ["MemberReport", "RoundReport"],
     },
 )

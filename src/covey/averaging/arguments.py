@@ -1,10 +1,11 @@
-"""Checks of the tensors and codecs that callers give an averager."""
+"""Checks of what callers give an averager."""
 
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from covey.compression import CompressionBase, CompressionInfo, NoCompression
+from covey.utils.checks import check_amount
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
@@ -55,3 +56,9 @@ def check_codec(name: str, codec: CompressionBase | None) -> CompressionBase:
     if not isinstance(codec, CompressionBase):
         raise TypeError(f"{name} must be a codec such as Float16Compression(), not {codec!r}")
     return codec
+
+
+def check_slowdown(limit: float | None) -> float | None:
+    if limit is not None and check_amount("max_slowdown", limit) <= 1:
+        raise ValueError(f"max_slowdown is how many times as long a member may make a round, so above 1, not {limit!r}")
+    return None if limit is None else min(float(limit), 1e299)

@@ -10,6 +10,7 @@ from typing import Protocol
 from covey.averaging.group import MAX_CHUNK_BYTES, Group
 from covey.averaging.load_balancing import split
 from covey.averaging.messages import Input, Published, RoundMessage, View
+from covey.averaging.speeds import levelled
 from covey.averaging.workload import NO_BYTES, Outcome, Workload
 from covey.errors import ProtocolError
 from covey.net.transport import Payload
@@ -31,6 +32,8 @@ class Wire(Protocol):
         """Drop the queued messages of one kind."""
 
     def compute(self, work: Callable[[], memoryview], then: Callable[[memoryview], None]) -> None: ...
+
+    def stage(self, chunk: int, data: memoryview) -> None: ...
 
 
 class Staging:
@@ -74,7 +77,9 @@ def receive(workload: Workload, chunk: int, payload: Payload, members: int) -> m
 def assign_owners(group: Group, view: View, workload: Workload) -> list[int]:
     """Give each member a run of chunks in proportion to its share. Clients own none, unless alone."""
     seats = [group.seats[member] for member in view]
-    bandwidths = tuple(0.0 if seat.member.is_client else seat.bandwidth for seat in seats)
+    bandwidths = tuple(
+        0.0 if seat.member.is_client else speed for seat, speed in zip(seats, levelled(seats), strict=True)
+    )
     if all(bandwidth == 0 for bandwidth in bandwidths):
         reachable = any(not seat.member.is_client for seat in seats)
         bandwidths = tuple(0.0 if seat.member.is_client and reachable else None for seat in seats)
@@ -96,13 +101,13 @@ class Attempt:
         self.staging = Staging(group, view, workload)
         self._me, self._workload, self._wire, self._on_progress = me, workload, wire, on_progress
         self._contributors = [member for member in view if not group.seats[member].auxiliary]
-        self._owners = assign_owners(group, view, workload)
+        self.owners = assign_owners(group, view, workload)
         self._window = WINDOW_BYTES // max(len(view) - 1, 1)
         self._is_live = True
 
         self._weight: float | None = None
         self._unsent: dict[int, collections.deque[int]] = {}
-        for chunk, owner in enumerate(self._owners):
+        for chunk, owner in enumerate(self.owners):
             self._unsent.setdefault(owner, collections.deque()).append(chunk)
         self._in_flight = dict.fromkeys(self._unsent, 0)
 
@@ -139,7 +144,7 @@ class Attempt:
 
     def on_published(self, sender: int, message: Published, payload: Payload) -> None:
         data = receive(self._workload, message.chunk, payload, len(self.view))
-        if self._owners[message.chunk] != sender:
+        if self.owners[message.chunk] != sender:
             raise ProtocolError("it published a chunk that it does not own")
         self._stage(message.chunk, message.weights, data)
 
@@ -188,8 +193,9 @@ class Attempt:
 
     def _stage(self, chunk: int, weights: tuple[float, ...], data: memoryview) -> None:
         self.staging.add(chunk, weights, data)
+        self._wire.stage(chunk, data)
         # A published chunk is the owner's receipt for an input, and makes room for the next.
-        self._in_flight[self._owners[chunk]] -= self._cost(chunk)
-        while self._send_next(self._owners[chunk]):
+        self._in_flight[self.owners[chunk]] -= self._cost(chunk)
+        while self._send_next(self.owners[chunk]):
             pass
         self._on_progress()

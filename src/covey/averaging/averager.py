@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 
 import torch
 
-from covey.averaging.arguments import check_alpha, check_codec, check_infos, check_tensors
+from covey.averaging.arguments import check_alpha, check_codec, check_infos, check_slowdown, check_tensors
 from covey.averaging.control import StepControl
 from covey.averaging.donors import DonorList
 from covey.averaging.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
@@ -17,6 +17,7 @@ from covey.averaging.layout import Segment
 from covey.averaging.matchmaking import GroupingOptions, check_group_bits
 from covey.averaging.member import Member, check_prefix, discharge, enlist
 from covey.averaging.peer import AveragingPeer, PeerOptions
+from covey.averaging.report import RoundReport
 from covey.averaging.runner import RoundTimeouts
 from covey.averaging.sharing import Donor, Download, Snapshot
 from covey.averaging.snapshots import CopiedState, copy_to_cpu, decode_state, encode_state
@@ -79,6 +80,7 @@ class DecentralizedAverager(Service):
         client_mode: bool | None = None,
         daemon: bool = True,
         shutdown_timeout: float = 5.0,
+        max_slowdown: float | None = None,
     ) -> None:
         if not isinstance(dht, DHT):
             raise TypeError(f"dht must be a covey.DHT, not a {type(dht).__name__}")
@@ -106,6 +108,7 @@ class DecentralizedAverager(Service):
                 min_size=min_group_size,
                 window=check_amount("min_matchmaking_time", min_matchmaking_time),
                 request_timeout=check_amount("request_timeout", request_timeout),
+                max_slowdown=check_slowdown(max_slowdown),
             ),
             timeouts=RoundTimeouts(
                 total=check_timeout("allreduce_timeout", allreduce_timeout),
@@ -163,6 +166,11 @@ class DecentralizedAverager(Service):
     def peer_id(self) -> PeerID:
         """This member's key in results: the DHT's own ID, or a derived one for later averagers of one prefix."""
         return self._running_peer.me.id
+
+    @property
+    def last_report(self) -> RoundReport | None:
+        """Where the time and the bytes of the latest round went."""
+        return self._peer.last_report if self._peer else None
 
     def get_group_bits(self) -> str:
         return self._peer.matchmaker.bits if self._peer else self._initial_bits

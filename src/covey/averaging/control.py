@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from covey.averaging.report import RoundReport
 from covey.averaging.step import AveragingStage, Step
 from covey.net import PeerID
 from covey.utils.checks import check_amount
@@ -95,6 +96,11 @@ class StepControl(Future[dict[PeerID, Any]]):
     @property
     def began_allreduce(self) -> bool:
         return self._step.began_allreduce
+
+    @property
+    def report(self) -> RoundReport | None:
+        """Of this step's round, once that has ended, well or badly."""
+        return self._step.report
 
     def allow_allreduce(self) -> None:
         """Let the data flow once there is a group. Safe to repeat."""

@@ -2,8 +2,9 @@
 
 import random
 
-from covey.averaging.group import MAX_GROUP_SIZE, Ask, Begin, Group, Lonely, Withdraw, Withdrawn
+from covey.averaging.group import MAX_GROUP_SIZE, Ask, Begin, Group, Lonely, TooSlow, Withdraw, Withdrawn
 from covey.averaging.mailbox import mailbox_topic
+from covey.averaging.speeds import slowdowns
 from covey.errors import ProtocolError
 from covey.net import Host
 from covey.net.link import Link, Watch
@@ -40,6 +41,22 @@ def _may_start(asks: list[Ask]) -> bool:
     return all(present.issuperset(ask.awaited) for ask in asks)
 
 
+def find_too_slow(asks: list[Ask]) -> dict[bytes, float]:
+    """Return the tickets of those whom a group leaves out, with their slowdowns. The rest must still be a group."""
+    limit = min((ask.max_slowdown for ask in asks if ask.max_slowdown), default=None)
+    if limit is None:
+        return {}
+    too_slow: dict[bytes, float] = {}
+    seats = [ask.seat for ask in asks]
+    for slowdown, seat in sorted(zip(slowdowns(seats), seats, strict=True), key=lambda pair: -pair[0]):
+        if slowdown <= limit:
+            break
+        rest = [other for other in seats if other is not seat and other.ticket not in too_slow]
+        if len(rest) >= max(other.min_group_size for other in rest) and not all(o.member.is_client for o in rest):
+            too_slow[seat.ticket] = slowdown
+    return too_slow
+
+
 def _is_same(one: Ask, other: Ask) -> bool:
     ours, theirs = one.seat.member, other.seat.member
     return ours.index == theirs.index and ours.contact.peer == theirs.contact.peer
@@ -47,12 +64,14 @@ def _is_same(one: Ask, other: Ask) -> bool:
 
 def deal(asks: list[Ask], rng: random.Random) -> Group:
     size = max(len(asks), min(ask.target_size or len(asks) for ask in asks))
+    seats = tuple(sorted((ask.seat for ask in asks), key=lambda seat: seat.member.id))
     return Group(
         round_id=rng.randbytes(12),
-        seats=tuple(sorted((ask.seat for ask in asks), key=lambda seat: seat.member.id)),
+        seats=seats,
         next_indices=tuple(rng.sample(range(size), len(asks))),
         index_bits=(size - 1).bit_length(),
         is_overdue=any(ask.is_overdue for ask in asks),
+        last_to_ask=seats.index(asks[-1].seat),
     )
 
 
@@ -94,16 +113,17 @@ class Desk:
 
     def _settle(self, tag: bytes) -> None:
         while chosen := choose_group(asks := [ask for ask, _ in self._asks.values() if ask.tag == tag]):
-            begin = Begin(deal(chosen, self._host.rng))
+            too_slow = find_too_slow(chosen)
+            begin = Begin(deal([ask for ask in chosen if ask.seat.ticket not in too_slow], self._host.rng))
             for ask in chosen:
-                self._answer(ask, begin)
+                self._answer(ask, TooSlow(too_slow[ask.seat.ticket]) if ask.seat.ticket in too_slow else begin)
                 self._remove(ask.seat.ticket)
         for ask in asks:
             if ask.is_overdue:
                 ask.is_overdue = False
                 self._answer(ask, Lonely())
 
-    def _answer(self, ask: Ask, message: Begin | Lonely) -> None:
+    def _answer(self, ask: Ask, message: Begin | Lonely | TooSlow) -> None:
         watch = self._asks[ask.seat.ticket][1]
         watch.link.post(watch.topic, message)
 

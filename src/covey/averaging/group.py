@@ -28,7 +28,8 @@ class Seat(msgspec.Struct, array_like=True, frozen=True):
     member: Member
     ticket: Token  # Names its mailbox for this round.
     auxiliary: bool
-    bandwidth: Amount | None
+    bandwidth: Amount | None  # Mbit/s.
+    is_measured: bool  # Rather than declared.
     min_group_size: Positive
     min_slice: Count
     chunk_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
@@ -43,10 +44,13 @@ class Group(msgspec.Struct, array_like=True, frozen=True):
     next_indices: tuple[Count, ...]  # Distinct and random: they scatter the members over the next buckets.
     index_bits: Annotated[int, msgspec.Meta(ge=0, le=64)]
     is_overdue: bool  # It formed because a window ended.
+    last_to_ask: Count  # A position.
 
     def __post_init__(self) -> None:
         if not len(self.seats) == len(self.next_indices) == len({seat.ticket for seat in self.seats}):
             raise ValueError("each seat needs its own ticket and index")
+        if self.last_to_ask >= len(self.seats):
+            raise ValueError("the last to ask has no seat")
 
     @property
     def min_size(self) -> int:
@@ -66,6 +70,7 @@ class Ask(Message):
     is_settled: bool  # It trusts that `awaited` is everyone.
     is_overdue: bool  # Its window has ended.
     is_update: bool  # It replaces an ask with the same ticket, if that still waits.
+    max_slowdown: Annotated[float, msgspec.Meta(gt=1, le=1e300)] | None = None
 
 
 class Withdraw(Message):
@@ -78,6 +83,12 @@ class Begin(Message):
 
 class Lonely(Message):
     """An overdue ask found too few others. It stays on the desk."""
+
+
+class TooSlow(Message):
+    """The group went on without the asker, whose ask has left the desk."""
+
+    slowdown: Amount
 
 
 class Withdrawn(Message):

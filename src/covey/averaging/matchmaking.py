@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable
 
 from covey.averaging.bucket import Bucket, Petition
-from covey.averaging.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat
+from covey.averaging.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat, TooSlow
 from covey.averaging.mailbox import Mailbox
 from covey.averaging.member import Member
 from covey.averaging.step import Step
 from covey.averaging.terms import Terms
 from covey.dht import DHTNode
-from covey.errors import GroupingError, LimitError, MismatchError
+from covey.errors import GroupingError, LimitError, MismatchError, TooSlowError
 from covey.net import PeerID
 from covey.utils.tasks import Signal, Tasks
 
@@ -35,6 +35,7 @@ class GroupingOptions:
     min_size: int = 2
     window: float = 5.0
     request_timeout: float = 3.0
+    max_slowdown: float | None = None
 
     def __post_init__(self) -> None:
         if max(self.min_size, self.target_size or 0) > MAX_GROUP_SIZE:
@@ -104,6 +105,11 @@ class Matchmaker:
             stack.enter_context(bucket.roster.changed.listening(search.changed.notify))
             stack.enter_context(step.changed.listening(search.changed.notify))
             while mailbox.group is None:
+                if isinstance(mailbox.answer, TooSlow):
+                    raise TooSlowError(
+                        f"the others under '{self._prefix}' went on without this peer, whose link would make their "
+                        f"rounds {mailbox.answer.slowdown:.1f} times as long; raise max_slowdown to keep it"
+                    )
                 if isinstance(mailbox.answer, Lonely):
                     mailbox.answer = None
                     petition.forget_overdue()
@@ -121,8 +127,12 @@ class Matchmaker:
                 if bucket.roster.is_synced:
                     awaited = self._awaited(bucket, step)
                     ids, target = [id_.to_bytes() for id_ in awaited[:MAX_GROUP_SIZE]], self._options.target_size
-                    is_overdue = now >= search.window_end
-                    petition.update(Ask(seat, step.tag, target, ids, now >= settled_at, is_overdue, False))
+                    is_settled, is_overdue, limit = (
+                        now >= settled_at,
+                        now >= search.window_end,
+                        self._options.max_slowdown,
+                    )
+                    petition.update(Ask(seat, step.tag, target, ids, is_settled, is_overdue, False, limit))
                 moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
                 await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
 

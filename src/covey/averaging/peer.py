@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
-from covey.averaging.group import MAX_CHUNK_BYTES, Seat
+from covey.averaging.group import MAX_CHUNK_BYTES, Group, Seat
 from covey.averaging.matchmaking import GroupingOptions, Matchmaker
 from covey.averaging.member import Member
+from covey.averaging.pace import Pace
+from covey.averaging.report import RoundReport
 from covey.averaging.runner import EvictedError, RoundRunner, RoundTimeouts
 from covey.averaging.step import AveragingStage, Step
 from covey.averaging.terms import Terms
-from covey.averaging.workload import Outcome, Source
+from covey.averaging.workload import Outcome, Source, Workload
 from covey.dht import DHTNode
-from covey.errors import AveragingError, GroupingError, ZeroWeightError
+from covey.errors import AveragingError, GroupingError, TooSlowError, ZeroWeightError
 from covey.utils.tasks import Signal
 
 logger = logging.getLogger(__name__)
@@ -42,8 +44,10 @@ class AveragingPeer:
     ) -> None:
         self.me = me
         self.matchmaker = Matchmaker(node, prefix, me, terms, options.grouping, bits)
-        self._host, self._options = node.host, options
+        self.last_report: RoundReport | None = None
+        self._host, self._prefix, self._options = node.host, prefix, options
         self._now = asyncio.get_running_loop().time
+        self._pace = Pace(me.id, options.bandwidth, self._now)
         self._queue: list[Step] = []
         self._runners: list[RoundRunner] = []
         self._changed = Signal()
@@ -70,6 +74,9 @@ class AveragingPeer:
                             raise
                         logger.warning("Looking for another group: %s", error)
                         step.window_end = None
+                    except TooSlowError as error:
+                        error.retry_after = self._pace.note_left_out()
+                        raise
         finally:
             step.stage = AveragingStage.FINISHED
 
@@ -93,29 +100,50 @@ class AveragingPeer:
     async def _try_once(self, step: Step, source: Source) -> Outcome:
         step.stage = AveragingStage.LOOKING_FOR_GROUP
         step.on_search()
+        started = self._now()
         group, mailbox = await self.matchmaker.find_group(step, lambda ticket: self._seat(step, ticket))
-        runner = RoundRunner(self._host, group, mailbox, source.workload(group), self._changed)
+        workload = source.workload(group)
+        runner = RoundRunner(self._host, group, mailbox, workload, self._changed)
         self._runners = [*(other for other in self._runners if not other.is_closed), runner]
+        with self._reporting(step, group, runner) as report:
+            report.grouping_seconds = self._now() - started
+            try:
+                step.on_group()
+                await self._await_trigger(step, runner)
+                async with source.locked():
+                    return await self._run(step, runner, workload)
+            finally:
+                _leave_unless_finished(runner)
+                workload.release()
+
+    async def _run(self, step: Step, runner: RoundRunner, workload: Workload) -> Outcome:
+        step.stage, step.began_allreduce = AveragingStage.RUNNING_ALLREDUCE, True
         try:
-            step.on_group()
-            await self._await_trigger(step, runner)
-            async with source.locked():
-                step.stage, step.began_allreduce = AveragingStage.RUNNING_ALLREDUCE, True
-                weight = step.weight
-                try:
-                    outcome = await runner.run(weight, self._options.timeouts)
-                finally:
-                    _leave_unless_finished(
-                        runner
-                    )  # Before the lock opens, or our inputs might change on their way out.
-                if error := _why_unusable(outcome):
-                    del outcome  # Or the error's traceback would keep the buffers for as long as the caller keeps it.
-                    raise error
-                if not self._options.auxiliary:
-                    await source.apply(outcome, weight, step.commit)
-                return outcome
+            outcome = await runner.run(step.weight, self._options.timeouts)
         finally:
-            _leave_unless_finished(runner)
+            _leave_unless_finished(runner)  # Before the lock opens, or our inputs might change on their way out.
+        if error := _why_unusable(outcome):
+            del outcome  # Or the error's traceback would keep the buffers for as long as the caller keeps it.
+            raise error
+        if not self._options.auxiliary:
+            started = self._now()
+            await workload.apply(outcome, step.commit)
+            runner.meter.report.applying_seconds = self._now() - started
+        return outcome
+
+    @contextlib.contextmanager
+    def _reporting(self, step: Step, group: Group, runner: RoundRunner) -> Iterator[RoundReport]:
+        report = runner.meter.report
+        try:
+            yield report
+        except (AveragingError, asyncio.CancelledError) as error:
+            report.error = str(error) or "its step was cancelled"
+            raise
+        else:
+            self._pace.note_round(group, report, runner.meter.gauge)
+        finally:
+            step.report = self.last_report = report
+            logger.debug("Round under '%s': %s", self._prefix, report)
 
     async def _await_trigger(self, step: Step, runner: RoundRunner) -> None:
         if step.is_triggered:
@@ -134,7 +162,8 @@ class AveragingPeer:
             member=self.me,
             ticket=ticket,
             auxiliary=options.auxiliary,
-            bandwidth=options.bandwidth,
+            bandwidth=self._pace.bandwidth(),
+            is_measured=options.bandwidth is None,
             min_group_size=options.grouping.min_size,
             min_slice=options.min_slice,
             chunk_bytes=options.chunk_bytes,

@@ -1,7 +1,7 @@
 """The arithmetic of a round. It uses numpy, which stays on the calling thread, where torch would wake its pool."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,17 @@ def weighted_mean(
         _scaled_mean(arrays, weights, mean)
     if keep_agreed:
         np.copyto(mean, arrays[0], where=np.logical_and.reduce([array == arrays[0] for array in arrays]))
+
+
+def mean_in_place(tensors: Iterable[torch.Tensor], weights: Sequence[float]) -> torch.Tensor:
+    """The same for decoded values, on their device and one at a time. The first tensor is overwritten."""
+    total, rest = math.fsum(weights), iter(tensors)
+    first = next(rest)
+    mean = widen(first).mul_(weights[0] / total)
+    for tensor, weight in zip(rest, weights[1:], strict=True):
+        mean.add_(widen(tensor), alpha=weight / total)
+    largest = torch.finfo(first.dtype).max
+    return mean.clamp_(-largest, largest).to(first.dtype)
 
 
 def _plain_mean(arrays: Sequence[npt.NDArray[Any]], mean: npt.NDArray[Any]) -> bool:

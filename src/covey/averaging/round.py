@@ -32,6 +32,7 @@ class Round:
         self.outcome: Outcome | None = None
         self.farewell = ""  # Why we left.
         self.losses: dict[int, str] = {}
+        self.attempts = 1
         self.view: View = tuple(range(len(group.seats)))
         self._group, self._me, self._workload, self._wire, self._on_phase = group, me, workload, wire, on_phase
         self._weight: float | None = None
@@ -49,6 +50,11 @@ class Round:
         seats = self._group.seats
         can_dial = not seats[self._me].member.is_client
         return [other for other in self.view if other != self._me and (can_dial or not seats[other].member.is_client)]
+
+    @property
+    def owners(self) -> list[int]:
+        """Of each chunk, in the latest attempt."""
+        return self._attempt.owners
 
     def contribute(self, weight: float) -> None:
         """Our input is ready, and will stay as it is."""
@@ -138,6 +144,7 @@ class Round:
         self._wire.revoke(Input)
         self._wire.revoke(Published)
         self._attempt = self._new_attempt()
+        self.attempts += 1
         self._broadcast(NewView(self.view))
 
     def _new_attempt(self) -> Attempt:

@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
-import math
 from collections.abc import Callable
 
 from covey.averaging.group import Begin, Group
 from covey.averaging.mailbox import Mailbox, mailbox_topic
 from covey.averaging.messages import Envelope, Input, Leave, Present, Published, RoundMessage, WhichGroup
+from covey.averaging.meter import Meter
 from covey.averaging.round import Phase, Round
 from covey.averaging.workload import Outcome, Workload
 from covey.errors import AveragingError, CoveyError, ProtocolError
 from covey.net import Host
-from covey.net.link import Link, Watch
+from covey.net.link import SMALL_PAYLOAD_BYTES, Link, Watch
 from covey.net.transport import Payload
 from covey.utils.runtime import WorkQueue, prompt_gil
 from covey.utils.tasks import Signal, Tasks
@@ -45,7 +46,10 @@ class RoundRunner:
         self._watches: dict[int, Watch] = {}
         self._unlinked: dict[int, list[tuple[RoundMessage, memoryview | None]]] = {}
         self._owners = {Input: object(), Published: object()}
-        self._heard_at: dict[int, float] = {}
+        self._workload = workload
+        round_bytes = sum(workload.costs)
+        self._is_bulk = round_bytes > SMALL_PAYLOAD_BYTES * len(group.seats)
+        self.meter = Meter(group, round_bytes, lambda: self._round.late_senders() if self._round else [])
         self._attempt_started = self._loop.time()
         self._work = None if workload.is_quick else WorkQueue()
         self._error: Exception | None = None
@@ -75,7 +79,8 @@ class RoundRunner:
     async def run(self, weight: float, timeouts: RoundTimeouts) -> Outcome:
         """Contribute our input and wait for the result."""
         started = self._attempt_started = warned_at = self._loop.time()
-        if self._round:
+        if self._round and self.is_running:
+            self.meter.start()
             self._round.contribute(weight)
         period = (
             min(limit for limit in (_WARNING_SECONDS, timeouts.total, timeouts.sender, timeouts.reducer) if limit) / 4
@@ -95,7 +100,7 @@ class RoundRunner:
         return self.take_outcome()
 
     def _silence(self, member: int) -> float:
-        return self._loop.time() - max(self._heard_at.get(member, -math.inf), self._attempt_started)
+        return self._loop.time() - max(self.meter.active_at(member), self._attempt_started)
 
     def take_outcome(self) -> Outcome:
         outcome, self._outcome = self._outcome, None
@@ -110,7 +115,8 @@ class RoundRunner:
     def send(self, member: int, message: RoundMessage, data: memoryview | None = None) -> None:
         if watch := self._watches.get(member):
             envelope = Envelope(self._group.round_id, self._mailbox.ticket, message)
-            watch.link.post(watch.topic, envelope, data, self._owners.get(type(message)))
+            watch.link.post(watch.topic, envelope, data, self._owners.get(type(message)), bulk=self._is_bulk)
+            self.meter.members[member].bytes_sent += data.nbytes if data else 0
         elif member in self._unlinked:
             self._unlinked[member].append((message, data))
 
@@ -134,6 +140,10 @@ class RoundRunner:
             self._work.submit(work).add_done_callback(lambda done: finish(done.result))
         else:
             self._loop.call_soon(finish, work)
+
+    def stage(self, chunk: int, data: memoryview) -> None:
+        if self._work and data:
+            self._work.submit(functools.partial(self._workload.stage, chunk, data))  # An error recurs in `apply`.
 
     def _call_the_roll(self) -> None:
         """Find the members that are not in this round after all. A quick round has ended before it comes to this."""
@@ -159,6 +169,7 @@ class RoundRunner:
         if member in self._unlinked:
             topic = mailbox_topic(self._group.seats[member].ticket)
             self._watches[member] = link.watch(topic, lambda reason: self._lose(member, reason))
+            self.meter.follow(member, link.lanes)
             for message, data in self._unlinked.pop(member):
                 self.send(member, message, data)
 
@@ -181,7 +192,7 @@ class RoundRunner:
         elif isinstance(message, WhichGroup):
             link.post(mailbox_topic(envelope.sender), Begin(self._group))
         elif not isinstance(message, Present):
-            self._heard_at[sender] = self._loop.time()
+            self.meter.note_message(sender, payload.nbytes)
             self._round.on_message(sender, message, payload)
 
     def _on_phase(self) -> None:
@@ -190,6 +201,8 @@ class RoundRunner:
             return
         if self._work:
             self._work.clear()
+        if round_.phase is Phase.KEEPING or round_.outcome is None:
+            self._complete_report(round_)
         if round_.phase is Phase.KEEPING:
             self._outcome = round_.outcome
             for member, reason in round_.losses.items():
@@ -199,6 +212,19 @@ class RoundRunner:
                 self._error = self._error or EvictedError(f"this peer left the round: {round_.farewell}")
             self._close()
         self._changed.notify()
+
+    def _complete_report(self, round_: Round) -> None:
+        self.meter.stop()
+        self.meter.report.attempts = round_.attempts
+        members, costs = self.meter.members, self._workload.costs
+        total = sum(costs) or 1
+        for owner, cost in zip(round_.owners, costs, strict=True):
+            members[owner].share += cost / total
+        for member, reason in round_.losses.items():
+            members[member].loss = reason
+        if outcome := round_.outcome:
+            for member, weight in zip(outcome.view, outcome.weights, strict=True):
+                members[member].weight = weight
 
     def _close(self) -> None:
         if self._round:

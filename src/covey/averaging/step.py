@@ -5,6 +5,7 @@ import enum
 import math
 from collections.abc import Callable, Collection
 
+from covey.averaging.report import RoundReport
 from covey.net import PeerID
 from covey.utils.tasks import Signal
 
@@ -37,4 +38,5 @@ class Step:
     stage: AveragingStage = AveragingStage.IDLE
     began_allreduce: bool = False
     absent: Collection[PeerID] = ()  # Those who were awaited in vain until the window ended.
+    report: RoundReport | None = None  # Of its latest round.
     changed: Signal = dataclasses.field(default_factory=Signal)

@@ -1,4 +1,4 @@
-"""What a round needs to know about the data that it carries. `tensors` provides it for torch."""
+"""What a round needs to know about the data that it carries. `tensors` and `tensor_workload` provide it for torch."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class Workload(Protocol):
 
     @property
     def costs(self) -> Sequence[int]:
-        """The uncompressed bytes of each chunk. There is at least one."""
+        """The bytes of each chunk on the wire, as far as they are known in advance. There is at least one."""
 
     @property
     def is_quick(self) -> bool:
@@ -44,14 +44,21 @@ class Workload(Protocol):
     def reduce(self, chunk: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         """Combine the contributors' inputs, given in member order, into the bytes to publish."""
 
+    def stage(self, chunk: int, data: memoryview) -> None:
+        """Get a published chunk ready while the others travel. It may never be applied, or be applied unstaged."""
+
+    async def apply(self, outcome: Outcome, commit: Callable[[], object]) -> None:
+        """Apply all of the result, or raise and change nothing. Call `commit` just before the first change."""
+
+    def release(self) -> None:
+        """Drop what was kept for `apply`."""
+
 
 class Source(Protocol):
     """Where a member's input comes from, and where the result goes."""
 
-    def workload(self, group: Group) -> Workload: ...
+    def workload(self, group: Group) -> Workload:
+        """Return a new workload for each round."""
 
     def locked(self) -> AbstractAsyncContextManager[object]:
         """Keep the input still, from the first read until the result is applied."""
-
-    async def apply(self, outcome: Outcome, weight: float, commit: Callable[[], object]) -> None:
-        """Apply all of the result, or raise and change nothing. Call `commit` just before the first change."""

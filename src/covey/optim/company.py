@@ -63,7 +63,8 @@ class Company:
         return {
             id_: entry
             for id_, entry in self._entries().items()
-            if entry.status.activity is not Activity.DOWNLOADING and self._idle.get(id_) != entry.updated_at
+            if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY)
+            and self._idle.get(id_) != entry.updated_at
         }
 
     def is_anyone_on_the_way(self) -> bool:

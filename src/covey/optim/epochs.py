@@ -7,6 +7,7 @@ an `on_loop` that blocks, so its model is touched only on the caller's thread; a
 import asyncio
 import dataclasses
 import logging
+import math
 from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol, TypeVar
 
@@ -15,7 +16,7 @@ from covey.averaging.runner import EvictedError
 from covey.averaging.sharing import Donor, Download, Snapshot
 from covey.averaging.step import Step
 from covey.averaging.workload import Outcome
-from covey.errors import AveragingError, GroupingError, NonFiniteError, PeerError, StateError
+from covey.errors import AveragingError, GroupingError, NonFiniteError, PeerError, StateError, TooSlowError
 from covey.net import Host, PeerID
 from covey.optim.company import Company
 from covey.optim.progress import Activity, Progress, Stamp
@@ -92,6 +93,7 @@ class Epochs:
         self._publish = self._company.publish
         self._results = ResultLog()
         self._has_drifted = False
+        self._away_until = -math.inf
         self._donor = Donor(host, options.run_id, roster.me, self._provide)
 
     def close(self) -> None:
@@ -120,20 +122,30 @@ class Epochs:
     async def step(self, batch_size: int, samples_per_second: float) -> None:
         """Count a batch, unless it was computed on outdated weights; then close the epoch if it is due."""
         self._company.check_settings()
-        if await self.catch_up():
+        if self._is_away() or await self.catch_up():
             return
         self._trainee.accumulate(batch_size)
         samples = self._roster.status.samples_accumulated + batch_size
-        self._publish(samples_accumulated=samples, samples_per_second=samples_per_second)
+        self._publish(activity=Activity.TRAINING, samples_accumulated=samples, samples_per_second=samples_per_second)
         fellows = self._company.fellows()
         samples += sum(fellow.samples_accumulated for fellow in fellows)
         is_closing = any(fellow.activity in (Activity.CLOSING, Activity.AVERAGING) for fellow in fellows)
         if samples >= self._options.target_batch_size or is_closing:
             try:
                 await self._close_epoch()
+            except TooSlowError as error:
+                logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
+                self._away_until = self._now() + error.retry_after
+                self._become(self.stamp, Activity.AWAY)
+                return
             finally:
-                self._publish(activity=Activity.TRAINING)
+                if self._roster.status.activity is not Activity.AWAY:
+                    self._publish(activity=Activity.TRAINING)
             await self.catch_up()
+
+    def _is_away(self) -> bool:
+        """Following the run would take the slow link as long as being in it, so we wait until it may have changed."""
+        return self._now() < self._away_until and bool(self._company.others())
 
     async def catch_up(self) -> bool:
         """Reach the best state in the swarm, and return whether ours changed."""
@@ -165,6 +177,8 @@ class Epochs:
         except NonFiniteError as error:
             self._recover_from_poison(error)
             return
+        except TooSlowError:
+            raise
         except (GroupingError, EvictedError) as error:
             if not self.is_behind:
                 logger.warning("Epoch %d stays open, and keeps its gradients: %s", self.stamp.epoch, error)

@@ -10,6 +10,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.member import check_prefix
+from covey.averaging.report import RoundReport
 from covey.compression import CompressionBase, NoCompression
 from covey.dht import DHT
 from covey.errors import NotRunningError
@@ -52,6 +53,7 @@ class Optimizer(torch.optim.Optimizer):
         model: torch.nn.Module | None = None,
         batch_size_per_step: int | None = None,
         min_group_size: int = 1,
+        max_slowdown: float | None = None,
         matchmaking_time: float = 15.0,
         averaging_timeout: float = 60.0,
         allreduce_timeout: float | None = None,
@@ -80,6 +82,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         averager_opts = dict(averager_opts or {})
         min_group_size = averager_opts.pop("min_group_size", min_group_size)
+        max_slowdown = averager_opts.pop("max_slowdown", max_slowdown)
         refuse_unbuilt(
             reuse_grad_buffers=reuse_grad_buffers,
             offload_optimizer=offload_optimizer,
@@ -129,6 +132,7 @@ class Optimizer(torch.optim.Optimizer):
             prefix=f"{run_id}_grad_averager",
             compression=grad_compression,
             min_group_size=min_group_size,
+            max_slowdown=max_slowdown,
             **shared,
         )
         options = EpochOptions(
@@ -200,6 +204,11 @@ class Optimizer(torch.optim.Optimizer):
     def last_round(self) -> dict[PeerID, int]:
         """Whose samples, and how many, made the last step that this peer took."""
         return dict(self._epochs.last_round)
+
+    @property
+    def last_report(self) -> RoundReport | None:
+        """Where the time and the bytes of the last epoch's round went."""
+        return self.grad_averager.last_report
 
     @property
     def fingerprint(self) -> str:

@@ -43,6 +43,7 @@ class Activity(enum.IntEnum):
     AVERAGING = 2  # It is in that round.
     DOWNLOADING = 3  # Nobody waits for it.
     CATCHING_UP = 4  # It is close behind, and worth a window's wait.
+    AWAY = 5  # It was left out for its slow link, and does not even try to keep up.
 
 
 class Progress(msgspec.Struct, array_like=True, frozen=True):

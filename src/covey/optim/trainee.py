@@ -54,7 +54,7 @@ class RunGradients(GradientAverager, _RunAverager):
 
     async def adopt(self, outcome: Outcome) -> None:
         async with self._source.locked():
-            await self._source.apply(outcome, 0.0, lambda: None)
+            await self._source.workload(outcome.group).apply(outcome, lambda: None)
 
     @property
     def fingerprints_differ(self) -> bool:
