@@ -80,6 +80,9 @@ class Worker:
             self.members = sorted(self.averager.step(gather=self.rank).values())
         return time.perf_counter() - start
 
+    def report(self):
+        return str(self.averager.last_report)
+
     def check(self):
         mean = torch.stack([self.pattern(rank, self.turn) for rank in self.members]).double().mean(0)
         blocks = enumerate(self.tensor.split(BLOCK))

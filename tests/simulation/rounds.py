@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from covey.averaging.group import Ask, Begin, Lonely, Withdraw, Withdrawn
+from covey.averaging.group import Ask, Begin, Lonely, TooSlow, Withdraw, Withdrawn
 from covey.averaging.messages import Envelope, Published
 from covey.net import frames
 from tests.simulation.averagers import Averager, check_agreement, check_all_or_nothing
@@ -21,7 +21,7 @@ def protocol_message(header):
     frame = frames.decode(header, frames.LinkFrame | frames.Hello | frames.Welcome | frames.Refusal)
     if not isinstance(frame, frames.Post) or not (frame.topic.startswith("round/") or "/desk/" in frame.topic):
         return None
-    message = frames.decode(frame.body, Ask | Withdraw | Begin | Lonely | Withdrawn | Envelope)
+    message = frames.decode(frame.body, Ask | Withdraw | Begin | Lonely | TooSlow | Withdrawn | Envelope)
     return message.message if isinstance(message, Envelope) else message
 
 

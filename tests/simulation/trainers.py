@@ -59,7 +59,7 @@ class Trainer:
         return self.machine.name
 
     @classmethod
-    async def start(cls, world, machine, ledger, *, shape=(2, 4), step_seconds=0.25, ballast=0, min_size=1):
+    async def start(cls, world, machine, ledger, *, shape=(2, 4), step_seconds=0.25, ballast=0, **grouping):
         self = cls(world, machine, ledger, shape=shape, step_seconds=step_seconds, ballast=ballast)
         node, host = machine.node, machine.node.host
 
@@ -77,8 +77,8 @@ class Trainer:
                 state_bytes=ballast,
             )
             self.epochs = Epochs(host, self.roster, self, options, on_loop)
-            grouping = GroupingOptions(min_size=min_size, window=15)
-            self.peer = AveragingPeer(node, "run_gradients", me, (), PeerOptions(grouping=grouping))
+            peer_options = PeerOptions(grouping=GroupingOptions(**{"min_size": 1, "window": 15} | grouping))
+            self.peer = AveragingPeer(node, "run_gradients", me, (), peer_options)
             await self.peer.start()
             await self.epochs.join(hashlib.blake2b(self.state.tobytes(), digest_size=16).digest())
 

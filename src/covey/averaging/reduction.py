@@ -17,6 +17,12 @@ def widen(values: torch.Tensor) -> torch.Tensor:
     return values if values.dtype in NUMPY_FLOATS else values.float()
 
 
+def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undo `widen`. `values` are clamped in place, since rounding can carry the largest floats over the edge."""
+    largest = torch.finfo(dtype).max
+    return values.clamp_(-largest, largest).to(dtype)
+
+
 def is_finite(values: torch.Tensor) -> bool:
     """Two reductions, which carry NaN along, are several times faster than `isfinite`."""
     if not values.dtype.is_floating_point or not values.numel():
@@ -55,8 +61,7 @@ def mean_in_place(tensors: Iterable[torch.Tensor], weights: Sequence[float]) -> 
     mean = widen(first).mul_(weights[0] / total)
     for tensor, weight in zip(rest, weights[1:], strict=True):
         mean.add_(widen(tensor), alpha=weight / total)
-    largest = torch.finfo(first.dtype).max
-    return mean.clamp_(-largest, largest).to(first.dtype)
+    return narrow(mean, first.dtype)
 
 
 def _plain_mean(arrays: Sequence[npt.NDArray[Any]], mean: npt.NDArray[Any]) -> bool:

@@ -16,6 +16,7 @@ from covey.averaging.reduction import (
     is_finite,
     is_finite_array,
     mean_in_place,
+    narrow,
     weighted_mean,
     widen,
 )
@@ -122,8 +123,8 @@ class TensorWorkload:
         with on_side_streams(self._gpus):
             target = _check_decoded(chunk, self._io.decode(chunk, data))
             if sent is not None:
-                difference = widen(target).sub_(widen(self._io.decode(chunk, sent)))
-                target = difference.add_(widen(self._io.own_values(chunk))).to(chunk.dtype)
+                residual = widen(self._io.own_values(chunk)) - widen(self._io.decode(chunk, sent))
+                target = narrow(residual.add_(widen(target)), chunk.dtype)
             return self._io.to_host(target)
 
     def _prepare(self, outcome: Outcome) -> Callable[[], None]:

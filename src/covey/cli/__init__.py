@@ -5,6 +5,7 @@ import sys
 import typer
 
 import covey
+from covey.cli.bench.command import bench
 from covey.cli.demo.command import demo
 from covey.cli.dht import dht
 from covey.errors import CoveyError
@@ -15,6 +16,7 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(dht)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:

@@ -46,9 +46,9 @@ def dht(
 
     async def serve() -> None:
         async with await DHTNode.create(
-            _split(initial_peers),
-            host_maddrs=_split(host_maddrs) or ["/ip4/0.0.0.0/tcp/0"],
-            announce_maddrs=_split(announce_maddrs),
+            split_addresses(initial_peers),
+            host_maddrs=split_addresses(host_maddrs) or ["/ip4/0.0.0.0/tcp/0"],
+            announce_maddrs=split_addresses(announce_maddrs),
             identity_path=identity_path,
         ) as node:
             print("To join this swarm, pass any of these as initial_peers:")
@@ -92,5 +92,5 @@ def _addresses_by_option(words: list[str], further: list[str]) -> list[list[str]
     return list(found.values())
 
 
-def _split(values: list[str] | None) -> list[str]:
+def split_addresses(values: list[str] | None) -> list[str]:
     return [address for value in values or () for address in value.replace(",", " ").split() or [value]]

@@ -1,0 +1,1 @@
+"""`covey bench`: rounds between a user's own machines, with each codec."""

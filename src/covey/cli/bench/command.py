@@ -1,0 +1,78 @@
+"""The options of `covey bench`."""
+
+import re
+import shlex
+from typing import Annotated
+
+import typer
+
+from covey.averaging.group import MAX_GROUP_SIZE
+from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Wishes
+from covey.cli.dht import split_addresses
+from covey.dht import DHT
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?)\s*((?:[kmg]i?)?)b?\s*", text.lower())
+    nbytes = round(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if not LEAST_BYTES <= nbytes <= MOST_BYTES:
+        raise typer.BadParameter(f"{text!r} is not a size from 4kB to 2GB, such as 20MB")
+    return nbytes
+
+
+def bench(
+    join: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS", help="A `covey bench` or `covey dht` that runs on another machine."),
+    ] = None,
+    peers: Annotated[int, typer.Option(min=2, max=MAX_GROUP_SIZE, help="How many machines to wait for.")] = 2,
+    size: Annotated[
+        int | None,
+        typer.Option(parser=parse_size, metavar="BYTES", help="Of the fp32 tensor.", show_default="about 2 s a round"),
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Timed rounds for each codec.", show_default="3")
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where the tensor lives, such as cuda.")] = "cpu",
+    host_maddrs: Annotated[
+        list[str] | None,
+        typer.Option("--host_maddrs", metavar="ADDRESS", help="Where to listen.", show_default="0.0.0.0, any port"),
+    ] = None,
+    announce_maddrs: Annotated[
+        list[str] | None,
+        typer.Option("--announce_maddrs", metavar="ADDRESS", help="What others should dial, if that differs."),
+    ] = None,
+    client_mode: Annotated[bool, typer.Option("--client_mode", help="Only dial out, as from behind NAT.")] = False,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the other machines.")] = 600.0,
+) -> None:
+    """Time rounds between your own machines, and recommend a codec. Run it on each of them."""
+    if client_mode and not join:
+        raise BenchError("with --client_mode nobody can reach this machine; pass --join too")
+    # Imported here, so that the other commands start without torch.
+    from covey.cli.bench.trials import Party, check_device
+    from covey.cli.bench.verdict import show_links, show_recommendation, show_trial
+
+    tensor_device = check_device(device)
+    with DHT(
+        split_addresses(join),
+        host_maddrs=split_addresses(host_maddrs) or ["/ip4/0.0.0.0/tcp/0"],
+        announce_maddrs=split_addresses(announce_maddrs),
+        client_mode=client_mode,
+        start=True,
+    ) as dht:
+        if not join:
+            addresses = dht.get_visible_maddrs()
+            print("On each of the other machines, run one of:")
+            for address in [address for address in addresses if not address.is_loopback] or addresses:
+                print(f"  covey bench --join {shlex.quote(str(address))}")
+        print(f"Waiting until {peers} machines are here.", flush=True)
+        party = Party(dht, tensor_device, Wishes(size, rounds), peers, timeout)
+        print(f"{len(party.members)} machines average {party.nbytes / 1e6:g} MB of fp32 values.\n", flush=True)
+        trials = []
+        for trial in party.run_trials():
+            trials.append(trial)
+            show_trial(trial, trials[0])
+        show_links(trials[0], party.me)
+        show_recommendation(trials)
