@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test lint simulate soak bench
+.PHONY: demo test lint simulate soak bench bench-links
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -34,13 +34,18 @@ soak: .venv/installed
 
 bench: .venv-bench/installed-peers
 	$(BENCH).rounds --size 100MB --rounds 9
+	$(BENCH).rounds --size 100MB --rounds 9 --systems covey --busy
 	$(BENCH).rounds --size 4kB --rounds 50
 	$(BENCH).rounds --size 100MB --peers 2 --systems covey
 	$(BENCH).rounds --size 1GB --peers 2 --systems covey
+	$(BENCH).codecs
 	$(BENCH).dht
 	$(BENCH).optimizer
 	$(BENCH).bootstrap
 	$(BENCH).faults
+
+bench-links: .venv-bench/installed-peers
+	$(BENCH).links --plot docs/links.png
 
 .venv/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -49,7 +54,7 @@ bench: .venv-bench/installed-peers
 	touch $@
 
 .venv-bench/installed-peers: .venv-bench/installed
-	$(@D)/bin/pip install --quiet hivemind==1.1.12
+	$(@D)/bin/pip install --quiet hivemind==1.1.12 bitsandbytes==0.50.2 matplotlib
 	touch $@
 
 .venv/installed-dev: .venv/installed

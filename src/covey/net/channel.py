@@ -19,6 +19,7 @@ from covey.errors import ProtocolError
 from covey.net.identity import PeerID
 from covey.net.limits import Limits
 from covey.net.secure import TAG_BYTES, RecordKeys
+from covey.net.socket_tuning import BulkTuning
 from covey.net.transport import NO_PAYLOAD, Frame, FrameQueue, Payload, Receiver
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 1 << 16
 _LARGE_BYTES = (2 << 20) + _SMALL_BYTES
 _SPARE_BUFFERS = 16
-_LEAST_UNSENT_BYTES = 1 << 17
+_BULK_BYTES = 1 << 14
 _TAMPERED = "a record failed authentication, so bytes were changed on the way"
 
 
@@ -100,7 +101,7 @@ class SecureChannel:
 
         self._queue = FrameQueue()
         self._source: Callable[[], Frame | None] | None = None
-        self._unsent_limit = 0
+        self._tuning = BulkTuning(sock)
         self._outbox: memoryview | None = None
         self._unsent = memoryview(b"")
         self._flushing = self._awaiting_room = False
@@ -203,16 +204,9 @@ class SecureChannel:
                 nbytes += _frame_bytes(len(frame.header), frame.payload.nbytes if frame.payload else 0)
             else:
                 self._source = None
-        if nbytes >= _SMALL_BYTES:
-            self._limit_unsent(max(1 << nbytes.bit_length(), _LEAST_UNSENT_BYTES))
+        if nbytes >= _BULK_BYTES:
+            self._tuning.before_sending(nbytes)
         return nbytes > 0
-
-    def _limit_unsent(self, nbytes: int) -> None:
-        """The kernel would hoard megabytes that another lane could carry sooner. About two frames keep it fed."""
-        if hasattr(socket, "TCP_NOTSENT_LOWAT") and not nbytes <= self._unsent_limit <= 2 * nbytes:
-            self._unsent_limit = nbytes
-            with contextlib.suppress(OSError):
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, nbytes)
 
     def _seal_queued_frames(self) -> None:
         end = 0
