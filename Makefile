@@ -34,7 +34,7 @@ soak: .venv/installed
 
 bench: .venv-bench/installed-peers
 	$(BENCH).rounds --size 100MB --rounds 9
-	$(BENCH).rounds --size 100MB --rounds 9 --systems covey --busy
+	for busy in 1 4; do $(BENCH).rounds --size 100MB --rounds 9 --systems covey --busy $$busy || exit; done
 	$(BENCH).rounds --size 4kB --rounds 50
 	$(BENCH).rounds --size 100MB --peers 2 --systems covey
 	$(BENCH).rounds --size 1GB --peers 2 --systems covey

@@ -80,9 +80,6 @@ class Worker:
             self.members = sorted(self.averager.step(gather=self.rank).values())
         return time.perf_counter() - start
 
-    def report(self):
-        return str(self.averager.last_report)
-
     def check(self):
         mean = torch.stack([self.pattern(rank, self.turn) for rank in self.members]).double().mean(0)
         blocks = enumerate(self.tensor.split(BLOCK))
@@ -123,11 +120,10 @@ def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
     return times
 
 
-def measure(system, peers, nbytes, rounds, group_size, busy=False):
+def measure(system, peers, nbytes, rounds, group_size, busy=0):
     """Return the median time, after a round to warm up; and the most memory that any peer added."""
     with swarm_of(system, peers, nbytes, group_size) as children:
-        if busy:
-            call_all(children, "keep_busy")
+        call_all(children[:busy], "keep_busy")
         times = time_rounds(children, rounds + 1, group_size)
         return statistics.median(times[1:]), max(result["added_mb"] for result in call_all(children, "check"))
 
@@ -138,7 +134,7 @@ def main():
     parser.add_argument("--size", default="100MB", help="of each peer's fp32 tensor, such as 4kB, 100MB or 1GB")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--group-size", type=int, help="by default, all peers; gloo runs only then")
-    parser.add_argument("--busy", action="store_true", help="run a pure-Python thread in every peer")
+    parser.add_argument("--busy", type=int, default=0, help="how many peers also run a pure-Python thread")
     add_common_options(parser, ["covey", "hivemind", "gloo"])
     arguments = parser.parse_args()
     if arguments.worker:
@@ -151,9 +147,7 @@ def main():
     nbytes = parse_size(arguments.size)
     options = (arguments.peers, nbytes, arguments.rounds, group_size, arguments.busy)
     results = {system: measure(system, *options) for system in systems}
-    title = (
-        f"Average {arguments.size}, {arguments.peers} peers, groups of {group_size}{', busy' if arguments.busy else ''}"
-    )
+    title = f"Average {arguments.size}, {arguments.peers} peers, groups of {group_size}, {arguments.busy} busy"
     report(title, {system: seconds for system, (seconds, _) in results.items()})
     if "covey" in results:
         print(f"  covey's rounds added at most {results['covey'][1]:.0f} MB to a peer")

@@ -89,6 +89,14 @@ def test_awkward_and_many_small_tensors(swarm, device, part_size_bytes):
     assert inputs[0][5].is_leaf
 
 
+def test_autograd_notices_that_a_round_changed_a_saved_tensor(swarm):
+    tensors = [randn(9, seed=seed).requires_grad_() for seed in range(2)]
+    loss = tensors[0].square().sum()
+    step_all(group_of(swarm, tensors))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_memory_between_the_values_of_a_view_is_left_alone(swarm):
     bases = [torch.full((10, 10), value) for value in (1.0, 3.0)]
     step_all(group_of(swarm, [base[:, ::2] for base in bases]))

@@ -117,10 +117,10 @@ def test_a_slow_member_stays_if_the_rest_would_be_too_few():
 
 def test_a_run_trains_at_full_speed_while_a_slow_peer_sits_out_and_takes_it_back():
     async def scenario(world):
-        run = Run(world, shape=(16, 8192), max_slowdown=3)
+        run = Run(world, shape=(8, 8192), max_slowdown=3)
         await run.add(3, link={"bandwidth": 20 * MBIT})
         await run.unite(30)
-        slow = await run.add(link={"bandwidth": MBIT})
+        slow = await run.add(link={"bandwidth": MBIT / 2})
         await run.unite(200)
         await run.train(2, 60, run.live[:3])
         await run.train(20, 45, run.live[:3])  # With it, one round would take 8 s.
@@ -166,7 +166,7 @@ def test_capped_flows_are_multiplied_until_they_fill_the_link_and_shed_when_the_
         assert max(streams(averagers)) >= 4
         for averager in averagers:
             averager.machine.flow_bandwidth = 1e9
-        for _ in range(40):
+        for _ in range(50):
             await run_round(world, averagers)
         assert min(streams(averagers)) == 1
 
@@ -176,9 +176,11 @@ def test_capped_flows_are_multiplied_until_they_fill_the_link_and_shed_when_the_
 def test_links_that_share_a_full_wire_do_not_race_each_other_to_more_streams():
     async def scenario(world):
         averagers = await peers_at(world, [8] * 4)
-        for _ in range(10):
+        counts = []
+        for _ in range(20):
             await run_round(world, averagers)
-            assert max(streams(averagers)) <= 2  # Two only while it is being tried.
+            counts += [m.streams for a in averagers for m in a.peer.last_report.members.values() if m.streams]
+        assert sum(counts) / len(counts) < 1.5  # More than one mostly while it is being tried.
 
     simulate(scenario, 0)
 

@@ -24,19 +24,30 @@ class ChunkIO:
 
     def collect(self, chunk: Chunk) -> memoryview:
         """Return a chunk's bytes on the host: the tensor's own memory, if they lie there in one piece."""
-        size, parts = chunk.dtype.itemsize, []
-        for piece in chunk.pieces:
-            if memory := self._memory_of(chunk.segment.tensors[piece.tensor]):
-                parts.append(memory[piece.start * size : piece.stop * size])
-        if len(parts) == len(chunk.pieces) == 1:
+        parts = self._memory_parts(chunk)
+        if len(parts) == 1:
             return parts[0]
         buffer = self._allocate(chunk.nbytes)
-        if len(parts) == len(chunk.pieces):
+        if parts:
             np.concatenate(parts, out=np.frombuffer(buffer, np.uint8))
         else:
             for view, part in _pair(chunk, values_in(chunk, buffer)):
                 part.copy_(view)
         return buffer
+
+    def write(self, chunk: Chunk, data: memoryview) -> None:
+        """Move a chunk's tensors towards `data`, which must outlive the copies that this starts on a GPU."""
+        alpha, offset = chunk.segment.alpha, 0
+        if alpha == 1 and (parts := self._memory_parts(chunk)):
+            for part in parts:
+                part[:] = data[offset : offset + len(part)]
+                offset += len(part)
+            return
+        for view, values in _pair(chunk, values_in(chunk, data)):
+            if alpha == 1:
+                view.copy_(values, non_blocking=view.is_cuda)
+            else:
+                view.copy_(torch.lerp(widen(view), widen(values.to(view.device)), alpha))
 
     def own_values(self, chunk: Chunk) -> torch.Tensor:
         """Return the flat values of a chunk that has a codec, where the codec will work on them."""
@@ -47,7 +58,7 @@ class ChunkIO:
 
     def encode(self, chunk: Chunk, values: torch.Tensor) -> memoryview:
         if chunk.device_codec:
-            return to_bytes(self.to_host(chunk.device_codec.encode(values)))
+            return self.to_host(chunk.device_codec.encode(values))
         return memoryview(chunk.codec.compress(values, chunk.info or CompressionInfo.from_tensor(values)).buffer).cast(
             "B"
         )
@@ -64,30 +75,32 @@ class ChunkIO:
         # A copy, since a user's codec may return a view of the bytes, or a buffer that it reuses.
         return values_in(chunk, self._allocate(chunk.nbytes)).copy_(values.detach().reshape(-1))
 
-    def to_host(self, values: torch.Tensor) -> torch.Tensor:
+    def to_host(self, values: torch.Tensor) -> memoryview:
         if values.is_cpu:
-            return values
-        return from_bytes(self._allocate(values.nbytes), values.dtype, values.numel()).copy_(values)
+            return to_bytes(values)
+        buffer = self._allocate(values.nbytes)
+        from_bytes(buffer, values.dtype, values.numel()).copy_(values)
+        return buffer
 
-    def _memory_of(self, tensor: torch.Tensor) -> memoryview | None:
-        """Looked up once, since each call into torch is slow when the data has just swept the caches."""
-        if id(tensor) not in self._memory:
-            self._memory[id(tensor)] = to_bytes(tensor) if tensor.is_cpu and tensor.is_contiguous() else None
-        return self._memory[id(tensor)]
+    def _memory_parts(self, chunk: Chunk) -> list[memoryview]:
+        """Return the memory of each piece, if all are contiguous and on the host.
+
+        It is looked up once, since each call into torch gives up the GIL, which a busy thread is slow to return.
+        """
+        size, parts = chunk.dtype.itemsize, []
+        for piece in chunk.pieces:
+            tensor = chunk.segment.tensors[piece.tensor]
+            if id(tensor) not in self._memory:
+                is_plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+                self._memory[id(tensor)] = to_bytes(tensor) if is_plain else None
+            if not (memory := self._memory[id(tensor)]):
+                return []
+            parts.append(memory[piece.start * size : piece.stop * size])
+        return parts
 
 
 def values_in(chunk: Chunk, buffer: memoryview) -> torch.Tensor:
     return from_bytes(buffer, chunk.dtype, chunk.count)
-
-
-def write(chunk: Chunk, values: torch.Tensor) -> None:
-    """Move a chunk's tensors towards `values`, which must outlive the copies that this starts on a GPU."""
-    alpha = chunk.segment.alpha
-    for view, part in _pair(chunk, values):
-        if alpha == 1:
-            view.copy_(part, non_blocking=view.is_cuda)
-        else:
-            view.copy_(torch.lerp(widen(view), widen(part.to(view.device)), alpha))
 
 
 def _views(chunk: Chunk) -> Iterator[torch.Tensor]:

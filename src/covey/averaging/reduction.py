@@ -1,4 +1,7 @@
-"""The arithmetic of a round. It uses numpy, which stays on the calling thread, where torch would wake its pool."""
+"""The arithmetic of a round. It uses numpy, which stays on the calling thread, where torch would wake its pool.
+
+Each call takes a whole chunk, since each gives up the GIL.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +12,6 @@ import numpy.typing as npt
 import torch
 
 NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
-_BLOCK_VALUES = 1 << 16  # The sum and its scratch space stay in the processor's cache.
 
 
 def widen(values: torch.Tensor) -> torch.Tensor:
@@ -68,12 +70,10 @@ def _plain_mean(arrays: Sequence[npt.NDArray[Any]], mean: npt.NDArray[Any]) -> b
     """With equal weights, one pass for each input is enough. Return False if the sum overflows."""
     try:
         with np.errstate(all="ignore", over="raise"):
-            for start in range(0, len(mean), _BLOCK_VALUES):
-                block = slice(start, start + _BLOCK_VALUES)
-                partial = np.add(arrays[0][block], arrays[1][block], out=mean[block])
-                for array in arrays[2:]:
-                    partial += array[block]
-                partial /= len(arrays)
+            np.add(arrays[0], arrays[1], out=mean)
+            for array in arrays[2:]:
+                mean += array
+            mean /= len(arrays)
     except FloatingPointError:
         return False
     return True
@@ -82,13 +82,11 @@ def _plain_mean(arrays: Sequence[npt.NDArray[Any]], mean: npt.NDArray[Any]) -> b
 def _scaled_mean(arrays: Sequence[npt.NDArray[Any]], weights: Sequence[float], mean: npt.NDArray[Any]) -> None:
     total = math.fsum(weights)
     shares = [weight / total for weight in weights]
-    scratch = np.empty(min(len(mean), _BLOCK_VALUES), mean.dtype)
+    scratch = np.empty_like(mean)
     overflows: list[object] = []
     with np.errstate(all="ignore", over="call", call=lambda *details: overflows.append(details)):
-        for start in range(0, len(mean), _BLOCK_VALUES):
-            block = slice(start, start + _BLOCK_VALUES)
-            partial = np.multiply(arrays[0][block], shares[0], out=mean[block])
-            for array, share in zip(arrays[1:], shares[1:], strict=True):
-                partial += np.multiply(array[block], share, out=scratch[: len(partial)])
+        np.multiply(arrays[0], shares[0], out=mean)
+        for array, share in zip(arrays[1:], shares[1:], strict=True):
+            mean += np.multiply(array, share, out=scratch)
     if overflows:  # Shares that round to just above one can carry the very largest floats over the edge.
         np.nan_to_num(mean, copy=False)

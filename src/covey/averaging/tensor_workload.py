@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from covey.averaging.chunk_io import ChunkIO, values_in, write
+from covey.averaging.chunk_io import ChunkIO, values_in
 from covey.averaging.devices import on_side_streams
 from covey.averaging.layout import Chunk, Layout, Rule
 from covey.averaging.pool import BufferPool
@@ -38,9 +38,10 @@ class TensorWorkload:
         self.costs, self.allocate = layout.costs, pool.allocate
         self.is_quick = layout.is_verbatim and all(tensor.is_cpu for tensor in layout.tensors)
         self._chunks, self._gpus, self._gathered = layout.chunks, gpus, gathered
+        self._tensors = layout.tensors
         self._io = ChunkIO(pool)
         self._sent: dict[int, memoryview] = {}  # Encoded inputs, where the result is applied as a difference.
-        self._staged: dict[int, tuple[memoryview, torch.Tensor | None]] = {}
+        self._staged: dict[int, tuple[memoryview, memoryview | None]] = {}
 
     def read(self, index: int, weight: float) -> memoryview:
         chunk = self._chunks[index]
@@ -113,11 +114,11 @@ class TensorWorkload:
             result.copy_(mean)
         return buffer
 
-    def _target(self, index: int, data: memoryview) -> torch.Tensor | None:
+    def _target(self, index: int, data: memoryview) -> memoryview | None:
         """Do all that can fail between a published chunk and the values that its tensors move towards, if any."""
         chunk, sent = self._chunks[index], self._sent.get(index)
         if chunk.is_verbatim:
-            return values_in(chunk, data)
+            return _check_size(chunk, data)
         if sent is not None and are_identical([sent, data]):
             return None
         with on_side_streams(self._gpus):
@@ -129,7 +130,7 @@ class TensorWorkload:
 
     def _prepare(self, outcome: Outcome) -> Callable[[], None]:
         """Decode what is not staged yet, and return the function that applies it all, which only copies."""
-        targets: list[tuple[Chunk, torch.Tensor | None]] = []
+        targets: list[tuple[Chunk, memoryview | None]] = []
         parts: dict[str, list[list[torch.Tensor]]] = {}
         try:
             for index, (chunk, data) in enumerate(zip(self._chunks, outcome.chunks, strict=True)):
@@ -147,7 +148,8 @@ class TensorWorkload:
             with on_side_streams(self._gpus):
                 for chunk, target in targets:
                     if target is not None:
-                        write(chunk, target)
+                        self._io.write(chunk, target)
+            torch.autograd.graph.increment_version(self._tensors)  # Plain copies into memory pass autograd by.
             self._gathered.update(gathered)
 
         return finish
