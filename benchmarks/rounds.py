@@ -51,7 +51,7 @@ class Worker:
             prefix="bench",
             target_group_size=group_size,
             initial_group_bits=bits,
-            compression=getattr(library, codec)(),
+            compression=getattr(importlib.import_module(f"{self.system}.compression"), codec)(),
         )
 
     def keep_busy(self):
