@@ -115,7 +115,7 @@ def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
         call_all(children, "fill", turn=turn)
         times.append(max(call_all(children, "average")))
         for result in call_all(children, "check"):
-            assert result["error"] < tolerance, f"a mean is wrong: {result}"
+            assert result["error"] < tolerance, f"a mean is wrong: {result}, from {children[0].args}"
             assert len(result["members"]) == (group_size or len(children)), f"a group is short: {result}"
     return times
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from covey.errors import CoveyError
     from covey.net import Limits, Multiaddr, PeerID
     from covey.optim.optimizer import Optimizer
+    from covey.optim.scaler import GradScaler
     from covey.utils import Future, PerformanceEMA, ValueWithExpiration, get_dht_time, get_logger
 
 __version__ = "0.1.0"
@@ -53,6 +54,7 @@ __all__ = [
     "DecentralizedAverager",
     "Float16Compression",
     "Future",
+    "GradScaler",
     "Limits",
     "MinMax8BitQuantization",
     "Multiaddr",
@@ -107,7 +109,7 @@ __getattr__, __dir__ = lazy_exports(
         "dht": ["DHT"],
         "errors": ["CoveyError"],
         "net": ["Limits", "Multiaddr", "PeerID"],
-        "optim": ["Optimizer"],
+        "optim": ["GradScaler", "Optimizer"],
         "utils": ["Future", "PerformanceEMA", "ValueWithExpiration", "get_dht_time", "get_logger"],
     },
 )

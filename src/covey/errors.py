@@ -3,6 +3,7 @@
 __all__ = [
     "AddressError",
     "AveragingError",
+    "CheckpointError",
     "CoveyError",
     "GroupingError",
     "IdentityError",
@@ -33,6 +34,10 @@ class AddressError(CoveyError, ValueError):
 
 class IdentityError(CoveyError, ValueError):
     """An identity file cannot be read, written or used."""
+
+
+class CheckpointError(CoveyError):
+    """A checkpoint cannot be written or read, or does not fit. Nothing was changed, on disk or in the model."""
 
 
 class ListenError(CoveyError, OSError):

@@ -42,32 +42,6 @@ def test_verbose_logs_progress(swarm, caplog, verbose):
     assert bool(re.search(pattern, caplog.text)) == verbose
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"reuse_grad_buffers": True},
-        {"offload_optimizer": True},
-        {"delay_optimizer_step": True},
-        {"delay_grad_averaging": True},
-        {"use_local_updates": True},
-        {"auxiliary": True},
-        {"load_state_compression": covey.Float16Compression()},
-        {"average_opt_statistics": ["exp_avg"]},
-        {"extra_tensors": [torch.zeros(1)]},
-        {"grad_averager_factory": print},
-        {"averager_opts": {"target_group_size": 4}},
-        {"averager_opts": {"initial_group_bits": "0"}},
-        {"averager_opts": {"averaging_alpha": 0.5}},
-        {"averager_opts": {"auxiliary": True}},
-        {"averager_opts": {"state_compression": covey.Float16Compression()}},
-    ],
-    ids=lambda options: next(iter(options.get("averager_opts", options))),
-)
-def test_other_modes_raise(swarm, options):
-    with pytest.raises(NotImplementedError, match=next(iter(options.get("averager_opts", options)))):
-        Peer(swarm(), **options)
-
-
 def used_scheduler(optimizer):
     scheduler = warm_up(optimizer)
     optimizer.step()
@@ -100,7 +74,7 @@ def test_misuse_is_refused_and_costs_nothing(swarm):
     for call, error, cause in [
         (peer.opt.step, ValueError, "batch_size_per_step"),
         (lambda: peer.opt.step(batch_size=-1), ValueError, "batch_size"),
-        (lambda: peer.opt.step(batch_size=1, grad_scaler=object()), NotImplementedError, "grad_scaler"),
+        (lambda: peer.opt.step(batch_size=1, grad_scaler=object()), TypeError, "grad_scaler"),
         (lambda: peer.opt.add_param_group({"params": [torch.zeros(1)]}), ValueError, "fixed"),
         (lambda: copy.deepcopy(peer.opt), TypeError, "state_dict"),
     ]:

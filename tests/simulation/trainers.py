@@ -11,8 +11,9 @@ from covey.averaging.peer import AveragingPeer, PeerOptions
 from covey.averaging.roster import Roster
 from covey.averaging.sharing import Snapshot
 from covey.net.frames import decode, encode
-from covey.optim.epochs import EpochOptions, Epochs
+from covey.optim.epochs import Epochs
 from covey.optim.progress import Progress, Stamp
+from covey.optim.roles import EpochOptions
 from tests.simulation.averagers import Vector
 from tests.simulation.loop import check
 
@@ -53,7 +54,7 @@ class Trainer:
         self.downloads = self.replays = self.snapshots = 0
         self.is_paused = self.poisons_next_batch = False
         self._ballast = ballast  # Makes the state as much larger than a gradient as a test wants.
-        self._batch, self._batches, self._outcome = None, [], None
+        self._batch, self._batches = None, []
 
     def __repr__(self):
         return self.machine.name
@@ -79,7 +80,6 @@ class Trainer:
             self.epochs = Epochs(host, self.roster, self, options, on_loop)
             peer_options = PeerOptions(grouping=GroupingOptions(**{"min_size": 1, "window": 15} | grouping))
             self.peer = AveragingPeer(node, "run_gradients", me, (), peer_options)
-            await self.peer.start()
             await self.epochs.join(hashlib.blake2b(self.state.tobytes(), digest_size=16).digest())
 
         await machine.spawn(start())
@@ -91,8 +91,8 @@ class Trainer:
         if not self.task.cancelled():
             self.task.cancel()
             await asyncio.wait([self.task])
+            await self.epochs.aclose()
             self.roster.close()
-            self.epochs.close()
             await self.peer.aclose(5)
             check(
                 self.task.cancelled() or self.machine.is_dead,
@@ -116,26 +116,32 @@ class Trainer:
     def discard(self):
         self._batches = []
 
-    def offer_gradients(self):
+    def set_aside(self):
         self.gradient.values[:] = np.mean(self._batches, axis=0)
         self.ledger.offers[self.id, self.stamp.history, len(self._batches) * BATCH_SIZE] = list(self._batches)
 
-    async def average_gradients(self, step):
-        self._outcome = await self.peer.average(step, self.gradient)
-        return self._outcome
+    def contribute(self, stamp):
+        pass
 
-    async def adopt_gradients(self, outcome):
+    async def visit(self, buckets):
+        self.peer.matchmaker.visit(buckets)
+
+    async def exchange(self, step, stamp):
+        return await self.peer.average(step, self.gradient)
+
+    async def adopt(self, outcome, stamp):
         self.replays += 1
-        self._outcome = outcome
         await self.gradient.apply(outcome, lambda: None)
 
-    def update(self, stamp):
-        self.ledger.check_gradient(self, self._outcome, self.gradient.values)
+    def update(self, outcome, stamp, after):
+        self.ledger.check_gradient(self, outcome, self.gradient.values)
         self.state[1] = 0.5 * self.state[1] + self.gradient.values
         self.state[0] -= 0.1 * self.state[1]
+
+    def present(self):
         return False  # Simulated hardware is all alike, so there is never any drift to average away.
 
-    def has_finite_weights(self):
+    def recover(self):
         return np.isfinite(self.state).all()
 
     def restamp(self, stamp):

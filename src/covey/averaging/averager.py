@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -30,10 +30,11 @@ from covey.errors import LimitError, NotRunningError, PeerError, ProtocolError, 
 from covey.net import PeerID
 from covey.utils.checks import check_amount, check_count, check_timeout
 from covey.utils.clock import get_dht_time
-from covey.utils.futures import Future, block_on, refuse_to_block_the_loop
+from covey.utils.futures import block_on, refuse_to_block_the_loop
 from covey.utils.runtime import background_loop, in_worker
 from covey.utils.serialization import pack, unpack
 from covey.utils.service import Service
+from covey.utils.tasks import uninterrupted
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class DecentralizedAverager(Service):
     """
 
     _least_declaration_gap = 0.05
+    _seeks_company_at_start = True
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class DecentralizedAverager(Service):
         self.compression = check_codec("compression", compression)
         self.state_compression = check_codec("state_compression", state_compression)
         self._source = TensorSource(self._segments(check_alpha(averaging_alpha, self._tensors)))
+        self._terms = self._source.terms
 
         min_group_size = check_count("min_group_size", min_group_size)
         if target_group_size is not None:
@@ -141,14 +144,15 @@ class DecentralizedAverager(Service):
         resources.callback(self._source.release)
         me = enlist(node.host, self.prefix, client_mode=self.client_mode, index=self._member_index)
         resources.callback(discharge, node.host, self.prefix, me)
-        self._peer = AveragingPeer(node, self.prefix, me, self._source.terms, self._options, self._initial_bits)
+        self._peer = AveragingPeer(node, self.prefix, me, self._terms, self._options, self._initial_bits)
         resources.push_async_callback(self._peer.aclose, self.shutdown_timeout)
         resources.callback(Donor(node.host, self.prefix, me, self._snapshot).close)
         self._donors = DonorList(
             node, self.prefix, me, period=self._declare_state_period, least_gap=self._least_declaration_gap
         )
         resources.callback(self._donors.close)
-        await self._peer.start()
+        if self._seeks_company_at_start:
+            await self._peer.start()
         await self._donors.start(self._offer())
 
     async def _stop(self) -> None:
@@ -312,11 +316,21 @@ class DecentralizedAverager(Service):
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         """Download `(metadata, tensors)` without applying it. The result is None if no peer delivers them in time."""
+        return self._load_and_apply(lambda metadata, tensors: True, wait, timeout)
+
+    def _load_and_apply(self, apply: Callable[..., bool], wait: bool, timeout: float | None) -> Any:
+        """The result is the state, if there is one and `apply` takes it."""
         timeout = check_timeout("timeout", timeout)
         if wait:
-            return self._call(lambda: self._load_state(timeout))
-        future: Future[State | None] = self._submit(lambda: self._load_state(timeout))
-        return future
+            state = self._call(lambda: self._load_state(timeout))
+            return state if state and apply(*state) else None
+
+        async def load() -> State | None:
+            state = await self._load_state(timeout)
+            is_taken: bool = state is not None and await uninterrupted(in_worker(apply, *state))
+            return state if is_taken else None
+
+        return self._submit(load)
 
     async def _load_state(self, timeout: float | None) -> State | None:
         try:

@@ -12,10 +12,7 @@ _DEAD_BAND = 1.1
 
 
 class PeakRate:
-    """The best rate that a growing count of bytes has kept up for a whole window.
-
-    An average over the round would show every member the speed of the slowest. The peak shows its own.
-    """
+    """The best rate that a growing count of bytes has kept up for a whole window."""
 
     def __init__(self, now: float, window_bytes: int) -> None:
         self.peak = 0.0
@@ -38,22 +35,25 @@ class PeakRate:
 
 
 class Gauge:
-    """Measures one round."""
+    """Measures one round. Its average would show every member the slowest one's speed, so the best stretch counts."""
 
     def __init__(self, now: float, round_bytes: int) -> None:
         window_bytes = min(max(round_bytes // 4, _LEAST_WINDOW_BYTES), _MOST_WINDOW_BYTES)
-        self._up, self._down = PeakRate(now, window_bytes), PeakRate(now, window_bytes)
+        self._window_bytes, self._down = window_bytes, PeakRate(now, window_bytes)
+        self._up = 0.0
         self._started = self._now = now
 
     def update(self, now: float, delivered: int, arrived: int) -> None:
         self._now = now
-        self._up.update(now, delivered)
+        # Our data is all ready at the start. Counted from there, a burst after a lost packet cannot inflate the rate.
+        if now - self._started >= _WINDOW_SECONDS and delivered >= self._window_bytes:
+            self._up = max(self._up, _megabits(delivered, now - self._started))
         self._down.update(now, arrived)
 
     @property
     def speed(self) -> float:
         """Zero if the round was too short to fill the link."""
-        return min(self._up.peak, _DOWNLOAD_ALLOWANCE * self._down.peak)
+        return min(self._up, _DOWNLOAD_ALLOWANCE * self._down.peak)
 
     @property
     def least_speed(self) -> float:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from covey.averaging.bucket import Bucket, Petition
 from covey.averaging.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat, TooSlow
@@ -59,6 +59,7 @@ class Matchmaker:
         self._now = asyncio.get_running_loop().time
         self._round_count = 0
         self._bucket: Bucket | None = None
+        self._visited: dict[str, Bucket] = {}
         self._has_grouped = False
         self._tasks = Tasks()
 
@@ -68,11 +69,21 @@ class Matchmaker:
             self._round_count = count
         self._enter(self.bits)
 
+    def visit(self, names: Sequence[str]) -> None:
+        """In place of `start`: look for groups in the first of these buckets, and be a member of them all."""
+        for name in [name for name in self._visited if name not in names]:
+            self._visited.pop(name).close()
+        for name in names:
+            if name not in self._visited:
+                key = f"{self._prefix}.0b{name}"
+                self._visited[name] = Bucket(self._node, key, self._me, self._terms, self._options.window)
+        self._bucket = self._visited[names[0]] if names else None
+
     def close(self) -> None:
         self._tasks.cancel()
-        if self._bucket:
+        if self._bucket and not self._visited:
             self._bucket.close()
-            self._bucket = None
+        self.visit([])
 
     async def find_group(self, step: Step, seat_for: Callable[[bytes], Seat]) -> tuple[Group, Mailbox]:
         """Return a group with its mailbox, which the caller must close; or raise `GroupingError`."""
@@ -119,7 +130,7 @@ class Matchmaker:
                 if petition.has_just_lost_its_leader():
                     # It may have told others of a group with us in it. They need a moment to tell us.
                     step.window_end = max(step.window_end or 0.0, now + self._options.request_timeout)
-                if now >= search.window_end and not step.may_time_out():
+                if now >= search.window_end and (step.is_passive or not step.may_time_out()):
                     search.extend_window()
                 if now >= step.deadline or not step.is_wanted():
                     raise self._failure(bucket, search)
@@ -145,13 +156,16 @@ class Matchmaker:
         if self.bits:
             return []
         if step.awaited:
-            return sorted(step.awaited())
+            # Those of a rotating group are known only through its bucket.
+            is_rotating = len(self._visited) > 1
+            return sorted(id_ for id_ in step.awaited() if not is_rotating or id_ in bucket.roster.members)
         bucket.attendance.raise_hand(self._now())
         return bucket.attendance.awaited()
 
     def _settled_at(self, bucket: Bucket, step: Step) -> float:
         """From when a group may start short, just because everyone whom we know has asked."""
-        if self.bits:  # In a rotating bucket, an early short group would strand those who are still on their way.
+        # In a rotating bucket, an early short group would strand those who are still on their way.
+        if self.bits or step.is_passive:
             return float("inf")
         if step.awaited or self._has_grouped:
             return 0.0
@@ -190,6 +204,8 @@ class Matchmaker:
         )
 
     def _enter(self, bits: str) -> Bucket:
+        if self._visited and self._bucket:
+            return self._bucket
         # The count keeps a fast peer out of a bucket that is still filling for the round before.
         key = f"{self._prefix}.0b{bits}.{self._round_count}" if bits else f"{self._prefix}.0b"
         if self._bucket is None or self._bucket.key != key:

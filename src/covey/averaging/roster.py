@@ -6,6 +6,8 @@ sees the other. The DHT only introduces: a member is live for exactly as long as
 
 import asyncio
 import dataclasses
+import hashlib
+import heapq
 import logging
 import math
 from typing import Generic, TypeVar
@@ -33,6 +35,7 @@ _RELIST_SECONDS = 5.0
 _FIRST_READ_GAP, _LONGEST_READ_GAP = 0.25, 5.0
 _FIRST_GREETINGS_SECONDS = 3.0
 _REMEMBERED_OUTSIDERS = 64
+_SAMPLE_SIZE = 4
 
 
 class Here(Message):
@@ -99,10 +102,18 @@ class Absentee:
 
 
 class Roster(Generic[Status]):
-    """`members` are the others that are live and share our terms. `changed` fires on any news."""
+    """`members` are the others that are live and share our terms. `changed` fires on any news.
 
-    def __init__(self, node: DHTNode, key: str, me: Member, terms: Terms, status: Status) -> None:
+    When more than `sample_above` are listed, we greet only a few. Since others greet us too, news still reaches
+    everyone in a few hops.
+    """
+
+    def __init__(
+        self, node: DHTNode, key: str, me: Member, terms: Terms, status: Status, sample_above: float = math.inf
+    ) -> None:
         self.me, self.status = me, status
+        self.estimated_size: int | None = None  # Set while `members` are only a sample.
+        self._sample_above = sample_above
         self.members: dict[PeerID, Entry[Status]] = {}
         self._strangers: dict[PeerID, Stranger[Status]] = {}
         self.absentees: dict[PeerID, Absentee] = {}
@@ -169,6 +180,10 @@ class Roster(Generic[Status]):
             listings = (await self._directory.read())[: self._host.limits.members]
             listed = {listing.member.id for listing, _ in listings}
             self.absentees = {id_: absentee for id_, absentee in self.absentees.items() if id_ in listed}
+            self.estimated_size = len(listed) - len(self.absentees) if len(listed) > self._sample_above else None
+            if self.estimated_size is not None:
+                reachable = [item for item in listings if item[0].member.id not in self.absentees]
+                listings = heapq.nsmallest(_SAMPLE_SIZE, reachable, key=lambda item: self._lot(item[0].member))
             for listing, version in listings:
                 self._greet(listing.member, version)
             if not self.is_synced:
@@ -177,6 +192,10 @@ class Roster(Generic[Status]):
                 self.changed.notify()
             await self._hurry.wait(gap)
             gap = min(2 * gap, _LONGEST_READ_GAP)
+
+    def _lot(self, member: Member) -> bytes:
+        """Random, but the same at each reading."""
+        return hashlib.blake2b(self.me.id.to_bytes() + member.id.to_bytes(), digest_size=8).digest()
 
     def _greet(self, member: Member, version: float | None = None) -> None:
         id_ = member.id

@@ -49,7 +49,9 @@ def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:
     """Take `(metadata, tensors)` or `(metadata, tensors, infos)`."""
     metadata, tensors, *rest = state
-    infos = rest[0] if rest and rest[0] else [CompressionInfo.from_tensor(t, key) for key, t in enumerate(tensors)]
+    infos = rest[0] if rest else ()
+    if not infos or (isinstance(state, CopiedState) and len(infos) != len(tensors)):  # A subclass has added some.
+        infos = [CompressionInfo.from_tensor(tensor, key) for key, tensor in enumerate(tensors)]
     headers, chunks, first_name = [], [], None
     for tensor, info in zip(tensors, infos, strict=True):
         values = tensor if isinstance(state, CopiedState) else copy_to_cpu(tensor)

@@ -29,6 +29,7 @@ class Step:
     deadline: float = math.inf
     allow_retries: bool = True
     is_triggered: bool = True
+    is_passive: bool = False  # It joins a group that others start, and never starts one itself.
     awaited: Callable[[], Collection[PeerID]] | None = None  # By default, every live member.
     is_wanted: Callable[[], bool] = lambda: True  # Once False, the search for a group stops.
     may_time_out: Callable[[], bool] = lambda: True  # While False, the window stays open past its end.

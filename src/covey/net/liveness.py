@@ -20,6 +20,7 @@ class Liveness:
 
     def __init__(self, round_trip: float) -> None:
         self.round_trip = round_trip  # The recent worst, since queues make it swing.
+        self.least_round_trip: float | None = None
         self._silent_ticks = 0
         self._silent_lane_ticks: dict[object, int] = {}
 
@@ -39,6 +40,7 @@ class Liveness:
     def measured(self, round_trip: float) -> None:
         if 0 <= round_trip < _MAX_PATIENCE:
             self.round_trip = max(round_trip, self.round_trip * _ROUND_TRIP_DECAY)
+            self.least_round_trip = min(round_trip, self.least_round_trip or round_trip)
 
     def tick(self, lanes: Iterable[object]) -> str | None:
         """Count one more tick, and return the reason if the link is dead."""

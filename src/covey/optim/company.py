@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Collection
-from typing import Any
+import threading
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,6 +17,10 @@ from covey.optim.progress import Activity, Progress, Stamp
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_SIGNS_OF_LIFE_PER_WINDOW = 4
+
 
 class Company:
     """A view of a run's roster. Make it on the loop; the trainer's thread may then use it too."""
@@ -25,6 +30,7 @@ class Company:
         self._run_id, self._window = run_id, window
         self._now = asyncio.get_running_loop().time
         self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
+        self._status_lock = threading.Lock()  # A round on the loop and the trainer both change the status.
         self._warned_about: set[PeerID] = set()
 
     @property
@@ -32,12 +38,45 @@ class Company:
         return self.roster.status.stamp
 
     def publish(self, **changes: Any) -> None:
-        status = msgspec.structs.replace(self.roster.status, **changes)
-        if status != self.roster.status:
-            self.roster.publish(status)
+        with self._status_lock:
+            status = msgspec.structs.replace(self.roster.status, **changes)
+            if status != self.roster.status:
+                self.roster.publish(status)
 
-    def show_signs_of_life(self) -> None:
-        self.roster.publish(msgspec.structs.replace(self.roster.status))
+    def count(self, batch_size: int, samples_per_second: float) -> None:
+        status = self.roster.status
+        samples, steps = status.samples_accumulated + batch_size, status.steps + 1
+        self.publish(samples_accumulated=samples, steps=steps, samples_per_second=samples_per_second)
+
+    async def while_moving(self, work: Awaitable[T], is_moving: Callable[[], bool] = lambda: True) -> T:
+        """On the loop: await a transfer, and meanwhile show those who wait for us that we have not stopped."""
+        loop, period = asyncio.get_running_loop(), max(self._window / _SIGNS_OF_LIFE_PER_WINDOW, 0.1)
+        timer: asyncio.TimerHandle
+
+        def show() -> None:
+            nonlocal timer
+            if is_moving():
+                with self._status_lock:
+                    self.roster.publish(msgspec.structs.replace(self.roster.status))
+            timer = loop.call_later(period, show)
+
+        timer = loop.call_later(period, show)
+        try:
+            return await work
+        finally:
+            timer.cancel()
+
+    def population(self) -> int:
+        """How many peers train in the run."""
+        return max(self._heard(), self.roster.estimated_size or 0)
+
+    def peers_for_each_heard(self) -> float:
+        """One, unless the run is so large that we hear only a sample."""
+        return self.population() / self._heard()
+
+    def round_trip(self) -> float:
+        """To the farthest peer, without queues."""
+        return max((entry.watch.link.liveness.least_round_trip or 0.0 for entry in self._entries().values()), default=0)
 
     def others(self) -> list[Progress]:
         return [entry.status for entry in self._entries().values()]
@@ -50,7 +89,9 @@ class Company:
         return any(other.stamp.outranks(self.stamp) for other in self.others())
 
     def lag(self) -> int:
-        return max((other.epoch for other in self.others()), default=0) - self.stamp.epoch
+        """In epochs, of which a begun one counts."""
+        epochs = (other.epoch + (other.stamp.phase > self.stamp.phase) for other in self.others())
+        return max(epochs, default=0) - self.stamp.epoch
 
     def donors(self) -> list[list[Member]]:
         """The peers that outrank us, in tiers of equal history, the best first."""
@@ -64,7 +105,7 @@ class Company:
             id_: entry
             for id_, entry in self._entries().items()
             if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY)
-            and self._idle.get(id_) != entry.updated_at
+            and (entry.status.is_auxiliary or self._idle.get(id_) != entry.updated_at)
         }
 
     def is_anyone_on_the_way(self) -> bool:
@@ -107,6 +148,9 @@ class Company:
         if id_ not in self._warned_about:
             self._warned_about.add(id_)
             logger.warning("Not training with peer %s: %s", id_, reason)
+
+    def _heard(self) -> int:
+        return max(sum(not peer.is_auxiliary for peer in (self.roster.status, *self.others())), 1)
 
     def _entries(self) -> dict[PeerID, Entry[Progress]]:
         return self.roster.members.copy()  # The loop may change the original meanwhile.

@@ -1,248 +1,290 @@
-"""When an epoch ends, who is waited for, and how a peer that is behind catches up. No torch here.
+"""One peer's way through a run: count batches, close an epoch when it is due, and apply its result. No torch here.
 
 The methods that a trainer calls are coroutines, but they wait only through `on_loop`. The Optimizer hands in
 an `on_loop` that blocks, so its model is touched only on the caller's thread; a simulator hands in one that awaits.
 """
 
 import asyncio
-import dataclasses
 import logging
 import math
-from collections.abc import Awaitable, Callable, Collection
-from typing import Protocol, TypeVar
 
+from covey.averaging.report import RoundReport
 from covey.averaging.roster import Roster
 from covey.averaging.runner import EvictedError
-from covey.averaging.sharing import Donor, Download, Snapshot
-from covey.averaging.step import Step
 from covey.averaging.workload import Outcome
-from covey.errors import AveragingError, GroupingError, NonFiniteError, PeerError, StateError, TooSlowError
+from covey.errors import AveragingError, GroupingError, NonFiniteError, TooSlowError
 from covey.net import Host, PeerID
+from covey.optim.auxiliary import assist
+from covey.optim.catching_up import Follower
+from covey.optim.closing import Closing
 from covey.optim.company import Company
+from covey.optim.drift import DriftRepair
+from covey.optim.errand import OnLoop
 from covey.optim.progress import Activity, Progress, Stamp
-from covey.optim.pursuit import Pursuit
-from covey.optim.results import ResultLog, outcome_from, snapshot_of
+from covey.optim.roles import EpochOptions, Trainee
+from covey.optim.rotation import WHOLE_RUN, bucket_of
+from covey.optim.timing import Timing
+from covey.utils.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_DOWNLOAD_TRIES = 5
-_RETRY_SECONDS = 0.5
-_SIGNS_OF_LIFE_PER_WINDOW = 4
-
-
-class OnLoop(Protocol):
-    async def __call__(self, work: Callable[[], Awaitable[T]], /) -> T: ...
-
-
-class Trainee(Protocol):
-    """The model's side. Coroutines run on the loop, and plain methods on the trainer's thread."""
-
-    def accumulate(self, batch_size: int) -> None: ...
-
-    def discard(self) -> None:
-        """Forget the accumulated gradients."""
-
-    def offer_gradients(self) -> None:
-        """Make the accumulated gradients the input of the next round."""
-
-    async def average_gradients(self, step: Step) -> Outcome: ...
-
-    async def adopt_gradients(self, outcome: Outcome) -> None:
-        """Take the result of a round that we were not in."""
-
-    def update(self, stamp: Stamp) -> bool:
-        """Step on the averaged gradients, becoming `stamp`. Return whether the members' weights had drifted apart."""
-
-    async def average_weights(self, step: Step) -> None: ...
-
-    def refresh_fingerprint(self) -> None: ...
-
-    def has_finite_weights(self) -> bool: ...
-
-    def restamp(self, stamp: Stamp) -> None: ...
-
-    async def snapshot(self) -> Snapshot | None: ...
-
-    def load(self, snapshot: Snapshot, instead_of: Stamp) -> Stamp | None:
-        """Take all of a donor's state if it outranks ours, and return its stamp; or else change nothing."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EpochOptions:
-    run_id: str
-    target_batch_size: int
-    matchmaking_time: float = 15.0
-    averaging_timeout: float
-    load_state_timeout: float
-    average_state_every: int = 1
-    state_bytes: int = 0  # Roughly, to judge whether a download is worth several donors.
-
 
 class Epochs:
-    """One peer's way through a run. Make it on the loop."""
+    """Make it on the loop."""
 
     def __init__(
         self, host: Host, roster: Roster[Progress], trainee: Trainee, options: EpochOptions, on_loop: OnLoop
     ) -> None:
         self.last_round: dict[PeerID, int] = {}
-        self._host, self._roster, self._trainee, self._options, self._on_loop = host, roster, trainee, options, on_loop
+        self.last_report: RoundReport | None = None
+        self._roster, self._trainee, self._options, self._on_loop = roster, trainee, options, on_loop
         self._now = asyncio.get_running_loop().time
+        self._tasks = Tasks()
         self._company = Company(roster, options.run_id, options.matchmaking_time)
         self._publish = self._company.publish
-        self._results = ResultLog()
-        self._has_drifted = False
+        self._timing = Timing(self._company, options)
+        self._follower = Follower(host, self._company, trainee, options, on_loop)
+        self._drift = DriftRepair(self._company, trainee, options, self._tasks, on_loop)
+        self._closing: Closing | None = None
+        self._buckets: list[str] = []
+        self._offered = Progress()  # Its counts are those of the batches that are set aside.
         self._away_until = -math.inf
-        self._donor = Donor(host, options.run_id, roster.me, self._provide)
 
-    def close(self) -> None:
-        self._donor.close()
+    async def aclose(self) -> None:
+        self._follower.close()
+        await self._tasks.aclose()
 
     @property
     def stamp(self) -> Stamp:
         return self._company.stamp
 
     @property
-    def is_behind(self) -> bool:
-        return self._company.is_behind()
+    def is_exchanging(self) -> bool:
+        """Whether a round that has our data has yet to be collected."""
+        return self._closing is not None and self._closing.is_triggered
 
-    async def join(self, history: bytes) -> None:
+    @property
+    def is_behind(self) -> bool:
+        return not self.is_exchanging and self._company.is_behind()
+
+    @property
+    def open_counts(self) -> tuple[int, int]:
+        """Our steps and samples since the last result, set aside or not."""
+        status = self._roster.status
+        counts = [status, self._offered] if status.has_offered else [status]
+        return sum(part.steps for part in counts), sum(part.samples_accumulated for part in counts)
+
+    async def join(self, history: bytes, *, auxiliary: bool = False) -> None:
         """Meet the run, and take the last place in its queue. Raise `MismatchError` if its settings are not ours."""
         await self._on_loop(lambda: self._roster.changed.until(lambda: self._roster.is_synced))
         self._company.check_settings()
+        if auxiliary:
+            self._publish(is_auxiliary=True)
+            await self._on_loop(self._start_assisting)
+            return
         arrivals = [other.stamp.arrival for other in self._company.others() if other.stamp.arrival is not None]
+        await self._visit_buckets()
         self._become(Stamp(0, history, 0, max(arrivals, default=-1) + 1))
 
-    def start_over(self, epoch: int, history: bytes) -> None:
-        """The state was set from outside, as from a checkpoint."""
-        samples = epoch * self._options.target_batch_size
-        self._become(Stamp(epoch, history, samples, self.stamp.arrival, self.stamp.revision + 1))
+    async def start_over(self, epoch: int, history: bytes, *, steps: int = 0, samples: int = 0) -> None:
+        """The state was set from outside, as from a checkpoint that was taken some steps into an epoch."""
+        await self.abandon()
+        total = epoch * (self._options.target_batch_size or 0)
+        self._become(Stamp(epoch, history, total, self.stamp.arrival, self.stamp.revision + 1))
+        self._publish(steps=steps, samples_accumulated=samples)
 
     async def step(self, batch_size: int, samples_per_second: float) -> None:
         """Count a batch, unless it was computed on outdated weights; then close the epoch if it is due."""
         self._company.check_settings()
-        if self._is_away() or await self.catch_up():
+        if self._is_away():
+            self._trainee.discard()
             return
-        self._trainee.accumulate(batch_size)
-        samples = self._roster.status.samples_accumulated + batch_size
-        self._publish(activity=Activity.TRAINING, samples_accumulated=samples, samples_per_second=samples_per_second)
-        fellows = self._company.fellows()
-        samples += sum(fellow.samples_accumulated for fellow in fellows)
-        is_closing = any(fellow.activity in (Activity.CLOSING, Activity.AVERAGING) for fellow in fellows)
-        if samples >= self._options.target_batch_size or is_closing:
-            try:
-                await self._close_epoch()
-            except TooSlowError as error:
-                logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
-                self._away_until = self._now() + error.retry_after
-                self._become(self.stamp, Activity.AWAY)
-                return
-            finally:
-                if self._roster.status.activity is not Activity.AWAY:
-                    self._publish(activity=Activity.TRAINING)
+        batch_seconds = batch_size / samples_per_second
+        try:
+            if not await self.catch_up():
+                self._trainee.accumulate(batch_size)
+                self._company.count(batch_size, samples_per_second)
+                await self._advance(batch_seconds)
+            await self._visit_buckets()
+            if not self._closing and not self._drift.is_running and self._timing.should_ask_ahead(batch_seconds):
+                await self._ask(batch_seconds)
+        except NonFiniteError as error:
+            await self._recover_from_poison(error)
             await self.catch_up()
+        except TooSlowError as error:
+            logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
+            self._away_until = self._now() + error.retry_after
+            self._become(self.stamp)
+            self._publish(activity=Activity.AWAY)
 
-    def _is_away(self) -> bool:
-        """Following the run would take the slow link as long as being in it, so we wait until it may have changed."""
-        return self._now() < self._away_until and bool(self._company.others())
+    def drop_batches(self) -> None:
+        self._trainee.discard()
+        self._publish(samples_accumulated=0, steps=0)
 
     async def catch_up(self) -> bool:
         """Reach the best state in the swarm, and return whether ours changed."""
         if not self.is_behind:
             return False
-        before, pursuit = self.stamp, Pursuit(self._company.lag())
-        try:
-            while self.is_behind:
-                started = self._now()
-                if pursuit.should_replay and await self._replay(pursuit.while_replaying):
-                    pursuit.replayed(self._now() - started, self._company.lag())
-                else:
-                    await self._download(pursuit.while_downloading)
-                    pursuit.downloaded(self._now() - started, self._company.lag())
-        finally:
-            self._publish(activity=Activity.TRAINING)
+        await self.abandon()
+        before = self.stamp
+        await self._follower.catch_up(self._replay, self._become)
         return self.stamp != before
 
-    async def _close_epoch(self) -> None:
-        self._publish(activity=Activity.CLOSING)
-        self._results.trim(self._company.others())
-        self._trainee.offer_gradients()
-        step = self._step(self._roster.status.samples_accumulated, self._company.awaited)
-        step.may_time_out = lambda: not self._company.is_anyone_on_the_way()
-        step.on_search = lambda: self._publish(activity=Activity.CLOSING)
-        step.on_group = lambda: self._publish(activity=Activity.AVERAGING)
-        try:
-            outcome = await self._on_loop(lambda: self._take_part(step, self._trainee.average_gradients))
-        except NonFiniteError as error:
-            self._recover_from_poison(error)
+    async def flush(self) -> None:
+        """Wait for whatever runs in the background, and apply it."""
+        while self.is_exchanging:
+            await self._collect(wait=True)
+        await self._drift.finish(wait=True)
+
+    async def abandon(self) -> None:
+        """Stop whatever runs in the background. A round that has got too far for that is applied."""
+        if self._closing:
+            await self._on_loop(self._closing.errand.cancel)
+            await self._collect(wait=True, goes_on=False)
+        await self._drift.cancel()
+
+    async def _advance(self, batch_seconds: float) -> None:
+        await self._collect(wait=False)
+        await self._drift.finish(wait=False)
+        if not self._timing.is_due():
             return
+        await self.flush()
+        if self._timing.is_due() and not self.is_behind and await self._has_company(batch_seconds):
+            await self._send()
+        await self.catch_up()
+
+    async def _has_company(self, batch_seconds: float) -> bool:
+        """Local steps lose nothing by going on, so they do while a straggler finishes its batch."""
+        if not self._timing.may_train_on():
+            return True
+        if self._closing is None or self._roster.status.activity is not Activity.CLOSING:
+            closing, patience = await self._ask(batch_seconds), self._timing.patience(batch_seconds)
+            self._publish(activity=Activity.CLOSING)
+            await self._on_loop(lambda: closing.errand.wait(lambda: closing.has_group, patience))
+        return self._closing is not None and self._closing.has_group
+
+    async def _ask(self, batch_seconds: float = 0.0, weight: float | None = None) -> Closing:
+        """See to it that we are looking for a group, or have one. With a `weight`, let the data go."""
+        await self._visit_buckets()
+
+        async def ask() -> Closing:
+            if self._closing is None or self._closing.is_over:
+                rotates, lead = self._buckets[0] != WHOLE_RUN, self._timing.patience(batch_seconds)
+                self._closing = Closing(
+                    self._company, self._trainee, self._options, self._tasks, rotates=rotates, lead=lead
+                )
+            if weight is not None:
+                self._closing.trigger(weight)
+            return self._closing
+
+        return await self._on_loop(ask)
+
+    async def _send(self, *, is_next_round: bool = False) -> None:
+        status = self._roster.status
+        if not status.has_offered and not is_next_round:
+            self._follower.results.trim(self._company.others())
+            self._trainee.set_aside()
+            self._offered = status
+            if self._options.overlaps:
+                self._trainee.discard()
+                self._publish(has_offered=True, samples_accumulated=0, steps=0)
+        self._trainee.contribute(self.stamp)
+        closing = await self._ask(weight=self._offered.samples_accumulated)
+        if self._options.delays_round:
+            return
+        if closing.updates_in_background:
+            await self._on_loop(lambda: closing.errand.wait(lambda: closing.has_result))
+        if not (closing.updates_in_background and closing.has_result):
+            await self._collect(wait=True)
+
+    async def _collect(self, *, wait: bool, goes_on: bool = True) -> None:
+        if (closing := self._closing) is None or not (wait or closing.errand.is_done):
+            return
+        outcome = await self._outcome_of(closing)
+        if outcome is None:
+            return
+        self._company.note_absent(closing.absent(outcome))
+        after = closing.after(outcome)
+        if not closing.updates_in_background:
+            self._trainee.update(outcome, self.stamp, after)
+        has_drifted = self._apply(outcome, after, is_chained=not closing.rotates)
+        self._publish(activity=Activity.TRAINING)
+        if goes_on and after.phase:
+            await self._send(is_next_round=True)
+        elif goes_on and has_drifted and after.epoch % self._options.average_state_every == 0:
+            await self._drift.start([s.member.id for s in outcome.seats if not s.auxiliary], rotates=closing.rotates)
+            await self._drift.finish(wait=not self._options.delays_weights)
+
+    async def _outcome_of(self, closing: Closing) -> Outcome | None:
+        outcome = None
+        try:
+            if not closing.errand.is_done:
+                await self._on_loop(closing.errand.wait)
+            outcome = closing.errand.result()
         except TooSlowError:
             raise
-        except (GroupingError, EvictedError) as error:
-            if not self.is_behind:
+        except AveragingError as error:
+            if closing.is_triggered and not isinstance(error, GroupingError | EvictedError):
+                raise
+            if closing.is_triggered and not self._company.is_behind():
                 logger.warning("Epoch %d stays open, and keeps its gradients: %s", self.stamp.epoch, error)
-            return
-        self._company.note_absent(step.absent)
-        has_drifted = self._apply(outcome, Activity.TRAINING)
-        if has_drifted and self.stamp.epoch % self._options.average_state_every == 0:
-            await self._average_weights([seat.member.id for seat in outcome.seats])
+        finally:
+            if closing.errand.is_done:
+                self._closing = None
+            if closing.is_triggered:
+                self.last_report = closing.step.report or self.last_report
+            if outcome is None:
+                self._publish(activity=Activity.TRAINING)
+        return outcome
 
-    def _apply(self, outcome: Outcome, activity: Activity) -> bool:
-        stamp = self.stamp.after(outcome)
-        self._results.add(self.stamp.history, outcome)
-        has_drifted = self._trainee.update(stamp)
+    def _replay(self, outcome: Outcome) -> None:
+        after = self.stamp.after(outcome, self._options.rounds_per_epoch)
+        self._trainee.update(outcome, self.stamp, after)
+        self._apply(outcome, after, is_chained=True)
+        self._become(after)
+
+    def _apply(self, outcome: Outcome, after: Stamp, *, is_chained: bool) -> bool:
+        """Finish what `update` began, and return whether the members' weights had differed."""
+        if is_chained:
+            self._follower.results.add(self.stamp.key, outcome)
+        if after.phase:
+            self._trainee.restamp(after)
+            self._publish(stamp=after)
+            return False
+        has_drifted = self._trainee.present()
         self.last_round = {seat.member.id: round(n) for seat, n in zip(outcome.seats, outcome.weights, strict=True)}
-        self._become(stamp, activity)
+        if self._roster.status.has_offered:  # What has been counted since belongs to the next epoch.
+            self._trainee.restamp(after)
+            self._publish(stamp=after, has_offered=False, activity=Activity.TRAINING)
+        else:
+            self._become(after)
         return has_drifted
 
-    async def _average_weights(self, members: list[PeerID]) -> None:
-        if not self._has_drifted:
-            self._has_drifted = True
-            logger.warning(
-                "The peers' weights differ after the same steps, so they will be averaged whenever they do. That is "
-                "usual on unlike hardware; otherwise, look for code that changes weights or rates outside step()"
-            )
-        step = self._step(1.0, lambda: [id_ for id_ in members if id_ in self._roster.members])
-        try:
-            await self._on_loop(lambda: self._take_part(step, self._trainee.average_weights))
-            self._trainee.refresh_fingerprint()
-        except NonFiniteError as error:
-            self._recover_from_poison(error)
-        except AveragingError as error:
-            logger.warning("The peers' weights have drifted, and will be averaged after the next epoch: %s", error)
+    async def _visit_buckets(self) -> None:
+        """Being seen in the next epoch's bucket already makes its members wait for us."""
+        if self._closing is None and not self._drift.is_running:
+            me, population, size = self._roster.me.id, self._company.population(), self._options.group_size
+            buckets = [bucket_of(me, self.stamp.epoch + ahead, population, size) for ahead in (0, 1)]
+            if buckets != self._buckets:
+                await self._on_loop(lambda: self._trainee.visit(buckets))
+                self._buckets = buckets
 
-    def _step(self, weight: float, awaited: Callable[[], Collection[PeerID]]) -> Step:
-        return Step(
-            weight=weight,
-            tag=self.stamp.history,
-            deadline=self._now() + self._options.averaging_timeout,
-            awaited=awaited,
-            is_wanted=lambda: not self.is_behind,
-        )
+    async def _start_assisting(self) -> None:
+        self._tasks.spawn(assist(self._company, self._trainee, self._options))
 
-    async def _take_part(self, step: Step, average: Callable[[Step], Awaitable[T]]) -> T:
-        with self._roster.changed.listening(step.changed.notify):
-            return await self._while_moving(average(step))
+    def _is_away(self) -> bool:
+        """Following the run would take the slow link as long as being in it, so we wait until it may have changed."""
+        if self._roster.status.activity is not Activity.AWAY:
+            return False
+        if self._now() < self._away_until and self._company.others():
+            return True
+        self._publish(activity=Activity.TRAINING)
+        return False
 
-    async def _while_moving(self, transfer: Awaitable[T]) -> T:
-        """Await a transfer, and meanwhile show those who wait for us that we have not stopped."""
-        loop, period = asyncio.get_running_loop(), max(self._options.matchmaking_time / _SIGNS_OF_LIFE_PER_WINDOW, 0.1)
-        timer: asyncio.TimerHandle
-
-        def show() -> None:
-            nonlocal timer
-            self._company.show_signs_of_life()
-            timer = loop.call_later(period, show)
-
-        timer = loop.call_later(period, show)
-        try:
-            return await transfer
-        finally:
-            timer.cancel()
-
-    def _recover_from_poison(self, error: NonFiniteError) -> None:
-        if self._trainee.has_finite_weights():
+    async def _recover_from_poison(self, error: NonFiniteError) -> None:
+        await self.abandon()
+        self._publish(activity=Activity.TRAINING)
+        if self._trainee.recover():
             logger.warning("Dropped this peer's gradients of epoch %d: %s", self.stamp.epoch, error)
             self._become(self.stamp)
         elif any(other.stamp.history for other in self._company.others()):
@@ -252,70 +294,9 @@ class Epochs:
             self._become(self.stamp)
             raise NonFiniteError("the model's weights hold NaN or infinity, and no other peer has a copy") from error
 
-    async def _replay(self, activity: Activity) -> bool:
-        """Apply the result that follows our history, if a peer ahead has kept it."""
-
-        async def fetch() -> Outcome | None:
-            snapshot = await self._fetch(self.stamp.history, most_donors=2)
-            if snapshot is None:
-                return None
-            outcome = outcome_from(snapshot)
-            await self._trainee.adopt_gradients(outcome)
-            return outcome
-
-        if not self.stamp.history:
-            return False
-        self._publish(activity=activity)
-        try:
-            outcome = await self._on_loop(fetch)
-        except (PeerError, AveragingError) as error:
-            logger.debug("Could not apply the result of epoch %d: %s", self.stamp.epoch, error)
-            return False
-        if outcome:
-            self._results.trim(self._company.others())
-            self._apply(outcome, activity)
-        return outcome is not None
-
-    async def _download(self, activity: Activity) -> None:
-        self._publish(activity=activity)
-        for tries_left in reversed(range(_DOWNLOAD_TRIES)):
-            try:
-                snapshot = await self._on_loop(lambda: self._fetch(b"", expected_bytes=self._options.state_bytes))
-                stamp = self._trainee.load(snapshot, instead_of=self.stamp) if snapshot else None
-                if stamp is None:
-                    raise StateError("the peers that are ahead offered no newer state")
-            except PeerError as error:
-                if await self._on_loop(lambda: self._roster.changed.until(lambda: not self.is_behind, _RETRY_SECONDS)):
-                    return
-                if not tries_left:
-                    raise StateError(f"could not catch up with run '{self._options.run_id}': {error}") from error
-            else:
-                level = logging.INFO if self.stamp.epoch else logging.DEBUG
-                logger.log(level, "Loaded the swarm's state of epoch %d over ours of %d", stamp.epoch, self.stamp.epoch)
-                self._become(stamp, activity)
-                return
-
-    async def _fetch(
-        self, subject: bytes, *, most_donors: int | None = None, expected_bytes: int = 0
-    ) -> Snapshot | None:
-        tiers = [self._host.rng.sample(tier, len(tier))[:most_donors] for tier in self._company.donors()[:most_donors]]
-        download = Download(
-            self._host,
-            self._options.run_id,
-            tiers,
-            subject=subject,
-            stall_timeout=self._options.load_state_timeout,
-            expected_bytes=expected_bytes,
-        )
-        return await self._while_moving(download.run())
-
-    async def _provide(self, subject: bytes) -> Snapshot | None:
-        if not subject:
-            return await self._trainee.snapshot()
-        outcome = self._results.get(subject)
-        return await snapshot_of(outcome) if outcome else None
-
-    def _become(self, stamp: Stamp, activity: Activity = Activity.TRAINING) -> None:
+    def _become(self, stamp: Stamp) -> None:
         self._trainee.restamp(stamp)
         self._trainee.discard()
-        self._publish(stamp=stamp, activity=activity, samples_accumulated=0)
+        activity = self._roster.status.activity
+        activity = Activity.TRAINING if activity is Activity.AVERAGING else activity
+        self._publish(stamp=stamp, activity=activity, samples_accumulated=0, steps=0, has_offered=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,17 +13,21 @@ from covey.averaging.control import StepControl
 from covey.averaging.layout import Rule, Segment, segment_of
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
-from covey.optim.unbuilt import refuse_unbuilt
 from covey.utils.checks import check_count, check_timeout
 from covey.utils.clock import get_dht_time
 from covey.utils.futures import block_on
+
+logger = logging.getLogger(__name__)
 
 
 class GradientAverager(DecentralizedAverager):
     """Call `accumulate_grads_` after each backward pass, `step` to average, then step inside `use_averaged_gradients`.
 
     Every sample counts equally, whatever the batch sizes. Sums are kept in fp32, or in fp64 for fp64
-    parameters. Other keyword arguments are those of `DecentralizedAverager`.
+    parameters, on `accumulate_grads_on` if given. With `reuse_grad_buffers` they stay in `.grad`, which the
+    caller then must not zero, and every batch counts equally.
+
+    Other keyword arguments are those of `DecentralizedAverager`.
     """
 
     def __init__(
@@ -34,15 +39,17 @@ class GradientAverager(DecentralizedAverager):
         start: bool = True,
         parameter_names: Sequence[str] | None = None,
         reuse_grad_buffers: bool = False,
-        accumulate_grads_on: torch.device | None = None,
+        accumulate_grads_on: torch.device | str | None = None,
         averaged_grads: Sequence[torch.Tensor] = (),
         **options: Any,
     ) -> None:
-        refuse_unbuilt(
-            reuse_grad_buffers=reuse_grad_buffers,
-            accumulate_grads_on=accumulate_grads_on,
-            averaged_grads=averaged_grads,
-        )
+        if reuse_grad_buffers and accumulate_grads_on is not None:
+            raise ValueError(
+                "reuse_grad_buffers=True conflicts with accumulate_grads_on: each says where gradients add up"
+            )
+        self.reuse_grad_buffers = reuse_grad_buffers
+        self.loss_scale = 1.0  # The factor in reused buffers.
+        self._first_batch_size, self._has_warned = 0, False
         self.parameters = tuple(parameters)
         for index, parameter in enumerate(self.parameters):
             if not parameter.is_floating_point():
@@ -50,10 +57,13 @@ class GradientAverager(DecentralizedAverager):
         self.local_samples_accumulated = self.local_times_accumulated = 0
         self._last_step: StepControl | None = None
         # Running means rather than sums: a single batch then passes through bit for bit.
-        self._accumulators = [_wide_like(parameter) for parameter in self.parameters]
+        self._accumulators = [] if reuse_grad_buffers else [_wide_like(p, accumulate_grads_on) for p in self.parameters]
         self._has_gradient = [False] * len(self.parameters)
-        self._used = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
-        gradients = [_wide_like(parameter).zero_() for parameter in self.parameters]
+        self.used_flags = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
+        gradients = list(averaged_grads) or [_wide_like(p, accumulate_grads_on).zero_() for p in self.parameters]
+        if [gradient.shape for gradient in gradients] != [parameter.shape for parameter in self.parameters]:
+            raise ValueError("averaged_grads must have one tensor of each parameter's shape, in order")
+        self.mean_gradients = gradients
         keys: Sequence[int | str] = range(len(gradients)) if parameter_names is None else parameter_names
         infos = [
             CompressionInfo.from_tensor(g, key, TensorRole.GRADIENT) for g, key in zip(gradients, keys, strict=True)
@@ -64,12 +74,32 @@ class GradientAverager(DecentralizedAverager):
     def _segments(self, alpha: float) -> list[Segment]:
         # Lossy results are taken as published, with no local residual, so that all peers step alike.
         gradients = dataclasses.replace(super()._segments(alpha)[0], name="gradient", keeps_residual=False)
-        return [gradients, segment_of("used flags", {"all": self._used}, rule=Rule.MAXIMUM)]
+        return [gradients, segment_of("used flags", {"all": self.used_flags}, rule=Rule.MAXIMUM)]
 
     @torch.no_grad()
     def accumulate_grads_(self, batch_size: int) -> None:
         """Add the parameters' current `.grad`, which must be the mean over `batch_size` samples."""
         batch_size = check_count("batch_size", batch_size)
+        if self.reuse_grad_buffers:
+            self._check_batch_size(batch_size)
+        else:
+            self._add_to_means(batch_size)
+        self.local_samples_accumulated += batch_size
+        self.local_times_accumulated += 1
+
+    def _check_batch_size(self, batch_size: int) -> None:
+        if not self.local_times_accumulated:
+            self._first_batch_size = batch_size
+        elif batch_size != self._first_batch_size and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Batches of %d and %d samples count equally, because reuse_grad_buffers adds them up before their "
+                "sizes are known",
+                self._first_batch_size,
+                batch_size,
+            )
+
+    def _add_to_means(self, batch_size: int) -> None:
         share = batch_size / (self.local_samples_accumulated + batch_size)
         for index, (parameter, mean) in enumerate(zip(self.parameters, self._accumulators, strict=True)):
             gradient = parameter.grad
@@ -83,22 +113,27 @@ class GradientAverager(DecentralizedAverager):
                 mean.copy_(gradient.to_dense())
                 if share < 1:
                     mean.mul_(share)
-        self.local_samples_accumulated += batch_size
-        self.local_times_accumulated += 1
 
     def reset_accumulated_grads_(self) -> None:
+        for parameter in self.parameters if self.reuse_grad_buffers else ():
+            parameter.grad = None
         self._has_gradient = [False] * len(self.parameters)
         self.local_samples_accumulated = self.local_times_accumulated = 0
 
     @torch.no_grad()
     def load_accumulators_into_averager_(self) -> None:
+        sources: Sequence[torch.Tensor | None] = [parameter.grad for parameter in self.parameters]
+        if not self.reuse_grad_buffers:
+            sources = [mean if has else None for mean, has in zip(self._accumulators, self._has_gradient, strict=True)]
         with self.get_tensors() as gradients:
-            for gradient, mean, has_gradient in zip(gradients, self._accumulators, self._has_gradient, strict=True):
-                if has_gradient:
-                    gradient.copy_(mean)
-                else:
+            for gradient, source in zip(gradients, sources, strict=True):
+                if source is None:
                     gradient.zero_()
-            self._used.copy_(torch.tensor(self._has_gradient, device="cpu"))
+                    continue
+                gradient.copy_(source.to_dense())
+                if self.reuse_grad_buffers:
+                    gradient.div_(max(self.local_times_accumulated, 1) * self.loss_scale)
+            self.used_flags.copy_(torch.tensor([source is not None for source in sources], device="cpu"))
 
     def schedule_step(self, scheduled_time: float | None = None, **options: Any) -> StepControl:
         """Look for a group now, for a `step(control=...)` that comes later."""
@@ -136,22 +171,26 @@ class GradientAverager(DecentralizedAverager):
         return result
 
     @contextlib.contextmanager
-    def use_averaged_gradients(self) -> Iterator[Sequence[torch.Tensor]]:
-        """Put the averaged gradients in `.grad` for this block. A parameter that nobody used gets None."""
-        own = [parameter.grad for parameter in self.parameters]
+    def use_averaged_gradients(self, copies: Sequence[torch.Tensor] = ()) -> Iterator[Sequence[torch.Tensor]]:
+        """Put the averaged gradients in `.grad` for this block. A parameter that nobody used gets None.
+
+        `copies` of the parameters, such as an offloaded optimizer's, get the gradients in their place.
+        """
+        parameters = copies or self.parameters
+        own = [parameter.grad for parameter in parameters]
         with self.get_tensors() as gradients:
             try:
-                for parameter, gradient, used in zip(self.parameters, gradients, self._used.tolist(), strict=True):
+                for parameter, gradient, used in zip(parameters, gradients, self.used_flags.tolist(), strict=True):
                     parameter.grad = _laid_out_like(parameter, gradient) if used else None
                 yield gradients
             finally:
-                for parameter, own_gradient in zip(self.parameters, own, strict=True):
+                for parameter, own_gradient in zip(parameters, own, strict=True):
                     parameter.grad = own_gradient
 
 
-def _wide_like(parameter: torch.Tensor) -> torch.Tensor:
+def _wide_like(parameter: torch.Tensor, device: torch.device | str | None) -> torch.Tensor:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
-    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
+    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device if device is None else device)
 
 
 def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

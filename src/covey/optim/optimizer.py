@@ -2,28 +2,32 @@
 
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.averaging.member import check_prefix
 from covey.averaging.report import RoundReport
-from covey.compression import CompressionBase, NoCompression
+from covey.compression import CompressionBase
 from covey.dht import DHT
 from covey.errors import NotRunningError
 from covey.net import PeerID
-from covey.optim.driver import RunTracker, run_here
-from covey.optim.epochs import EpochOptions
+from covey.optim.assembly import Parts, Timeouts
+from covey.optim.checkpoints import Checkpoints, Scaler
+from covey.optim.driver import run_here
+from covey.optim.groups import model_groups
+from covey.optim.modes import Mode, Switches
 from covey.optim.progress import Progress
+from covey.optim.saving import Saver
+from covey.optim.scaler import GradScaler, ScaledOptimizer
 from covey.optim.schedule import SchedulerSpec
-from covey.optim.settings import run_settings
-from covey.optim.trainee import RunGradients, RunState, TorchTrainee
+from covey.optim.strategies import Strategy
 from covey.optim.training_state import OptimizerSpec, Params
-from covey.optim.unbuilt import refuse_unbuilt
-from covey.utils.checks import check_amount, check_count
+from covey.utils.checks import check_count
 from covey.utils.clock import get_dht_time
 
 logger = logging.getLogger(__name__)
@@ -31,14 +35,15 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _REPORT_SECONDS = 2.0
+_AUXILIARY_STEP_SECONDS = 0.1
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(ScaledOptimizer):
     """Trains one model together with every peer that has the same `run_id`.
 
-    Call `step` after each backward pass. Gradients accumulate until the swarm has `target_batch_size`
-    samples; then all peers take one identical step on their weighted mean, which ends an epoch. Peers may
-    join, leave or die at any time. `docs/training.md` describes the arguments.
+    Call `step` after each backward pass. By default, gradients accumulate until the swarm has `target_batch_size`
+    samples; then all peers take one identical step on their weighted mean, which ends an epoch. A `strategy` sends
+    less. Peers may join, leave or die at any time. `docs/training.md` describes the arguments.
     """
 
     def __init__(
@@ -46,13 +51,16 @@ class Optimizer(torch.optim.Optimizer):
         *,
         dht: DHT,
         run_id: str,
-        target_batch_size: int,
         optimizer: OptimizerSpec,
+        target_batch_size: int | None = None,
+        strategy: Strategy | None = None,
         params: Params | None = None,
         scheduler: SchedulerSpec | None = None,
         model: torch.nn.Module | None = None,
         batch_size_per_step: int | None = None,
+        max_grad_norm: float | None = None,
         min_group_size: int = 1,
+        target_group_size: int | None = None,
         max_slowdown: float | None = None,
         matchmaking_time: float = 15.0,
         averaging_timeout: float = 60.0,
@@ -68,8 +76,9 @@ class Optimizer(torch.optim.Optimizer):
         tracker_opts: dict[str, Any] | None = None,
         performance_ema_alpha: float = 0.1,
         verbose: bool = False,
-        delay_state_averaging: bool = True,
+        delay_state_averaging: bool | None = None,
         reuse_grad_buffers: bool = False,
+        accumulate_grads_on: torch.device | str | None = None,
         offload_optimizer: bool | None = None,
         delay_optimizer_step: bool | None = None,
         delay_grad_averaging: bool = False,
@@ -80,101 +89,77 @@ class Optimizer(torch.optim.Optimizer):
         extra_tensors: Sequence[torch.Tensor] = (),
         grad_averager_factory: Callable[..., Any] | None = None,
     ) -> None:
-        averager_opts = dict(averager_opts or {})
-        min_group_size = averager_opts.pop("min_group_size", min_group_size)
-        max_slowdown = averager_opts.pop("max_slowdown", max_slowdown)
-        refuse_unbuilt(
-            reuse_grad_buffers=reuse_grad_buffers,
-            offload_optimizer=offload_optimizer,
-            delay_optimizer_step=delay_optimizer_step,
-            delay_grad_averaging=delay_grad_averaging,
-            use_local_updates=use_local_updates,
-            auxiliary=auxiliary or averager_opts.get("auxiliary"),
-            load_state_compression=not isinstance(load_state_compression, NoCompression | None),
-            average_opt_statistics=average_opt_statistics,
-            extra_tensors=extra_tensors,
-            grad_averager_factory=grad_averager_factory,
-            # Several groups in one run would each be a fork.
-            target_group_size=averager_opts.get("target_group_size"),
-            initial_group_bits=averager_opts.get("initial_group_bits"),
-            # Each of these would leave peers of one history with different weights.
-            averaging_alpha=averager_opts.get("averaging_alpha", 1) != 1,
-            state_compression=not isinstance(averager_opts.get("state_compression"), NoCompression | None),
-        )
-        self.dht, self.run_id, self.verbose = dht, check_prefix("run_id", run_id, spare=len("_state_averager")), verbose
-        self.target_batch_size = check_count("target_batch_size", target_batch_size)
-        self.batch_size_per_step = batch_size_per_step
+        self.batch_size_per_step, self.verbose = batch_size_per_step, verbose
         if batch_size_per_step is not None:
             check_count("batch_size_per_step", batch_size_per_step)
-        matchmaking_time = check_amount("matchmaking_time", averager_opts.pop("min_matchmaking_time", matchmaking_time))
-        shared = {
-            "dht": dht,
-            "client_mode": client_mode,
-            "min_matchmaking_time": matchmaking_time,
-            "allreduce_timeout": allreduce_timeout,
-            "next_chunk_timeout": next_chunk_timeout,
-            "shutdown_timeout": shutdown_timeout,
-            **averager_opts,
-        }
-        self.state_averager = RunState(
-            prefix=f"{run_id}_state_averager",
-            optimizer=optimizer,
-            params=params,
-            scheduler=scheduler,
-            model=model,
-            compression=state_averaging_compression,
-            min_group_size=1,
-            **shared,
+        self._mode = Mode(
+            Switches(
+                strategy=strategy,
+                target_batch_size=target_batch_size,
+                has_optimizer_factory=not isinstance(optimizer, torch.optim.Optimizer),
+                offload_optimizer=offload_optimizer,
+                delay_optimizer_step=delay_optimizer_step,
+                delay_grad_averaging=delay_grad_averaging,
+                delay_state_averaging=delay_state_averaging,
+                use_local_updates=use_local_updates,
+                reuse_grad_buffers=reuse_grad_buffers,
+                accumulate_grads_on=accumulate_grads_on,
+                average_state_every=average_state_every,
+                average_opt_statistics=average_opt_statistics,
+                grad_averager_factory=grad_averager_factory,
+                grad_compression=grad_compression,
+                state_averaging_compression=state_averaging_compression,
+                max_grad_norm=max_grad_norm,
+            )
         )
-        self._state = state = self.state_averager.state
-        self.grad_averager = RunGradients(
-            state,
-            prefix=f"{run_id}_grad_averager",
-            compression=grad_compression,
-            min_group_size=min_group_size,
-            max_slowdown=max_slowdown,
-            **shared,
+        parts = Parts(
+            dht,
+            run_id,
+            self._mode,
+            Timeouts(averaging_timeout, load_state_timeout),
+            training={
+                "optimizer": optimizer,
+                "params": params,
+                "scheduler": scheduler,
+                "model": model,
+                "extra_tensors": extra_tensors,
+            },
+            averaging={
+                "client_mode": client_mode,
+                "auxiliary": auxiliary,
+                "min_group_size": min_group_size,
+                "target_group_size": target_group_size,
+                "max_slowdown": max_slowdown,
+                "min_matchmaking_time": matchmaking_time,
+                "allreduce_timeout": allreduce_timeout,
+                "next_chunk_timeout": next_chunk_timeout,
+                "shutdown_timeout": shutdown_timeout,
+                "state_compression": load_state_compression,
+                **(averager_opts or {}),
+            },
+            tracking={
+                "client_mode": client_mode,
+                "performance_ema_alpha": performance_ema_alpha,
+                **(tracker_opts or {}),
+            },
         )
-        options = EpochOptions(
-            run_id=run_id,
-            target_batch_size=self.target_batch_size,
-            matchmaking_time=matchmaking_time,
-            averaging_timeout=check_amount("averaging_timeout", averaging_timeout, allow_zero=False),
-            load_state_timeout=check_amount("load_state_timeout", load_state_timeout, allow_zero=False),
-            average_state_every=check_count("average_state_every", average_state_every),
-            state_bytes=sum(tensor.nbytes for tensor in state.trained.values()),
-        )
-        settings = run_settings(
-            state,
-            target_batch_size=self.target_batch_size,
-            average_state_every=average_state_every,
-            grad_compression=self.grad_averager.compression,
-            state_averaging_compression=self.state_averager.compression,
-        )
-        unshared = [name for name in state.buffers if name not in self.grad_averager.buffers]
-        settings = [*settings, ("the number of buffers that start out non-finite", str(len(unshared)))]
-        tracker_opts = {
-            "client_mode": client_mode,
-            "performance_ema_alpha": performance_ema_alpha,
-            **(tracker_opts or {}),
-        }
-        self.tracker = RunTracker(dht, run_id, self.target_batch_size, settings, **tracker_opts)
+        self.dht, self.run_id, self.target_batch_size = dht, run_id, parts.options.target_batch_size
+        self.strategy, self.auxiliary = self._mode.strategy, parts.is_auxiliary
+        self.tracker, self.state_averager, self.grad_averager = parts.tracker, parts.run_state, parts.gradients
+        self.reuse_grad_buffers = bool(parts.gradients and parts.gradients.reuse_grad_buffers)
+        self._state, self._trainee, self._rounds = parts.run_state.state, parts.trainee, parts.rounds
 
         self._is_built = False
         super().__init__(self.opt.param_groups, self.opt.defaults)
         self._is_built = True
         self._mirror_inner_optimizer()
-        self._trainee = TorchTrainee(self.grad_averager, self.state_averager)
-        self._weights_may_be_new = True
         self._reported_at = -_REPORT_SECONDS
-
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
-            self._epochs = self.tracker.start_epochs(self._trainee, options)
-            self.grad_averager.start_as(self.tracker.member_index)
-            self.state_averager.start_as(self.tracker.member_index)
-            run_here(self._epochs.join(state.origin()))
+            self._epochs = parts.start()
             on_failure.pop_all()
+        self._saver = Saver(self._mode, self.state_averager, self._trainee, self._epochs)
+        self._checkpoints = Checkpoints(self._saver)
         self.tracker.performance_ema.reset_timer()
 
     @property
@@ -188,8 +173,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def local_epoch(self) -> int:
-        """How many steps lie behind this peer's weights."""
-        return self._state.epoch
+        """How many epochs lie behind this peer's weights. An auxiliary has none, and reports the run's."""
+        if self.auxiliary:
+            return self.tracker.global_epoch
+        return self._epochs.stamp.epoch if self._epochs.is_exchanging else self._state.epoch
 
     @property
     def local_progress(self) -> Progress:
@@ -198,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def peer_id(self) -> PeerID:
         """This peer's key in `last_round`."""
-        return self.grad_averager.peer_id
+        return self._rounds.peer_id
 
     @property
     def last_round(self) -> dict[PeerID, int]:
@@ -208,64 +195,91 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def last_report(self) -> RoundReport | None:
         """Where the time and the bytes of the last epoch's round went."""
-        return self.grad_averager.last_report
+        return self._rounds.last_report if self.auxiliary else self._epochs.last_report
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the trained weights as of the last epoch. Peers on like hardware have the same one."""
+        """A hash of the shared weights as of the last epoch. Peers on like hardware have the same one."""
         return self._trainee.fingerprint.hex()
 
     def step(  # type: ignore[override]
-        self, closure: Callable[[], T] | None = None, batch_size: int | None = None, grad_scaler: object = None
+        self,
+        closure: Callable[[], T] | None = None,
+        batch_size: int | None = None,
+        grad_scaler: GradScaler | None = None,
     ) -> T | None:
         """Count the gradients in `.grad` as the mean over `batch_size` samples, and end the epoch if it is due.
 
         A peer that is behind drops this batch, and catches up. Return what `closure` returns.
         """
-        refuse_unbuilt(grad_scaler=grad_scaler)
-        batch_size = self.batch_size_per_step if batch_size is None else batch_size
-        if batch_size is None:
-            raise ValueError("pass batch_size to step(), or batch_size_per_step to the Optimizer")
-        batch_size = check_count("batch_size", batch_size)
+        if self.auxiliary:
+            self._step_as_auxiliary(closure, batch_size)
+            return None
+        batch_size = self._check_batch_size(batch_size)
+        if grad_scaler is not None and not isinstance(grad_scaler, GradScaler):
+            raise TypeError("grad_scaler must be a covey.GradScaler; with torch's, call scaler.step(optimizer)")
         self._check_alive()
         with torch.enable_grad():
             loss = closure() if closure else None
         self._state.check_still_frozen()
-        self._notice_new_weights()
-        speed = self.tracker.performance_ema.update(batch_size)
-        with self.tracker.pause_updates():
+        self._saver.notice_changes()
+        if grad_scaler is None or self._admit_scaled_gradients(grad_scaler):
+            speed = self.tracker.performance_ema.update(batch_size)
             self._synchronize(self._epochs.step(batch_size, speed))
+        if grad_scaler:
+            grad_scaler.hold_scale(self.reuse_grad_buffers and self.local_progress.steps > 0)
+        self._checkpoints.save_if_due(self.local_epoch)
         if self.verbose:
             self._report()
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self.reuse_grad_buffers:
+            raise ValueError(
+                "with reuse_grad_buffers=True, gradients add up in .grad; the Optimizer clears them itself"
+            )
+        super().zero_grad(set_to_none)
+
     def load_state_from_peers(self) -> None:
         """Catch up with the swarm now, which otherwise the next `step` does at the cost of its batch."""
         self._check_alive()
-        self._notice_new_weights()
-        with self.tracker.pause_updates():
-            self._synchronize(self._epochs.catch_up())
+        if not self.auxiliary:
+            self._saver.notice_changes()
+        self._synchronize(self._epochs.catch_up())
+
+    def wait_for_delayed_updates(self) -> None:
+        """Wait for a round or an update that runs in the background, and apply it to the model."""
+        self._check_alive()
+        self._trainee.stepper.finish()
+        self._synchronize(self._epochs.flush())
 
     def is_synchronized_with_peers(self) -> bool:
         """Whether no peer has a state that this one should take."""
         return not self._epochs.is_behind
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's state, with the epoch under `["state"]["local_epoch"]`."""
-        state_dict = self.opt.state_dict()
-        state_dict["state"]["local_epoch"] = self.local_epoch
-        return state_dict
+        """The inner optimizer's state, plus `["state"]["local_epoch"]`, and a strategy's state under "covey"."""
+        return self._saver.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict`, and move the scheduler to its epoch. Load the model's weights first."""
-        inner = {**state_dict, "state": dict(state_dict["state"])}
-        epoch = check_count("local_epoch", inner["state"].pop("local_epoch", self.local_epoch), 0)
-        self._check_alive()
-        with self.state_averager.get_tensors():
-            self._state.restore_optimizer(inner, epoch)
-            self._start_over()
-        self._mirror_inner_optimizer()
-        self._weights_may_be_new = True
+        with self._restoring():
+            self._saver.load_state_dict(state_dict)
+
+    def save_checkpoint(self, path: str | os.PathLike[str], *, scaler: Scaler | None = None, extra: Any = None) -> None:
+        """Write all that this peer needs to resume, and any `extra` data of yours, to one file, whole or not at all."""
+        self._checkpoints.save(Path(path), scaler, extra)
+
+    def load_checkpoint(self, path: str | os.PathLike[str], *, scaler: Scaler | None = None) -> Any:
+        """Restore the model and this Optimizer from a file, or a folder's newest whole one. Return `extra`."""
+        with self._restoring():
+            return self._checkpoints.load(Path(path), scaler)
+
+    def save_periodically(
+        self, folder: str | os.PathLike[str], *, every: int = 10, keep: int = 3, scaler: Scaler | None = None
+    ) -> None:
+        """From now on, let `step` write a checkpoint after each `every` epochs, and keep the last `keep`."""
+        self._checkpoints.save_periodically(Path(folder), every, keep, scaler, self.local_epoch)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._is_built:
@@ -274,11 +288,11 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def is_alive(self) -> bool:
-        return self.tracker.is_alive() and self.grad_averager.is_alive()
+        return self.tracker.is_alive() and self._rounds.is_alive()
 
     def shutdown(self) -> None:
         """Leave the run. The others do not wait for this peer. Safe to repeat."""
-        for service in (self.tracker, self.grad_averager, self.state_averager):
+        for service in (self.tracker, self._rounds, self.state_averager):
             service.shutdown()
 
     def __enter__(self) -> Self:
@@ -297,32 +311,58 @@ class Optimizer(torch.optim.Optimizer):
         if not self.is_alive():
             raise NotRunningError("this Optimizer, or its DHT, was shut down")
 
+    def _check_batch_size(self, batch_size: int | None) -> int:
+        batch_size = self.batch_size_per_step if batch_size is None else batch_size
+        if batch_size is None and self.strategy.inner_steps is None:
+            raise ValueError("pass batch_size to step(), or batch_size_per_step to the Optimizer")
+        return 1 if batch_size is None else check_count("batch_size", batch_size)
+
+    def _step_as_auxiliary(self, closure: object, batch_size: int | None) -> None:
+        """The work goes on in the background. The short wait keeps a loop of steps from spinning."""
+        if closure or batch_size:
+            raise ValueError("an auxiliary peer trains nothing, so its step() takes no closure and no batch_size")
+        self._check_alive()
+        self.tracker.await_news(_AUXILIARY_STEP_SECONDS)
+
+    def _admit_scaled_gradients(self, scaler: GradScaler) -> bool:
+        scale = scaler.admit_gradients(self)
+        if self.grad_averager and self.reuse_grad_buffers:
+            if scale is None:
+                self._epochs.drop_batches()
+            self.grad_averager.loss_scale = scale or 1.0
+        return scale is not None
+
     def _synchronize(self, work: Coroutine[Any, Any, object]) -> None:
         try:
-            run_here(work)
+            with self.tracker.pause_updates():
+                run_here(work)
         finally:
-            if self._trainee.is_torn:
+            if self._trainee.is_torn and not self._epochs.is_exchanging:
                 # Ctrl-C or an error cut an update short. Under its old history, this state would take the same
                 # step again and then be averaged into the others'. Under a new one it loses, and is replaced.
                 self.state_averager.local_epoch = self._epochs.stamp.epoch
-                self._start_over()
+                self._saver.start_over()
+            self._follow_progress()
             self._mirror_inner_optimizer()
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        self._check_alive()
+        if self.auxiliary:
+            raise ValueError("an auxiliary peer trains nothing, so it has no state to restore")
+        try:
+            yield
+        finally:
+            self._follow_progress()
+            self._mirror_inner_optimizer()
+
+    def _follow_progress(self) -> None:
+        progress = self.local_progress
+        self._state.follow_inner_steps(progress.epoch + progress.has_offered, progress.steps)
 
     def _mirror_inner_optimizer(self) -> None:
         """Loading a state replaces these objects."""
-        self.state, self.param_groups = self.opt.state, self.opt.param_groups
-
-    def _notice_new_weights(self) -> None:
-        """Programs often load a model's weights, or set the epoch, after making or restoring its optimizer."""
-        has_new_weights = self._weights_may_be_new and self._state.fingerprint() != self._trainee.fingerprint
-        self._weights_may_be_new = False
-        if has_new_weights or self.local_epoch != self._epochs.stamp.epoch:
-            self._start_over()
-
-    def _start_over(self) -> None:
-        self._trainee.refresh_fingerprint()
-        self._epochs.start_over(self.local_epoch, self._state.origin())
-        self.state_averager.state_sharing_priority = self.local_epoch
+        self.state, self.param_groups = self.opt.state, model_groups(self._state)
 
     def _report(self) -> None:
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:

@@ -11,13 +11,22 @@ from covey.net.frames import Amount, Count, Token, encode
 
 
 class Stamp(msgspec.Struct, array_like=True, frozen=True):
-    """Names a training state. Peers with the same history hold the same state, up to rounding."""
+    """Names a training state. Peers with the same history hold the same state, up to rounding.
+
+    Rotating groups leave the history as it is, and then it only says that peers had a common start.
+    """
 
     epoch: Count = 0
     history: Token = b""  # A hash of the starting state, chained over each round and its members.
     samples: Count = 0  # All the training behind it.
     arrival: Count | None = None  # Its founder's place in the queue of those who joined. None while joining.
     revision: Count = 0  # How often the founder has replaced its weights before any training.
+    phase: Count = 0  # The rounds of this epoch that lie behind it, where an epoch has several.
+
+    @property
+    def key(self) -> bytes:
+        """Names the round that follows this state."""
+        return hashlib.blake2b(encode([self.history, self.epoch, self.phase]), digest_size=16).digest()
 
     @property
     def seniority(self) -> float:
@@ -25,16 +34,20 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
 
     def outranks(self, other: "Stamp") -> bool:
         """Whether a peer with the `other` state should take this one. Every peer orders stamps alike."""
-        return self.history != other.history and self.rank > other.rank
+        # Of rotating groups, one is always first to end an epoch.
+        return self.rank > other.rank and (self.history != other.history or self.epoch > other.epoch + 1)
 
-    def after(self, outcome: Outcome) -> "Stamp":
-        history = hashlib.blake2b(encode([self.history, outcome.group.round_id, outcome.view]), digest_size=16)
-        return Stamp(self.epoch + 1, history.digest(), self.samples + round(sum(outcome.weights)), self.arrival)
+    def after(self, outcome: Outcome, rounds_per_epoch: int = 1, *, is_chained: bool = True) -> "Stamp":
+        link = hashlib.blake2b(encode([self.history, outcome.group.round_id, outcome.view]), digest_size=16)
+        history = link.digest() if is_chained else self.history
+        if self.phase + 1 < rounds_per_epoch:
+            return msgspec.structs.replace(self, history=history, phase=self.phase + 1)
+        return Stamp(self.epoch + 1, history, self.samples + round(sum(outcome.weights)), self.arrival)
 
     @property
-    def rank(self) -> tuple[int, int, tuple[float, ...], bytes]:
+    def rank(self) -> tuple[int, int, int, tuple[float, ...], bytes]:
         # Before any training, the first to come wins: its weights may be pretrained, and a joiner's random.
-        return self.epoch, self.samples, () if self.epoch else (self.seniority, self.revision), self.history
+        return self.epoch, self.phase, self.samples, () if self.epoch else (self.seniority, self.revision), self.history
 
 
 class Activity(enum.IntEnum):
@@ -51,10 +64,15 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     activity: Activity = Activity.TRAINING
     samples_accumulated: Count = 0
     samples_per_second: Amount = 0.0
+    steps: Count = 0
+    has_offered: bool = False  # This epoch's batches are set aside, and the counts are already for the next.
+    is_auxiliary: bool = False
 
     @property
     def epoch(self) -> int:
         return self.stamp.epoch
 
     def is_in_step_with(self, other: "Progress") -> bool:
-        return self.stamp.epoch == other.stamp.epoch and self.stamp.history == other.stamp.history
+        """Whether both count for the same round."""
+        is_one_run = self.stamp.history == other.stamp.history or self.has_offered != other.has_offered
+        return is_one_run and self.epoch + self.has_offered == other.epoch + other.has_offered

@@ -60,8 +60,9 @@ class ProgressTracker(Service):
         self.performance_ema = PerformanceEMA(performance_ema_alpha)
         self._client_mode = client_mode
         self._terms: Terms = ()
+        self._sample_above = math.inf
         self._roster: Roster[Progress] | None = None
-        self._resources = contextlib.ExitStack()
+        self._resources = contextlib.AsyncExitStack()
         if start:
             self.run_in_background()
 
@@ -69,12 +70,12 @@ class ProgressTracker(Service):
         node, key = self.dht.node, f"{self.prefix}_progress"
         me = enlist(node.host, key, client_mode=self._client_mode)
         self._resources.callback(discharge, node.host, key, me)
-        self._roster = roster = Roster(node, key, me, self._terms, Progress())
+        self._roster = roster = Roster(node, key, me, self._terms, Progress(), self._sample_above)
         self._resources.callback(roster.close)
         await roster.changed.until(lambda: roster.is_synced)
 
     async def _stop(self) -> None:
-        self._resources.close()
+        await self._resources.aclose()
 
     @property
     def _running_roster(self) -> Roster[Progress]:
@@ -99,17 +100,22 @@ class ProgressTracker(Service):
         peers.append((roster.status, roster.me.is_client))
         samples = sum(progress.samples_accumulated for progress, _ in peers if progress.is_in_step_with(furthest))
         speed = sum(progress.samples_per_second for progress, _ in peers)
-        lacking = max(self.target_batch_size - samples, 0)
-        clients = sum(is_client for _, is_client in peers)
+        clients, count = sum(is_client for _, is_client in peers), max(len(peers), roster.estimated_size or 0)
+        samples, speed = round(samples * count / len(peers)), speed * count / len(peers)
+        target = self._target_of([progress for progress, _ in peers if progress.is_in_step_with(furthest)], samples)
+        lacking = max(target - samples, 0)
         return GlobalTrainingProgress(
             epoch=furthest.epoch,
             samples_accumulated=samples,
-            target_batch_size=self.target_batch_size,
-            num_peers=len(peers) - clients,
+            target_batch_size=target,
+            num_peers=count - clients,
             num_clients=clients,
             samples_per_second=speed,
             eta_next_epoch=get_dht_time() + (lacking / speed if speed else math.inf if lacking else 0),
         )
+
+    def _target_of(self, fellows: list[Progress], samples: int) -> int:
+        return self.target_batch_size
 
     @property
     def global_epoch(self) -> int:
@@ -123,7 +129,7 @@ class ProgressTracker(Service):
     def ready_to_update_epoch(self) -> bool:
         """Whether the swarm has reached its target, or has already moved on."""
         swarm = self.global_progress
-        return swarm.epoch > self.local_progress.epoch or swarm.samples_accumulated >= self.target_batch_size
+        return swarm.epoch > self.local_progress.epoch or swarm.samples_accumulated >= swarm.target_batch_size
 
     def report_local_progress(self, local_epoch: int, samples_accumulated: int) -> None:
         """Tell the others how many samples this peer holds for `local_epoch`."""

@@ -30,16 +30,17 @@ class _Header(msgspec.Struct, array_like=True):
 
 
 class ResultLog:
-    """Outcomes, each under the history that it follows."""
+    """Outcomes, each under the key of the state that it follows."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_per_epoch: int) -> None:
+        self._rounds_per_epoch = rounds_per_epoch
         self._outcomes: dict[bytes, Outcome] = {}
 
-    def add(self, history: bytes, outcome: Outcome) -> None:
-        self._outcomes[history] = outcome
+    def add(self, key: bytes, outcome: Outcome) -> None:
+        self._outcomes[key] = outcome
 
-    def get(self, history: bytes) -> Outcome | None:
-        return self._outcomes.get(history)
+    def get(self, key: bytes) -> Outcome | None:
+        return self._outcomes.get(key)
 
     def trim(self, others: Collection[Progress]) -> None:
         """Drop what nobody will ask for, so that the next result can reuse the memory."""
@@ -49,9 +50,10 @@ class ResultLog:
         if any(other.activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) for other in others):
             nbytes = max(sum(map(len, self._outcomes[last].chunks)), 1)
             few = min(_FEW_RESULTS, _FEW_RESULTS_BYTES // nbytes)
-            keep = max(1, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
+            keep = max(self._rounds_per_epoch, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
         else:
-            keep = int(any(other.stamp.history == last for other in others))
+            last_epoch = list(self._outcomes)[-self._rounds_per_epoch :]
+            keep = len(last_epoch) if any(other.stamp.key in last_epoch for other in others) else 0
         while len(self._outcomes) > keep:
             del self._outcomes[next(iter(self._outcomes))]
 

@@ -1,4 +1,4 @@
-"""A learning-rate scheduler that follows the swarm's epochs."""
+"""A learning-rate scheduler that follows the swarm's epochs, or its inner steps."""
 
 import copy
 import warnings
@@ -11,7 +11,7 @@ SchedulerSpec = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler]
 
 
 class Schedule:
-    """A scheduler's state is a function of the epoch, so it is replayed here and never sent."""
+    """A scheduler's state is a function of its position, so it is replayed here and never sent."""
 
     def __init__(self, spec: SchedulerSpec, optimizer: torch.optim.Optimizer) -> None:
         self.scheduler = spec if isinstance(spec, LRScheduler) else spec(optimizer)
@@ -26,6 +26,7 @@ class Schedule:
                 "the scheduler has already taken steps, so a joiner's would not match it; pass a fresh one, "
                 "which load_state_dict() moves to a checkpoint's epoch"
             )
+        self.position = 0
         self._optimizer = optimizer
         self._first_state = copy.deepcopy(self.scheduler.state_dict())
         self._first_groups = [
@@ -33,14 +34,24 @@ class Schedule:
             for group in optimizer.param_groups
         ]
 
+    def move_to(self, position: int) -> None:
+        if position < self.position:
+            self.jump_to(position)
+        elif position > self.position:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
+                for _ in range(position - self.position):
+                    self.scheduler.step()
+            self.position = position
+
     def step(self) -> None:
         self.scheduler.step()
+        self.position += 1
 
-    def jump_to(self, epoch: int) -> None:
+    def jump_to(self, position: int) -> None:
+        """Replay from the start, since many schedulers build each rate on the last."""
         self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
         for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
             group.update(copy.deepcopy(first))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
-            for _ in range(epoch):
-                self.scheduler.step()
+        self.position = 0
+        self.move_to(position)

@@ -8,16 +8,18 @@ import torch
 
 from covey.averaging.tensors import describe_tensor
 from covey.averaging.terms import Terms
-from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, hash_tensors
+from covey.compression import TensorDescriptor
+from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, hash_tensors, plain_name, wide_dtype
 
 # Where a scheduler stands says nothing about the schedule.
 _SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i"})
 
 
-def run_settings(state: TrainingState, **options: object) -> Terms:
+def run_settings(state: TrainingState, strategy: str, **options: object) -> Terms:
     """List a peer's settings, the likeliest mistakes first."""
     groups = state.optimizer.param_groups
     terms = [
+        ("the strategy", strategy),
         ("the optimizer class", type(state.optimizer).__name__),
         ("the number of parameter groups", str(len(groups))),
     ]
@@ -34,12 +36,15 @@ def run_settings(state: TrainingState, **options: object) -> Terms:
     if state.schedule:
         terms += _scheduler_settings("the scheduler's", state.schedule.scheduler.state_dict())
 
-    for kind, tensors in (("parameter", state.trained), ("buffer", state.buffers)):
-        terms += [(f"{kind} {_plain_name(name)}", describe_tensor(tensor)) for name, tensor in tensors.items()]
+    terms += [(f"parameter {plain_name(name)}", describe_tensor(t)) for name, t in state.shared_weights.items()]
+    for name, buffer in state.buffers.items():  # Peers may hold buffers in any precision up to fp32.
+        terms.append(
+            (f"buffer {plain_name(name)}", describe_tensor(TensorDescriptor(buffer.shape, wide_dtype(buffer))))
+        )
     for name, tensor in state.frozen.items():
         terms.append(
             (
-                f"frozen weight {_plain_name(name)}",
+                f"frozen weight {plain_name(name)}",
                 f"{describe_tensor(tensor)} with hash {hash_tensors([tensor]).hex()[:16]}",
             )
         )
@@ -53,10 +58,6 @@ def _scheduler_settings(owner: str, state_dict: dict[str, Any]) -> Iterator[tupl
                 yield from _scheduler_settings(f"{owner} part {index}'s", part)
         elif key == "_milestones" or not (key.startswith("_") or key in _SCHEDULER_POSITION):
             yield f"{owner} {key.lstrip('_')}", _show(value)
-
-
-def _plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # `torch.compile` adds this, and only some peers may use it.
 
 
 def _show(value: Any) -> str:

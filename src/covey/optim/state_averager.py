@@ -7,7 +7,6 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.averager import DecentralizedAverager
-from covey.averaging.snapshots import CopiedState
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
 from covey.optim.schedule import SchedulerSpec
@@ -42,12 +41,12 @@ class TrainingStateAverager(DecentralizedAverager):
         **options: Any,
     ) -> None:
         refuse_unbuilt(
-            offload_optimizer=offload_optimizer,
             delta_rule_averaging=delta_rule_averaging,
             average_opt_statistics=average_opt_statistics,
-            extra_tensors=extra_tensors,
         )
-        self._state = TrainingState(optimizer, params, scheduler, model)
+        self._state = TrainingState(
+            optimizer, params, scheduler, model, offload=offload_optimizer, extra_tensors=extra_tensors
+        )
         self.sync_epoch_when_averaging = sync_epoch_when_averaging
         trained = self._state.trained
         infos = [CompressionInfo.from_tensor(tensor, name, TensorRole.PARAMETER) for name, tensor in trained.items()]
@@ -68,9 +67,8 @@ class TrainingStateAverager(DecentralizedAverager):
     @local_epoch.setter
     def local_epoch(self, epoch: int) -> None:
         with self.get_tensors():
-            self._state.epoch = self.state_sharing_priority = check_count("local_epoch", epoch, 0)
-            if self._state.schedule:
-                self._state.schedule.jump_to(epoch)
+            self._state.set_epoch(check_count("local_epoch", epoch, 0))
+            self.state_sharing_priority = epoch
 
     def step(  # type: ignore[override]
         self,
@@ -104,7 +102,7 @@ class TrainingStateAverager(DecentralizedAverager):
 
     def get_current_state(self) -> Sequence[Any]:
         with self.get_tensors():
-            return CopiedState(*self._state.export(), infos=())
+            return self._state.export()
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         """Download the state of the furthest peer and apply it, unless it is older than ours. Return it, or None."""

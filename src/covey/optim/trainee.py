@@ -1,146 +1,173 @@
-"""A torch model and optimizer, as the epoch logic sees them."""
+"""A torch model, its optimizer and a strategy, as the epoch logic sees them."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from covey.averaging.averager import DecentralizedAverager
-from covey.averaging.layout import Rule, Segment, segment_of
 from covey.averaging.reduction import is_finite
 from covey.averaging.sharing import Snapshot
 from covey.averaging.snapshots import decode_state
 from covey.averaging.step import Step
+from covey.averaging.tensors import TensorSource
 from covey.averaging.workload import Outcome
+from covey.compression import TensorRole
 from covey.errors import StateError
-from covey.net.frames import decode, encode
-from covey.optim.grad_averager import GradientAverager
+from covey.net.frames import decode
+from covey.optim.averagers import RunAverager, RunGradients, RunState
+from covey.optim.cargo import Riders, WeightCopies, source_of
+from covey.optim.modes import Mode
 from covey.optim.progress import Stamp
-from covey.optim.state_averager import TrainingStateAverager
-from covey.optim.training_state import TrainingState
-
-
-class _RunAverager(DecentralizedAverager):
-    """An averager that the epoch logic steps, under the same member ID as the run's roster."""
-
-    def start_as(self, index: int) -> None:
-        self._member_index = index
-        self.run_in_background()
-
-    async def average(self, step: Step) -> Outcome:
-        return await self._average(step)
-
-
-class RunGradients(GradientAverager, _RunAverager):
-    """The round of an epoch. Buffers ride along uncompressed, and so does each member's fingerprint."""
-
-    def __init__(self, state: TrainingState, **options: Any) -> None:
-        # Masks of -inf and the like are constants, and could not be told from poison.
-        self.buffers = {
-            name: b.detach().clone() for name, b in state.buffers.items() if is_finite(b) and not b.is_complex()
-        }
-        self.fingerprint = torch.zeros(16, dtype=torch.uint8, device="cpu")
-        super().__init__(state.trained.values(), parameter_names=list(state.trained), start=False, **options)
-
-    def _segments(self, alpha: float) -> list[Segment]:
-        floats = {name: buffer for name, buffer in self.buffers.items() if buffer.is_floating_point()}
-        integers = {name: buffer for name, buffer in self.buffers.items() if name not in floats}
-        return [
-            *super()._segments(alpha),
-            segment_of("buffer", floats, keeps_agreed=True),
-            segment_of("integer buffer", integers, rule=Rule.MAXIMUM),
-            segment_of("fingerprint", {"weights": self.fingerprint}, rule=Rule.GATHER),
-        ]
-
-    async def adopt(self, outcome: Outcome) -> None:
-        async with self._source.locked():
-            await self._source.workload(outcome.group).apply(outcome, lambda: None)
-
-    @property
-    def fingerprints_differ(self) -> bool:
-        first, *others = self._source.gathered["fingerprint"]
-        return not all(torch.equal(first, other) for other in others)
-
-
-class RunState(TrainingStateAverager, _RunAverager):
-    """A training state whose snapshots say which history they belong to."""
-
-    _least_declaration_gap = 5.0  # The run's own peers hear of each epoch first-hand; the DHT is for observers.
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(start=False, **options)
-        self.state, self.stamp = self._state, Stamp()
-        self.fingerprint = self.state.fingerprint()
-
-    async def snapshot(self) -> Snapshot:
-        return await self._take_snapshot()
-
-    def get_current_state(self) -> Sequence[Any]:
-        with self.get_tensors():
-            state = super().get_current_state()
-            state[0].update(stamp=encode(self.stamp), fingerprint=self.fingerprint)
-            return state
+from covey.optim.replica import Replica
+from covey.optim.statistics import Statistics
+from covey.optim.stepper import Stepper
+from covey.optim.strategies import Result
 
 
 class TorchTrainee:
-    """A `Trainee`."""
+    """A `Trainee`. `rounds` also accumulates the gradients, unless the strategy takes local steps."""
 
-    def __init__(self, gradients: RunGradients, run_state: RunState) -> None:
-        self._gradients, self._run_state, self._state = gradients, run_state, run_state.state
-        # Our donor had changed its weights since its last step, to evaluate a moving average, say.
-        self._has_doubtful_weights = False
+    def __init__(self, mode: Mode, run_state: RunState, rounds: RunAverager) -> None:
+        self._strategy, self._run_state, self._state, self._rounds = mode.strategy, run_state, run_state.state, rounds
+        self._gradients = gradients = rounds if isinstance(rounds, RunGradients) else None
+        state, strategy = self._state, self._strategy
+        self.stepper = Stepper(mode, run_state, gradients)
+        self.riders = Riders(state, gradients.used_flags if gradients else None)
+        # Our donor had changed its weights since its last step, or a codec has changed them on the way.
+        self._has_doubtful_weights = self._has_drifted = False
+        self._contribution: Stamp | None = None  # The state for which we last made one.
         self.is_torn = False  # The state has begun to change, and the epoch logic has not yet named the result.
-        self.accumulate = gradients.accumulate_grads_
-        self.discard = gradients.reset_accumulated_grads_
-        self.average_gradients = gradients.average
-        self.adopt_gradients = gradients.adopt
-        self.snapshot = run_state.snapshot
+
+        if strategy.takes_local_steps:
+            state.keep_shared_weights_apart()
+        means = dict(zip(state.trained, gradients.mean_gradients, strict=True)) if gradients else {}
+        self._replica = Replica(state.trained, state.shared_weights, means, self.stepper.is_used, self.stepper.step)
+        with torch.no_grad():
+            exchanges = mode.check_exchanges(strategy.start(self._replica))
+        state.strategy_state = dict(strategy.shared_state())
+
+        # Local steps make statistics differ all the time; shared steps only when the weights drift too.
+        self._statistics = Statistics(state, mode.statistics)
+        unused = Statistics(state, ())
+        self._riding_statistics = self._statistics if strategy.takes_local_steps else unused
+        self._copies = WeightCopies(
+            state, unused if strategy.takes_local_steps else self._statistics, run_state.compression
+        )
+        role = TensorRole.PARAMETER if mode.uses_local_updates else TensorRole.GRADIENT
+        self._sources: list[TensorSource] = []
+        for number, exchange in enumerate(exchanges, 1):
+            riders = [] if number % strategy.rounds_per_epoch else self.riders.segments()
+            riders += [self._riding_statistics.segment()] if number == len(exchanges) else []
+            self._sources.append(source_of(exchange, mode.codec, role, riders))
+        self.refresh_fingerprint()
 
     @property
     def fingerprint(self) -> bytes:
         return self._run_state.fingerprint
 
-    @torch.no_grad()
-    def offer_gradients(self) -> None:
-        with self._gradients.get_tensors():
-            self._gradients.load_accumulators_into_averager_()
-            self._gradients.fingerprint.copy_(torch.frombuffer(bytearray(self.fingerprint), dtype=torch.uint8))
-            live = self._state.buffers
-            for name, shared in self._gradients.buffers.items():
-                if live[name].shape != shared.shape:
-                    raise ValueError(
-                        f"buffer {name} has changed shape; register it with persistent=False if it is a cache"
-                    )
-                if is_finite(live[name]):  # Otherwise the last agreed value stands in, and so repairs it.
-                    shared.copy_(live[name])
+    def refresh_fingerprint(self) -> None:
+        self._run_state.fingerprint = self._state.fingerprint()
 
-    def update(self, stamp: Stamp) -> bool:
-        with self._run_state.get_tensors(), self._gradients.use_averaged_gradients():
+    def release(self) -> None:
+        for source in self._sources:
+            source.release()
+
+    def accumulate(self, batch_size: int) -> None:
+        self.stepper.take_batch(batch_size)
+
+    def discard(self) -> None:
+        if self._gradients:
+            self._gradients.reset_accumulated_grads_()
+
+    @torch.no_grad()
+    def set_aside(self) -> None:
+        if self._gradients:
+            self._gradients.load_accumulators_into_averager_()
+        self.riders.read(self.fingerprint)
+
+    @torch.no_grad()
+    def contribute(self, stamp: Stamp) -> None:
+        self.stepper.finish()
+        turn = self._turn(stamp)
+        self._strategy.contribute(turn)
+        if turn == len(self._sources) - 1:
+            self._riding_statistics.read()
+        self._sources[turn].wait_for_devices()
+        self._contribution = stamp
+
+    async def visit(self, buckets: Sequence[str]) -> None:
+        await self._rounds.visit(buckets)
+
+    async def exchange(self, step: Step, stamp: Stamp) -> Outcome:
+        return await self._rounds.average(step, self._sources[self._turn(stamp)])
+
+    async def adopt(self, outcome: Outcome, stamp: Stamp) -> None:
+        self._contribution = None
+        await self._sources[self._turn(stamp)].workload(outcome.group).apply(outcome, lambda: None)
+
+    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp) -> None:
+        self.stepper.finish()
+        turn, total = self._turn(stamp), math.fsum(outcome.weights)
+        gathered = self._sources[turn].gathered
+        shares = [
+            weight / total for seat, weight in zip(outcome.seats, outcome.weights, strict=True) if not seat.auxiliary
+        ]
+        result = Result(self._contribution == stamp, shares, gathered.get("gradient", ()))
+        with self._run_state.get_tensors(), torch.no_grad():
             self.is_torn = True
-            self._run_state.step(optimizer_step=True, increment_epoch=True)
-            self._run_state.stamp = stamp
-            with torch.no_grad():
-                for name, buffer in self._state.buffers.items():
-                    if name in self._gradients.buffers:
-                        buffer.copy_(self._gradients.buffers[name])
-        self.refresh_fingerprint()
-        return self._gradients.fingerprints_differ
+            self._strategy.update(turn, result)
+            if turn == len(self._sources) - 1:
+                self._riding_statistics.write()
+            if not after.phase:
+                self._state.advance()
+                self._run_state.state_sharing_priority = after.epoch
+                self.refresh_fingerprint()
+                first, *others = gathered["fingerprint"]
+                self._has_drifted = not all(torch.equal(first, other) for other in others)
+            self._run_state.stamp = after
+
+    def present(self) -> bool:
+        with self._run_state.get_tensors(), torch.no_grad():
+            self._state.update_model()
+            self.riders.write()
+        self._statistics.check()
+        return self._has_drifted
+
+    @torch.no_grad()
+    def offer_weights(self) -> None:
+        self._copies.read()
 
     async def average_weights(self, step: Step) -> None:
         if self._has_doubtful_weights:
             step.weight, self._has_doubtful_weights = 0.0, False
-        await self._run_state.average(step)
+        await self._rounds.average(step, self._copies.source)
 
-    def refresh_fingerprint(self) -> None:
-        self._run_state.fingerprint = self._state.fingerprint()
+    def take_weights(self) -> None:
+        self.stepper.finish()
+        with self._run_state.get_tensors(), torch.no_grad():
+            self._copies.write()
+            self._state.update_model()
+            self.refresh_fingerprint()
 
-    def has_finite_weights(self) -> bool:
-        return all(map(is_finite, self._state.trained.values()))
+    def recover(self) -> bool:
+        state = self._state
+        self.stepper.finish()
+        if not all(map(is_finite, [*state.shared_weights.values(), *state.strategy_state.values()])):
+            return False
+        if self._strategy.takes_local_steps:
+            with self._run_state.get_tensors(), torch.no_grad():
+                state.restart_from_shared_weights()
+                state.forget_spoilt_statistics()
+        return True
 
     def restamp(self, stamp: Stamp) -> None:
         self._run_state.stamp, self.is_torn = stamp, False
 
+    async def snapshot(self) -> Snapshot:
+        return await self._run_state.snapshot()
+
     def load(self, snapshot: Snapshot, instead_of: Stamp) -> Stamp | None:
+        self.stepper.finish()
         limit = self._run_state.dht.node.host.limits.state_bytes
         metadata, tensors = decode_state(snapshot, self._run_state.state_compression, limit)
         if not isinstance(metadata, dict) or not isinstance(metadata.get("stamp"), bytes):
@@ -156,7 +183,12 @@ class TorchTrainee:
                 self.is_torn = False
                 raise
             self._run_state.stamp = stamp
+        for tensor in self._strategy.private_state().values():
+            tensor.zero_()
         self._run_state.state_sharing_priority = stamp.epoch
         self.refresh_fingerprint()
         self._has_doubtful_weights = self.fingerprint != metadata.get("fingerprint")
         return stamp
+
+    def _turn(self, stamp: Stamp) -> int:
+        return (stamp.epoch * self._strategy.rounds_per_epoch + stamp.phase) % len(self._sources)

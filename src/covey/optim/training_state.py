@@ -8,11 +8,12 @@ import xxhash
 
 from covey.averaging.arguments import is_expanded
 from covey.averaging.reduction import is_finite
-from covey.averaging.snapshots import copy_to_cpu
+from covey.averaging.snapshots import CopiedState, copy_to_cpu
+from covey.compression import CompressionInfo, TensorRole
 from covey.compression.raw import to_bytes
-from covey.errors import LimitError, StateError
+from covey.errors import StateError
+from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.optim.schedule import Schedule, SchedulerSpec
-from covey.utils.serialization import pack
 from covey.utils.text import describe, printable
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
@@ -29,8 +30,21 @@ def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
     return digest.digest()
 
 
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """fp32 for narrower floats, in which small updates would vanish."""
+    return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
+
+
+def plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # `torch.compile` adds this, and only some peers may use it.
+
+
 class TrainingState:
-    """`trained` are the optimizer's parameters that need gradients; all others, the model's too, are `frozen`."""
+    """`parameters` are the optimizer's that need gradients; all others, the model's too, are `frozen`.
+
+    The optimizer steps `trained`: those parameters, or their offloaded copies. Peers hold `shared_weights` in
+    common: the trained ones, or with local steps a further copy.
+    """
 
     def __init__(
         self,
@@ -38,25 +52,36 @@ class TrainingState:
         params: Params | None = None,
         scheduler: SchedulerSpec | None = None,
         model: torch.nn.Module | None = None,
+        *,
+        offload: bool = False,
+        extra_tensors: Sequence[torch.Tensor] = (),
     ) -> None:
+        if offload and isinstance(optimizer, torch.optim.Optimizer):
+            raise ValueError(
+                "offload_optimizer=True conflicts with an optimizer instance: pass a function that makes one"
+            )
         self.optimizer = _build_optimizer(optimizer, params, model)
         if isinstance(self.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
             raise ValueError(f"{type(self.optimizer).__name__} cannot step on one dense, averaged gradient")
         self.schedule = None if scheduler is None else Schedule(scheduler, self.optimizer)
         self.epoch = 0
+        self.inner_steps: int | None = None  # If set, the schedule counts these, not epochs.
+        self.strategy_state: dict[str, torch.Tensor] = {}
+        self._extra_tensors = _check_extra_tensors(extra_tensors)
         self._model = model = torch.nn.Module() if model is None else model
 
         named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
-        self.trained: dict[str, torch.Tensor] = {}
+        self.parameters: dict[str, torch.Tensor] = {}
         self.frozen: dict[str, torch.Tensor] = {}
         parameters = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
         for index, parameter in enumerate(parameters.values()):
             name, _ = named.pop(id(parameter), (f"#{index}", parameter))
-            (self.trained if parameter.requires_grad else self.frozen)[name] = parameter
+            (self.parameters if parameter.requires_grad else self.frozen)[name] = parameter
         self._frozen_in_optimizer = dict(self.frozen)
         self.frozen.update(named.values())
-        if not self.trained:
+        if not self.parameters:
             raise ValueError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
+        self.trained = self.shared_weights = _offload(self.optimizer, self.parameters) if offload else self.parameters
 
         # Buffers outside the state dict are caches, which may change size or differ between peers.
         # Sparse and expanded ones cannot be written in place, so they are taken for constants.
@@ -70,20 +95,55 @@ class TrainingState:
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """Looked up each time, since modules may replace a buffer in place of updating it."""
-        return {name: self._model.get_buffer(name) for name in self._buffer_names}
+        buffers = {name: self._model.get_buffer(name) for name in self._buffer_names}
+        own = {id(buffer) for buffer in buffers.values()}
+        return buffers | {
+            name: tensor.detach() for name, tensor in self._extra_tensors.items() if id(tensor) not in own
+        }
+
+    @property
+    def precision(self) -> list[str]:
+        return sorted({str(weight.dtype) for weight in self.trained.values()})
+
+    def keep_shared_weights_apart(self) -> None:
+        self.shared_weights = {name: _wide_copy(weight) for name, weight in self.trained.items()}
+
+    def update_model(self) -> None:
+        _copy(self.trained, self.parameters)
+
+    def take_model_weights(self) -> None:
+        _copy(self.parameters, self.trained)
+        _copy(self.trained, self.shared_weights)
+
+    def restart_from_shared_weights(self) -> None:
+        _copy(self.shared_weights, self.trained)
+        self.update_model()
+
+    def take_model_gradients(self) -> None:
+        for name, weight in self.trained.items() if self.trained is not self.parameters else ():
+            gradient = self.parameters[name].grad
+            weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient.to_dense())
+
+    def forget_spoilt_statistics(self) -> None:
+        """Zero moments and a zero step count are how torch's optimizers begin."""
+        for statistics in self.optimizer.state.values():
+            tensors = [value for value in statistics.values() if isinstance(value, torch.Tensor)]
+            for tensor in tensors if not all(map(is_finite, tensors)) else ():
+                tensor.zero_()
 
     def fingerprint(self) -> bytes:
-        return hash_tensors(self.trained.values())
+        return hash_tensors(self.shared_weights.values())
 
     def origin(self) -> bytes:
         """A history for a state that no round has produced. Peers that start from equal states get the same one."""
         statistics = [
             value
-            for parameter in self.trained.values()
+            for parameter in (self.trained.values() if self.shared_weights is self.trained else ())
             for _, value in sorted(self.optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
             if isinstance(value, torch.Tensor)
         ]
-        return xxhash.xxh3_128_digest(self.epoch.to_bytes(8) + self.fingerprint() + hash_tensors(statistics))
+        rest = hash_tensors([*statistics, *self.strategy_state.values()])
+        return xxhash.xxh3_128_digest(self.epoch.to_bytes(8) + self.fingerprint() + rest)
 
     def check_still_frozen(self) -> None:
         for name, parameter in self._frozen_in_optimizer.items():
@@ -95,8 +155,18 @@ class TrainingState:
 
     def advance(self) -> None:
         self.epoch += 1
-        if self.schedule:
+        if self.schedule and not self.inner_steps:
             self.schedule.step()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if self.schedule:
+            self.schedule.jump_to(epoch * (self.inner_steps or 1))
+
+    def follow_inner_steps(self, epoch: int, steps: int) -> None:
+        """A fast peer holds the epoch's last rate, and a slow one skips ahead, so that all start each epoch alike."""
+        if self.schedule and self.inner_steps:
+            self.schedule.move_to(epoch * self.inner_steps + min(steps, self.inner_steps))
 
     def restore_optimizer(self, state_dict: dict[str, Any], epoch: int) -> None:
         """Load all of `state_dict`, or raise and change nothing."""
@@ -111,44 +181,54 @@ class TrainingState:
             raise
         self.epoch = epoch
 
-    def _keep_precision(self, state_dict: dict[str, Any]) -> None:
-        """torch casts statistics to their parameter's dtype, so we would step unlike the donor."""
+    def keep_precision(self, state_dict: dict[str, Any], precision: object) -> None:
+        """torch casts statistics to their parameter's dtype, so we would step unlike a donor of our `precision`."""
+        is_alike = precision == self.precision
         for group, saved in zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True):
             for parameter, index in zip(group["params"], saved["params"], strict=True):
                 for key, value in state_dict["state"].get(index, {}).items():
                     cast = self.optimizer.state[parameter].get(key)
-                    if torch.is_tensor(value) and torch.is_tensor(cast) and value.itemsize > cast.itemsize:
+                    is_narrowed = torch.is_tensor(value) and torch.is_tensor(cast) and value.itemsize > cast.itemsize
+                    if is_narrowed and (is_alike or not value.dim()):
                         self.optimizer.state[parameter][key] = value.to(cast.device, copy=True)
 
     def _move_schedule(self, epoch: int) -> None:
         """The optimizer's own hyperparameters stay, since someone may have set them by hand."""
-        if self.schedule:
+        if self.schedule and self.inner_steps:  # Those were saved at some inner step, so they cannot stay.
+            self.schedule.jump_to(epoch * self.inner_steps)
+        elif self.schedule:
             current = [dict(group) for group in self.optimizer.param_groups]
             self.schedule.jump_to(epoch)
             for group, values in zip(self.optimizer.param_groups, current, strict=True):
                 group.update(values)
 
-    def export(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    def export(self) -> CopiedState:
         """Copy the state, without the frozen weights, as plain data and CPU tensors."""
-        tensors = [*self.trained.values(), *self.buffers.values()]
+        named = self._shared_tensors()
+        tensors = [tensor for _, tensor in named]
         state_dict = self.optimizer.state_dict()
         groups = [
-            {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and _is_plain(value)}
+            {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and is_plain(value)}
             for group in state_dict["param_groups"]
         ]
-        optimizer = _flatten({"state": state_dict["state"], "param_groups": groups}, tensors)
-        return {"epoch": self.epoch, "optimizer": optimizer}, [copy_to_cpu(tensor) for tensor in tensors]
+        optimizer = flatten({"state": state_dict["state"], "param_groups": groups}, tensors)
+        roles = [TensorRole.PARAMETER] * len(self.shared_weights) + [TensorRole.UNSPECIFIED] * len(self.buffers)
+        roles += [TensorRole.OPTIMIZER] * (len(tensors) - len(roles))
+        keys = [*(name for name, _ in named), *range(len(named), len(tensors))]
+        infos = [CompressionInfo.from_tensor(*details) for details in zip(tensors, keys, roles, strict=True)]
+        metadata = {"epoch": self.epoch, "optimizer": optimizer, "precision": self.precision}
+        return CopiedState(metadata, [copy_to_cpu(tensor) for tensor in tensors], infos)
 
     def load(self, metadata: Any, tensors: Sequence[torch.Tensor]) -> None:
         """Take a state that `export` made on another peer. If it does not fit, raise and change nothing."""
-        targets = [*self.trained.items(), *self.buffers.items()]
+        targets = self._shared_tensors()
         try:
             for (name, target), source in zip(targets, tensors[: len(targets)], strict=True):
-                if (source.shape, source.dtype) != (target.shape, target.dtype):
+                if (source.shape, wide_dtype(source)) != (target.shape, wide_dtype(target)):
                     raise ValueError(f"{name} is {source.dtype}{list(source.shape)} there")
                 if name in self.trained and not is_finite(source):
                     raise ValueError(f"{name} holds NaN or infinity there")
-            epoch, state_dict = metadata["epoch"], _unflatten(metadata["optimizer"], tensors)
+            epoch, state_dict = metadata["epoch"], unflatten(metadata["optimizer"], tensors)
             if not isinstance(epoch, int) or epoch < 0:
                 raise ValueError("its epoch is not a count")
             groups = zip(self.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
@@ -156,10 +236,46 @@ class TrainingState:
             self.restore_optimizer(state_dict, epoch)
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise StateError(f"the donor's state does not fit this model: {printable(describe(error), 300)}") from error
-        self._keep_precision(state_dict)
+        self.keep_precision(state_dict, metadata.get("precision"))
         with torch.no_grad():
             for (_, target), source in zip(targets, tensors, strict=False):
                 target.copy_(source)
+            self.restart_from_shared_weights()
+            if self.shared_weights is not self.trained:  # The donor's local steps are not checked until they are due.
+                self.forget_spoilt_statistics()
+
+    def _shared_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        return [*self.shared_weights.items(), *self.buffers.items(), *self.strategy_state.items()]
+
+
+def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:
+    for name, target in targets.items() if targets is not sources else ():
+        target.detach().copy_(sources[name].detach())
+
+
+def _wide_copy(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().to("cpu", wide_dtype(weight), memory_format=torch.contiguous_format, copy=True)
+
+
+def _offload(optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Point an optimizer at copies on the CPU, and return those."""
+    copies = {id(parameter): _wide_copy(parameter).requires_grad_() for parameter in parameters.values()}
+    state_dict = optimizer.state_dict() if optimizer.state else None
+    for group in optimizer.param_groups:
+        group["params"] = [copies.get(id(parameter), parameter) for parameter in group["params"]]
+    if state_dict:  # Adagrad makes its state at once. Loading moves and casts it.
+        optimizer.load_state_dict(state_dict)
+    return {name: copies[id(parameter)] for name, parameter in parameters.items()}
+
+
+def _check_extra_tensors(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    if isinstance(tensors, torch.Tensor):
+        raise TypeError("extra_tensors must be a list of tensors, not one tensor")
+    named = {f"extra tensor {index}": tensor for index, tensor in enumerate(tensors)}
+    for name, tensor in named.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or is_expanded(tensor):
+            raise ValueError(f"{name} must be a dense tensor that can be written in place")
+    return named
 
 
 def _build_optimizer(
@@ -181,36 +297,3 @@ def _build_optimizer(
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"the optimizer factory returned a {type(optimizer).__name__}, not a torch optimizer")
     return optimizer
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a hyperparameter can be sent. Each peer keeps its own functions and other objects."""
-    try:
-        pack(_flatten(value, []))
-    except (TypeError, LimitError):
-        return False
-    return True
-
-
-def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """Move a nested value's tensors to the end of `tensors`. Tuples get a tag, to tell them from references."""
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return ("tensor", len(tensors) - 1)
-    if isinstance(value, dict):
-        return {key: _flatten(item, tensors) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_flatten(item, tensors) for item in value]
-        return items if isinstance(value, list) else ("tuple", items)
-    return value
-
-
-def _unflatten(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    if isinstance(value, dict):
-        return {key: _unflatten(item, tensors) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unflatten(item, tensors) for item in value]
-    if isinstance(value, tuple):
-        tag, content = value
-        return tensors[content] if tag == "tensor" else tuple(_unflatten(content, tensors))
-    return value

@@ -24,3 +24,9 @@ def check_amount(name: str, value: object, *, allow_zero: bool = True) -> float:
 def check_timeout(name: str, value: object) -> float | None:
     """Return a positive number of seconds, or None for no limit."""
     return None if value is None or value == math.inf else check_amount(name, value, allow_zero=False)
+
+
+def check_fraction(name: str, value: object) -> float:
+    if (amount := check_amount(name, value)) > 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return amount

@@ -1,8 +1,15 @@
 """Files that appear whole or not at all."""
 
+import contextlib
 import os
+import shutil
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
+
+_DRAFT_PREFIX = ".covey-draft-"
+_ABANDONED_SECONDS = 3600.0
 
 
 def create_private_file(path: Path, content: bytes) -> None:
@@ -22,3 +29,31 @@ def create_private_file(path: Path, content: bytes) -> None:
             os.replace(draft, path)  # This file system has no hard links.
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write. If the block succeeds, that file takes the place of `path`, also after a power cut."""
+    path = path.resolve()  # A link stays a link.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_drafts(path.parent)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=_DRAFT_PREFIX) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        with open(draft, "r+b") as file:
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    with contextlib.suppress(OSError):  # Not every system can sync a directory.
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A kill leaves its draft behind. A recent one may be another process's, at work."""
+    for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - max(entry.stat().st_mtime for entry in [draft, *draft.iterdir()]) > _ABANDONED_SECONDS:
+                shutil.rmtree(draft)

@@ -1,0 +1,46 @@
+"""A peer that trains nothing, and lends its link to the rounds of those that do."""
+
+import logging
+
+from covey.averaging.step import Step
+from covey.errors import AveragingError
+from covey.optim.company import Company
+from covey.optim.progress import Stamp
+from covey.optim.roles import EpochOptions, Trainee
+from covey.optim.rotation import WHOLE_RUN
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+async def assist(company: Company, trainee: Trainee, options: EpochOptions) -> None:
+    """On the loop, until cancelled: ask for the run's next round, so that nobody ever waits for us."""
+    await trainee.visit([WHOLE_RUN])
+    while True:
+        if stamp := _next_round(company, options):
+            await _serve(company, trainee, options, stamp)
+        if _next_round(company, options) == stamp:
+            await company.roster.changed.wait(_RETRY_SECONDS)
+
+
+def _next_round(company: Company, options: EpochOptions) -> Stamp | None:
+    """Rotating groups meet in buckets of their own, and go unassisted."""
+    trainers = [other for other in company.others() if not other.is_auxiliary and other.stamp.history]
+    best = max(trainers, key=lambda other: other.stamp.rank, default=None)
+    return best.stamp if best and company.population() <= options.group_size else None
+
+
+async def _serve(company: Company, trainee: Trainee, options: EpochOptions, stamp: Stamp) -> None:
+    step = Step(
+        weight=0.0,
+        tag=stamp.key,
+        awaited=lambda: (),
+        is_wanted=lambda: _next_round(company, options) == stamp,
+        is_passive=True,
+    )
+    try:
+        with company.roster.changed.listening(step.changed.notify):
+            await trainee.exchange(step, stamp)
+    except AveragingError as error:
+        logger.debug("Did not assist epoch %d: %s", stamp.epoch, error)

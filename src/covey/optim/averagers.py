@@ -1,0 +1,59 @@
+"""The averagers behind an Optimizer, which its epoch logic drives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from covey.averaging.averager import DecentralizedAverager
+from covey.averaging.sharing import Snapshot
+from covey.averaging.step import Step
+from covey.averaging.terms import Terms
+from covey.averaging.workload import Outcome, Source
+from covey.net.frames import encode
+from covey.optim.grad_averager import GradientAverager
+from covey.optim.progress import Stamp
+from covey.optim.state_averager import TrainingStateAverager
+from covey.utils.futures import Future
+from covey.utils.runtime import in_worker
+
+
+class RunAverager(DecentralizedAverager):
+    """It has the same member ID as the run's roster, and is told which buckets to be in and what to send."""
+
+    _seeks_company_at_start = False
+
+    def start_as(self, index: int, settings: Terms, on_stop: Callable[[], object] = lambda: None) -> None:
+        self._member_index, self._terms = index, settings
+        self._resources.callback(on_stop)
+        self.run_in_background()
+
+    async def visit(self, buckets: Sequence[str]) -> None:
+        self._running_peer.matchmaker.visit(buckets)
+
+    async def average(self, step: Step, source: Source) -> Outcome:
+        return await self._running_peer.average(step, source)
+
+    def in_background(self, work: Callable[[], None]) -> Future[None]:
+        return self._submit(lambda: in_worker(work))
+
+
+class RunGradients(GradientAverager, RunAverager):
+    pass
+
+
+class RunState(TrainingStateAverager, RunAverager):
+    """A training state whose snapshots say which history they belong to."""
+
+    _least_declaration_gap = 5.0  # The run's own peers hear of each epoch first-hand; the DHT is for observers.
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(start=False, **options)
+        self.state, self.stamp, self.fingerprint = self._state, Stamp(), b""
+
+    async def snapshot(self) -> Snapshot:
+        return await self._take_snapshot()
+
+    def get_current_state(self) -> Sequence[Any]:
+        with self.get_tensors():
+            state = super().get_current_state()
+            state[0].update(stamp=encode(self.stamp), fingerprint=self.fingerprint)
+            return state

@@ -1,0 +1,106 @@
+"""What an Optimizer's rounds carry: a strategy's exchanges, what rides along, and weights that have drifted."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from covey.averaging.layout import Rule, Segment, segment_of
+from covey.averaging.reduction import is_finite
+from covey.averaging.snapshots import copy_to_cpu
+from covey.averaging.tensors import TensorSource
+from covey.compression import CompressionBase, CompressionInfo, TensorRole
+from covey.optim.statistics import Statistics
+from covey.optim.strategies import Exchange
+from covey.optim.training_state import TrainingState, wide_dtype
+
+
+class Riders:
+    """What travels, uncompressed, in each epoch's last round: buffers, used flags and each member's fingerprint."""
+
+    def __init__(self, state: TrainingState, used: torch.Tensor | None) -> None:
+        self._state, self._used = state, used
+        # Masks of -inf and the like are constants, and could not be told from poison.
+        self.buffers = {
+            name: buffer.detach().to(wide_dtype(buffer), copy=True)
+            for name, buffer in state.buffers.items()
+            if is_finite(buffer) and not buffer.is_complex()
+        }
+        self._fingerprint = torch.zeros(16, dtype=torch.uint8, device="cpu")
+
+    def segments(self) -> list[Segment]:
+        floats = {name: buffer for name, buffer in self.buffers.items() if buffer.is_floating_point()}
+        integers = {name: buffer for name, buffer in self.buffers.items() if name not in floats}
+        return [
+            segment_of("used flags", {} if self._used is None else {"all": self._used}, rule=Rule.MAXIMUM),
+            segment_of("buffer", floats, keeps_agreed=True),
+            segment_of("integer buffer", integers, rule=Rule.MAXIMUM),
+            segment_of("fingerprint", {"weights": self._fingerprint}, rule=Rule.GATHER),
+        ]
+
+    def read(self, fingerprint: bytes) -> None:
+        self._fingerprint.copy_(torch.frombuffer(bytearray(fingerprint), dtype=torch.uint8))
+        live = self._state.buffers
+        for name, shared in self.buffers.items():
+            if live[name].shape != shared.shape:
+                raise ValueError(f"buffer {name} has changed shape; register it with persistent=False if it is a cache")
+            if is_finite(live[name]):  # Otherwise the last agreed value stands in, and so repairs it.
+                shared.copy_(live[name])
+
+    def write(self) -> None:
+        for name, buffer in self._state.buffers.items():
+            if name in self.buffers:
+                buffer.copy_(self.buffers[name])
+
+
+def source_of(exchange: Exchange, codec: CompressionBase, role: TensorRole, riders: Sequence[Segment]) -> TensorSource:
+    """A lossy result is taken as published, with no local residual, so that all peers update alike."""
+    tensors = exchange.tensors
+    if exchange.gather and len({tensor.dtype for tensor in tensors.values()}) != 1:
+        raise ValueError("an Exchange with gather=True needs tensors, all of one dtype")
+    if not exchange.gather and not all(tensor.is_floating_point() for tensor in tensors.values()):
+        raise ValueError("only floating-point tensors can hold a mean; exchange others with gather=True")
+    infos = [CompressionInfo.from_tensor(tensor, name, role) for name, tensor in tensors.items()]
+    rule = Rule.GATHER if exchange.gather else Rule.MEAN
+    own = Segment("gradient", list(tensors.values()), infos, exchange.codec or codec, rule)
+    return TensorSource([own, *riders])
+
+
+class WeightCopies:
+    """The shared state, copied to the CPU for a round of its own. It takes no memory until the first such round."""
+
+    def __init__(self, state: TrainingState, statistics: Statistics, codec: CompressionBase) -> None:
+        self._state, self._statistics, self._codec = state, statistics, codec
+
+    @functools.cached_property
+    def _copies(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        return _copied(self._state.shared_weights), _copied(self._state.strategy_state)
+
+    @functools.cached_property
+    def source(self) -> TensorSource:
+        weights, others = self._copies
+        infos = [CompressionInfo.from_tensor(weight, name, TensorRole.PARAMETER) for name, weight in weights.items()]
+        own = Segment("tensor", list(weights.values()), infos, self._codec, keeps_residual=True)
+        return TensorSource([own, segment_of("state", others), self._statistics.segment()])
+
+    def read(self) -> None:
+        for copies, originals in zip(
+            self._copies, (self._state.shared_weights, self._state.strategy_state), strict=True
+        ):
+            for name, copy in copies.items():
+                copy.copy_(originals[name])
+        self._statistics.read()
+
+    def write(self) -> None:
+        state, (weights, others) = self._state, self._copies
+        for name, weight in weights.items():
+            if state.shared_weights is not state.trained:  # Local progress keeps its distance from the shared weights.
+                state.trained[name].add_((weight - state.shared_weights[name]).to(state.trained[name]))
+            state.shared_weights[name].copy_(weight)
+        for name, tensor in others.items():
+            state.strategy_state[name].copy_(tensor)
+        self._statistics.write()
+
+
+def _copied(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: copy_to_cpu(tensor) for name, tensor in tensors.items()}

@@ -1,0 +1,83 @@
+"""Loss scaling that knows when the swarm's step is."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from covey.averaging.reduction import is_finite
+
+
+class ScaledOptimizer(torch.optim.Optimizer):
+    """An optimizer whose `step` takes `grad_scaler=`, and does the unscaling itself."""
+
+    reuse_grad_buffers: bool
+
+
+class GradScaler(torch.amp.GradScaler):
+    """Use it like torch's. Unlike that one, it also works with `reuse_grad_buffers` and with fp16 parameters.
+
+    While scaled gradients add up in `.grad`, the scale does not grow. An overflow drops them, and lowers it.
+    """
+
+    def __init__(self, device: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(device or ("cuda" if torch.cuda.is_available() else "cpu"), *args, **kwargs)
+        self._unscaled: set[int] = set()
+        self._has_overflowed: bool | None = None  # Since the last `update`. None if no swarm optimizer has stepped.
+        self._may_grow = True
+        self._clean_steps = 0
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """With `reuse_grad_buffers` this does nothing, since `.grad` goes on adding up; clip with `max_grad_norm`."""
+        if not isinstance(optimizer, ScaledOptimizer):
+            super().unscale_(optimizer)
+        elif self.is_enabled() and not optimizer.reuse_grad_buffers:
+            if id(optimizer) in self._unscaled:
+                raise RuntimeError("unscale_() has already been called on this optimizer since the last update()")
+            self._unscaled.add(id(optimizer))
+            scale = self.get_scale()
+            for gradient in _gradients(optimizer):
+                gradient.div_(scale)
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(optimizer, ScaledOptimizer):
+            return optimizer.step(*args, **{**kwargs, "grad_scaler": self})
+        return super().step(optimizer, *args, **kwargs)
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        has_overflowed, self._has_overflowed = self._has_overflowed, None
+        self._unscaled.clear()
+        if has_overflowed is not None and new_scale is None:
+            new_scale = self.get_scale()
+            self._clean_steps = 0 if has_overflowed else self._clean_steps + 1
+            if has_overflowed:
+                new_scale *= self.get_backoff_factor()
+            elif self._may_grow and self._clean_steps >= self.get_growth_interval():
+                self._clean_steps, grown = 0, new_scale * self.get_growth_factor()
+                new_scale = grown if grown < torch.finfo(torch.float32).max else new_scale
+        super().update(new_scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "clean_steps": self._clean_steps} if self.is_enabled() else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._clean_steps = state_dict.get("clean_steps", 0)
+
+    def admit_gradients(self, optimizer: ScaledOptimizer) -> float | None:
+        """For the optimizer: return the factor that is still in its gradients, or None if they have overflowed."""
+        if not self.is_enabled():
+            return 1.0
+        if id(optimizer) not in self._unscaled:
+            self.unscale_(optimizer)
+        is_sound = all(is_finite(g.coalesce().values() if g.is_sparse else g) for g in _gradients(optimizer))
+        self._has_overflowed = self._has_overflowed or not is_sound
+        return (self.get_scale() if optimizer.reuse_grad_buffers else 1.0) if is_sound else None
+
+    def hold_scale(self, holds: bool) -> None:
+        """For the optimizer: say whether gradients at the present scale are still in `.grad`."""
+        self._may_grow = not holds
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
+    return {id(p): p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None}.values()

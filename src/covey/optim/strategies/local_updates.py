@@ -1,0 +1,46 @@
+"""Local SGD (Stich, 2019): peers step on their own gradients, and average their weights now and then."""
+
+from collections.abc import Sequence
+
+import torch
+
+from covey.optim.replica import Replica
+from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.utils.checks import check_count
+
+
+class LocalUpdates(Strategy):
+    """Weights are averaged after each `every`-th epoch. If `delayed`, the mean is added later, as a difference.
+
+    What travels is each peer's distance from the last mean, which suits a lossy codec better than weights do.
+    """
+
+    takes_local_steps = True
+
+    def __init__(self, every: int = 1, *, delayed: bool = False) -> None:
+        self.every = check_count("every", every)
+        self.overlaps = bool(delayed)
+
+    def start(self, replica: Replica) -> Sequence[Exchange]:
+        self._replica = replica
+        self._deltas = replica.zeros()
+        self._sent = replica.zeros() if self.overlaps else {}
+        return [*[Exchange({})] * (self.every - 1), Exchange(self._deltas)]
+
+    def contribute(self, turn: int) -> None:
+        if turn == self.every - 1:
+            for name, delta in self._deltas.items():
+                delta.copy_(self._replica.displacement(name))
+            for name, sent in self._sent.items():
+                sent.copy_(self._deltas[name])
+
+    def update(self, turn: int, result: Result) -> None:
+        if turn < self.every - 1:
+            return
+        replica = self._replica
+        for name, delta in self._deltas.items():
+            since: torch.Tensor | None = None
+            if self.overlaps and result.is_ours:
+                since = replica.displacement(name) - self._sent[name]
+            replica.shared_weights[name].sub_(delta)
+            replica.restart(name, since)

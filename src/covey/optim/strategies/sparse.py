@@ -1,0 +1,63 @@
+"""SparseLoCo (Sarfi et al., 2025): DiLoCo that sends only the largest values, at two bits, and remembers the rest."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from covey.optim.replica import Replica
+from covey.optim.strategies import top_k
+from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.utils.checks import check_amount, check_count, check_fraction
+
+
+class SparseLoCo(Strategy):
+    """Sends `top_k` of each 4,096 values. Error feedback that fades by `error_decay` stands in for outer momentum."""
+
+    takes_local_steps = True
+
+    def __init__(
+        self, inner_steps: int = 30, *, top_k: int = 128, error_decay: float = 0.95, outer_lr: float = 1.0
+    ) -> None:
+        self.inner_steps = check_count("inner_steps", inner_steps)
+        self.top_k = _check_top_k(top_k)
+        self.error_decay = check_fraction("error_decay", error_decay)
+        self.outer_lr = check_amount("outer_lr", outer_lr, allow_zero=False)
+
+    def start(self, replica: Replica) -> Sequence[Exchange]:
+        self._replica = replica
+        blocks = -(-sum(weight.numel() for weight in replica.shared_weights.values()) // top_k.BLOCK)
+        self._error = torch.zeros(blocks, top_k.BLOCK, dtype=torch.float32, device="cpu")
+        self._message = top_k.encode(self._error, self.top_k)
+        return [Exchange({"update": self._message}, gather=True)]
+
+    def contribute(self, turn: int) -> None:
+        self._wanted = self.error_decay * self._error
+        for name, part in self._parts(self._wanted):
+            part.add_(self._replica.displacement(name))
+        self._message.copy_(top_k.encode(self._wanted, self.top_k))
+
+    def update(self, turn: int, result: Result) -> None:
+        if result.is_ours:
+            self._error.copy_(top_k.add_to(self._wanted, self._message, self.top_k, -1.0))
+        mean = torch.zeros_like(self._error)
+        for message, share in zip(result.gathered, result.shares, strict=True):
+            top_k.add_to(mean, message, self.top_k, share)
+        for name, part in self._parts(mean):
+            self._replica.shared_weights[name].sub_(part, alpha=self.outer_lr)
+            self._replica.restart(name)
+
+    def private_state(self) -> dict[str, torch.Tensor]:
+        return {"error": self._error}
+
+    def _parts(self, blocks: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        """The weights lie end to end in the blocks, so a small tensor does not cost a whole block."""
+        start = 0
+        for name, weight in self._replica.shared_weights.items():
+            yield name, blocks.view(-1)[start : start + weight.numel()].view(weight.shape)
+            start += weight.numel()
+
+
+def _check_top_k(count: int) -> int:
+    if check_count("top_k", count) % 4 or count > top_k.BLOCK:
+        raise ValueError(f"top_k must be a multiple of 4 and at most {top_k.BLOCK}, not {count}")
+    return count

@@ -1,0 +1,56 @@
+"""Streaming DiLoCo (Douillard et al., 2025): fragments of the model take turns, while training goes on."""
+
+from collections.abc import Sequence
+
+from covey.compression import CompressionBase
+from covey.optim.replica import Replica
+from covey.optim.strategies.base import Exchange, Result
+from covey.optim.strategies.diloco import DiLoCo
+from covey.utils.checks import check_count, check_fraction
+
+
+class StreamingDiLoCo(DiLoCo):
+    """Each epoch is the outer step of one fragment, which so has one every `fragments * inner_steps` steps.
+
+    A result is used at the first step after it arrives. The local weights then keep the share `mixing` of their
+    distance from the new outer weights, since they have trained on meanwhile.
+    """
+
+    overlaps = True
+
+    def __init__(
+        self,
+        inner_steps: int = 25,
+        *,
+        fragments: int = 4,
+        mixing: float = 0.5,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        compression: CompressionBase | None = None,
+    ) -> None:
+        super().__init__(inner_steps, outer_lr=outer_lr, outer_momentum=outer_momentum, compression=compression)
+        self.fragments = check_count("fragments", fragments)
+        self.mixing = check_fraction("mixing", mixing)
+
+    def start(self, replica: Replica) -> Sequence[Exchange]:
+        super().start(replica)
+        gradients = self._outer_gradients
+        if self.fragments > len(gradients):
+            raise ValueError(f"fragments={self.fragments} is more than the model's {len(gradients)} trained tensors")
+        # The largest first, each to the lightest fragment, so that all take about as long to send.
+        self._names: list[list[str]] = [[] for _ in range(self.fragments)]
+        sizes = [0] * self.fragments
+        for name in sorted(gradients, key=lambda name: -gradients[name].numel()):
+            lightest = sizes.index(min(sizes))
+            self._names[lightest].append(name)
+            sizes[lightest] += gradients[name].numel()
+        return [Exchange({name: gradients[name] for name in names}, self.compression) for names in self._names]
+
+    def contribute(self, turn: int) -> None:
+        for name in self._names[turn]:
+            self._outer_gradients[name].copy_(self._replica.displacement(name))
+
+    def update(self, turn: int, result: Result) -> None:
+        for name in self._names[turn]:
+            self._take_outer_step(name)
+            self._replica.restart(name, self.mixing * self._replica.displacement(name))

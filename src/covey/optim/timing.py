@@ -1,0 +1,61 @@
+"""When an epoch is due. Counts only trigger a round: it then takes whatever each member has."""
+
+from covey.optim.company import Company
+from covey.optim.progress import Activity, Progress
+from covey.optim.roles import EpochOptions
+
+_DISTANT_SECONDS = 0.01  # Below this round trip, grouping costs too little to be worth doing ahead.
+_LEAST_PATIENCE = 0.05
+
+
+class Timing:
+    def __init__(self, company: Company, options: EpochOptions) -> None:
+        self._company, self._options = company, options
+
+    def is_due(self) -> bool:
+        ours = self._company.roster.status
+        has_failed_round = ours.has_offered and ours.activity is Activity.TRAINING
+        if has_failed_round or (ours.activity is Activity.CLOSING and not ours.has_offered):
+            return True
+        return bool(ours.steps) and (self._fullness() >= 1 or any(map(self._calls_us, self._company.others())))
+
+    def may_train_on(self) -> bool:
+        """Whether to take more local steps while a due epoch's group forms: up to another epoch's worth."""
+        options = self._options
+        return (
+            options.takes_local_steps and not options.overlaps and bool(self._company.others()) and self._fullness() < 2
+        )
+
+    def should_ask_ahead(self, batch_seconds: float) -> bool:
+        """Whether the epoch will end within a batch and the time that grouping takes."""
+        company, options, ours = self._company, self._options, self._company.roster.status
+        round_trip = company.round_trip()
+        if round_trip < _DISTANT_SECONDS or options.takes_local_steps or company.population() > options.group_size:
+            return False
+        peers = [ours, *company.fellows()]
+        lacking = (options.target_batch_size or 0) - sum(peer.samples_accumulated for peer in peers)
+        speed = sum(peer.samples_per_second for peer in peers)
+        return ours.activity is Activity.TRAINING and lacking <= speed * (batch_seconds + round_trip)
+
+    def patience(self, batch_seconds: float) -> float:
+        """Time enough for a peer like us to finish its batch, and for word of that to arrive."""
+        return max(2 * (batch_seconds + self._company.round_trip()), _LEAST_PATIENCE)
+
+    def _fullness(self) -> float:
+        company, options, ours = self._company, self._options, self._company.roster.status
+        if options.inner_steps:
+            present = [entry.status for entry in company.awaited().values() if entry.status.is_in_step_with(ours)]
+            return sum(peer.steps for peer in (ours, *present)) / (options.inner_steps * (len(present) + 1))
+        samples = sum(peer.samples_accumulated for peer in (ours, *company.fellows()))
+        return samples * company.peers_for_each_heard() / (options.target_batch_size or 1)
+
+    def _calls_us(self, other: Progress) -> bool:
+        """Whether it has begun to close the epoch that our batches are for."""
+        ours = self._company.roster.status
+        is_closing = other.activity in (Activity.CLOSING, Activity.AVERAGING)
+        if ours.has_offered:
+            return is_closing and other.epoch == ours.epoch + 1
+        is_in_a_faster_group = other.epoch > ours.epoch
+        return other.stamp.history == ours.stamp.history and (
+            is_in_a_faster_group or (is_closing and other.epoch == ours.epoch)
+        )
