@@ -1,10 +1,9 @@
 """Checkpoints on disk: safetensors files that appear whole or not at all, and load without running code."""
 
-import base64
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ import safetensors.torch
 import torch
 import xxhash
 
-from covey.averaging.snapshots import copy_to_cpu
-from covey.compression.raw import to_bytes
+from covey.compression.raw import parse_dtype, to_bytes
 from covey.errors import CheckpointError, ProtocolError
-from covey.optim.nesting import flatten, unflatten
+from covey.optim.nesting import find_unplain, flatten, unflatten
 from covey.utils.files import replacing
 from covey.utils.serialization import pack, unpack
 from covey.utils.text import printable
@@ -25,6 +23,13 @@ logger = logging.getLogger(__name__)
 
 _FORMAT, _VERSION = "covey-checkpoint", 1
 _NUMBERED = re.compile(r"epoch-(\d+)\.safetensors")
+_INDEX = "index"
+_TORCH_SAVE_MARKS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+# Every version of safetensors knows these. Other tensors are stored as their bytes.
+_NATIVE_DTYPES = frozenset(
+    {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+    | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+)
 
 
 class _DamagedError(CheckpointError):
@@ -32,38 +37,34 @@ class _DamagedError(CheckpointError):
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
-    found: list[torch.Tensor] = []
-    tree = pack(flatten(content, found))
-    tensors = [copy_to_cpu(tensor) for tensor in found]
-    metadata = {
-        "format": _FORMAT,
-        "version": str(_VERSION),
-        "tree": base64.b64encode(tree).decode(),
-        "xxh3": _digest(tree, tensors),
-    }
+    if culprit := find_unplain(content):
+        raise CheckpointError(
+            f"could not write {path}: {printable(culprit, 300)}; a checkpoint holds only dense tensors, None, "
+            "booleans, floats, 64-bit integers, strings, bytes, lists, tuples and dicts"
+        )
+    stored = _to_stored(content)
+    metadata = {"format": _FORMAT, "version": str(_VERSION), "checksum": _checksum(stored)}
     try:
         with replacing(path) as draft:
-            safetensors.torch.save_file({str(index): tensor for index, tensor in enumerate(tensors)}, draft, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
+            safetensors.torch.save_file(stored, draft, metadata)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"could not write {path}: {error}; earlier checkpoints are as they were") from error
 
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        path.open("rb").close()  # Its errors say more than those of safetensors.
+        _check_start(path)
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            metadata, keys = file.metadata() or {}, file.keys()
             _check_format(path, metadata)
-            tensors = [file.get_tensor(str(index)).clone() for index in range(len(file.keys()))]
-        tree = base64.b64decode(metadata["tree"])
-        if _digest(tree, tensors) != metadata["xxh3"]:
+            stored = {key: file.get_tensor(key).clone() for key in keys}  # Or they would be views of the file.
+        if _checksum(stored) != metadata["checksum"]:
             raise ValueError("its content does not match its checksum")
-        content: dict[str, Any] = unflatten(unpack(tree), tensors)
+        return _from_stored(stored)
     except OSError as error:
         raise CheckpointError(f"could not read {path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, ProtocolError, ValueError, LookupError, TypeError) as error:
         raise _DamagedError(f"{path} is damaged, or not a covey checkpoint: {printable(str(error), 200)}") from None
-    return content
 
 
 def read_newest(folder: Path) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int)
         paths = numbered_files(folder)
         for old in paths[: paths.index(path) + 1][:-keep]:
             old.unlink(missing_ok=True)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, CheckpointError) as error:
         logger.warning("Could not remove old checkpoints from %s: %s", folder, error)
 
 
@@ -97,16 +98,63 @@ def numbered_files(folder: Path) -> list[Path]:
     return [folder / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
 
 
+def _to_stored(content: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The model's tensors keep their names, so that any safetensors reader can take them out."""
+    tensors: list[torch.Tensor] = []
+    tree = flatten(content, tensors)
+    names = {id(tensor): f"model/{name}" for name, tensor in content["model"].items()}
+    stored, table, storages = {}, [], set()
+    for number, tensor in enumerate(tensors):
+        key, values = names.pop(id(tensor), str(number)), tensor.detach().resolve_conj().resolve_neg().cpu()
+        if values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes:
+            values = values.clone()  # safetensors refuses tensors that share memory.
+        values = values.contiguous()
+        storages.add(values.untyped_storage().data_ptr())
+        stored[key] = values if values.dtype in _NATIVE_DTYPES else values.reshape(-1).view(torch.uint8)
+        table.append([key, str(tensor.dtype), list(tensor.shape)])
+    index = bytearray(pack({"tree": tree, "tensors": table}))
+    return stored | {_INDEX: torch.frombuffer(index, dtype=torch.uint8)}
+
+
+def _from_stored(stored: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    index = unpack(bytes(to_bytes(stored[_INDEX])))
+    tensors = []
+    for key, name, shape in index["tensors"]:
+        values, dtype = stored[key], parse_dtype(name)
+        try:
+            tensors.append((values.view(dtype) if values.numel() else values.new_empty(0, dtype=dtype)).view(shape))
+        except RuntimeError:
+            raise ValueError(f"its tensor {key} is not the {name}{shape} that its index lists") from None
+    return dict(unflatten(index["tree"], tensors))
+
+
+def _check_start(path: Path) -> None:
+    """These errors say more than those of safetensors."""
+    if path.exists() and not path.is_file():
+        raise ValueError("it is not a regular file")
+    with path.open("rb") as file:
+        start = file.read(4)
+    if not start:
+        raise ValueError("it is empty")
+    if start in _TORCH_SAVE_MARKS:
+        raise ValueError("it looks like a file of torch.save; read that with torch.load, for load_state_dict")
+
+
 def _check_format(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != _FORMAT:
         raise ValueError("it was not written by save_checkpoint")
-    if (version := int(metadata["version"])) > _VERSION:
-        raise CheckpointError(f"{path} has format version {version}, and this covey reads {_VERSION}; upgrade covey")
+    version = metadata.get("version", "")
+    if not metadata.get("checksum", "").startswith(f"{version}:"):  # Or one flipped bit could pass for a new version.
+        raise ValueError("its version does not match its checksum")
+    if int(version) > _VERSION:
+        raise CheckpointError(
+            f"{path} has format version {int(version)}, and this covey reads up to {_VERSION}; upgrade covey"
+        )
 
 
-def _digest(tree: bytes, tensors: Sequence[torch.Tensor]) -> str:
-    digest = xxhash.xxh3_128(tree)
-    for tensor in tensors:
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(to_bytes(tensor))
-    return digest.hexdigest()
+def _checksum(stored: Mapping[str, torch.Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for key in sorted(stored):
+        digest.update(f"{key} {stored[key].dtype}{list(stored[key].shape)}".encode())
+        digest.update(to_bytes(stored[key]))
+    return f"{_VERSION}:{digest.hexdigest()}"

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from covey.errors import LimitError
-from covey.utils.serialization import pack
+from covey.utils.serialization import MAX_DEPTH, pack
+
+_MAX_DEPTH = MAX_DEPTH // 2 - 2  # A tuple's tag doubles its depth, and callers wrap the result.
 
 
 def flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -34,9 +35,30 @@ def unflatten(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a value is only data and tensors, with no functions or other objects."""
+    """Whether a value is only data and dense tensors, with no functions or other objects."""
+    return find_unplain(value) is None
+
+
+def find_unplain(value: Any, place: str = "", depth: int = _MAX_DEPTH) -> str | None:
+    """Say where a value holds something other than data and dense tensors, if it does."""
+    if isinstance(value, torch.Tensor):
+        is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_meta or value.is_nested)
+        return None if is_dense else f"{place} is not a dense tensor"
+    if not isinstance(value, dict | list | tuple):
+        return None if _can_pack(value) else f"{place} is of type {type(value).__name__}"
+    if not depth:
+        return f"{place} is nested too deeply"
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if not _can_pack(key):
+            return f"{place} has a key of type {type(key).__name__}"
+        if found := find_unplain(item, f"{place}[{key!r}]" if place else str(key), depth - 1):
+            return found
+    return None
+
+
+def _can_pack(value: Any) -> bool:
     try:
-        pack(flatten(value, []))
-    except (TypeError, LimitError):
+        pack(value)
+    except (TypeError, ValueError):
         return False
     return True

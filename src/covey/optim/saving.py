@@ -2,11 +2,15 @@
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from covey.averaging.group import AveragingMode
+from covey.averaging.reduction import is_finite
+from covey.errors import CheckpointError
 from covey.optim.averagers import RunState
 from covey.optim.driver import run_here
 from covey.optim.epochs import Epochs
@@ -17,18 +21,15 @@ from covey.optim.trainee import TorchTrainee
 from covey.optim.training_state import LOCAL_OPTIONS, hash_tensors, plain_name
 from covey.utils.checks import check_count
 
+logger = logging.getLogger(__name__)
+
 _OWN_PART = "covey"
 
 
 class Saver:
     def __init__(self, mode: Mode, run_state: RunState, trainee: TorchTrainee, epochs: Epochs) -> None:
-        self._mode, self._run_state, self._state, self._trainee, self._epochs = (
-            mode,
-            run_state,
-            run_state.state,
-            trainee,
-            epochs,
-        )
+        self._mode, self._trainee, self._epochs = mode, trainee, epochs
+        self._run_state, self._state = run_state, run_state.state
         # Until the next step: a hash of the model's weights that belong with our state.
         self._expected_weights: bytes | None = self._hash_model()
 
@@ -36,8 +37,12 @@ class Saver:
     def epoch(self) -> int:
         return self._state.epoch
 
+    def check_has_state(self) -> None:
+        if self._run_state.mode is AveragingMode.AUX:
+            raise ValueError("an auxiliary peer trains nothing, so it has no state to save")
+
     def state_dict(self) -> dict[str, Any]:
-        self._trainee.stepper.finish()
+        self._settle()
         with self._run_state.get_tensors():
             state_dict = self._state.optimizer.state_dict()
             state_dict["state"]["local_epoch"] = self._state.epoch
@@ -52,7 +57,9 @@ class Saver:
                 }
             return copy.deepcopy(state_dict) if self._mode.delays_update else state_dict
 
-    def load_state_dict(self, state_dict: dict[str, Any], weights: Mapping[str, torch.Tensor] | None = None) -> None:
+    def load_state_dict(
+        self, state_dict: dict[str, Any], weights: Mapping[str, torch.Tensor] | None = None, precision: object = None
+    ) -> None:
         """Load all of it, or raise and change nothing. Without our own part, the model's weights are a fresh start."""
         state, own = self._state, state_dict.get(_OWN_PART, {})
         inner = {key: value for key, value in state_dict.items() if key != _OWN_PART} | {
@@ -76,9 +83,13 @@ class Saver:
         self._trainee.stepper.finish()
         with self._run_state.get_tensors(), torch.no_grad():
             state.restore_optimizer(inner, epoch)
+            if precision is not None:
+                state.keep_precision(inner, precision)
             for target, source in model_pairs:
                 target.copy_(source)
             state.take_model_weights()
+            for tensor in self._mode.strategy.private_state().values():
+                tensor.zero_()
             for target, source in own_pairs:
                 target.copy_(source)
             self.start_over(**counts if self._mode.strategy.takes_local_steps else {})
@@ -87,9 +98,20 @@ class Saver:
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[dict[str, Any]]:
         """Yield the live tensors, which no background update changes during the block."""
-        self._trainee.stepper.finish()
+        self.check_has_state()
+        self._settle()
         with self._run_state.get_tensors():
+            for name, weight in self._state.trained.items():
+                if not is_finite(weight.detach()):  # It must not take a good checkpoint's place.
+                    raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
             yield self._content()
+
+    def _settle(self) -> None:
+        """Bring the model and our copies of its weights into agreement."""
+        self._trainee.stepper.finish()
+        if self._expected_weights is not None:
+            self.notice_changes()
+            self._expected_weights = self._hash_model()
 
     def _content(self) -> dict[str, Any]:
         state_dict, weights = self.state_dict(), self._model_tensors()
@@ -98,18 +120,42 @@ class Saver:
         ]
         if self._mode.delays_update:  # The model may be an update behind the copies that the optimizer steps.
             weights |= {plain_name(n): t.to(self._state.parameters[n].dtype) for n, t in self._state.trained.items()}
-        return {"model": weights, "optimizer": state_dict, "method": self._method(), "precision": self._state.precision}
+        return {
+            "model": weights,
+            "modules": {name: module.get_extra_state() for name, module in self._modules_with_state().items()},
+            "optimizer": state_dict,
+            "order": self._order(),
+            "method": self._method(),
+            "precision": self._state.precision,
+        }
 
     def restore(self, content: dict[str, Any]) -> None:
         if content["method"] != self._method():
             raise ValueError(f"it was saved with {content['method']}, and this Optimizer has {self._method()}")
-        state_dict = content["optimizer"]
+        _matched(self._model_tensors(), content["model"], "model")
+        if content["order"] != self._order():
+            raise ValueError("its optimizer has other parameters, or has them in other groups or another order")
+        modules = self._modules_with_state()
+        if odd := sorted(modules.keys() ^ content["modules"].keys()):
+            raise ValueError(
+                f"the model's {odd[0]} exists only {'here' if odd[0] in modules else 'in the saved state'}"
+            )
+        state_dict, frozen = content["optimizer"], hash_tensors(self._state.frozen.values())
         groups = zip(self._state.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
         state_dict["param_groups"] = [
             ours | {key: value for key, value in saved.items() if key not in LOCAL_OPTIONS} for ours, saved in groups
         ]
-        self.load_state_dict(state_dict, content["model"])
-        self._state.keep_precision(state_dict, content["precision"])
+        with contextlib.ExitStack() as on_failure:
+            for name, module in modules.items():
+                on_failure.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+                module.set_extra_state(content["modules"][name])
+            self.load_state_dict(state_dict, content["model"], content["precision"])
+            on_failure.pop_all()
+        if frozen != hash_tensors(self._state.frozen.values()):
+            logger.warning(
+                "The checkpoint has changed this model's frozen weights. Peers never download those, so each of them "
+                "must load it too"
+            )
 
     def notice_changes(self) -> None:
         """Programs often load a model's weights, or set the epoch, after making or restoring its optimizer."""
@@ -129,6 +175,19 @@ class Saver:
 
     def _method(self) -> str:
         return f"{type(self._state.optimizer).__name__} and {type(self._mode.strategy).__name__}"
+
+    def _order(self) -> list[list[str]]:
+        """An optimizer's statistics go by position, so they would silently fit any parameter of the same shape."""
+        state = self._state
+        names = {id(tensor): plain_name(name) for name, tensor in (state.frozen | state.trained).items()}
+        return [[names[id(parameter)] for parameter in group["params"]] for group in state.optimizer.param_groups]
+
+    def _modules_with_state(self) -> dict[str, torch.nn.Module]:
+        return {
+            plain_name(f"{name}._extra_state".lstrip(".")): module
+            for name, module in self._state._model.named_modules()
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        }
 
     def _hash_model(self) -> bytes:
         return hash_tensors(self._state.parameters.values())
@@ -155,4 +214,6 @@ def _matched(
         here, there = (str(list(side[name].shape)) if name in side else "absent" for side in (targets, saved))
         if here != there:
             raise ValueError(f"the {owner}'s {name} is {here} here and {there} in the saved state")
+        if not torch.can_cast(saved[name].dtype, targets[name].dtype):
+            raise ValueError(f"the {owner}'s {name} is {targets[name].dtype} here and {saved[name].dtype} there")
     return [(target, saved[name]) for name, target in targets.items()]

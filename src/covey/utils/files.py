@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -33,14 +34,23 @@ def create_private_file(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write. If the block succeeds, that file takes the place of `path`, also after a power cut."""
+    """Yield a path to write. If the block succeeds, that file takes the place of `path`, also after a power cut.
+
+    It gets the permissions of the file that it replaces, or else those of any new file.
+    """
     path = path.resolve()  # A link stays a link.
+    if path.exists() and not path.is_file():
+        raise OSError(f"it is a {'directory' if path.is_dir() else 'device or a pipe'}, not a file")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(path.parent)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=_DRAFT_PREFIX) as folder:
         draft = Path(folder, path.name)
+        draft.touch()
+        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
         yield draft
         with open(draft, "r+b") as file:
+            with contextlib.suppress(OSError):  # Not every file system has permissions.
+                draft.chmod(mode)  # The writer may have put a private file of its own here.
             os.fsync(file.fileno())
         os.replace(draft, path)
     with contextlib.suppress(OSError):  # Not every system can sync a directory.
