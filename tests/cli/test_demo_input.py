@@ -108,6 +108,9 @@ def test_unreadable_data_is_refused(refusal, tmp_path):
         ("--seconds nan", "positive"),
         ("--save no/such/directory", "cannot write"),
         ("--join 127.0.0.1:1 --listen", "leave them out"),
+        ("--join 127.0.0.1:1 --strategy diloco", "leave them out"),
+        ("--strategy DiLoCo", "choose from gradients, delayed, local, powersgd, diloco, streaming, sparse"),
+        ("--strategy ''", "choose from"),
         ("--join 127.0.0.1", "malformed address"),
         ("--join ''", "malformed address"),
     ],
@@ -129,7 +132,10 @@ def test_only_a_running_demo_of_this_version_can_be_joined(refusal, swarm, monke
     dht = swarm()
     address = dht.get_visible_maddrs()[0]
     assert "not running a demo" in refusal("--join", address)
-    noticeboard.announce_demo(dht, "digest")
+    noticeboard.announce_demo(dht, "digest", "telepathy")
+    assert "strategy that this covey lacks" in refusal("--join", address)
+    noticeboard.announce_demo(dht, "digest", "sparse")
+    assert noticeboard.ask_about_demo(str(address)) == ("digest", "sparse")
     noticeboard.publish_hash(dht, "peer", "hash")
     assert "just ended" in refusal("--join", address)
     monkeypatch.setattr(covey, "__version__", "99")

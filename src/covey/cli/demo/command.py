@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.demo.errors import DemoError
+from covey.cli.demo.methods import DEFAULT_METHOD, METHODS, check_method
 
 _SECONDS = 53
 _LISTENING_SECONDS = 300  # A person has to carry the command to another machine.
@@ -23,6 +24,10 @@ def demo(
     seconds: Annotated[
         float | None,
         typer.Option(help="When training stops.", show_default=f"{_SECONDS}, or {_LISTENING_SECONDS} with --listen"),
+    ] = None,
+    strategy: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"What peers exchange: {', '.join(METHODS)}.", show_default=DEFAULT_METHOD),
     ] = None,
     listen: Annotated[
         bool, typer.Option("--listen", help="Let other machines join, and print the command for them.")
@@ -39,8 +44,11 @@ def demo(
     from covey.cli.demo.corpus import load_corpus
     from covey.cli.demo.supervisor import host_demo, join_demo
 
-    if join is not None and (listen or seconds is not None):
-        raise DemoError("--listen and --seconds belong to the machine that starts the demo; leave them out with --join")
+    if join is not None and (listen or seconds is not None or strategy is not None):
+        raise DemoError(
+            "--listen, --seconds and --strategy belong to the machine that starts the demo; leave them out with --join"
+        )
+    method = DEFAULT_METHOD if strategy is None else check_method(strategy)
     if seconds is None:
         seconds = _LISTENING_SECONDS if listen else _SECONDS
     if not 0 < seconds < math.inf:
@@ -50,6 +58,6 @@ def demo(
     corpus = load_corpus(data)
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
-    are_identical = host_demo(corpus, seconds, listen, save) if join is None else join_demo(corpus, join, save)
+    are_identical = host_demo(corpus, method, seconds, listen, save) if join is None else join_demo(corpus, join, save)
     if not are_identical:
         raise typer.Exit(1)

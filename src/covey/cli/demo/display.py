@@ -65,8 +65,8 @@ def _cells(peer: PeerProcess) -> list[str]:
         str(status.epoch),
         f"{status.loss:.2f}",
         "0" if peer.was_killed else f"{status.samples_per_second:.0f}",
-        _size(status.bytes_sent),
-        _size(status.bytes_received),
+        describe_size(status.bytes_sent),
+        describe_size(status.bytes_received),
         status.fingerprint[:8],
     ]
 
@@ -87,5 +87,7 @@ def _caption(peers: list[PeerProcess], elapsed: float, seconds: float | None) ->
     return (f"guests: {guests}; " if guests else "") + f"{elapsed:.0f} s; training stops at {seconds:.0f} s"
 
 
-def _size(count: int) -> str:
+def describe_size(count: int) -> str:
+    if count < 1e7:
+        return f"{count / 1e6:.1f} MB"
     return f"{count / 1e6:.0f} MB" if count < 1e9 else f"{count / 1e9:.2f} GB"

@@ -9,6 +9,7 @@ class Assignment(msgspec.Struct, tag=True):
     """The first order that a peer gets."""
 
     corpus: Corpus
+    method: str
     initial_peers: list[str]
     listen_on: str | None  # None for a guest, which only dials out and so works behind NAT.
     save_to: bytes | None = None  # A path need not be valid Unicode.
@@ -40,6 +41,8 @@ class Result(msgspec.Struct, tag=True):
     swarm_hashes: dict[str, str]  # What all peers published, by ID. Only this way do other machines' hashes arrive.
     held_out_loss: float
     sample: str
+    bytes_sent: int = 0
+    bytes_of_gradients: int = 0  # About what the default method would have sent for the same training.
 
 
 Order = Assignment | Finish

@@ -1,7 +1,8 @@
-"""What a demo keeps in the DHT for other machines: that it is a demo, and each peer's final hash."""
+"""What a demo keeps in the DHT for other machines: what it trains on and how, and each peer's final hash."""
 
 import covey
 from covey.cli.demo.errors import DemoError
+from covey.cli.demo.methods import METHODS
 from covey.dht import DHT
 from covey.utils.clock import get_dht_time
 
@@ -11,13 +12,13 @@ _ABOUT_KEY, _HASHES_KEY = f"{RUN_ID}/about", f"{RUN_ID}/hashes"
 _LIFETIME_SECONDS = 24 * 3600.0
 
 
-def announce_demo(dht: DHT, corpus_digest: str) -> None:
-    about = {"version": covey.__version__, "corpus": corpus_digest}
+def announce_demo(dht: DHT, corpus_digest: str, method: str) -> None:
+    about = {"version": covey.__version__, "corpus": corpus_digest, "method": method}
     dht.store(_ABOUT_KEY, about, get_dht_time() + _LIFETIME_SECONDS)
 
 
-def ask_corpus_digest(address: str) -> object:
-    """Check that a demo which this machine can join runs at `address`, and return the digest of its text."""
+def ask_about_demo(address: str) -> tuple[object, str]:
+    """Check that a demo which this machine can join runs at `address`, and return its text's digest and its method."""
     with DHT([address], start=True, client_mode=True) as dht:
         about = dht.get(_ABOUT_KEY)
         if about is None or not isinstance(about.value, dict):
@@ -26,7 +27,9 @@ def ask_corpus_digest(address: str) -> object:
             raise DemoError(f"the demo at {address} runs covey {version}, not {covey.__version__}; install the same")
         if read_hashes(dht):
             raise DemoError(f"the demo at {address} has just ended; start it again")
-        return about.value.get("corpus")
+        if (method := str(about.value.get("method"))) not in METHODS:
+            raise DemoError(f"the demo at {address} uses a strategy that this covey lacks; install the same version")
+        return about.value.get("corpus"), method
 
 
 def publish_hash(dht: DHT, peer_id: str, weights_hash: str) -> None:

@@ -10,6 +10,7 @@ from covey.cli.demo.corpus import Corpus
 from covey.cli.demo.display import Display
 from covey.cli.demo.flock import Flock
 from covey.cli.demo.messages import Assignment, Finish
+from covey.cli.demo.methods import DEFAULT_METHOD, METHODS
 from covey.cli.demo.process import PeerProcess
 from covey.cli.demo.verdict import give_verdict
 from covey.net import Multiaddr
@@ -18,18 +19,19 @@ _PEERS = 4
 _KILL_AT_FRACTION = 0.35  # Early enough for a slow machine to start the newcomer in time.
 
 
-def host_demo(corpus: Corpus, seconds: float, listen: bool, save: Path | None) -> bool:
+def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: Path | None) -> bool:
     """Run the whole demo, and return whether the peers end with identical weights."""
     display, listen_on = Display(), "0.0.0.0:0" if listen else "127.0.0.1:0"
     display.say(f"{_PEERS} peers train a byte-level transformer on {_describe(corpus)}.")
+    _introduce(display, method)
     with Flock(display, seconds) as flock:
         first, contact, *others = [flock.start(f"peer {number + 1}") for number in range(_PEERS)]
         display.say(f"Their process IDs: {' '.join(str(peer.pid) for peer in flock.peers)}")
-        first.tell(Assignment(corpus, [], listen_on))
+        first.tell(Assignment(corpus, method, [], listen_on))
         flock.watch_until(lambda: first.joined, f"{first.name} to start")
-        contact.tell(Assignment(corpus, _loopback(first), listen_on, os.fsencode(save) if save else None))
+        contact.tell(Assignment(corpus, method, _loopback(first), listen_on, os.fsencode(save) if save else None))
         for peer in others:
-            peer.tell(Assignment(corpus, _loopback(first), listen_on))
+            peer.tell(Assignment(corpus, method, _loopback(first), listen_on))
         flock.watch_until(lambda: all(peer.samples_counted for peer in flock.peers), "all peers to train")
         for line in invitation(_addresses(contact), corpus.file_name):
             display.say(line)
@@ -39,7 +41,7 @@ def host_demo(corpus: Corpus, seconds: float, listen: bool, save: Path | None) -
         display.say(f"Killed {first.name}, through which the others joined, with SIGKILL.")
         newcomer = flock.start(f"peer {_PEERS + 1}")
         display.say(f"Started {newcomer.name} (process {newcomer.pid}), which joins through {contact.name}.")
-        newcomer.tell(Assignment(corpus, _loopback(contact), listen_on))
+        newcomer.tell(Assignment(corpus, method, _loopback(contact), listen_on))
         flock.watch_until(lambda: newcomer.samples_counted, f"{newcomer.name} to train")
         display.say(f"Caught up: the swarm now counts the samples of {newcomer.name}.")
 
@@ -48,24 +50,25 @@ def host_demo(corpus: Corpus, seconds: float, listen: bool, save: Path | None) -
             peer.tell(Finish())
         flock.watch_until(lambda: all(peer.result for peer in flock.survivors), "the last epoch")
         survivors = flock.survivors
-    return give_verdict(display, first, survivors)
+    return give_verdict(display, first, survivors, method)
 
 
 def join_demo(corpus: Corpus, address: str, save: Path | None) -> bool:
     """Add one peer to a demo until that ends, and return whether all its peers end with identical weights."""
-    is_same_text = noticeboard.ask_corpus_digest(address) == corpus.digest
+    digest, method = noticeboard.ask_about_demo(address)
     display = Display()
     display.say(f"Joining the demo as a guest that trains on {_describe(corpus)}.")
-    if not is_same_text:
+    _introduce(display, method)
+    if digest != corpus.digest:
         display.say("The other peers have another text, so the model learns from both.")
     with Flock(display, seconds=None) as flock:
         guest = flock.start("guest")
-        guest.tell(Assignment(corpus, [address], None, os.fsencode(save) if save else None))
+        guest.tell(Assignment(corpus, method, [address], None, os.fsencode(save) if save else None))
         flock.watch_until(lambda: guest.samples_counted or guest.result, "the guest to train")
         if guest.samples_counted:
             display.say("Caught up: the swarm now counts the samples of the guest.")
         flock.watch_until(lambda: guest.result, "the demo's end", math.inf)
-    return give_verdict(display, guest, [guest])
+    return give_verdict(display, guest, [guest], method)
 
 
 def invitation(addresses: list[Multiaddr], file_name: str | None) -> list[str]:
@@ -76,6 +79,11 @@ def invitation(addresses: list[Multiaddr], file_name: str | None) -> list[str]:
         "To join from another machine, run:" if outward else "To join from another terminal on this machine, run:",
         *(f"  {shlex.join(['covey', 'demo', '--join', str(address), *data])}" for address in outward or addresses),
     ]
+
+
+def _introduce(display: Display, method: str) -> None:
+    if method != DEFAULT_METHOD:
+        display.say(f"Strategy {method}: peers {METHODS[method].summary}.")
 
 
 def _addresses(peer: PeerProcess) -> list[Multiaddr]:

@@ -13,12 +13,12 @@ import covey
 from covey.cli.demo import noticeboard
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.messages import Assignment, Joined, Report, Result, Status
+from covey.cli.demo.methods import METHODS, TARGET_BATCH_SIZE, Method
 from covey.cli.demo.model import ByteTransformer, windows_of
 
-_BATCH_SIZE, _TARGET_BATCH_SIZE = 16, 64
-_LEARNING_RATE, _WARM_UP_EPOCHS, _HALVING_EPOCHS = 1e-2, 20, 200
+_BATCH_SIZE = 16
+_WARM_UP_STEPS, _HALVING_STEPS = 20, 200
 _SAMPLE_BYTES = 300
-_REPORT_EPOCHS = 5  # Peers report at the same epochs, so that their fingerprints can be compared by eye.
 _PATIENCE_SECONDS, _POLL_SECONDS = 10.0, 0.1
 
 
@@ -31,10 +31,11 @@ class Trainer:
         # A round takes the maximum of an integer buffer, so one peer's proposal binds all. Zero is no proposal.
         self._final_epoch = torch.tensor(0)
         self._model.register_buffer("final_epoch", self._final_epoch)
-        self._adam = torch.optim.AdamW(self._model.parameters(), _LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.05)
+        self._counted_epoch, self._samples_counted, self._bytes_of_gradients = 0, 0, 0.0
 
     def run(self, assignment: Assignment) -> None:
         model, corpus, is_guest = self._model, assignment.corpus, assignment.listen_on is None
+        method = METHODS[assignment.method]
         first_loss = model.held_out_loss(corpus.held_out)
         with (
             covey.DHT(
@@ -44,16 +45,21 @@ class Trainer:
                 dht=dht,
                 run_id=noticeboard.RUN_ID,
                 model=model,
-                optimizer=self._adam,
-                scheduler=lambda adam: torch.optim.lr_scheduler.LambdaLR(adam, _learning_rate_factor),
-                target_batch_size=_TARGET_BATCH_SIZE,
+                optimizer=lambda weights: torch.optim.AdamW(
+                    weights, method.learning_rate, betas=(0.9, 0.98), weight_decay=0.05
+                ),
+                scheduler=lambda adam: torch.optim.lr_scheduler.LambdaLR(
+                    adam, lambda position: _learning_rate_factor(position * method.schedule_pace)
+                ),
                 batch_size_per_step=_BATCH_SIZE,
+                **method.options(),
             ) as opt,
         ):
             if not is_guest:
-                noticeboard.announce_demo(dht, corpus.digest)
+                noticeboard.announce_demo(dht, corpus.digest, assignment.method)
             self._report(Joined(list(map(str, dht.get_visible_maddrs())), first_loss))
-            self._train(opt, windows_of(corpus.training))
+            self._train(opt, windows_of(corpus.training), method)
+            bytes_sent = dht.node.host.bytes_sent
 
             weights_hash = model.hash_weights()
             swarm_hashes = _exchange_hashes(opt, weights_hash)
@@ -63,16 +69,17 @@ class Trainer:
             weights = {name: weight.detach() for name, weight in model.named_parameters()}
             Path(os.fsdecode(assignment.save_to)).write_bytes(safetensors.torch.save(weights))
         last_loss, sample = model.held_out_loss(corpus.held_out), model.generate(_SAMPLE_BYTES)
-        self._report(Result(str(opt.peer_id), weights_hash, swarm_hashes, last_loss, sample))
+        traffic = bytes_sent, round(self._bytes_of_gradients)
+        self._report(Result(str(opt.peer_id), weights_hash, swarm_hashes, last_loss, sample, *traffic))
 
     @property
     def _last_epoch(self) -> float:
         return int(self._final_epoch) or float("inf")
 
-    def _train(self, opt: covey.Optimizer, windows: torch.Tensor) -> None:
+    def _train(self, opt: covey.Optimizer, windows: torch.Tensor, method: Method) -> None:
         host, speed = opt.dht.node.host, covey.PerformanceEMA(0.2)
         losses: list[float] = []
-        samples_counted = 0
+        period = method.report_epochs
         while (epoch := opt.local_epoch) < self._last_epoch:
             if host.client_mode and not _wait_until(lambda: opt.tracker.global_progress.num_peers > 0):
                 raise DemoError("the demo's peers have left, or cannot be reached; check the machine that started it")
@@ -82,16 +89,18 @@ class Trainer:
             opt.zero_grad()
             torch.autograd.backward(loss)
             opt.step()
+            if self._time_is_up.is_set() and opt.local_epoch < self._last_epoch:
+                self._count_round(opt)
+                opt.wait_for_delayed_updates()  # A round under way would overwrite our proposal before it is sent.
 
             losses.append(loss.item())
-            if opt.local_epoch == epoch + 1:
-                samples_counted += opt.last_round.get(opt.peer_id, 0)
-            if opt.local_epoch // _REPORT_EPOCHS != epoch // _REPORT_EPOCHS or opt.local_epoch >= self._last_epoch:
+            self._count_round(opt)
+            if opt.local_epoch // period != epoch // period or opt.local_epoch >= self._last_epoch:
                 status = Status(
                     epoch=opt.local_epoch,
                     loss=sum(losses) / len(losses),
                     samples_per_second=speed.update(len(losses) * _BATCH_SIZE),
-                    samples_counted=samples_counted,
+                    samples_counted=self._samples_counted,
                     bytes_sent=host.bytes_sent,
                     bytes_received=host.bytes_received,
                     fingerprint=opt.fingerprint,
@@ -99,11 +108,25 @@ class Trainer:
                 )
                 self._report(status)
                 losses.clear()
+        if opt.strategy.takes_local_steps:  # The model may be some steps of its own past the agreed weights.
+            self._model.load_state_dict(opt.state_averager.state.shared_weights, strict=False)
+
+    def _count_round(self, opt: covey.Optimizer) -> None:
+        """Count the last round, once. A download changes the epoch too, but leaves `last_round` as it was."""
+        epoch, before, members = opt.local_epoch, self._counted_epoch, opt.last_round
+        self._counted_epoch = epoch
+        if epoch != before + 1 or opt.peer_id not in members:
+            return
+        self._samples_counted += members[opt.peer_id]
+        steps = sum(members.values()) / TARGET_BATCH_SIZE if opt.strategy.takes_local_steps else 1
+        # A guest sends its gradient. The others send the slices that they do not own, and the mean of their own.
+        copies = 1 if opt.dht.client_mode else 2 * (1 - 1 / len(members))
+        self._bytes_of_gradients += steps * copies * sum(weight.nbytes for weight in self._model.parameters())
 
 
-def _learning_rate_factor(epoch: int) -> float:
-    """Warm up, then decay without a horizon, since the clock decides how many epochs there are."""
-    return min((epoch + 1) / _WARM_UP_EPOCHS, _HALVING_EPOCHS / (_HALVING_EPOCHS + epoch))
+def _learning_rate_factor(step: int) -> float:
+    """Warm up, then decay without a horizon, since the clock decides how many steps there are."""
+    return min((step + 1) / _WARM_UP_STEPS, _HALVING_STEPS / (_HALVING_STEPS + step))
 
 
 def _exchange_hashes(opt: covey.Optimizer, weights_hash: str) -> dict[str, str]:

@@ -2,15 +2,19 @@
 
 import textwrap
 
-from covey.cli.demo.display import Display
+from covey.cli.demo.display import Display, describe_size
 from covey.cli.demo.errors import DemoError
+from covey.cli.demo.messages import Result
+from covey.cli.demo.methods import DEFAULT_METHOD
 from covey.cli.demo.process import PeerProcess
 
 _SAMPLE_COLUMNS = 76
 _SHOWN_HASH_DIGITS = 16
 
 
-def give_verdict(display: Display, first: PeerProcess, survivors: list[PeerProcess]) -> bool:
+def give_verdict(
+    display: Display, first: PeerProcess, survivors: list[PeerProcess], method: str = DEFAULT_METHOD
+) -> bool:
     """Print the outcome, and return whether all final hashes, here and on other machines, are equal."""
     results = {peer.name: peer.result for peer in survivors if peer.result}
     result = next(iter(results.values()))
@@ -18,6 +22,8 @@ def give_verdict(display: Display, first: PeerProcess, survivors: list[PeerProce
     if first.joined:
         before, after = first.joined.held_out_loss, result.held_out_loss
         display.say(f"Held-out loss: {before:.2f} before, {after:.2f} after (nats a byte)", "bold")
+    if method != DEFAULT_METHOD:
+        display.say(_compare_traffic(list(results.values())), "bold")
     display.say("The model writes:", "bold")
     for line in textwrap.wrap(" ".join(result.sample.split()), _SAMPLE_COLUMNS):
         display.say(f"  {line}")
@@ -42,3 +48,11 @@ def give_verdict(display: Display, first: PeerProcess, survivors: list[PeerProce
     if remote:
         display.say("Machines with unlike processors or torch builds can differ by rounding.")
     return False
+
+
+def _compare_traffic(results: list[Result]) -> str:
+    sent, full = sum(own.bytes_sent for own in results), sum(own.bytes_of_gradients for own in results)
+    return (
+        f"Sent: {describe_size(sent)}. Full gradients would have taken about {describe_size(full)}, "
+        f"{full / max(sent, 1):.1f} times as much."
+    )
