@@ -35,7 +35,8 @@ class PowerSGDGradientAverager(GradientAverager):
     ) -> None:
         self.rank = check_count("averager_rank", averager_rank)
         self.min_compression_ratio = check_fraction("min_compression_ratio", min_compression_ratio)
-        super().__init__(parameters, start=False, **{"allow_state_sharing": None, **options})
+        options.setdefault("allow_state_sharing", None)  # Unlike plain gradients, Q is worth a download.
+        super().__init__(parameters, start=False, **options)
         self._terms = [*self._terms, *self._p_source.terms]
         self._resources.callback(self._p_source.release)
         if start:
