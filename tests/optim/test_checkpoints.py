@@ -17,7 +17,7 @@ from torch import nn
 
 import covey
 from covey.errors import CheckpointError
-from covey.optim import DiLoCo, PowerSGD, SparseLoCo, checkpoint_files
+from covey.optim import DiLoCo, PowerSGD, SparseLoCo, StreamingDiLoCo, checkpoint_files
 from tests.optim.helpers import Peer, adam, assert_identical, loss_of, mlp, sgd, train, warm_up, weights_of
 from tests.support import ROOT, eventually
 
@@ -69,7 +69,7 @@ def assert_refused(peer, path, cause):
     ("dtype", "options"),
     [
         (torch.float64, {}),
-        (torch.bfloat16, {}),
+        (torch.bfloat16, {"offload_optimizer": False}),
         (torch.bfloat16, {"offload_optimizer": True}),
         (torch.float32, {"strategy": PowerSGD(1)}),
         (torch.bfloat16, local(DiLoCo(3))),
@@ -86,6 +86,39 @@ def test_a_restored_peer_goes_on_like_an_unbroken_one(alone, path, dtype, option
         take_steps(peer, range(8, 20))
     assert restored.opt.local_epoch == unbroken.opt.local_epoch >= 5
     assert_identical(state_of(unbroken), state_of(restored))
+
+
+@pytest.mark.parametrize("options", [{}, local(DiLoCo(3))], ids=["default", "diloco"])
+@pytest.mark.parametrize("offloads", [False, True])
+def test_peers_with_and_without_offloading_read_each_others_files(alone, path, options, offloads):
+    saved, restored = (alone(mlp(int(own)), offload_optimizer=own, **options) for own in (offloads, not offloads))
+    take_steps(saved, range(8))
+    saved.opt.save_checkpoint(path)
+    restored.opt.load_checkpoint(path)
+    for peer in (saved, restored):
+        take_steps(peer, range(8, 12))
+    assert_identical(weights_of(saved.model), weights_of(restored.model))
+
+
+@pytest.mark.parametrize(
+    "options", [{"delay_grad_averaging": True}, local(StreamingDiLoCo(2))], ids=["delayed", "streaming"]
+)
+def test_periodic_checkpoints_are_of_one_epoch_while_rounds_run_in_the_background(alone, tmp_path, options):
+    peer, restored = alone(**options), alone(mlp(1), **options)
+    peer.opt.save_periodically(tmp_path, every=1, keep=9)
+    fingerprints, is_local = {}, peer.opt.strategy.takes_local_steps
+    while peer.opt.local_epoch < 6:
+        peer.step()
+        fingerprints[peer.opt.local_epoch] = peer.opt.fingerprint
+    files = list(zip(epochs_in(tmp_path), sorted(tmp_path.iterdir()), strict=True))
+    assert len(files) >= 3
+    for epoch, file in files:
+        restored.opt.load_checkpoint(file)
+        assert restored.opt.local_epoch == epoch
+        if is_local:
+            assert restored.opt.fingerprint == fingerprints[epoch]
+        elif epoch in peer.weights:
+            assert_identical(peer.weights[epoch], weights_of(restored.model))
 
 
 @pytest.mark.parametrize("options", [{}, local(DiLoCo(2))], ids=["default", "diloco"])

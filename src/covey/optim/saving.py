@@ -109,7 +109,7 @@ class Saver:
     def _settle(self) -> None:
         """Bring the model and our copies of its weights into agreement."""
         self._trainee.stepper.finish()
-        if self._expected_weights is not None:
+        if self._expected_weights is not None and self._run_state.mode is not AveragingMode.AUX:
             self.notice_changes()
             self._expected_weights = self._hash_model()
 
@@ -185,7 +185,7 @@ class Saver:
     def _modules_with_state(self) -> dict[str, torch.nn.Module]:
         return {
             plain_name(f"{name}._extra_state".lstrip(".")): module
-            for name, module in self._state._model.named_modules()
+            for name, module in self._state.model.named_modules()
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state
         }
 
