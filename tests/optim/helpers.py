@@ -27,6 +27,21 @@ def mlp(seed=0, *, norm=False, dtype=torch.float64):
     return nn.Sequential(*first, nn.Tanh(), nn.Linear(8, 1)).to(dtype)
 
 
+class Odd(nn.Module):
+    """Has a frozen layer, two that are tied, one that is never used, and one that only batches of three use."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frozen, self.a, self.b, self.unused, self.rare = (nn.Linear(4, 4).double() for _ in range(5))
+        self.frozen.requires_grad_(False)
+        self.b.weight = self.a.weight
+
+    def forward(self, x):
+        x = self.b(self.a(self.frozen(x)).tanh())
+        return (self.rare(x) if len(x) == 3 else x).mean(1, keepdim=True)
+
+
 def loss_of(model, batch):
     batch = batch.to(next(model.parameters()))
     return (model(batch) - batch.sum(1, keepdim=True).sin()).square().mean()

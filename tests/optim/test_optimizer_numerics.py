@@ -11,6 +11,7 @@ from covey.compression import Float16Compression
 from covey.errors import NonFiniteError
 from tests.averaging.helpers import needs_cuda
 from tests.optim.helpers import (
+    Odd,
     Peer,
     adam,
     assert_equals_plain_torch,
@@ -124,21 +125,6 @@ def test_constant_buffers_stay_exact(swarm):
     peers = [Peer(swarm(), model(), batch_size=size) for size in (3, 5, 7)]
     train(peers, 3)
     assert_identical(dict(model().named_buffers(recurse=False)), dict(peers[0].model.named_buffers(recurse=False)))
-
-
-class Odd(nn.Module):
-    """Has a frozen layer, two that are tied, one that is never used, and one that only batches of three use."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.frozen, self.a, self.b, self.unused, self.rare = (nn.Linear(4, 4).double() for _ in range(5))
-        self.frozen.requires_grad_(False)
-        self.b.weight = self.a.weight
-
-    def forward(self, x):
-        x = self.b(self.a(self.frozen(x)).tanh())
-        return (self.rare(x) if len(x) == 3 else x).mean(1, keepdim=True)
 
 
 def test_unused_frozen_and_tied_parameters_in_several_groups(swarm):

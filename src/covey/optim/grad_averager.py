@@ -48,7 +48,7 @@ class GradientAverager(DecentralizedAverager):
                 "reuse_grad_buffers=True conflicts with accumulate_grads_on: each says where gradients add up"
             )
         self.reuse_grad_buffers = reuse_grad_buffers
-        self.loss_scale = 1.0  # The factor in reused buffers.
+        self.loss_scale = 1.0  # The factor that is in `.grad`.
         self._first_batch_size, self._has_warned = 0, False
         self.parameters = tuple(parameters)
         for index, parameter in enumerate(self.parameters):
@@ -103,6 +103,8 @@ class GradientAverager(DecentralizedAverager):
         share = batch_size / (self.local_samples_accumulated + batch_size)
         for index, (parameter, mean) in enumerate(zip(self.parameters, self._accumulators, strict=True)):
             gradient = parameter.grad
+            if gradient is not None and self.loss_scale != 1:
+                gradient = gradient.to(mean) / self.loss_scale
             if gradient is None:
                 if self._has_gradient[index]:
                     mean.mul_(1 - share)

@@ -27,6 +27,7 @@ class Switches:
     strategy: Strategy | None
     target_batch_size: int | None
     has_optimizer_factory: bool
+    has_narrow_weights: bool
     offload_optimizer: bool | None
     delay_optimizer_step: bool | None
     delay_grad_averaging: bool
@@ -68,7 +69,9 @@ class Mode:
         can_offload = switches.has_optimizer_factory and switches.offload_optimizer is not False
         delays_step = switches.delay_optimizer_step
         delays_step = switches.delay_grad_averaging and can_offload if delays_step is None else delays_step
-        self.offloads = bool(switches.offload_optimizer or delays_step)
+        # A local step, on one batch at a small rate, is mostly below what 16 bits can add to a weight.
+        needs_wide_weights = can_offload and strategy.takes_local_steps and switches.has_narrow_weights
+        self.offloads = bool(switches.offload_optimizer or delays_step or needs_wide_weights)
         if self.offloads and not can_offload:
             asked = "offload_optimizer=True" if switches.offload_optimizer else "delay_optimizer_step=True"
             other = "offload_optimizer=False" if switches.has_optimizer_factory else "an optimizer instance"
@@ -136,7 +139,7 @@ class Mode:
                 conflict("delay_optimizer_step=True", chosen_by, "each inner step needs the result of the last")
         if strategy.takes_local_steps:
             for name in ("reuse_grad_buffers", "delay_grad_averaging", "accumulate_grads_on"):
-                if getattr(switches, name) not in (None, False):
+                if (value := getattr(switches, name)) is not None and value is not False:
                     conflict(name, chosen_by, "with local steps, gradients are neither accumulated nor averaged")
         if self.uses_local_updates and self._has_grad_codec:
             conflict("grad_compression", chosen_by, "no gradients travel; use state_averaging_compression")

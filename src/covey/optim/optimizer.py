@@ -20,13 +20,13 @@ from covey.optim.assembly import Parts, Timeouts
 from covey.optim.checkpoints import Checkpoints, Scaler
 from covey.optim.driver import run_here
 from covey.optim.groups import model_groups
+from covey.optim.inner_optimizer import OptimizerSpec, Params, has_narrow_weights, listed
 from covey.optim.modes import Mode, Switches
 from covey.optim.progress import Progress
 from covey.optim.saving import Saver
 from covey.optim.scaler import GradScaler, ScaledOptimizer
 from covey.optim.schedule import SchedulerSpec
 from covey.optim.strategies import Strategy
-from covey.optim.training_state import OptimizerSpec, Params
 from covey.utils.checks import check_count
 from covey.utils.clock import get_dht_time
 
@@ -92,11 +92,13 @@ class Optimizer(ScaledOptimizer):
         self.batch_size_per_step, self.verbose = batch_size_per_step, verbose
         if batch_size_per_step is not None:
             check_count("batch_size_per_step", batch_size_per_step)
+        params = listed(params)
         self._mode = Mode(
             Switches(
                 strategy=strategy,
                 target_batch_size=target_batch_size,
                 has_optimizer_factory=not isinstance(optimizer, torch.optim.Optimizer),
+                has_narrow_weights=has_narrow_weights(params, model),
                 offload_optimizer=offload_optimizer,
                 delay_optimizer_step=delay_optimizer_step,
                 delay_grad_averaging=delay_grad_averaging,
@@ -223,7 +225,7 @@ class Optimizer(ScaledOptimizer):
             loss = closure() if closure else None
         self._state.check_still_frozen()
         self._saver.notice_changes()
-        if grad_scaler is None or self._admit_scaled_gradients(grad_scaler):
+        if self._admit_gradients(grad_scaler):
             speed = self.tracker.performance_ema.update(batch_size)
             self._synchronize(self._epochs.step(batch_size, speed))
         if grad_scaler:
@@ -324,12 +326,13 @@ class Optimizer(ScaledOptimizer):
         self._check_alive()
         self.tracker.await_news(_AUXILIARY_STEP_SECONDS)
 
-    def _admit_scaled_gradients(self, scaler: GradScaler) -> bool:
-        scale = scaler.admit_gradients(self)
-        if self.grad_averager and self.reuse_grad_buffers:
-            if scale is None:
-                self._epochs.drop_batches()
-            self.grad_averager.loss_scale = scale or 1.0
+    def _admit_gradients(self, scaler: GradScaler | None) -> bool:
+        scale = scaler.admit_gradients(self) if scaler else 1.0
+        if self.reuse_grad_buffers and self.local_progress.steps and scale != self._trainee.stepper.loss_scale:
+            scale = None  # The buffers hold a sum at two scales.
+        if scale is None and self.reuse_grad_buffers:
+            self._epochs.drop_batches()
+        self._trainee.stepper.loss_scale = scale or 1.0
         return scale is not None
 
     def _synchronize(self, work: Coroutine[Any, Any, object]) -> None:

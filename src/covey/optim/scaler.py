@@ -24,6 +24,7 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__(device or ("cuda" if torch.cuda.is_available() else "cpu"), *args, **kwargs)
         self._unscaled: set[int] = set()
         self._has_overflowed: bool | None = None  # Since the last `update`. None if no swarm optimizer has stepped.
+        self._others_overflowed = False  # Plain optimizers that share this scaler.
         self._may_grow = True
         self._clean_steps = 0
 
@@ -42,13 +43,16 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if isinstance(optimizer, ScaledOptimizer):
             return optimizer.step(*args, **{**kwargs, "grad_scaler": self})
-        return super().step(optimizer, *args, **kwargs)
+        result = super().step(optimizer, *args, **kwargs)
+        self._others_overflowed |= self.is_enabled() and not _are_finite(optimizer)
+        return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         has_overflowed, self._has_overflowed = self._has_overflowed, None
+        others_overflowed, self._others_overflowed = self._others_overflowed, False
         self._unscaled.clear()
         if has_overflowed is not None and new_scale is None:
-            new_scale = self.get_scale()
+            has_overflowed, new_scale = has_overflowed or others_overflowed, self.get_scale()
             self._clean_steps = 0 if has_overflowed else self._clean_steps + 1
             if has_overflowed:
                 new_scale *= self.get_backoff_factor()
@@ -68,15 +72,20 @@ class GradScaler(torch.amp.GradScaler):
         """For the optimizer: return the factor that is still in its gradients, or None if they have overflowed."""
         if not self.is_enabled():
             return 1.0
-        if id(optimizer) not in self._unscaled:
+        # In fp16, unscaling would flush the very gradients that scaling has saved, so it waits for the fp32 copy.
+        if id(optimizer) not in self._unscaled and all(g.dtype != torch.float16 for g in _gradients(optimizer)):
             self.unscale_(optimizer)
-        is_sound = all(is_finite(g.coalesce().values() if g.is_sparse else g) for g in _gradients(optimizer))
+        is_sound = _are_finite(optimizer)
         self._has_overflowed = self._has_overflowed or not is_sound
-        return (self.get_scale() if optimizer.reuse_grad_buffers else 1.0) if is_sound else None
+        return (1.0 if id(optimizer) in self._unscaled else self.get_scale()) if is_sound else None
 
     def hold_scale(self, holds: bool) -> None:
         """For the optimizer: say whether gradients at the present scale are still in `.grad`."""
         self._may_grow = not holds
+
+
+def _are_finite(optimizer: torch.optim.Optimizer) -> bool:
+    return all(is_finite(g.coalesce().values() if g.is_sparse else g) for g in _gradients(optimizer))
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:

@@ -14,13 +14,18 @@ class Stepper:
         self._mode, self._run_state, self._state, self._gradients = mode, run_state, run_state.state, gradients
         self._positions = {name: position for position, name in enumerate(self._state.trained)}
         self._local_step: Future[None] | None = None
+        self.loss_scale = 1.0  # The factor that is still in the model's gradients.
 
     def take_batch(self, batch_size: int) -> None:
         if self._gradients:
+            self._gradients.loss_scale = self.loss_scale
             self._gradients.accumulate_grads_(batch_size)
             return
         self.finish()
         self._state.take_model_gradients()
+        for weight in self._state.trained.values() if self.loss_scale != 1 else ():
+            if weight.grad is not None:
+                weight.grad.div_(self.loss_scale)
         if self._mode.delays_local_step:
             self._local_step = self._run_state.in_background(self._step_locally)
         else:

@@ -1,5 +1,6 @@
 """A torch model, its optimizer and a strategy, as the epoch logic sees them."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ from covey.optim.replica import Replica
 from covey.optim.statistics import Statistics
 from covey.optim.stepper import Stepper
 from covey.optim.strategies import Result
+
+logger = logging.getLogger(__name__)
 
 
 class TorchTrainee:
@@ -112,8 +115,11 @@ class TorchTrainee:
         shares = [
             weight / total for seat, weight in zip(outcome.seats, outcome.weights, strict=True) if not seat.auxiliary
         ]
-        result = Result(self._contribution == stamp, shares, gathered.get("gradient", ()))
+        is_ours = self._contribution == stamp
         with self._run_state.get_tensors(), torch.no_grad():
+            if self._strategy.takes_local_steps and (self._strategy.overlaps or not is_ours):
+                is_ours &= not self._drop_spoilt_steps()
+            result = Result(is_ours, shares, gathered.get("gradient", ()))
             self.is_torn = True
             self._strategy.update(turn, result)
             if turn == len(self._sources) - 1:
@@ -189,6 +195,15 @@ class TorchTrainee:
         self.refresh_fingerprint()
         self._has_doubtful_weights = self.fingerprint != metadata.get("fingerprint")
         return stamp
+
+    def _drop_spoilt_steps(self) -> bool:
+        """Nothing has checked the latest local steps, and NaN in them would stop an update halfway."""
+        if all(map(is_finite, self._state.trained.values())):
+            return False
+        logger.warning("Dropped this peer's latest local steps, which left NaN or infinity in its weights")
+        self._state.restart_from_shared_weights()
+        self._state.forget_spoilt_statistics()
+        return True
 
     def _turn(self, stamp: Stamp) -> int:
         return (stamp.epoch * self._strategy.rounds_per_epoch + stamp.phase) % len(self._sources)

@@ -1,6 +1,6 @@
 """Everything that makes one peer's training the same as another's: weights, buffers, optimizer and schedule."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from covey.averaging.snapshots import CopiedState, copy_to_cpu
 from covey.compression import CompressionInfo, TensorRole
 from covey.compression.raw import to_bytes
 from covey.errors import StateError
+from covey.optim.inner_optimizer import OptimizerSpec, Params, build_optimizer, offload_to_cpu, wide_copy, wide_dtype
 from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.optim.schedule import Schedule, SchedulerSpec
 from covey.utils.text import describe, printable
 
-Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
-OptimizerSpec = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+__all__ = ["LOCAL_OPTIONS", "OptimizerSpec", "Params", "TrainingState", "hash_tensors", "plain_name", "wide_dtype"]
 
 # These choose a kernel or name things, and change no result beyond rounding. Each peer keeps its own.
 LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -28,11 +28,6 @@ def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
     for tensor in tensors:
         digest.update(to_bytes(tensor))
     return digest.digest()
-
-
-def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """fp32 for narrower floats, in which small updates would vanish."""
-    return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
 
 
 def plain_name(name: str) -> str:
@@ -60,7 +55,7 @@ class TrainingState:
             raise ValueError(
                 "offload_optimizer=True conflicts with an optimizer instance: pass a function that makes one"
             )
-        self.optimizer = _build_optimizer(optimizer, params, model)
+        self.optimizer = build_optimizer(optimizer, params, model)
         if isinstance(self.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
             raise ValueError(f"{type(self.optimizer).__name__} cannot step on one dense, averaged gradient")
         self.schedule = None if scheduler is None else Schedule(scheduler, self.optimizer)
@@ -68,7 +63,7 @@ class TrainingState:
         self.inner_steps: int | None = None  # If set, the schedule counts these, not epochs.
         self.strategy_state: dict[str, torch.Tensor] = {}
         self._extra_tensors = _check_extra_tensors(extra_tensors)
-        self._model = model = torch.nn.Module() if model is None else model
+        self.model = model = torch.nn.Module() if model is None else model
 
         named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
         self.parameters: dict[str, torch.Tensor] = {}
@@ -81,7 +76,9 @@ class TrainingState:
         self.frozen.update(named.values())
         if not self.parameters:
             raise ValueError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
-        self.trained = self.shared_weights = _offload(self.optimizer, self.parameters) if offload else self.parameters
+        self.trained = self.shared_weights = (
+            offload_to_cpu(self.optimizer, self.parameters) if offload else self.parameters
+        )
 
         # Buffers outside the state dict are caches, which may change size or differ between peers.
         # Sparse and expanded ones cannot be written in place, so they are taken for constants.
@@ -95,7 +92,7 @@ class TrainingState:
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """Looked up each time, since modules may replace a buffer in place of updating it."""
-        buffers = {name: self._model.get_buffer(name) for name in self._buffer_names}
+        buffers = {name: self.model.get_buffer(name) for name in self._buffer_names}
         own = {id(buffer) for buffer in buffers.values()}
         return buffers | {
             name: tensor.detach() for name, tensor in self._extra_tensors.items() if id(tensor) not in own
@@ -106,7 +103,7 @@ class TrainingState:
         return sorted({str(weight.dtype) for weight in self.trained.values()})
 
     def keep_shared_weights_apart(self) -> None:
-        self.shared_weights = {name: _wide_copy(weight) for name, weight in self.trained.items()}
+        self.shared_weights = {name: wide_copy(weight) for name, weight in self.trained.items()}
 
     def update_model(self) -> None:
         _copy(self.trained, self.parameters)
@@ -253,21 +250,6 @@ def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) ->
         target.detach().copy_(sources[name].detach())
 
 
-def _wide_copy(weight: torch.Tensor) -> torch.Tensor:
-    return weight.detach().to("cpu", wide_dtype(weight), memory_format=torch.contiguous_format, copy=True)
-
-
-def _offload(optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Point an optimizer at copies on the CPU, and return those."""
-    copies = {id(parameter): _wide_copy(parameter).requires_grad_() for parameter in parameters.values()}
-    state_dict = optimizer.state_dict() if optimizer.state else None
-    for group in optimizer.param_groups:
-        group["params"] = [copies.get(id(parameter), parameter) for parameter in group["params"]]
-    if state_dict:  # Adagrad makes its state at once. Loading moves and casts it.
-        optimizer.load_state_dict(state_dict)
-    return {name: copies[id(parameter)] for name, parameter in parameters.items()}
-
-
 def _check_extra_tensors(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
     if isinstance(tensors, torch.Tensor):
         raise TypeError("extra_tensors must be a list of tensors, not one tensor")
@@ -276,24 +258,3 @@ def _check_extra_tensors(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Ten
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or is_expanded(tensor):
             raise ValueError(f"{name} must be a dense tensor that can be written in place")
     return named
-
-
-def _build_optimizer(
-    spec: OptimizerSpec, params: Params | None, model: torch.nn.Module | None
-) -> torch.optim.Optimizer:
-    if model is not None and not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    if isinstance(spec, torch.optim.Optimizer):
-        if params is not None:
-            raise ValueError("params goes with an optimizer factory; an optimizer instance has its parameters already")
-        return spec
-    if not callable(spec):
-        raise TypeError(f"optimizer must be a torch optimizer or a function that makes one, not {spec!r}")
-    if params is None and model is None:
-        raise ValueError("an optimizer factory needs params= or model=")
-    if params is None and model is not None:
-        params = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = spec(params)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"the optimizer factory returned a {type(optimizer).__name__}, not a torch optimizer")
-    return optimizer

@@ -41,8 +41,9 @@ class Factors:
         if is_ours:
             matrix = self.error.add_(self.gradient)
             matrix.sub_(self.p @ (self.p.T @ matrix))
-        self.q.copy_(self.next_q)
-        torch.matmul(self.p, self.q.T, out=self.gradient)
+        torch.matmul(self.p, self.next_q.T, out=self.gradient)
+        # Power iteration cannot leave a column of zeros, as after a gradient of zeros.
+        self.q.copy_(torch.where(self.next_q.any(0), self.next_q, self.q))
 
 
 class PowerSGD(Strategy):

@@ -13,6 +13,7 @@ _REFINEMENTS = 3
 
 def encode(blocks: torch.Tensor, k: int) -> torch.Tensor:
     magnitudes, positions = blocks.abs().topk(k, sorted=False)
+    magnitudes = magnitudes.double()  # So that the order in which `topk` returns them does not show in the means.
     is_large = magnitudes > magnitudes.mean(1, keepdim=True)
     for _ in range(_REFINEMENTS):  # Lloyd's algorithm, for two levels.
         is_large = magnitudes > _levels(magnitudes, is_large).mean(1, keepdim=True)

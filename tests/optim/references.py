@@ -1,0 +1,212 @@
+"""Each method's mathematics in one process and plain torch, replayed on what the peers of a run recorded.
+
+A round is a list of `(name, steps)`, one for each member. Every step's loss must be the recorded one, which checks the
+weights that each batch saw. Each function returns the weights that the members end with, by name.
+"""
+
+import copy
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn.utils import clip_grad_norm_
+
+from tests.optim.helpers import loss_of
+
+
+class Step(NamedTuple):
+    batch: torch.Tensor
+    loss: float
+    applied: int  # How many rounds' results the model had taken.
+    sent: int  # How many rounds the peer had sent, so the number of the one that this batch is for.
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def values(model):
+    return [parameter.detach().clone() for parameter in trainable(model)]
+
+
+def assign(model, tensors):
+    for parameter, tensor in zip(trainable(model), tensors, strict=True):
+        parameter.detach().copy_(tensor)
+
+
+def checked_loss(model, step):
+    loss = loss_of(model, step.batch)
+    assert loss.item() == pytest.approx(step.loss, rel=1e-7, abs=1e-9)
+    return loss
+
+
+def shares_of(members):
+    samples = [sum(len(step.batch) for step in steps) for _, steps in members]
+    return [count / sum(samples) for count in samples]
+
+
+def mean(tensors, shares):
+    return sum(share * tensor for tensor, share in zip(tensors, shares, strict=True))
+
+
+def mean_gradient(model, steps, versions):
+    """Over all samples, each at the weights that it saw. None for a parameter that none of them used."""
+    model.zero_grad()
+    for step in steps:
+        assign(model, versions[step.applied])
+        (checked_loss(model, step) * len(step.batch) / sum(len(step.batch) for step in steps)).backward()
+    return [parameter.grad for parameter in trainable(model)]
+
+
+def gradient_descent(rounds, model, optimizer, scheduler=None, max_grad_norm=None, *, rank=None):
+    """Large-batch descent, on gradients that may be stale. With a `rank`, PowerSGD (Vogels et al., algorithms 1, 2)."""
+    optimizer, probe, versions = optimizer(trainable(model)), copy.deepcopy(model), [values(model)]
+    scheduler = scheduler and scheduler(optimizer)
+    qs, errors = {}, {}
+    for members in rounds:
+        names, shares = [name for name, _ in members], shares_of(members)
+        gradients = [mean_gradient(probe, steps, versions) for _, steps in members]
+        for index, (weight, *own) in enumerate(zip(trainable(model), *gradients, strict=True)):
+            is_used = any(gradient is not None for gradient in own)
+            own = [torch.zeros_like(weight) if gradient is None else gradient for gradient in own]
+            weight.grad = mean(own, shares) if is_used else None
+            if rank and weight.dim() == 2 and rank * sum(weight.shape) <= weight.numel() / 2:
+                first = torch.randn(weight.shape[1], rank, generator=torch.Generator().manual_seed(index)).to(weight)
+                matrices = [gradient + errors.get((name, index), 0) for name, gradient in zip(names, own, strict=True)]
+                p = gram_schmidt(mean([matrix @ qs.get(index, first) for matrix in matrices], shares))
+                qs[index] = mean([matrix.T @ p for matrix in matrices], shares)
+                errors |= {(name, index): m - p @ p.T @ m for name, m in zip(names, matrices, strict=True)}
+                weight.grad = p @ qs[index].T
+        if max_grad_norm:
+            clip_grad_norm_(trainable(model), max_grad_norm)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        versions.append(values(model))
+    return dict.fromkeys(names, versions[-1])
+
+
+def gram_schmidt(matrix):
+    columns = []
+    for column in matrix.T:
+        column = column - sum((column @ other) * other for other in columns)
+        columns.append(column / column.norm())
+    return torch.stack(columns, 1)
+
+
+class Worker:
+    """It computes gradients on `seen`, which may lag behind the `model` that it steps."""
+
+    def __init__(self, model, weights, optimizer, donor):
+        self.model, self.seen = copy.deepcopy(model), copy.deepcopy(model)
+        self.take(weights)
+        self.optimizer, self.pending, self.sent, self.error = optimizer(trainable(self.model)), None, None, 0
+        if donor:
+            self.optimizer.load_state_dict(copy.deepcopy(donor.optimizer.state_dict()))
+
+    def take(self, weights):
+        assign(self.model, weights)
+        assign(self.seen, weights)
+
+    def step(self, step, max_grad_norm, lags):
+        self.seen.zero_grad()
+        checked_loss(self.seen, step).backward()
+        for parameter, seen in zip(trainable(self.model), trainable(self.seen), strict=True):
+            parameter.grad = seen.grad
+        if max_grad_norm:
+            clip_grad_norm_(trainable(self.model), max_grad_norm)
+        before = values(self.model)
+        self.optimizer.step()
+        assign(self.seen, before if lags else values(self.model))
+
+    def receive(self):
+        if self.pending:
+            self.take(self.pending(self))
+        self.pending = None
+
+
+def local_steps(rounds, model, optimizer, max_grad_norm=None, *, outer, lags=False, rate=None):
+    """`outer(weights)` makes a function that ends a round, and returns what makes a worker's new weights.
+
+    `rate(round, step)` is the learning rate. With `lags`, a step reaches the model only after the next backward pass.
+    """
+    weights, workers = values(model), {}
+    end_round = outer(weights)
+    for number, members in enumerate(rounds):
+        donor = next(iter(workers.values()), None)
+        workers = {name: workers.get(name) or Worker(model, weights, optimizer, donor) for name, _ in members}
+        for name, steps in members:
+            worker = workers[name]
+            for count, step in enumerate(steps):
+                if step.applied == number:
+                    worker.receive()
+                if rate:
+                    worker.optimizer.param_groups[0]["lr"] = rate(number, count)
+                worker.step(step, max_grad_norm, lags)
+            worker.receive()
+            worker.sent = values(worker.model)
+            worker.take(worker.sent)
+        pending = end_round(number, list(workers.values()), shares_of(members))
+        for worker in workers.values():
+            worker.pending = pending
+    return {name: worker.pending(worker) for name, worker in workers.items()}
+
+
+def local_sgd(weights, every=1):
+    """Stich's local SGD. What a worker has learnt since it sent its weights is added to their mean."""
+
+    def end_round(number, workers, shares):
+        if (number + 1) % every:
+            return lambda worker: values(worker.model)
+        weights[:] = means = [mean(own, shares) for own in zip(*(worker.sent for worker in workers), strict=True)]
+        return lambda w: [m + now - sent for m, now, sent in zip(means, values(w.model), w.sent, strict=True)]
+
+    return end_round
+
+
+def diloco(weights, fragments=None, mixing=0.0):
+    """Douillard et al., 2023, algorithm 1; with `fragments` of indices and `mixing`, 2025, algorithm 2."""
+    optimizer = torch.optim.SGD(weights, lr=0.7, momentum=0.9, nesterov=True)
+    fragments = fragments or [range(len(weights))]
+
+    def end_round(number, workers, shares):
+        fragment = fragments[number % len(fragments)]
+        for i, weight in enumerate(weights):
+            weight.grad = mean([weight - worker.sent[i] for worker in workers], shares) if i in fragment else None
+        optimizer.step()
+        return lambda worker: [
+            mixing * own + (1 - mixing) * weights[i] if i in fragment else own
+            for i, own in enumerate(values(worker.model))
+        ]
+
+    return end_round
+
+
+def sparse_loco(weights, k):
+    """Sarfi et al., algorithm 1, for a model of one block, with error feedback in fp32."""
+
+    def end_round(number, workers, shares):
+        messages = []
+        for worker in workers:
+            delta = torch.cat([(weight - own).flatten() for weight, own in zip(weights, worker.sent, strict=True)])
+            error = (torch.as_tensor(0.95 * worker.error).double() + delta).float()
+            messages.append(two_bit_top_k(error, k))
+            worker.error = error - messages[-1]
+        for weight, part in zip(weights, mean(messages, shares).split([w.numel() for w in weights]), strict=True):
+            weight -= part.view_as(weight)
+        return lambda worker: weights
+
+    return end_round
+
+
+def two_bit_top_k(block, k):
+    """Keep the k largest, each as a sign and the mean magnitude of its cluster, after three rounds of 2-means."""
+    kept = block.abs().argsort(descending=True)[:k]
+    sizes = block[kept].abs().double()
+    is_large = sizes > sizes.mean()
+    for _ in range(3):
+        is_large = sizes > (sizes[is_large].mean() + sizes[~is_large].mean()) / 2
+    result = torch.zeros_like(block)
+    levels = torch.where(is_large, sizes[is_large].mean(), sizes[~is_large].mean())
+    result[kept] = block[kept].sign() * levels.bfloat16()
+    return result

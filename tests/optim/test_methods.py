@@ -1,0 +1,99 @@
+"""One suite for every mode and method: its mathematics, joins, kills, resumes and poison."""
+
+import io
+import math
+
+import pytest
+import torch
+
+from tests.averaging.helpers import needs_cuda
+from tests.optim.helpers import assert_identical, weights_of
+from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_reference, net, start, train
+from tests.support import together
+
+
+@pytest.fixture(params=METHODS)
+def method(request, caplog):
+    yield METHODS[request.param]
+    # Averaging the weights would hide that peers had come to differ.
+    assert not [record for record in caplog.get_records("call") if "weights differ" in record.getMessage()]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("sizes", [(4,), (3, 4, 5)], ids=["alone", "three"])
+def test_it_equals_its_reference(swarm, method, sizes, device):
+    members = start(swarm, method, sizes, lambda: net().to(device), max_grad_norm=0.5)
+    train(members, 4)
+    assert [len(members[0].rounds[epoch]) for epoch in range(1, 5)] == [len(sizes)] * 4
+    assert_equals_reference(members, method.reference, max_grad_norm=0.5)
+
+
+def test_a_late_joiner(swarm, method):
+    donor = Member(swarm(), method)
+    donor.train_until(2)
+    joiner = Member(swarm(), method, net(1), seed=1)
+    joiner.catch_up_with(donor)
+    train([donor, joiner], 4)
+    assert joiner.name in donor.rounds[3]
+    assert_equals_reference([donor, joiner], method.reference)
+
+
+def test_a_killed_peer(swarm, method):
+    members = victim, *survivors = start(swarm, method)
+
+    def run(member):
+        if member is victim:
+            victim.train_until(1)
+            victim.step()
+            victim.dht.shutdown()
+        else:
+            member.train_until(4)
+
+    together(run, members)
+    assert [len(survivors[0].rounds[epoch]) for epoch in (1, 4)] == [3, 2]
+    assert_equals_reference(survivors, method.reference, gone=[victim])
+
+
+def step_in_order(member, steps):
+    """Take each background result at once, so that no two runs differ by timing."""
+    for _ in range(steps):
+        member.step()
+        member.flush()
+
+
+@pytest.mark.parametrize("way", ["state_dict", "checkpoint"])
+def test_a_resumed_run_equals_an_unbroken_one(swarm, method, way, tmp_path):
+    unbroken, file = Member(swarm(), method), io.BytesIO()
+    step_in_order(unbroken, 19 if unbroken.opt.strategy.takes_local_steps else 18)  # Open gradients are not saved.
+    resumed = Member(unbroken.dht, method, net(1), run_id="resumed")
+    if way == "checkpoint":
+        unbroken.opt.save_checkpoint(tmp_path / "run")
+        resumed.opt.load_checkpoint(tmp_path / "run")
+    else:
+        torch.save([unbroken.model.state_dict(), unbroken.opt.state_dict()], file)
+        weights, state_dict = torch.load(io.BytesIO(file.getvalue()))
+        resumed.model.load_state_dict(weights)
+        resumed.opt.load_state_dict(state_dict)
+    resumed.generator.set_state(unbroken.generator.get_state())
+    for member in (unbroken, resumed):
+        step_in_order(member, 12)
+    assert resumed.opt.local_epoch == unbroken.opt.local_epoch >= 5
+    assert resumed.opt.fingerprint == unbroken.opt.fingerprint
+    assert_identical(weights_of(unbroken.model), weights_of(resumed.model))
+
+
+@pytest.mark.parametrize("during_a_round", [False, True])
+def test_nan_on_one_peer_reaches_no_other_and_is_repaired(swarm, method, during_a_round, caplog):
+    members = poisoned, *_ = start(swarm, method, (3, 4))
+
+    def run(member):
+        while during_a_round and member.sent < 2:
+            member.step()
+        if member is poisoned:
+            member.step(math.nan)
+        member.train_until(6)
+
+    together(run, members)
+    assert "NaN" in caplog.text
+    assert all(parameter.isfinite().all() for member in members for parameter in member.model.parameters())
+    assert_agree(members)
