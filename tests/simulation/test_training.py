@@ -3,10 +3,10 @@
 import pytest
 
 from tests.simulation import training
+from tests.simulation.trainers import WINDOW_SECONDS
 from tests.simulation.world import simulate
 
 EPOCH_SECONDS = 1.2  # An undisturbed epoch of the remaining three peers, rounded up.
-WINDOW_SECONDS = 15
 
 pytestmark = pytest.mark.parametrize("seed", range(2))
 
@@ -14,6 +14,11 @@ pytestmark = pytest.mark.parametrize("seed", range(2))
 def test_random_faults_break_no_promise(seed):
     for offset in range(40):
         simulate(training.random_training_faults, 40 * seed + offset)
+
+
+@pytest.mark.parametrize("mode", training.MODES)
+def test_random_faults_break_no_promise_in_any_mode_with_clients_and_auxiliaries(seed, mode):
+    simulate(training.random_training_faults, 2 * list(training.MODES).index(mode) + seed, mode=mode, guests=True)
 
 
 @pytest.mark.parametrize("seconds_apart", [0, 120])

@@ -14,78 +14,65 @@ from covey.net.frames import decode, encode
 from covey.optim.epochs import Epochs
 from covey.optim.progress import Progress, Stamp
 from covey.optim.roles import EpochOptions
+from covey.optim.rotation import most_companions
 from tests.simulation.averagers import Vector
 from tests.simulation.loop import check
 
 BATCH_SIZE, TARGET_BATCH_SIZE = 8, 64
+LEARNING_RATE, MOMENTUM, INNER_RATE = 0.1, 0.5, 0.05
+WINDOW_SECONDS = 15
 
 
-class Ledger:
-    """The oracle for promise 3. It sees every batch, and works out each step as one machine would."""
-
-    def __init__(self):
-        self.states = {}
-        self.offers = {}
-        self.steps = {}  # For each history: the one before it, and who contributed.
-
-    def check_state(self, trainer):
-        known = self.states.setdefault(trainer.stamp.history, trainer.state.tobytes())
-        check(known == trainer.state.tobytes(), f"{trainer} shares a history with others, but not their state")
-
-    def check_gradient(self, trainer, outcome, gradient):
-        history, members = trainer.stamp.history, [seat.member.id for seat in outcome.seats]
-        batches = [b for id_, n in zip(members, outcome.weights, strict=True) for b in self.offers[id_, history, n]]
-        check(
-            np.allclose(gradient, np.mean(batches, axis=0), atol=1e-12),
-            f"{trainer} did not step on the counted batches",
-        )
-        self.steps[trainer.stamp.after(outcome).history] = (history, members)
+async def _on_loop(work):
+    return await work()
 
 
 class Trainer:
-    """A `Trainee`, and the training loop around it."""
+    """A `Trainee`, and the training loop around it. `mode` holds fields of `EpochOptions`."""
 
-    def __init__(self, world, machine, ledger, *, shape, step_seconds, ballast):
+    def __init__(self, world, machine, ledger, *, shape=(2, 4), step_seconds=0.25, ballast=0, min_size=1, **mode):
         self.world, self.machine, self.ledger, self.step_seconds = world, machine, ledger, step_seconds
+        self.is_auxiliary = mode.pop("auxiliary", False)
+        self.options = EpochOptions(
+            **{"target_batch_size": None if mode.get("inner_steps") else TARGET_BATCH_SIZE} | mode,
+            run_id="run",
+            matchmaking_time=WINDOW_SECONDS,
+            averaging_timeout=60,
+            load_state_timeout=600,
+            state_bytes=ballast,  # Makes the state as much larger than a gradient as a test wants.
+        )
         self.noise = np.random.default_rng(machine.rng.getrandbits(32))
-        self.state = np.stack([self.noise.normal(size=shape), np.zeros(shape)])  # Weights, and their momentum.
-        self.gradient = Vector(np.zeros(shape))
+        self.state = np.stack([self.noise.normal(size=shape), np.zeros(shape)])  # Shared weights, and their momentum.
+        self.model = self.state[0].copy()
+        self.gradient, self._weights = Vector(np.zeros(shape)), Vector(np.zeros(shape))
         self.stamp = Stamp()
-        self.downloads = self.replays = self.snapshots = 0
-        self.is_paused = self.poisons_next_batch = False
-        self._ballast = ballast  # Makes the state as much larger than a gradient as a test wants.
-        self._batch, self._batches = None, []
+        self.downloads = self.replays = self.snapshots = self.batches = self.weight_rounds = 0
+        self.computing_seconds = 0.0
+        self.is_paused = self.poisons_next_batch = self._has_drifted = False
+        self._min_size = min_size
+        self._batch, self._accumulated, self._aside, self._rows = None, {}, {}, []
+        self._averaged = None
 
     def __repr__(self):
         return self.machine.name
 
     @classmethod
-    async def start(cls, world, machine, ledger, *, shape=(2, 4), step_seconds=0.25, ballast=0, **grouping):
-        self = cls(world, machine, ledger, shape=shape, step_seconds=step_seconds, ballast=ballast)
-        node, host = machine.node, machine.node.host
-
-        async def on_loop(work):
-            return await work()
-
-        async def start():
-            me = enlist(host, "run", client_mode=None)
-            self.id, self.roster = me.id, Roster(node, "run_progress", me, (), Progress())
-            options = EpochOptions(
-                run_id="run",
-                target_batch_size=TARGET_BATCH_SIZE,
-                averaging_timeout=60,
-                load_state_timeout=600,
-                state_bytes=ballast,
-            )
-            self.epochs = Epochs(host, self.roster, self, options, on_loop)
-            peer_options = PeerOptions(grouping=GroupingOptions(**{"min_size": 1, "window": 15} | grouping))
-            self.peer = AveragingPeer(node, "run_gradients", me, (), peer_options)
-            await self.epochs.join(hashlib.blake2b(self.state.tobytes(), digest_size=16).digest())
-
-        await machine.spawn(start())
-        self.task = machine.spawn(self._train())
+    async def start(cls, world, machine, ledger, **options):
+        self = cls(world, machine, ledger, **options)
+        await machine.spawn(self._join())
+        self.task = machine.spawn(asyncio.Event().wait() if self.is_auxiliary else self._train())
         world.on_exit(machine, self.leave)
         return self
+
+    async def _join(self):
+        node = self.machine.node
+        me = enlist(node.host, "run", client_mode=None)
+        self.id = me.id
+        self.roster = Roster(node, "run_progress", me, (), Progress(), most_companions(self.options.group_size))
+        self.epochs = Epochs(node.host, self.roster, self, self.options, _on_loop)
+        grouping = GroupingOptions(min_size=self._min_size, window=WINDOW_SECONDS)
+        self.peer = AveragingPeer(node, "rounds", me, (), PeerOptions(grouping=grouping, auxiliary=self.is_auxiliary))
+        await self.epochs.join(_digest(self.state), auxiliary=self.is_auxiliary)
 
     async def leave(self):
         if not self.task.cancelled():
@@ -94,39 +81,46 @@ class Trainer:
             await self.epochs.aclose()
             self.roster.close()
             await self.peer.aclose(5)
-            check(
-                self.task.cancelled() or self.machine.is_dead,
-                f"{self} stopped: {self.task.cancelled() or self.task.exception()!r}",
-            )
+            if not (self.task.cancelled() or self.machine.is_dead):
+                raise self.task.exception()
 
     async def _train(self):
         while not self.machine.is_dead:
-            self._batch = self.state[0] + self.noise.normal(size=self.state[0].shape), self.state[0].tobytes()
+            self._batch = self.model + self.noise.normal(size=self.model.shape), self.model.tobytes()
             if self.poisons_next_batch:
                 self._batch[0][-1, -1], self.poisons_next_batch = np.nan, False
-            await asyncio.sleep(self.step_seconds * self.machine.rng.uniform(0.9, 1.1))
+            seconds = self.step_seconds * self.machine.rng.uniform(0.9, 1.1)
+            await asyncio.sleep(seconds)
+            self.computing_seconds += seconds
             if not self.is_paused:
                 await self.epochs.step(BATCH_SIZE, BATCH_SIZE / self.step_seconds)
 
     def accumulate(self, batch_size):
         gradient, computed_at = self._batch
-        check(computed_at == self.state[0].tobytes(), f"{self} counted a gradient of other weights")
-        self._batches.append(gradient)
+        check(computed_at == self.model.tobytes(), f"{self} counted a gradient of other weights")
+        self.batches += 1
+        self._accumulated[self.machine.name, self.batches] = gradient
+        if self.options.takes_local_steps:
+            self.model -= INNER_RATE * gradient
 
     def discard(self):
-        self._batches = []
+        self._accumulated = {}
 
     def set_aside(self):
-        self.gradient.values[:] = np.mean(self._batches, axis=0)
-        self.ledger.offers[self.id, self.stamp.history, len(self._batches) * BATCH_SIZE] = list(self._batches)
+        check(self._accumulated, f"{self} closed an epoch without a batch")
+        self._aside = dict(self._accumulated)
+        self._rows = [self.state[0] - self.model] if self.options.takes_local_steps else list(self._aside.values())
 
     def contribute(self, stamp):
-        pass
+        rows = [row * (1 + stamp.phase) for row in self._rows]  # So that one round cannot pass for another.
+        self.gradient.values[:] = np.mean(rows, axis=0)
+        self.ledger.note_offer(self, stamp, len(self._aside) * BATCH_SIZE, list(self._aside), rows)
 
     async def visit(self, buckets):
         self.peer.matchmaker.visit(buckets)
 
     async def exchange(self, step, stamp):
+        step.gather = _digest(self.state[0])
         return await self.peer.average(step, self.gradient)
 
     async def adopt(self, outcome, stamp):
@@ -134,14 +128,35 @@ class Trainer:
         await self.gradient.apply(outcome, lambda: None)
 
     def update(self, outcome, stamp, after):
-        self.ledger.check_gradient(self, outcome, self.gradient.values)
-        self.state[1] = 0.5 * self.state[1] + self.gradient.values
-        self.state[0] -= 0.1 * self.state[1]
+        check(stamp == self.stamp, f"{self} applied a result to another state than it follows")
+        self.ledger.check_round(self, outcome, stamp, after)
+        self.state[1] = MOMENTUM * self.state[1] + self.gradient.values / (1 + stamp.phase)
+        if not after.phase:
+            self.state[0] -= (0.5 if self.options.takes_local_steps else LEARNING_RATE) * self.state[1]
+        self._has_drifted = len({seat.gather for seat in outcome.seats if not seat.auxiliary}) > 1
+        self.stamp = after
 
     def present(self):
-        return False  # Simulated hardware is all alike, so there is never any drift to average away.
+        self.model = self.state[0].copy()
+        return self._has_drifted
+
+    def offer_weights(self):
+        self._weights.values[:] = self.state[0]
+
+    async def average_weights(self, step):
+        self.ledger.note_weights(self, step.tag, self._weights.values)
+        self._averaged = step.tag, await self.peer.average(step, self._weights), self.stamp
+
+    def take_weights(self):
+        tag, outcome, stamp = self._averaged
+        check(stamp == self.stamp, f"{self} took averaged weights of another epoch")
+        self.ledger.check_average(self, tag, outcome, self._weights.values)
+        self.weight_rounds += 1
+        self.state[0] = self._weights.values
+        self.model = self.state[0].copy()
 
     def recover(self):
+        self.model = self.state[0].copy()
         return np.isfinite(self.state).all()
 
     def restamp(self, stamp):
@@ -150,9 +165,8 @@ class Trainer:
 
     async def snapshot(self):
         self.snapshots += 1
-        ballast = [
-            memoryview(self.stamp.history + index.to_bytes(4) + bytes(1 << 18)) for index in range(self._ballast >> 18)
-        ]
+        pieces = range(self.options.state_bytes >> 18)
+        ballast = [memoryview(self.stamp.history + index.to_bytes(4) + bytes(1 << 18)) for index in pieces]
         return Snapshot.of(encode(self.stamp), [memoryview(self.state.tobytes()), *ballast])
 
     def load(self, snapshot, instead_of):
@@ -161,4 +175,9 @@ class Trainer:
             return None
         self.downloads += 1
         self.state = np.frombuffer(snapshot.chunks[0]).reshape(self.state.shape).copy()
+        self.model = self.state[0].copy()
         return stamp
+
+
+def _digest(values):
+    return hashlib.blake2b(values.tobytes(), digest_size=16).digest()

@@ -2,8 +2,21 @@
 
 import asyncio
 
+from tests.simulation.ledger import Ledger
 from tests.simulation.loop import check
-from tests.simulation.trainers import Ledger, Trainer
+from tests.simulation.trainers import Trainer
+
+LOCAL_STEPS = {"inner_steps": 4, "takes_local_steps": True}
+MODES = {
+    "plain": {},
+    "delayed_round": {"delays_round": True},
+    "delayed_update": {"delays_update": True},
+    "delayed_both": {"delays_round": True, "delays_update": True},
+    "two_rounds": {"rounds_per_epoch": 2},
+    "two_delayed_rounds": {"rounds_per_epoch": 2, "delays_round": True, "delays_update": True},
+    "local_steps": LOCAL_STEPS,
+    "overlapping_local_steps": LOCAL_STEPS | {"delays_round": True},
+}
 
 
 class Run:
@@ -11,7 +24,7 @@ class Run:
 
     def __init__(self, world, **options):
         self.world, self.ledger, self.options = world, Ledger(), options
-        self.trainers = []
+        self.trainers, self.auxiliaries = [], []
 
     @property
     def live(self):
@@ -25,8 +38,9 @@ class Run:
         for _ in range(count):
             doors = [trainer.machine for trainer in self.live if not trainer.machine.node.host.client_mode]
             machine = await self.world.add_node(doors, **(link or {}))
-            self.trainers.append(await Trainer.start(self.world, machine, self.ledger, **self.options | options))
-        return self.trainers[-1]
+            trainer = await Trainer.start(self.world, machine, self.ledger, **self.options | options)
+            (self.auxiliaries if trainer.is_auxiliary else self.trainers).append(trainer)
+        return trainer
 
     async def train(self, epochs, seconds, trainers=None):
         trainers = trainers or self.live
@@ -54,24 +68,34 @@ async def started(world, size, **options):
     return run
 
 
-async def random_training_faults(world):
-    """Training under random faults. The ledger checks each step; in the end everyone must be in one round."""
+async def random_training_faults(world, mode="plain", guests=False):
+    """Training under random faults. The ledger checks each step; in the end everyone must be in one round.
+
+    `guests` adds clients or an auxiliary, and puts some runs on links so distant that peers ask for groups ahead.
+    """
     rng, network = world.rng, world.network
     network.jitter = rng.choice([0.1, 1])
-    run = await started(world, rng.randint(2, 4), shape=(3, rng.choice([4, 4200])), step_seconds=rng.choice([0.5, 2]))
+    size, shape, step_seconds = rng.randint(2, 4), (3, rng.choice([4, 4200])), rng.choice([0.5, 2])
+    run = Run(world, shape=shape, step_seconds=step_seconds, **MODES[mode])
+    await run.add(size, link={"delay": rng.choice([0.001, 0.005, 0.04])})
+    anchor = run.live[0] if guests else None  # Clients reach each other only through a peer that accepts connections.
+    if guests:
+        for guest in rng.choices([{"link": {"client_mode": True}}, {"auxiliary": True}], k=rng.randint(1, 3)):
+            await run.add(**guest)
+    await run.unite(40)
     for _ in range(rng.randint(1, 4)):
         await asyncio.sleep(rng.uniform(0, 4))
-        victim, others = rng.choice(run.live), run.live
-        others.remove(victim)
+        victim = rng.choice(run.live + [peer for peer in run.auxiliaries if not peer.task.cancelled()])
+        others = [trainer for trainer in run.live if trainer is not victim]
         machine, seconds = victim.machine, rng.choice([2, 10, 25])
         match rng.choice(
             ["join", "kill", "vanish", "leave", "freeze", "split", "cut", "reset", "pause", "nan", "clock"]
         ):
             case "join" if not network.cuts and all(trainer.machine.backlog is None for trainer in run.live):
                 await run.add()
-            case "kill" | "vanish" as kind if others:
+            case "kill" | "vanish" as kind if others and victim is not anchor:
                 machine.crash(silently=kind == "vanish")
-            case "leave" if others and machine.backlog is None:
+            case "leave" if others and victim is not anchor and machine.backlog is None:
                 await machine.spawn(victim.leave())
             case "freeze":
                 machine.freeze()

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import logging
 import random
+from unittest import mock
 
 from covey.dht import DHTNode
 from covey.net import Host
+from covey.utils.tasks import settle
 from tests.simulation.loop import BrokenPromise, VirtualLoop, check, current_machine
 from tests.simulation.network import Network
+
+UPDATE_SECONDS = 0.2
 
 
 class World:
@@ -86,6 +90,14 @@ def _journal(loop, verbose):
         logger.setLevel(saved[2])
 
 
+def _in_virtual_worker(function, *args):
+    """A thread would run on real time, so a delayed update takes its turn on the loop."""
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    loop.call_later(UPDATE_SECONDS / 2, lambda: loop.call_later(UPDATE_SECONDS / 2, settle, future, function(*args)))
+    return future
+
+
 def simulate(scenario, seed, *, verbose=False, **options):
     """Return what `scenario(world, **options)` returns, or raise `BrokenPromise`."""
 
@@ -102,7 +114,7 @@ def simulate(scenario, seed, *, verbose=False, **options):
     arguments = "".join(f" --option '{name}={value!r}'" for name, value in options.items())
     replay = f"Replay: python -m tests.simulation {scenario.__name__} --seed {seed}{arguments}"
     try:
-        with _journal(loop, verbose):
+        with _journal(loop, verbose), mock.patch("covey.optim.closing.in_worker", _in_virtual_worker):
             result = loop.run(main())
     except Exception as error:
         raise BrokenPromise(f"{type(error).__name__}: {error}. {replay}") from (loop.errors or [error])[0]

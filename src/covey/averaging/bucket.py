@@ -15,9 +15,11 @@ from covey.dht import DHTNode
 class Bucket:
     """The leader is the live, reachable member with the lowest ID. Everyone keeps a desk, in case it is them."""
 
-    def __init__(self, node: DHTNode, key: str, me: Member, terms: Terms, window: float) -> None:
+    def __init__(
+        self, node: DHTNode, key: str, me: Member, terms: Terms, window: float, *, is_brief: bool = False
+    ) -> None:
         self.key = key
-        self.roster = Roster(node, key, me, terms, 0)
+        self.roster = Roster(node, key, me, terms, 0, is_brief=is_brief)
         self.attendance = Attendance(self.roster, window)
         self._host = node.host
         self._desk = Desk(node.host, self._desk_topic(me))

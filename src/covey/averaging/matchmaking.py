@@ -76,7 +76,8 @@ class Matchmaker:
         for name in names:
             if name not in self._visited:
                 key = f"{self._prefix}.0b{name}"
-                self._visited[name] = Bucket(self._node, key, self._me, self._terms, self._options.window)
+                window, is_brief = self._options.window, len(set(names)) > 1
+                self._visited[name] = Bucket(self._node, key, self._me, self._terms, window, is_brief=is_brief)
         self._bucket = self._visited[names[0]] if names else None
 
     def close(self) -> None:
@@ -160,14 +161,15 @@ class Matchmaker:
             is_rotating = len(self._visited) > 1
             return sorted(id_ for id_ in step.awaited() if not is_rotating or id_ in bucket.roster.members)
         bucket.attendance.raise_hand(self._now())
-        return bucket.attendance.awaited()
+        excused = step.excused()
+        return [id_ for id_ in bucket.attendance.awaited() if id_ not in excused]
 
     def _settled_at(self, bucket: Bucket, step: Step) -> float:
         """From when a group may start short, just because everyone whom we know has asked."""
         # In a rotating bucket, an early short group would strand those who are still on their way.
         if self.bits or step.is_passive:
             return float("inf")
-        if step.awaited or self._has_grouped:
+        if step.awaited or self._visited or self._has_grouped:
             return 0.0
         quiet = self._options.window if self._options.target_size else min(_QUIET_SECONDS, self._options.window)
         return bucket.roster.last_arrival + quiet

@@ -105,11 +105,19 @@ class Roster(Generic[Status]):
     """`members` are the others that are live and share our terms. `changed` fires on any news.
 
     When more than `sample_above` are listed, we greet only a few. Since others greet us too, news still reaches
-    everyone in a few hops.
+    everyone in a few hops. A roster that `is_brief`, as one of many, spares the DHT its quick first rereadings.
     """
 
     def __init__(
-        self, node: DHTNode, key: str, me: Member, terms: Terms, status: Status, sample_above: float = math.inf
+        self,
+        node: DHTNode,
+        key: str,
+        me: Member,
+        terms: Terms,
+        status: Status,
+        sample_above: float = math.inf,
+        *,
+        is_brief: bool = False,
     ) -> None:
         self.me, self.status = me, status
         self.estimated_size: int | None = None  # Set while `members` are only a sample.
@@ -129,7 +137,7 @@ class Roster(Generic[Status]):
         self._hurry = Signal()
         self._tasks = Tasks()
         self._host.subscribe(self._topic(me), RosterMessage, self._on_message)
-        self._tasks.spawn(self._keep_up())
+        self._tasks.spawn(self._keep_up(_LONGEST_READ_GAP if is_brief else _FIRST_READ_GAP))
 
     def publish(self, status: Status) -> None:
         """Tell the members our new status. Any thread may call this."""
@@ -171,8 +179,8 @@ class Roster(Generic[Status]):
     def _explanation(self, *, wants_answer: bool) -> Explain:
         return Explain(self.me, list(self._terms), msgspec.Raw(encode(self.status)), wants_answer)
 
-    async def _keep_up(self) -> None:
-        gap, listed_at = _FIRST_READ_GAP, -math.inf
+    async def _keep_up(self, gap: float) -> None:
+        listed_at = -math.inf
         while True:
             if not self.me.is_client and self._now() - listed_at >= _RELIST_SECONDS:
                 listed_at = self._now()

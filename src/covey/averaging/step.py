@@ -31,6 +31,7 @@ class Step:
     is_triggered: bool = True
     is_passive: bool = False  # It joins a group that others start, and never starts one itself.
     awaited: Callable[[], Collection[PeerID]] | None = None  # By default, every live member.
+    excused: Callable[[], Collection[PeerID]] = tuple  # Those whom that default leaves out.
     is_wanted: Callable[[], bool] = lambda: True  # Once False, the search for a group stops.
     may_time_out: Callable[[], bool] = lambda: True  # While False, the window stays open past its end.
     on_search: Callable[[], object] = lambda: None

@@ -6,7 +6,7 @@ from covey.averaging.step import Step
 from covey.errors import AveragingError
 from covey.optim.company import Company
 from covey.optim.progress import Stamp
-from covey.optim.roles import EpochOptions, Trainee
+from covey.optim.roles import Trainee
 from covey.optim.rotation import WHOLE_RUN
 
 logger = logging.getLogger(__name__)
@@ -14,29 +14,29 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 
 
-async def assist(company: Company, trainee: Trainee, options: EpochOptions) -> None:
+async def assist(company: Company, trainee: Trainee) -> None:
     """On the loop, until cancelled: ask for the run's next round, so that nobody ever waits for us."""
     await trainee.visit([WHOLE_RUN])
     while True:
-        if stamp := _next_round(company, options):
-            await _serve(company, trainee, options, stamp)
-        if _next_round(company, options) == stamp:
+        if stamp := _next_round(company):
+            await _serve(company, trainee, stamp)
+        if _next_round(company) == stamp:
             await company.roster.changed.wait(_RETRY_SECONDS)
 
 
-def _next_round(company: Company, options: EpochOptions) -> Stamp | None:
+def _next_round(company: Company) -> Stamp | None:
     """Rotating groups meet in buckets of their own, and go unassisted."""
     trainers = [other for other in company.others() if not other.is_auxiliary and other.stamp.history]
     best = max(trainers, key=lambda other: other.stamp.rank, default=None)
-    return best.stamp if best and company.population() <= options.group_size else None
+    return best.stamp if best and not company.rotates() else None
 
 
-async def _serve(company: Company, trainee: Trainee, options: EpochOptions, stamp: Stamp) -> None:
+async def _serve(company: Company, trainee: Trainee, stamp: Stamp) -> None:
     step = Step(
         weight=0.0,
         tag=stamp.key,
         awaited=lambda: (),
-        is_wanted=lambda: _next_round(company, options) == stamp,
+        is_wanted=lambda: _next_round(company) == stamp,
         is_passive=True,
     )
     try:

@@ -27,13 +27,8 @@ class Follower:
 
     def __init__(self, host: Host, company: Company, trainee: Trainee, options: EpochOptions, on_loop: OnLoop) -> None:
         self.results = ResultLog(options.rounds_per_epoch)
-        self._host, self._company, self._trainee, self._options, self._on_loop = (
-            host,
-            company,
-            trainee,
-            options,
-            on_loop,
-        )
+        self._host, self._company, self._trainee = host, company, trainee
+        self._options, self._on_loop = options, on_loop
         self._now = asyncio.get_running_loop().time
         self._donor = Donor(host, options.run_id, company.roster.me, self._provide)
 
@@ -54,6 +49,7 @@ class Follower:
                 else:
                     if stamp := await self._download(pursuit.while_downloading):
                         become(stamp)
+                        company.tolerate_lag()
                     pursuit.downloaded(self._now() - started, company.lag())
         finally:
             company.publish(activity=Activity.TRAINING)

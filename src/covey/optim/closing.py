@@ -33,7 +33,8 @@ class Closing:
             deadline=self._now() + options.averaging_timeout,
             is_triggered=False,
             awaited=None if rotates else company.awaited,
-            is_wanted=lambda: not company.is_behind(),
+            excused=company.stopped_earlier,
+            is_wanted=self.is_wanted,
             may_time_out=lambda: rotates or not company.is_anyone_on_the_way(),
             on_search=self._on_search,
             on_group=self._on_group,
@@ -47,6 +48,10 @@ class Closing:
     @property
     def is_over(self) -> bool:
         return self.errand.is_done or self.step.stage is AveragingStage.FINISHED
+
+    def is_wanted(self) -> bool:
+        """When a run outgrows one group or fits one again, its peers all move to other buckets."""
+        return not self._company.is_behind() and self.rotates == self._company.rotates()
 
     def trigger(self, weight: float) -> None:
         self.step.weight, self.step.is_triggered = weight, True

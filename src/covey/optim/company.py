@@ -14,22 +14,27 @@ from covey.averaging.roster import Entry, Roster
 from covey.errors import MismatchError
 from covey.net import PeerID
 from covey.optim.progress import Activity, Progress, Stamp
+from covey.optim.roles import EpochOptions
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _SIGNS_OF_LIFE_PER_WINDOW = 4
+_WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
+_LAG_SLACK = 2
 
 
 class Company:
     """A view of a run's roster. Make it on the loop; the trainer's thread may then use it too."""
 
-    def __init__(self, roster: Roster[Progress], run_id: str, window: float) -> None:
+    def __init__(self, roster: Roster[Progress], options: EpochOptions) -> None:
         self.roster = roster
-        self._run_id, self._window = run_id, window
+        self._run_id, self._window, self._group_size = options.run_id, options.matchmaking_time, options.group_size
         self._now = asyncio.get_running_loop().time
         self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
+        self._stamped_at = self._now()
+        self._tolerated_lag = 1  # In epochs, behind peers of our own history.
         self._status_lock = threading.Lock()  # A round on the loop and the trainer both change the status.
         self._warned_about: set[PeerID] = set()
 
@@ -40,13 +45,21 @@ class Company:
     def publish(self, **changes: Any) -> None:
         with self._status_lock:
             status = msgspec.structs.replace(self.roster.status, **changes)
+            if status.stamp != self.stamp:
+                self._stamped_at = self._now()
+                self._tolerated_lag = min(self._tolerated_lag, self._lag_to_tolerate(status.stamp))
             if status != self.roster.status:
                 self.roster.publish(status)
 
     def count(self, batch_size: int, samples_per_second: float) -> None:
         status = self.roster.status
         samples, steps = status.samples_accumulated + batch_size, status.steps + 1
-        self.publish(samples_accumulated=samples, steps=steps, samples_per_second=samples_per_second)
+        self.publish(
+            samples_accumulated=samples,
+            steps=steps,
+            samples_per_second=samples_per_second,
+            population=self.population(),
+        )
 
     async def while_moving(self, work: Awaitable[T], is_moving: Callable[[], bool] = lambda: True) -> T:
         """On the loop: await a transfer, and meanwhile show those who wait for us that we have not stopped."""
@@ -67,12 +80,19 @@ class Company:
             timer.cancel()
 
     def population(self) -> int:
-        """How many peers train in the run."""
-        return max(self._heard(), self.roster.estimated_size or 0)
+        """How many peers train in the run. Clients cannot hear each other, so they go by the latest word of that."""
+        told = 0
+        if self.roster.me.is_client:
+            trainers = [entry for entry in self._entries().values() if entry.status.population]
+            told = max(trainers, key=lambda entry: entry.updated_at).status.population if trainers else 0
+        return max(self._heard(), self.roster.estimated_size or 0, told)
+
+    def rotates(self) -> bool:
+        return self.population() > self._group_size
 
     def peers_for_each_heard(self) -> float:
         """One, unless the run is so large that we hear only a sample."""
-        return self.population() / self._heard()
+        return max((self.roster.estimated_size or 0) / self._heard(), 1)
 
     def round_trip(self) -> float:
         """To the farthest peer, without queues."""
@@ -86,7 +106,27 @@ class Company:
         return [other for other in self.others() if other.is_in_step_with(self.roster.status)]
 
     def is_behind(self) -> bool:
-        return any(other.stamp.outranks(self.stamp) for other in self.others())
+        ours = self.stamp
+        return any(
+            other.stamp.outranks(ours)
+            and (other.stamp.history != ours.history or other.epoch > ours.epoch + self._tolerated_lag)
+            for other in self.others()
+        )
+
+    def tolerate_lag(self) -> None:
+        """Call after a download. Rotating groups keep no results, and a second download would end as late as the
+        first, so we make up the epochs that it took in short ones of our own, for as long as we gain on the others.
+        """
+        self._tolerated_lag = self._lag_to_tolerate(self.stamp)
+
+    def is_a_group_late(self) -> bool:
+        """Whether some are still ending the epoch before ours. If we ended ours, they would have to download."""
+        ours, now = self.stamp, self._now()
+        return now < self._stamped_at + _WINDOWS_FOR_A_LATE_GROUP * self._window and any(
+            (entry.status.stamp.history, entry.status.epoch) == (ours.history, ours.epoch - 1)
+            and entry.updated_at > now - self._window
+            for entry in self.awaited().values()
+        )
 
     def lag(self) -> int:
         """In epochs, of which a begun one counts."""
@@ -107,6 +147,11 @@ class Company:
             if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY)
             and (entry.status.is_auxiliary or self._idle.get(id_) != entry.updated_at)
         }
+
+    def stopped_earlier(self) -> set[PeerID]:
+        """Those that have been silent for a window, in an earlier epoch. One group has already waited for them."""
+        epoch, since = self.stamp.epoch, self._now() - self._window
+        return {id_ for id_, e in self._entries().items() if e.status.epoch < epoch and e.updated_at <= since}
 
     def is_anyone_on_the_way(self) -> bool:
         """Whether an awaited peer that has not asked yet has moved within a window. Slow is not absent."""
@@ -148,6 +193,12 @@ class Company:
         if id_ not in self._warned_about:
             self._warned_about.add(id_)
             logger.warning("Not training with peer %s: %s", id_, reason)
+
+    def _lag_to_tolerate(self, stamp: Stamp) -> int:
+        lag = max(
+            (peer.epoch - stamp.epoch for peer in self.others() if peer.stamp.history == stamp.history), default=0
+        )
+        return lag + _LAG_SLACK if lag > 0 else 1
 
     def _heard(self) -> int:
         return max(sum(not peer.is_auxiliary for peer in (self.roster.status, *self.others())), 1)

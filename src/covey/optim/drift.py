@@ -21,16 +21,11 @@ class DriftRepair:
     def __init__(
         self, company: Company, trainee: Trainee, options: EpochOptions, tasks: Tasks, on_loop: OnLoop
     ) -> None:
-        self._company, self._trainee, self._options, self._tasks, self._on_loop = (
-            company,
-            trainee,
-            options,
-            tasks,
-            on_loop,
-        )
+        self._company, self._trainee, self._options = company, trainee, options
+        self._tasks, self._on_loop = tasks, on_loop
         self._now = asyncio.get_running_loop().time
         self._errand: Errand[bool] | None = None
-        self._has_warned = False
+        self._is_expected = False  # We have warned of drift, or been in rotating groups, which leave some behind.
 
     @property
     def is_running(self) -> bool:
@@ -38,12 +33,12 @@ class DriftRepair:
 
     async def start(self, members: Sequence[PeerID], *, rotates: bool) -> None:
         company = self._company
-        if not rotates and not self._has_warned:
-            self._has_warned = True
+        if not rotates and not self._is_expected:
             logger.warning(
                 "The peers' weights differ after the same steps, so they will be averaged whenever they do. That is "
                 "usual on unlike hardware; otherwise, look for code that changes weights or rates outside step()"
             )
+        self._is_expected = True
         self._trainee.offer_weights()
         step = Step(
             weight=1.0,

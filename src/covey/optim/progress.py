@@ -67,6 +67,7 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     steps: Count = 0
     has_offered: bool = False  # This epoch's batches are set aside, and the counts are already for the next.
     is_auxiliary: bool = False
+    population: Count = 0  # The peers that it knows to be training.
 
     @property
     def epoch(self) -> int:

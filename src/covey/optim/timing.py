@@ -17,7 +17,8 @@ class Timing:
         has_failed_round = ours.has_offered and ours.activity is Activity.TRAINING
         if has_failed_round or (ours.activity is Activity.CLOSING and not ours.has_offered):
             return True
-        return bool(ours.steps) and (self._fullness() >= 1 or any(map(self._calls_us, self._company.others())))
+        is_full = ours.steps > 0 and (self._fullness() >= 1 or any(map(self._calls_us, self._company.others())))
+        return is_full and not self._company.is_a_group_late()
 
     def may_train_on(self) -> bool:
         """Whether to take more local steps while a due epoch's group forms: up to another epoch's worth."""
@@ -30,7 +31,7 @@ class Timing:
         """Whether the epoch will end within a batch and the time that grouping takes."""
         company, options, ours = self._company, self._options, self._company.roster.status
         round_trip = company.round_trip()
-        if round_trip < _DISTANT_SECONDS or options.takes_local_steps or company.population() > options.group_size:
+        if round_trip < _DISTANT_SECONDS or options.takes_local_steps or company.rotates():
             return False
         peers = [ours, *company.fellows()]
         lacking = (options.target_batch_size or 0) - sum(peer.samples_accumulated for peer in peers)

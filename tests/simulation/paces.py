@@ -1,0 +1,95 @@
+"""How much of its time a peer spends computing, in each mode."""
+
+import asyncio
+
+from tests.simulation.loop import check
+from tests.simulation.training import MODES, Run
+
+
+async def _computing_shares(run, trainers, epochs):
+    await run.train(1, 300)
+    before, began = [trainer.computing_seconds for trainer in trainers], run.world.now()
+    await run.train(epochs, 300 * epochs)
+    seconds = run.world.now() - began
+    return [(trainer.computing_seconds - start) / seconds for trainer, start in zip(trainers, before, strict=True)]
+
+
+async def straggler(world, slowdown, overlaps=False):
+    """Return the least share of time that three fast peers compute, and their steps for each of the straggler's."""
+    run = Run(world, inner_steps=100, takes_local_steps=True, delays_round=overlaps, step_seconds=0.1)
+    await run.add(3)
+    fast, slow = run.live, await run.add(step_seconds=0.1 * slowdown)
+    await run.unite(100)
+    first, batches = run.epoch, (fast[0].batches, slow.batches)
+    shares = await _computing_shares(run, fast, 4)
+    check(all(slow.id in r.members for r in run.ledger.rounds.values() if r.epoch >= first), "it was left out")
+    return round(min(shares), 3), round((fast[0].batches - batches[0]) / (slow.batches - batches[1]), 1)
+
+
+async def slow_links(world, mode):
+    """A round takes over half as long as an epoch's batches. Return the least share of time that a peer computes."""
+    run = Run(world, shape=(8, 4096), step_seconds=0.25, target_batch_size=640, **MODES[mode])
+    await run.add(4, link={"bandwidth": 2.5e5 if "two" in mode else 1.2e5, "delay": 0.02})
+    await run.unite(100)
+    return round(min(await _computing_shares(run, run.live, 8)), 3)
+
+
+async def _distant(world, size=4):
+    run = Run(world, step_seconds=0.5, target_batch_size=256)
+    await run.add(size, link={"delay": 0.05})  # A round trip of 0.2 s.
+    await run.unite(40)
+    return run
+
+
+async def distant_links(world):
+    """Return the seconds that a peer waits in each epoch."""
+    run, epochs = await _distant(world), 20
+    await run.train(1, 30)
+    before, began = sum(trainer.computing_seconds for trainer in run.live), world.now()
+    await run.train(epochs, 300)
+    computing = (sum(trainer.computing_seconds for trainer in run.live) - before) / len(run.live)
+    return round((world.now() - began - computing) / epochs, 3)
+
+
+async def joiner_among_early_askers(world):
+    """Each batch ends an epoch, so peers ask for the next group at once. Return the epochs until a joiner is in."""
+    run = Run(world, step_seconds=0.5, target_batch_size=16)
+    await run.add(3, link={"delay": 0.05})
+    await run.unite(40)
+    await asyncio.sleep(world.rng.random())
+    await run.add(link={"delay": 0.05})
+    epoch = run.epoch
+    await run.unite(60)
+    return run.epoch - epoch
+
+
+async def pause_after_asking(world):
+    """Return the two longest of the others' next epochs, in seconds."""
+    run = await _distant(world)
+    victim, *others = world.rng.sample(run.live, 4)
+    await world.until(
+        lambda: victim.epochs._closer.has_asked and not victim.epochs.is_exchanging, 30, "an early request"
+    )
+    victim.is_paused, gaps = True, []
+    for _ in range(5):
+        before = world.now()
+        await run.train(1, 60, others)
+        gaps.append(round(world.now() - before, 1))
+    victim.is_paused = False
+    await run.unite(30)
+    return sorted(gaps)[-2:]
+
+
+async def assisted(world, auxiliaries, mode="plain", bandwidth=1e6):
+    """Return the seconds of an epoch, and the bytes that a trainer and an auxiliary receive in it."""
+    run, epochs = Run(world, shape=(20, 2048), **MODES[mode]), 10
+    await run.add(4, link={"bandwidth": bandwidth})
+    for _ in range(auxiliaries):
+        await run.add(link={"bandwidth": bandwidth}, auxiliary=True)
+    await run.unite(60)
+    await run.train(3, 60)
+    hosts = [peer.machine.node.host for peer in (run.live[0], *run.auxiliaries)]
+    before, began = [host.bytes_received for host in hosts], world.now()
+    await run.train(epochs, 300)
+    received = [(host.bytes_received - start) // epochs for host, start in zip(hosts, before, strict=True)]
+    return round((world.now() - began) / epochs, 3), *received
