@@ -20,9 +20,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+simulate: MODES := plain delayed_round delayed_update delayed_both two_rounds two_delayed_rounds local_steps \
+	overlapping_local_steps
 simulate: .venv/installed
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000
+	for mode in $(MODES); do $(SIMULATE) random_training_faults --seeds 300 --option "mode='$$mode'" --option guests=True || exit; done
+	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
 	$(SIMULATE) every_crash
 	for size in 100 1000; do $(SIMULATE) dht_under_loss --seed 0 --quiet --option size=$$size || exit; done
 	for depth in 2 3 4; do $(SIMULATE) moshpit --seed 0 --quiet --option bits=2 --option depth=$$depth || exit; done

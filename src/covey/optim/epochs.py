@@ -107,14 +107,8 @@ class Epochs:
             await self._closer.visit_buckets()
             if self._closer.is_idle and self._timing.should_ask_ahead(batch_seconds):
                 await self._closer.ask(self._timing.patience(batch_seconds))
-        except NonFiniteError as error:
-            await self._recover_from_poison(error)
-            await self.catch_up()
-        except TooSlowError as error:
-            logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
-            self._away_until = self._now() + error.retry_after
-            self._closer.become(self.stamp)
-            self._publish(activity=Activity.AWAY)
+        except (NonFiniteError, TooSlowError) as error:
+            await self._recover(error)
 
     def drop_batches(self) -> None:
         self._trainee.discard()
@@ -131,7 +125,10 @@ class Epochs:
 
     async def flush(self) -> None:
         """Wait for whatever runs in the background, and apply it."""
-        await self._closer.flush()
+        try:
+            await self._closer.flush()
+        except (NonFiniteError, TooSlowError) as error:
+            await self._recover(error)
 
     async def abandon(self) -> None:
         """Stop whatever runs in the background. A round that has got too far for that is applied."""
@@ -141,7 +138,7 @@ class Epochs:
         await self._closer.collect()
         if not self._timing.is_due():
             return
-        await self.flush()
+        await self._closer.flush()
         if self._timing.is_due() and not self.is_behind and await self._has_company(batch_seconds):
             await self._closer.send()
         await self.catch_up()
@@ -168,6 +165,16 @@ class Epochs:
             return True
         self._publish(activity=Activity.TRAINING)
         return False
+
+    async def _recover(self, error: NonFiniteError | TooSlowError) -> None:
+        if isinstance(error, NonFiniteError):
+            await self._recover_from_poison(error)
+            await self.catch_up()
+            return
+        logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
+        self._away_until = self._now() + error.retry_after
+        self._closer.become(self.stamp)
+        self._publish(activity=Activity.AWAY)
 
     async def _recover_from_poison(self, error: NonFiniteError) -> None:
         await self.abandon()
