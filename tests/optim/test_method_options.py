@@ -195,21 +195,21 @@ def test_a_client_and_an_auxiliary(swarm, name):
 
 
 def test_rotating_groups_learn_and_stay_close(swarm):
-    options = {"target_group_size": 2, "target_batch_size": 80, "matchmaking_time": 0.1, "optimizer": sgd}
-    members = start(swarm, DEFAULT, range(14, 19), **options)
+    options = {"target_group_size": 2, "target_batch_size": 330, "matchmaking_time": 0.3, "optimizer": sgd}
+    members = start(swarm, DEFAULT, range(64, 69), **options)
 
     def run(member):
-        member.train_until(20)
+        member.train_until(8)
         member.opt.shutdown()
 
     together(run, members)
-    sizes = {len(counts) for member in members for counts in member.rounds.values()}
-    assert sizes & {2, 3, 4}
+    groups = {frozenset(counts) for member in members for counts in member.rounds.values()}
+    assert len({group for group in groups if 1 < len(group) < 5}) > 1
     batch = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
     assert max(loss_of(member.model, batch) for member in members) < 0.9 * loss_of(net(), batch)
     weights = torch.stack([nn.utils.parameters_to_vector(values(member.model)) for member in members])
     travelled = (weights.mean(0) - nn.utils.parameters_to_vector(values(net()))).norm()
-    assert (weights - weights.mean(0)).norm(dim=1).median() < travelled / 2
+    assert (weights - weights.mean(0)).norm(dim=1).median() < travelled / 4
 
 
 class MajorityVote(Strategy):

@@ -82,12 +82,11 @@ def test_a_resumed_run_equals_an_unbroken_one(swarm, method, way, tmp_path):
     assert_identical(weights_of(unbroken.model), weights_of(resumed.model))
 
 
-@pytest.mark.parametrize("during_a_round", [False, True])
-def test_nan_on_one_peer_reaches_no_other_and_is_repaired(swarm, method, during_a_round, caplog):
+def test_nan_on_one_peer_reaches_no_other_and_is_repaired(swarm, method, caplog):
     members = poisoned, *_ = start(swarm, method, (3, 4))
 
     def run(member):
-        while during_a_round and member.sent < 2:
+        while member.sent < 2:  # A round that overlaps training is then under way.
             member.step()
         if member is poisoned:
             member.step(math.nan)
@@ -97,3 +96,26 @@ def test_nan_on_one_peer_reaches_no_other_and_is_repaired(swarm, method, during_
     assert "NaN" in caplog.text
     assert all(parameter.isfinite().all() for member in members for parameter in member.model.parameters())
     assert_agree(members)
+
+
+def test_nan_in_a_delayed_round_is_dropped_while_waiting_for_it(swarm):
+    method = METHODS["delayed averaging"]
+    member = Member(swarm(), method, batch_size=24)
+    member.step(math.nan)
+    member.flush()
+    member.train_until(2)
+    assert_equals_reference([member], method.reference)
+
+
+@pytest.mark.parametrize("name", ["local, delayed", "streaming"])
+def test_nan_in_steps_that_overlap_a_round_leaves_its_result_whole(swarm, name):
+    dht = swarm()
+    members = sound, poisoned = [Member(dht, METHODS[name], run_id=run_id) for run_id in ("sound", "poisoned")]
+    for member in members:
+        while not member.sent:
+            member.step()
+    poisoned.model[2].weight.detach().fill_(math.nan)
+    for member in members:
+        member.flush()
+    assert (poisoned.opt.local_epoch, poisoned.opt.fingerprint) == (1, sound.opt.fingerprint)
+    assert poisoned.model[2].weight.isfinite().all()
