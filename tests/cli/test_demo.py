@@ -110,7 +110,7 @@ def is_running(pid):
 
 def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_path, inject):
     env = inject("peer", HIDE_OTHER_INTERFACES)
-    with Demo("--listen", "--seconds", 1, "--save", tmp_path / "weights", env=env) as host:
+    with Demo("--listen", "--strategy", "streaming", "--seconds", 1, "--save", tmp_path / "weights", env=env) as host:
         newcomer = int(host.expect(r"Started peer 5 \(process (\d+)\)")[1])
         first, *others = host.first_pids()
         assert [is_running(pid) for pid in (first, *others)] == [False, True, True, True]
@@ -129,6 +129,8 @@ def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_pa
         assert "all 5 peers are identical" in demo.output
         before, after = map(float, demo.expect(r"loss: (\S+) before, (\S+) after").groups())
         assert after < before - 2
+        assert "Strategy streaming" in demo.output
+        assert float(demo.expect(r"(\S+) times as much")[1]) > 2
         assert "\x1b" not in demo.output
     assert len(set(re.findall(r"done +epoch (\d+)", host.output + guest.output))) == 1
     assert host.expect(r"peer 5 .*\((\S+) of its samples counted")[1] != "0"
