@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test lint simulate soak bench bench-links
+.PHONY: demo test lint simulate soak bench bench-links bench-training
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -50,6 +50,11 @@ bench: .venv-bench/installed-peers
 
 bench-links: .venv-bench/installed-peers
 	$(BENCH).links --plot docs/links.png
+
+bench-training: .venv-bench/installed-peers
+	$(BENCH).training --plot docs/training.png
+	$(BENCH).training --steps 1600 --modes alone diloco sparse
+	$(BENCH).overlap
 
 .venv/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

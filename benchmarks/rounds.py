@@ -112,8 +112,9 @@ def swarm_of(system, peers, nbytes, group_size, network=None, **options):
 def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
     """Return the slowest peer's time in each round. Hivemind may repeat a few that it gets wrong."""
     times, retries = [], 3 * ("hivemind" in children[0].args)
-    for turn in itertools.count():
-        call_all(children, "fill", turn=turn)
+    turns = itertools.count()
+    while len(times) < rounds:
+        call_all(children, "fill", turn=next(turns))
         seconds, results = max(call_all(children, "average")), call_all(children, "check")
         if all(r["error"] < tolerance and len(r["members"]) == (group_size or len(children)) for r in results):
             times.append(seconds)
@@ -122,8 +123,7 @@ def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
             assert retries, complaint
             retries -= 1
             print(f"  Not counted: {complaint}")
-        if len(times) == rounds:
-            return times
+    return times
 
 
 def measure(system, peers, nbytes, rounds, group_size, busy=0):

@@ -1,0 +1,64 @@
+"""The two models that the training benchmark teaches, with their data."""
+
+import gzip
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from covey.cli.demo.corpus import load_corpus
+from covey.cli.demo.model import ByteTransformer, windows_of
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # From Debian's dataset-fashion-mnist.
+
+
+class Language:
+    """The demo's transformer, on Python's help topics."""
+
+    def __init__(self):
+        self._corpus = load_corpus(None)
+        self._windows = windows_of(self._corpus.training)
+
+    def new_model(self):
+        return ByteTransformer()
+
+    def loss(self, model, size, generator):
+        return model.loss(self._windows[torch.randint(len(self._windows), (size,), generator=generator)])
+
+    def held_out_loss(self, model):
+        return model.held_out_loss(self._corpus.held_out)
+
+
+class Images:
+    """A small convolutional net, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+
+    def __init__(self):
+        self._training, self._held_out = _read("train"), _read("t10k")
+
+    def new_model(self):
+        convolutions = nn.Conv2d(1, 8, 5, 2, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()
+        return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+
+    def loss(self, model, size, generator):
+        images, labels = self._training
+        chosen = torch.randint(len(images), (size,), generator=generator)
+        return _cross_entropy(model, images[chosen], labels[chosen])
+
+    @torch.no_grad()
+    def held_out_loss(self, model):
+        return _cross_entropy(model, *self._held_out).item()
+
+
+TASKS = {"language": Language, "images": Images}
+
+
+def _read(part):
+    def values(kind, header_bytes):
+        data = gzip.decompress((FASHION_MNIST / f"{part}-{kind}-ubyte.gz").read_bytes())
+        return torch.frombuffer(bytearray(data[header_bytes:]), dtype=torch.uint8)
+
+    return values("images-idx3", 16).view(-1, 1, 28, 28), values("labels-idx1", 8).long()
+
+
+def _cross_entropy(model, images, labels):
+    return nn.functional.cross_entropy(model((images - 73.0) / 90), labels)
