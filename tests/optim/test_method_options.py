@@ -42,6 +42,14 @@ def test_diloco_peers_take_unequal_steps_on_one_inner_schedule(swarm):
     assert_equals_reference(members, DILOCO.reference, rate=lambda n, step: 0.01 * (3 * n + min(step, 3) + 1) / 20)
 
 
+def test_peers_with_and_without_delays_share_a_run(swarm):
+    names = ["default", "delayed step", "delayed averaging"]
+    members = [Member(swarm(), METHODS[name], net(), seed=seed, batch_size=3) for seed, name in enumerate(names)]
+    train(members, 4)
+    assert len(members[0].rounds[4]) == 3
+    assert_equals_reference(members, DEFAULT.reference)
+
+
 @pytest.mark.parametrize("name", ["offloaded", "delayed averaging", "PowerSGD, delayed"])
 def test_a_schedule_follows_epochs_under_delays(swarm, name):
     members = start(swarm, METHODS[name], (3, 4), scheduler=warm_up)

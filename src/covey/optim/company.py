@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import threading
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _SIGNS_OF_LIFE_PER_WINDOW = 4
 _WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
 _LAG_SLACK = 2
+_COUNTS_PER_EPOCH = 6
 
 
 class Company:
@@ -33,6 +35,7 @@ class Company:
         self._run_id, self._window, self._group_size = options.run_id, options.matchmaking_time, options.group_size
         self._now = asyncio.get_running_loop().time
         self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
+        self._inner_steps, self._counted_at = options.inner_steps, -math.inf
         self._stamped_at = self._now()
         self._tolerated_lag = 1  # In epochs, behind peers of our own history.
         self._status_lock = threading.Lock()  # A round on the loop and the trainer both change the status.
@@ -52,14 +55,24 @@ class Company:
                 self.roster.publish(status)
 
     def count(self, batch_size: int, samples_per_second: float) -> None:
-        status = self.roster.status
-        samples, steps = status.samples_accumulated + batch_size, status.steps + 1
-        self.publish(
-            samples_accumulated=samples,
-            steps=steps,
-            samples_per_second=samples_per_second,
-            population=self.population(),
-        )
+        with self._status_lock:
+            before = self.roster.status
+            self.roster.status = status = msgspec.structs.replace(
+                before,
+                samples_accumulated=before.samples_accumulated + batch_size,
+                steps=before.steps + 1,
+                samples_per_second=samples_per_second,
+                population=self.population(),
+            )
+            if self._is_news(status.steps):
+                self._counted_at = self._now()
+                self.roster.publish(status)
+
+    def _is_news(self, steps: int) -> bool:
+        """Word of every inner step would outweigh a sparse update."""
+        if self._inner_steps is None or self._now() - self._counted_at > self._window / _SIGNS_OF_LIFE_PER_WINDOW:
+            return True
+        return (self._inner_steps - 1 - steps) % max(self._inner_steps // _COUNTS_PER_EPOCH, 1) == 0
 
     async def while_moving(self, work: Awaitable[T], is_moving: Callable[[], bool] = lambda: True) -> T:
         """On the loop: await a transfer, and meanwhile show those who wait for us that we have not stopped."""
