@@ -13,6 +13,9 @@ from covey.net.link import Link
 
 
 class Worker(rounds.Worker):
+    def prepare(self, **options):
+        super().prepare(bandwidth=1e6, **options)  # Equal slices, so that each peer's share of the traffic is known.
+
     def strike(self, signal_name, after_bytes):
         """Send this process a signal from inside its next round, once it has received that many more bytes."""
         host, on_frame = self.dht.node.host, Link.on_frame

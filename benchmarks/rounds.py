@@ -37,7 +37,9 @@ class Worker:
     def addresses(self):
         return addresses_of(self.dht)
 
-    def prepare(self, rank, nbytes, group_size, peers=None, meeting_point=None, bits="", codec="NoCompression"):
+    def prepare(
+        self, rank, nbytes, group_size, peers=None, meeting_point=None, bits="", codec="NoCompression", **options
+    ):
         self.rank, self.tensor = rank, torch.zeros(nbytes // 4)
         self.mb_before = resources()["mb"]
         reset_peak_memory()
@@ -53,6 +55,7 @@ class Worker:
             target_group_size=group_size,
             initial_group_bits=bits,
             compression=getattr(importlib.import_module(f"{self.system}.compression"), codec)(),
+            **options,
         )
 
     def keep_busy(self):

@@ -16,33 +16,20 @@ from benchmarks.systems import workers
 from benchmarks.tasks import FASHION_MNIST, TASKS
 
 MBIT = 100
-HIVEMIND = {"target_batch_size": 128, "matchmaking_time": 1.0}
+RATES = {"language": 0.01, "images": 0.007}
 OUTER = {"outer_lr": 0.7, "outer_momentum": 0.7}  # Runs this short are over before a momentum of 0.9 settles.
 SETTINGS = {
-    "language": {
-        "alone": {"lr": 0.01},
-        "default": {"lr": 0.01},
-        "delayed": {"lr": 0.005},
-        "powersgd": {"lr": 0.01, "rank": 4},
-        "local": {"lr": 0.01, "local_steps": 10},
-        "diloco": {"lr": 0.01, "inner_steps": 30, **OUTER},
-        "streaming": {"lr": 0.01, "inner_steps": 8, **OUTER},
-        "sparse": {"lr": 0.01, "inner_steps": 30},
-        "hivemind": {"lr": 0.01, **HIVEMIND},
-    },
-    "images": {
-        "alone": {"lr": 0.01},
-        "default": {"lr": 0.01},
-        "delayed": {"lr": 0.005},
-        "powersgd": {"lr": 0.01, "rank": 4},
-        "local": {"lr": 0.01, "local_steps": 10},
-        "diloco": {"lr": 0.01, "inner_steps": 30, **OUTER},
-        "streaming": {"lr": 0.01, "inner_steps": 8, **OUTER},
-        "sparse": {"lr": 0.01, "inner_steps": 30},
-        "hivemind": {"lr": 0.01, **HIVEMIND},
-    },
+    "alone": {},
+    "default": {},
+    "delayed": {"lr": 0.005},
+    "powersgd": {"rank": 4},
+    "local": {"local_steps": 10},
+    "diloco": {"inner_steps": 30, **OUTER},
+    "streaming": {"inner_steps": 8, **OUTER},
+    "sparse": {"lr": 0.01, "inner_steps": 30, "top_k": 144, "outer_lr": 1.5, "error_decay": 0.9},
+    "hivemind": {"target_batch_size": 128, "matchmaking_time": 1.0},
 }
-MODES = list(SETTINGS["language"])
+MODES = list(SETTINGS)
 
 
 @contextlib.contextmanager
@@ -133,7 +120,7 @@ def main():
                         task,
                         mode,
                         seed,
-                        settings := {"steps": arguments.steps} | SETTINGS[task][mode] | trial,
+                        settings := {"steps": arguments.steps, "lr": RATES[task]} | SETTINGS[mode] | trial,
                     )
                     results[task].setdefault(mode, []).append(result)
                     print(json.dumps({"task": task, "mode": mode, "seed": seed, **settings, **result}), flush=True)
