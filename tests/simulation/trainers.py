@@ -33,6 +33,9 @@ class Trainer:
     def __init__(self, world, machine, ledger, *, shape=(2, 4), step_seconds=0.25, ballast=0, min_size=1, **mode):
         self.world, self.machine, self.ledger, self.step_seconds = world, machine, ledger, step_seconds
         self.is_auxiliary = mode.pop("auxiliary", False)
+        self._grouping = GroupingOptions(
+            min_size=min_size, window=WINDOW_SECONDS, max_slowdown=mode.pop("max_slowdown", None)
+        )
         self.options = EpochOptions(
             **{"target_batch_size": None if mode.get("inner_steps") else TARGET_BATCH_SIZE} | mode,
             run_id="run",
@@ -49,7 +52,6 @@ class Trainer:
         self.downloads = self.replays = self.snapshots = self.batches = self.weight_rounds = 0
         self.computing_seconds = 0.0
         self.is_paused = self.poisons_next_batch = self._has_drifted = False
-        self._min_size = min_size
         self._batch, self._accumulated, self._aside, self._rows = None, {}, {}, []
         self._averaged = None
 
@@ -70,8 +72,8 @@ class Trainer:
         self.id = me.id
         self.roster = Roster(node, "run_progress", me, (), Progress(), most_companions(self.options.group_size))
         self.epochs = Epochs(node.host, self.roster, self, self.options, _on_loop)
-        grouping = GroupingOptions(min_size=self._min_size, window=WINDOW_SECONDS)
-        self.peer = AveragingPeer(node, "rounds", me, (), PeerOptions(grouping=grouping, auxiliary=self.is_auxiliary))
+        options = PeerOptions(grouping=self._grouping, auxiliary=self.is_auxiliary)
+        self.peer = AveragingPeer(node, "rounds", me, (), options)
         await self.epochs.join(_digest(self.state), auxiliary=self.is_auxiliary)
 
     async def leave(self):
