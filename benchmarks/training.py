@@ -101,7 +101,7 @@ def main():
     parser.add_argument(
         "--try", nargs="+", type=json.loads, default=[{}], dest="trials", metavar="JSON", help="other settings"
     )
-    parser.add_argument("--steps", type=int, default=400, help="the budget, in batches for each peer")
+    parser.add_argument("--steps", type=int, default=300, help="the budget, in batches for each peer")
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     if reason := why_unavailable():
