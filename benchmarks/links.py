@@ -41,13 +41,16 @@ EVEN = (100,) * 4
 CASES = {
     "even": Case("20 MB, 4 x 100 Mbit/s", 20 * MB, EVEN),
     "fp16": Case("The same, fp16", 20 * MB, EVEN, SYSTEMS[:2], "Float16Compression", bits=16, tolerance=0.02),
-    "8bit": Case("The same, blockwise 8-bit", 20 * MB, EVEN, SYSTEMS[:1], "BlockwiseQuantization", 8, tolerance=0.3),
+    "8bit": Case(
+        "The same, blockwise 8-bit", 20 * MB, EVEN, SYSTEMS[:1], "BlockwiseQuantization", 8, tolerance=0.3, rounds=11
+    ),
     "gigabit": Case("100 MB, 4 x 1 Gbit/s", 100 * MB, (1000,) * 4),
     "uneven": Case("20 MB, 3 x 400 and 1 x 20 Mbit/s", 20 * MB, (400, 400, 400, 20), warm_up=2, rounds=3),
     "capped": Case("20 MB, 2 x 100 Mbit/s, 25 a flow", 20 * MB, (100, 100), flow_rate=25, rounds=3),
     "single": Case("The same, one stream", 20 * MB, (100, 100), SYSTEMS[:1], flow_rate=25, streams=1, rounds=3),
     "distant": Case("10 MB, 4 x 50 Mbit/s, 20 ms", 10 * MB, (50,) * 4, round_trip_ms=20),
-    "latency": Case("4 kB, 4 peers, 100 ms", 4000, (None,) * 4, round_trip_ms=100, rounds=9),
+    # Hivemind forms short groups here, and a peer that is left over waits for ever.
+    "latency": Case("4 kB, 4 peers, 100 ms", 4000, (None,) * 4, ("covey", "gloo"), round_trip_ms=100, rounds=9),
 }
 
 
