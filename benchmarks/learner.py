@@ -59,11 +59,11 @@ class Learner:
         self.dht = start_dht(self.system, initial_peers)
         return addresses_of(self.dht)
 
-    def prepare(self, run_id, task, mode, seed, rank, steps, lr, **settings):
+    def prepare(self, run_id, task, mode, seed, peer, steps, lr, **settings):
         self.task, self.mode, self.batches = self.task_named(task), mode, 0
         self.budget = PEERS * BATCH_SIZE * steps
         torch.manual_seed(seed)
-        self.model, self.generator = self.task.new_model(), torch.Generator().manual_seed(1000 * seed + rank)
+        self.model, self.generator = self.task.new_model(), torch.Generator().manual_seed(1000 * seed + peer)
         self.opt = torch.optim.AdamW(self.model.parameters(), lr, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
         # Where an epoch is not a step, the schedule follows this peer's batches or the swarm's samples.
         by_batches = mode in ("hivemind", "local")

@@ -41,8 +41,8 @@ def swarm_of(system, network):
 
 def run(children, task, mode, seed, settings):
     children, run_id = children[: 1 if mode == "alone" else PEERS], secrets.token_hex(4)
-    for rank, child in enumerate(children):
-        child.begin("prepare", run_id=run_id, task=task, mode=mode, seed=seed, rank=rank, **settings)
+    for peer, child in enumerate(children):
+        child.begin("prepare", run_id=run_id, task=task, mode=mode, seed=seed, peer=peer, **settings)
     for child in children:
         child.hear()
     if mode != "alone":
