@@ -14,9 +14,10 @@ from tests.support import eventually
 def test_200_aborted_rounds_leave_nothing_behind(swarm):
     """In each, two members fill their windows with chunks, and then the third cancels."""
     tensors = [torch.full((1 << 20,), float(value)) for value in range(3)]
+    # One stream, since trying more would open connections at a moment that depends on the load.
     *others, quitter = [
         covey.DecentralizedAverager(
-            [tensor], swarm(), start=True, prefix="aborted", target_group_size=3, min_group_size=3
+            [tensor], swarm(parallel_streams=1), start=True, prefix="aborted", target_group_size=3, min_group_size=3
         )
         for tensor in tensors
     ]

@@ -20,7 +20,7 @@ async def assist(company: Company, trainee: Trainee) -> None:
     while True:
         if stamp := _next_round(company):
             await _serve(company, trainee, stamp)
-        if _next_round(company) == stamp:
+        if _key(_next_round(company)) == _key(stamp):
             await company.roster.changed.wait(_RETRY_SECONDS)
 
 
@@ -36,7 +36,7 @@ async def _serve(company: Company, trainee: Trainee, stamp: Stamp) -> None:
         weight=0.0,
         tag=stamp.key,
         awaited=lambda: (),
-        is_wanted=lambda: _next_round(company) == stamp,
+        is_wanted=lambda: _key(_next_round(company)) == _key(stamp),
         is_passive=True,
     )
     try:
@@ -44,3 +44,8 @@ async def _serve(company: Company, trainee: Trainee, stamp: Stamp) -> None:
             await trainee.exchange(step, stamp)
     except AveragingError as error:
         logger.debug("Did not assist epoch %d: %s", stamp.epoch, error)
+
+
+def _key(stamp: Stamp | None) -> bytes | None:
+    """Peers that are due for one round can have unequal stamps, since each counts its own arrival."""
+    return stamp.key if stamp else None
