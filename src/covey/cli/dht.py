@@ -19,19 +19,22 @@ logger = logging.getLogger(__name__)
 _ADDRESSES = "Separate several by spaces or commas."
 _ADDRESS_OPTIONS = ("--initial_peers", "--host_maddrs", "--announce_maddrs")
 
+HostOption = Annotated[
+    list[str] | None,
+    typer.Option("--host_maddrs", metavar="ADDRESS", help="Where to listen.", show_default="0.0.0.0, any port"),
+]
+AnnounceOption = Annotated[
+    list[str] | None,
+    typer.Option("--announce_maddrs", metavar="ADDRESS", help="What others should dial, if that differs."),
+]
+
 
 def dht(
     initial_peers: Annotated[
         list[str] | None, typer.Option("--initial_peers", metavar="ADDRESS", help=f"A swarm to join. {_ADDRESSES}")
     ] = None,
-    host_maddrs: Annotated[
-        list[str] | None,
-        typer.Option("--host_maddrs", metavar="ADDRESS", help="Where to listen.", show_default="0.0.0.0, any port"),
-    ] = None,
-    announce_maddrs: Annotated[
-        list[str] | None,
-        typer.Option("--announce_maddrs", metavar="ADDRESS", help="What others should dial, if that differs."),
-    ] = None,
+    host_maddrs: HostOption = None,
+    announce_maddrs: AnnounceOption = None,
     identity_path: Annotated[
         Path | None, typer.Option("--identity_path", help="A file that keeps the peer ID; created if missing.")
     ] = None,

@@ -8,7 +8,7 @@ import typer
 
 from covey.averaging.group import MAX_GROUP_SIZE
 from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Wishes
-from covey.cli.dht import split_addresses
+from covey.cli.dht import AnnounceOption, HostOption, split_addresses
 from covey.dht import DHT
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -36,14 +36,8 @@ def bench(
         int | None, typer.Option(min=1, max=1000, help="Timed rounds for each codec.", show_default="3")
     ] = None,
     device: Annotated[str, typer.Option(help="Where the tensor lives, such as cuda.")] = "cpu",
-    host_maddrs: Annotated[
-        list[str] | None,
-        typer.Option("--host_maddrs", metavar="ADDRESS", help="Where to listen.", show_default="0.0.0.0, any port"),
-    ] = None,
-    announce_maddrs: Annotated[
-        list[str] | None,
-        typer.Option("--announce_maddrs", metavar="ADDRESS", help="What others should dial, if that differs."),
-    ] = None,
+    host_maddrs: HostOption = None,
+    announce_maddrs: AnnounceOption = None,
     client_mode: Annotated[bool, typer.Option("--client_mode", help="Only dial out, as from behind NAT.")] = False,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the other machines.")] = 600.0,
 ) -> None:
