@@ -58,23 +58,27 @@ def mean_gradient(model, steps, versions):
     return [parameter.grad for parameter in trainable(model)]
 
 
-def gradient_descent(rounds, model, optimizer, scheduler=None, max_grad_norm=None, *, rank=None):
-    """Large-batch descent, on gradients that may be stale. With a `rank`, PowerSGD (Vogels et al., algorithms 1, 2)."""
+def gradient_descent(rounds, model, optimizer, scheduler=None, max_grad_norm=None, *, rank=None, leavers=None):
+    """Large-batch descent, on gradients that may be stale. With a `rank`, PowerSGD (Vogels et al., algorithms 1, 2).
+
+    `leavers` holds, by round, those who took part in PowerSGD's first exchange but not in its second.
+    """
     optimizer, probe, versions = optimizer(trainable(model)), copy.deepcopy(model), [values(model)]
     scheduler = scheduler and scheduler(optimizer)
     qs, errors = {}, {}
-    for members in rounds:
-        names, shares = [name for name, _ in members], shares_of(members)
-        gradients = [mean_gradient(probe, steps, versions) for _, steps in members]
+    for number, members in enumerate(rounds):
+        starters = [*members, *(leavers or {}).get(number, ())]
+        names, shares, stayers = [name for name, _ in starters], shares_of(members), slice(len(members))
+        gradients = [mean_gradient(probe, steps, versions) for _, steps in starters]
         for index, (weight, *own) in enumerate(zip(trainable(model), *gradients, strict=True)):
             is_used = any(gradient is not None for gradient in own)
             own = [torch.zeros_like(weight) if gradient is None else gradient for gradient in own]
-            weight.grad = mean(own, shares) if is_used else None
+            weight.grad = mean(own[stayers], shares) if is_used else None
             if rank and weight.dim() == 2 and rank * sum(weight.shape) <= weight.numel() / 2:
                 first = torch.randn(weight.shape[1], rank, generator=torch.Generator().manual_seed(index)).to(weight)
                 matrices = [gradient + errors.get((name, index), 0) for name, gradient in zip(names, own, strict=True)]
-                p = gram_schmidt(mean([matrix @ qs.get(index, first) for matrix in matrices], shares))
-                qs[index] = mean([matrix.T @ p for matrix in matrices], shares)
+                p = gram_schmidt(mean([matrix @ qs.get(index, first) for matrix in matrices], shares_of(starters)))
+                qs[index] = mean([matrix.T @ p for matrix in matrices[stayers]], shares)
                 errors |= {(name, index): m - p @ p.T @ m for name, m in zip(names, matrices, strict=True)}
                 weight.grad = p @ qs[index].T
         if max_grad_norm:

@@ -9,7 +9,7 @@ import torch
 from tests.averaging.helpers import needs_cuda
 from tests.optim.helpers import assert_identical, weights_of
 from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_reference, net, start, train
-from tests.support import together
+from tests.support import eventually, together
 
 
 @pytest.fixture(params=METHODS)
@@ -45,6 +45,8 @@ def test_a_killed_peer(swarm, method):
         if member is victim:
             victim.train_until(1)
             victim.step()
+            if victim.opt.strategy.rounds_per_epoch > 1:  # A death between two rounds has other mathematics; see below.
+                victim.flush()
             victim.dht.shutdown()
         else:
             member.train_until(4)
@@ -52,6 +54,23 @@ def test_a_killed_peer(swarm, method):
     together(run, members)
     assert [len(survivors[0].rounds[epoch]) for epoch in (1, 4)] == [3, 2]
     assert_equals_reference(survivors, method.reference, gone=[victim])
+
+
+def test_a_peer_killed_between_the_rounds_of_power_sgd_counts_in_the_basis_alone(swarm):
+    method = METHODS["PowerSGD, delayed"]
+    members = victim, *survivors = start(swarm, method)
+
+    def run(member):
+        if member is victim:
+            while not victim.sent:
+                victim.step()
+            eventually(lambda: all(survivor.opt.local_progress.stamp.phase for survivor in survivors))
+            victim.dht.shutdown()
+        else:
+            member.train_until(3)
+
+    together(run, members)
+    assert_equals_reference(survivors, method.reference, leavers={0: [(victim.name, victim.steps)]})
 
 
 def step_in_order(member, steps):
