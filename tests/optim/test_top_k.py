@@ -8,19 +8,20 @@ from covey.optim.strategies import top_k
 from tests.optim.references import two_bit_top_k
 
 
-@pytest.mark.parametrize("k", [4, 128, top_k.BLOCK])
-def test_each_block_keeps_its_largest_values_at_14_bits(k):
+@pytest.mark.parametrize(("k", "nbytes"), [(3, 10), (128, 148), (361, 339), (top_k.BLOCK, 2052)])
+def test_each_block_keeps_its_largest_values(k, nbytes):
     blocks = torch.randn(3, top_k.BLOCK, generator=torch.Generator().manual_seed(k)) * torch.tensor([[1e-20], [1], [9]])
     message = top_k.encode(blocks, k)
-    assert (message.dtype, message.numel()) == (torch.uint8, 3 * (4 + 14 * k // 8))
+    assert (message.dtype, message.numel()) == (torch.uint8, 3 * nbytes)
     expected = torch.stack([two_bit_top_k(block, k) for block in blocks])
     assert torch.equal(top_k.add_to(torch.zeros_like(blocks), message.flatten(), k, -2.0), -2 * expected)
 
 
 def test_the_layout_of_a_block():
-    message = torch.tensor([[0x80, 0x3F, 0x00, 0x40, 0x01, 0x02, 0x03, 0xFF, 0x10, 0xF2, 0b11100100]]).byte()
+    codes, low, unary = 0b11_10_01_00, 0x001 | 0x102 << 10 | 0x003 << 20 | 0x3FF << 30, 0b01_010_011
+    message = torch.tensor([[0x80, 0x3F, 0x00, 0x40, codes, *low.to_bytes(5, "little"), unary]]).byte()
     expected = torch.zeros(1, top_k.BLOCK)
-    expected[0, [0x001, 0x102, 0x203, 0xFFF]] = torch.tensor([1.0, 2.0, -1.0, -2.0])
+    expected[0, [0x001, 0x102, 0x803, 0xFFF]] = torch.tensor([1.0, 2.0, -1.0, -2.0])
     assert torch.equal(top_k.add_to(torch.zeros_like(expected), message, 4, 1.0), expected)
 
 
@@ -31,7 +32,7 @@ def test_zeros_and_equal_magnitudes_are_exact(values):
     assert torch.equal(top_k.add_to(torch.zeros_like(block), top_k.encode(block, 4), 4, 1.0), block)
 
 
-@pytest.mark.parametrize("k", [0, 6, top_k.BLOCK + 4])
-def test_a_count_that_does_not_pack_is_refused(k):
+@pytest.mark.parametrize("k", [0, 0.5, top_k.BLOCK + 1])
+def test_a_count_outside_the_block_is_refused(k):
     with pytest.raises(ValueError, match="top_k"):
         SparseLoCo(top_k=k)

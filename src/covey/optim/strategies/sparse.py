@@ -58,6 +58,6 @@ class SparseLoCo(Strategy):
 
 
 def _check_top_k(count: int) -> int:
-    if check_count("top_k", count) % 4 or count > top_k.BLOCK:
-        raise ValueError(f"top_k must be a multiple of 4 and at most {top_k.BLOCK}, not {count}")
+    if check_count("top_k", count) > top_k.BLOCK:
+        raise ValueError(f"top_k must be at most {top_k.BLOCK}, not {count}")
     return count

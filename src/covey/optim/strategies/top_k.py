@@ -1,34 +1,48 @@
-"""The k largest values of each block, at 14 bits each: a position, a sign, and one of the block's two magnitudes.
+"""The k largest values of each block, each as a position, a sign, and one of the block's two magnitudes.
 
-A block's bytes are the two magnitudes in bf16, the low byte of each position, the high nibbles in pairs, and the
-two-bit codes in fours.
+A block's bytes are the two magnitudes in bf16, and then three runs of bits: each value's two-bit code, the low bits of
+its position, and the high bits in unary. That is Elias and Fano's code for a sorted list. It takes about
+2 + log2(4096 / k) bits for a position, where a plain number takes 12.
 """
 
+import numpy as np
 import torch
 
 BLOCK = 4096
 
 _REFINEMENTS = 3
+_LEVEL_BYTES = 4
 
 
 def encode(blocks: torch.Tensor, k: int) -> torch.Tensor:
-    magnitudes, positions = blocks.abs().topk(k, sorted=False)
-    magnitudes = magnitudes.double()  # So that the order in which `topk` returns them does not show in the means.
+    positions = blocks.abs().topk(k, sorted=False).indices.sort().values
+    values = blocks.gather(1, positions)
+    magnitudes = values.abs().double()
     is_large = magnitudes > magnitudes.mean(1, keepdim=True)
     for _ in range(_REFINEMENTS):  # Lloyd's algorithm, for two levels.
         is_large = magnitudes > _levels(magnitudes, is_large).mean(1, keepdim=True)
     levels = _levels(magnitudes, is_large).to(torch.bfloat16)
-    codes = 2 * (blocks.gather(1, positions) < 0) + is_large
-    parts = [levels.view(torch.uint8), _pack(positions & 255, 8), _pack(positions >> 8, 4), _pack(codes, 2)]
-    return torch.cat(parts, 1)
+
+    low_bits, unary_bits = _widths(k)
+    unary = blocks.new_zeros(len(blocks), unary_bits, dtype=torch.uint8)
+    unary.scatter_(1, (positions >> low_bits) + _counting(k), 1)
+    bits = torch.cat([_bits_of(2 * (values < 0) + is_large, 2), _bits_of(positions, low_bits), unary], 1)
+    return torch.cat([levels.view(torch.uint8), torch.from_numpy(np.packbits(bits.numpy(), 1, "little"))], 1)
 
 
 def add_to(blocks: torch.Tensor, message: torch.Tensor, k: int, factor: float) -> torch.Tensor:
     """Add a multiple of what `encode` made to `blocks`, in place."""
-    levels, low, high, codes = torch.split(message.view(len(blocks), -1), [4, k, k // 2, k // 4], 1)
-    positions, codes = _unpack(low, 8) | _unpack(high, 4) << 8, _unpack(codes, 2)
-    magnitudes = levels.flatten().clone().view(torch.bfloat16).view(-1, 2).float().gather(1, codes & 1)
-    return blocks.scatter_add_(1, positions, factor * magnitudes * (1 - (codes & 2)))
+    rows = message.view(len(blocks), -1)
+    low_bits, unary_bits = _widths(k)
+    lengths = [2 * k, low_bits * k, unary_bits]
+    bits = torch.from_numpy(np.unpackbits(rows[:, _LEVEL_BYTES:].numpy(), 1, sum(lengths), "little"))
+    code_bits, low, unary = torch.split(bits, lengths, 1)
+
+    ones = torch.searchsorted(unary.cumsum(1, dtype=torch.int16), _counting(k).repeat(len(rows), 1).short(), right=True)
+    positions = ((ones - _counting(k)) << low_bits | _numbers_of(low, k)).clamp_(0, BLOCK - 1)
+    codes = _numbers_of(code_bits, k)
+    levels = rows[:, :_LEVEL_BYTES].flatten().clone().view(torch.bfloat16).view(-1, 2).float()
+    return blocks.scatter_add_(1, positions, factor * levels.gather(1, codes & 1) * (1 - (codes & 2)))
 
 
 def _levels(magnitudes: torch.Tensor, is_large: torch.Tensor) -> torch.Tensor:
@@ -38,11 +52,20 @@ def _levels(magnitudes: torch.Tensor, is_large: torch.Tensor) -> torch.Tensor:
     return torch.where(halves.any(2), means, means.flip(1))
 
 
-def _pack(numbers: torch.Tensor, bits: int) -> torch.Tensor:
-    shifts = torch.arange(0, 8, bits, device=numbers.device)
-    return (numbers.view(len(numbers), -1, len(shifts)) << shifts).sum(2).to(torch.uint8)
+def _widths(k: int) -> tuple[int, int]:
+    """How many low bits a position has, and how many bits the high parts take together."""
+    low_bits = (BLOCK // k).bit_length() - 1
+    return low_bits, k + (BLOCK >> low_bits)
 
 
-def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    shifts = torch.arange(0, 8, bits, device=packed.device)
-    return (packed.unsqueeze(2) >> shifts).flatten(1) & ((1 << bits) - 1)
+def _counting(count: int) -> torch.Tensor:
+    return torch.arange(count, device="cpu")
+
+
+def _bits_of(numbers: torch.Tensor, width: int) -> torch.Tensor:
+    return (numbers.short().unsqueeze(2) >> _counting(width).short() & 1).byte().flatten(1)
+
+
+def _numbers_of(bits: torch.Tensor, count: int) -> torch.Tensor:
+    width = bits.shape[1] // count
+    return (bits.reshape(len(bits), count, width) << _counting(width).short()).sum(2)
