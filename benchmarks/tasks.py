@@ -48,6 +48,11 @@ class Images:
     def held_out_loss(self, model):
         return _cross_entropy(model, *self._held_out).item()
 
+    @torch.no_grad()
+    def held_out_accuracy(self, model):
+        images, labels = self._held_out
+        return (_logits(model, images).argmax(1) == labels).float().mean().item()
+
 
 TASKS = {"language": Language, "images": Images}
 
@@ -60,5 +65,9 @@ def _read(part):
     return values("images-idx3", 16).view(-1, 1, 28, 28), values("labels-idx1", 8).long()
 
 
+def _logits(model, images):
+    return model((images - 73.0) / 90)
+
+
 def _cross_entropy(model, images, labels):
-    return nn.functional.cross_entropy(model((images - 73.0) / 90), labels)
+    return nn.functional.cross_entropy(_logits(model, images), labels)

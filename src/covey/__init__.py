@@ -83,6 +83,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "averaging": ["DecentralizedAverager"],
+        "cluster": [],
         "compression": [
             "AdaptiveCompressionBase",
             "BFloat16Compression",

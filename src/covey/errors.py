@@ -4,6 +4,7 @@ __all__ = [
     "AddressError",
     "AveragingError",
     "CheckpointError",
+    "ClusterError",
     "CoveyError",
     "GroupingError",
     "IdentityError",
@@ -15,6 +16,8 @@ __all__ = [
     "NotRunningError",
     "PeerError",
     "ProtocolError",
+    "RankError",
+    "RankMismatchError",
     "RemoteError",
     "StateError",
     "TooSlowError",
@@ -104,3 +107,15 @@ class NonFiniteError(AveragingError, ValueError):
 
 class ZeroWeightError(AveragingError, ValueError):
     """All members of a round had a weight of zero, so there is no mean."""
+
+
+class ClusterError(CoveyError, RuntimeError):
+    """The ranks of a cluster cannot go on together."""
+
+
+class RankError(ClusterError):
+    """A rank is absent, dead or stuck, so the group can no longer be used."""
+
+
+class RankMismatchError(ClusterError, ValueError):
+    """The ranks have different models or settings, or made calls that do not fit together. Nothing was exchanged."""

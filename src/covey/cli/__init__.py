@@ -8,6 +8,7 @@ import covey
 from covey.cli.bench.command import bench
 from covey.cli.demo.command import demo
 from covey.cli.dht import dht
+from covey.cli.run import run
 from covey.errors import CoveyError
 from covey.utils.text import printable
 
@@ -17,6 +18,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo)
 app.command()(dht)
 app.command()(bench)
+app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
 
 
 def _print_version(wanted: bool) -> None:

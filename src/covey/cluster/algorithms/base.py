@@ -1,0 +1,111 @@
+"""The interface of an algorithm, and the registry of their names."""
+
+import abc
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from covey.cluster.bucket import Bucket, BucketTensor
+from covey.cluster.copies import LeftOutOfCopies
+from covey.cluster.groups import ProcessGroup
+
+if TYPE_CHECKING:
+    from covey.cluster.engine import Engine
+
+
+class Algorithm(abc.ABC):
+    """An algorithm's settings. One object may serve several models."""
+
+    @abc.abstractmethod
+    def reify(self, process_group: ProcessGroup) -> "AlgorithmImpl":
+        """Make the algorithm for one model, which has this group to itself."""
+
+    @staticmethod
+    def init(name: str, **kwargs: Any) -> "Algorithm":
+        return GlobalAlgorithmRegistry.get(name)(**kwargs)
+
+    def __repr__(self) -> str:
+        """The ranks compare this."""
+        settings = (f"{name}={value!r}" for name, value in vars(self).items() if isinstance(value, int | float | str))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+class AlgorithmImpl(LeftOutOfCopies):
+    """As it stands, this puts gradients in buckets during backward, and waits for the buckets at its end.
+
+    The engine calls the methods in their order here. Hooks run outside `no_sync` only, and without gradients.
+    """
+
+    is_tunable = False  # Autotune may make the buckets anew and change `hierarchical`, at no cost but rounding.
+    hierarchical = False
+
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self.process_group = process_group
+
+    def check(self, engine: "Engine") -> None:
+        """Raise if the model, its optimizers or the options do not suit. Nothing has been changed yet."""
+
+    def init_tensors(self, engine: "Engine") -> list[BucketTensor]:
+        """Return what travels, in the order in which it is likely to become ready."""
+        return [BucketTensor.gradient_of(name, parameter) for name, parameter in reversed(engine.parameters.items())]
+
+    def tensors_to_buckets(self, tensors: Sequence[Sequence[BucketTensor]], do_flatten: bool) -> list[Bucket]:
+        """Accept the proposed groups, or make others."""
+        group = self.process_group
+        owners = len(group.nodes if self.hierarchical else group.ranks)
+        return [Bucket(members, str(number), do_flatten, owners) for number, members in enumerate(tensors)]
+
+    def init_operations(self, engine: "Engine", bucket: Bucket) -> None:
+        """Append what is to run on a bucket each time that it is full."""
+
+    def init_forward_pre_hook(self, engine: "Engine") -> Callable[[Any], None]:
+        """The hook gets the inputs of a step's first forward pass."""
+        return lambda inputs: None
+
+    def init_backward_hook(self, engine: "Engine") -> Callable[[str, torch.Tensor], None]:
+        """The hook gets each parameter once its gradient is whole. Unused ones come last, perhaps with none."""
+        tensors = {member.name: member for bucket in engine.buckets for member in bucket.tensors}
+        return lambda name, parameter: tensors[name].mark_ready()
+
+    def init_post_backward_hook(self, engine: "Engine") -> Callable[[], None]:
+        def finish_exchange() -> None:
+            engine.wait()
+            engine.drop_unused_gradients()
+            engine.share_buffers()
+
+        return finish_exchange
+
+    def init_post_optimizer_step_hook(self, engine: "Engine") -> Callable[[torch.optim.Optimizer], None]:
+        return lambda optimizer: None
+
+    def need_reset(self) -> bool:
+        """Asked before each step in training mode. True, on all ranks at once, repeats the broadcast and the set-up."""
+        return False
+
+    def finish(self) -> None:
+        """End any work of your own, before a reset or another algorithm. All ranks call it together."""
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._algorithms: dict[str, Callable[..., Algorithm]] = {}
+        self.descriptions: dict[str, str] = {}
+
+    def register(self, name: str, algorithm: Callable[..., Algorithm], description: str | None = None) -> None:
+        if name in self._algorithms:
+            raise ValueError(f"an algorithm named {name!r} is already registered")
+        self._algorithms[name] = algorithm
+        self.descriptions[name] = description or (inspect.getdoc(algorithm) or "").partition("\n")[0]
+
+    def get(self, name: str) -> Callable[..., Algorithm]:
+        if name not in self._algorithms:
+            raise KeyError(f"there is no algorithm named {name!r}; choose from {', '.join(self._algorithms)}")
+        return self._algorithms[name]
+
+    def available_algorithms(self) -> list[str]:
+        return list(self._algorithms)
+
+
+GlobalAlgorithmRegistry = Registry()

@@ -1,0 +1,108 @@
+"""Decentralized SGD (Lian et al., 2017): x ← mean(x) - η ∇f(x), with the mean taken while the gradient is computed."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.bucket import Bucket, BucketTensor
+from covey.cluster.communicator import Communicator
+from covey.cluster.engine import Engine
+from covey.cluster.groups import ProcessGroup
+from covey.utils.checks import check_count
+
+
+@dataclasses.dataclass
+class DecentralizedAlgorithm(Algorithm):
+    """Ranks keep their own gradients, and average their weights: with "all", or with one partner ("shift_one")."""
+
+    hierarchical: bool = True
+    peer_selection_mode: str = "all"
+    communication_interval: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("communication_interval", self.communication_interval)
+        if self.peer_selection_mode not in ("all", "shift_one"):
+            raise ValueError(f"peer_selection_mode must be 'all' or 'shift_one', not {self.peer_selection_mode!r}")
+
+    def reify(self, process_group: ProcessGroup) -> AlgorithmImpl:
+        return Decentralized(process_group, self)
+
+
+class Periodic(AlgorithmImpl):
+    """Exchanges its buckets during the forward and backward passes of every `interval`-th step."""
+
+    def __init__(self, group: ProcessGroup, hierarchical: bool, interval: int) -> None:
+        super().__init__(group)
+        self.hierarchical, self._interval = hierarchical, interval
+
+    def teams(self) -> tuple[Communicator | None, Communicator, list[int]]:
+        """Return the ranks that act as one with us, if any; those who speak for the teams; and each team's size."""
+        group = self.process_group
+        if not self.hierarchical:
+            return None, group.get_global_communicator(), [1] * len(group.ranks)
+        team = group.get_intra_node_communicator()
+        return team if team.nranks() > 1 else None, group.get_inter_node_communicator(), list(map(len, group.nodes))
+
+    def after_exchange(self, engine: Engine) -> None:
+        """Called after the backward pass of such a step."""
+
+    def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
+        def start(inputs: Any) -> None:
+            for bucket in engine.buckets if engine.steps % self._interval == 0 else ():
+                for member in bucket.tensors:
+                    member.mark_ready()
+
+        return start
+
+    def init_backward_hook(self, engine: Engine) -> Callable[[str, torch.Tensor], None]:
+        return lambda name, parameter: None
+
+    def init_post_backward_hook(self, engine: Engine) -> Callable[[], None]:
+        def finish() -> None:
+            if engine.steps % self._interval == 0:
+                engine.wait()
+                engine.share_buffers()
+                self.after_exchange(engine)
+
+        return finish
+
+
+class Decentralized(Periodic):
+    def __init__(self, group: ProcessGroup, settings: DecentralizedAlgorithm) -> None:
+        super().__init__(group, settings.hierarchical, settings.communication_interval)
+        self._is_pairwise = settings.peer_selection_mode == "shift_one"
+
+    def init_tensors(self, engine: Engine) -> list[BucketTensor]:
+        """They have no setter, so their buckets average copies, and the model has the mean only after backward."""
+        return [BucketTensor(name, parameter) for name, parameter in engine.parameters.items()]
+
+    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+        if not self._is_pairwise:
+            bucket.append_centralized_synchronous_op(self.hierarchical)
+            return
+        weights, (team, speakers, sizes) = bucket.flattened_tensor(), self.teams()
+        exchanges = itertools.count()
+
+        def average_with_partner(name: str) -> None:
+            partner = partner_of(speakers.rank(), len(sizes), next(exchanges))
+            if team:
+                team.start_reduce(weights.div_(team.nranks()), 0).wait()
+            if speakers.is_member and partner < len(sizes):
+                theirs = torch.empty_like(weights)
+                speakers.swap(weights, {partner: theirs})
+                ours, others = sizes[speakers.rank()], sizes[partner]
+                weights.mul_(ours / (ours + others)).add_(theirs.mul_(others / (ours + others)))
+            if team:
+                team.start_broadcast(weights, 0).wait()
+
+        bucket.append_python_op(average_with_partner)
+
+
+def partner_of(rank: int, ranks: int, exchanges: int) -> int:
+    """The lower half meets the upper half in rotation. Of an odd number, one gets `ranks`, and sits this turn out."""
+    half = (ranks + 1) // 2
+    return half + (rank + exchanges) % half if rank < half else (rank - half - exchanges) % half

@@ -1,0 +1,142 @@
+"""Difference compression on a ring (Tang et al., 2018).
+
+Each rank has its published weights w, and exact copies L and R of its neighbours'. After the optimizer has made x, it
+publishes d = x + L/3 + R/3 - 5w/3 in 8 bits, and sets x = w = w + d. The neighbours need d only at their next
+publication, so it travels during the passes before that.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.decentralized import Periodic
+from covey.cluster.bucket import Bucket, BucketTensor
+from covey.cluster.communicator import Communicator
+from covey.cluster.engine import Engine
+from covey.cluster.flat import Flat, flats_of
+from covey.cluster.groups import ProcessGroup
+from covey.cluster.replicas import parameters_of
+from covey.compression import MinMax8BitQuantization
+from covey.utils.checks import check_count
+
+_CODEC = MinMax8BitQuantization()
+
+
+@dataclasses.dataclass
+class LowPrecisionDecentralizedAlgorithm(Algorithm):
+    """Ranks mix their weights with two neighbours', and send only the changes, in 8 bits."""
+
+    hierarchical: bool = True
+    communication_interval: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("communication_interval", self.communication_interval)
+
+    def reify(self, process_group: ProcessGroup) -> AlgorithmImpl:
+        return LowPrecisionDecentralized(process_group, self.hierarchical, self.communication_interval)
+
+
+class RingPlace:
+    """One rank's w, L and R, for the weights of one dtype."""
+
+    def __init__(self, weights: torch.Tensor, ring: Communicator, sizes: Sequence[int]) -> None:
+        self.published, self._ring, own = weights.clone(), ring, sizes[ring.rank()]
+        self._pulls: dict[int, float] = {}
+        for peer in ((ring.rank() + side) % len(sizes) for side in (-1, 1)):
+            # A third between equal nodes. Otherwise this is what keeps the mean over all ranks.
+            self._pulls[peer] = self._pulls.get(peer, 0) + min(own, sizes[peer]) / (3 * own)
+        self.copies = {peer: weights.clone() for peer in self._pulls}
+        self._wide = torch.promote_types(weights.dtype, torch.float32)
+        self._no_change = _CODEC.encode(torch.zeros_like(weights, dtype=self._wide))
+        self.message = self._no_change.clone()
+        self._is_delivered = True
+
+    def publish(self, weights: torch.Tensor) -> None:
+        if not self._is_delivered:  # The rank keeps its progress for the next time.
+            return
+        self._is_delivered = False
+        difference = weights.to(self._wide).sub_(self.published)
+        for peer, pull in self._pulls.items():
+            difference.add_(self.copies[peer] - self.published, alpha=pull)
+        self.message.copy_(_CODEC.encode(difference))
+        weights.copy_(self._add(self.published, self.message))
+
+    def deliver(self, message: torch.Tensor) -> None:
+        received = {peer: torch.empty_like(message) for peer in self.copies}
+        self._ring.swap(message, received)
+        for peer, theirs in received.items():
+            self._add(self.copies[peer], theirs)
+        message.copy_(self._no_change)  # In case the next optimizer step is skipped.
+        self._is_delivered = True
+
+    def _add(self, weights: torch.Tensor, message: torch.Tensor) -> torch.Tensor:
+        return weights.add_(_CODEC.decode(message, len(weights), self._wide))
+
+
+class LowPrecisionDecentralized(Periodic):
+    def check(self, engine: Engine) -> None:
+        if not engine.options.init_sync:
+            raise ValueError("low_precision_decentralized needs init_sync: neighbours must start from equal weights")
+        optimized = {id(parameter) for optimizer in engine.optimizers for parameter in parameters_of(optimizer)}
+        for name, parameter in engine.parameters.items():
+            if id(parameter) not in optimized:
+                raise ValueError(f"low_precision_decentralized needs the optimizer of {name} among its optimizers")
+
+    def init_tensors(self, engine: Engine) -> list[BucketTensor]:
+        self._team, ring, sizes = self.teams()
+        self._flats: list[Flat] = list(flats_of(engine.parameters.values()))
+        is_on_ring = ring.is_member and len(sizes) > 1
+        self.places = [RingPlace(flat.read(), ring, sizes) for flat in self._flats] if is_on_ring else []
+        self._is_due = False
+        self._stepped: set[int] = set()
+        return [BucketTensor(f"changes of {place.published.dtype}", place.message) for place in self.places]
+
+    def tensors_to_buckets(self, tensors: Sequence[Sequence[BucketTensor]], do_flatten: bool) -> list[Bucket]:
+        members = [member for group in tensors for member in group]
+        return [Bucket([member], str(number)) for number, member in enumerate(members)]
+
+    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+        def swap_with_neighbours(name: str) -> None:
+            self.places[int(name)].deliver(bucket.flattened_tensor())
+
+        bucket.append_python_op(swap_with_neighbours)
+
+    def after_exchange(self, engine: Engine) -> None:
+        self._is_due = True
+        if self._team:
+            _overflow_together(self._team, engine)
+
+    def init_post_optimizer_step_hook(self, engine: Engine) -> Callable[[torch.optim.Optimizer], None]:
+        def publish(optimizer: torch.optim.Optimizer) -> None:
+            self._stepped.add(id(optimizer))
+            if self._is_due and len(self._stepped) == len(engine.optimizers):
+                self._is_due = False
+                self._publish()
+            if len(self._stepped) == len(engine.optimizers):
+                self._stepped.clear()
+
+        return publish
+
+    def _publish(self) -> None:
+        for number, flat in enumerate(self._flats):
+            weights = flat.read()
+            if self._team:
+                self._team.start_reduce(weights.div_(self._team.nranks()), 0).wait()
+            if self.places:
+                self.places[number].publish(weights)
+            if self._team:
+                self._team.start_broadcast(weights, 0).wait()
+            flat.write()
+
+
+def _overflow_together(team: Communicator, engine: Engine) -> None:
+    """A node meets after the optimizer's step. So if a loss scaler is to skip that on one rank, it must on all."""
+    gradients = [parameter.grad for parameter in engine.parameters.values() if parameter.grad is not None]
+    largest = torch.nn.utils.get_total_norm(gradients, math.inf).to(engine.device)
+    overflows = largest.isfinite().logical_not().int()
+    team.start_allreduce(overflows).wait()
+    for gradient in gradients if overflows else ():
+        gradient.fill_(math.nan)

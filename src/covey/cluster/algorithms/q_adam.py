@@ -1,0 +1,140 @@
+"""QAdam, after 1-bit Adam (Tang et al., 2021): once the second moment is frozen, the first can travel in 8 bits."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.bucket import Bucket
+from covey.cluster.engine import Engine
+from covey.cluster.groups import ProcessGroup
+from covey.cluster.reductions import reduce_over
+from covey.compression import MinMax8BitQuantization
+from covey.utils.checks import check_amount, check_count
+
+
+class QAdamOptimizer(torch.optim.Optimizer):
+    """Adam with L2 decay, whose second moment stays as it is after `warmup_steps`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        warmup_steps: int = 100,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas!r}")
+        defaults = {
+            "lr": check_amount("lr", lr),
+            "warmup_steps": check_count("warmup_steps", warmup_steps),
+            "betas": betas,
+            "eps": check_amount("eps", eps),
+            "weight_decay": check_amount("weight_decay", weight_decay),
+        }
+        super().__init__(params, defaults)
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether any group is past its warm-up."""
+        return any(
+            self.state.get(parameter, {}).get("step", 0) >= group["warmup_steps"]
+            for group in self.param_groups
+            for parameter in group["params"]
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._update(parameter, parameter.grad, group)
+        return loss
+
+    def _update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+        state, (beta1, beta2) = self.state[parameter], group["betas"]
+        if not state:
+            state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+        step = state["step"] = state["step"] + 1
+        if group["weight_decay"]:
+            gradient = gradient.add(parameter, alpha=group["weight_decay"])
+        state["exp_avg"].lerp_(gradient, 1 - beta1)
+        if step <= group["warmup_steps"]:
+            state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+
+        root_bias2 = math.sqrt(1 - beta2**step)
+        correction = root_bias2 / (1 - beta1**step)
+        ratio = state["exp_avg_sq"].sqrt().add_(group["eps"] * root_bias2)
+        torch.div(state["exp_avg"], ratio, out=ratio)
+        if step > group["warmup_steps"]:
+            # A second moment that froze near zero must not allow a longer step than Adam's (Kingma and Ba, 2.1).
+            longest = max(1, (1 - beta1) / math.sqrt(1 - beta2)) / correction
+            ratio.clamp_(-longest, longest)
+        parameter.sub_(ratio, alpha=group["lr"] * correction)
+
+
+@dataclasses.dataclass
+class QAdamAlgorithm(Algorithm):
+    """Gradients are averaged exactly during the optimizer's warm-up. After it, first moments are, in 8 bits."""
+
+    q_adam_optimizer: QAdamOptimizer = dataclasses.field(repr=False)
+    hierarchical: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.q_adam_optimizer, QAdamOptimizer):
+            raise ValueError(f"qadam needs a QAdamOptimizer, not {type(self.q_adam_optimizer).__name__}")
+
+    def reify(self, process_group: ProcessGroup) -> AlgorithmImpl:
+        return QAdam(process_group, self.q_adam_optimizer, self.hierarchical)
+
+
+class QAdam(AlgorithmImpl):
+    """The new moment βm + (1 - β)g is a multiple of g + βm / (1 - β). We average that, and take m's part out again.
+
+    What is left is the gradient that leads to the averaged moment. So the optimizer's state changes only in its own
+    step, and clipping, accumulation and skipped steps work as usual.
+    """
+
+    is_tunable = True
+
+    def __init__(self, group: ProcessGroup, optimizer: QAdamOptimizer, hierarchical: bool) -> None:
+        super().__init__(group)
+        self._optimizer, self.hierarchical = optimizer, hierarchical
+
+    def check(self, engine: Engine) -> None:
+        if self._optimizer not in engine.optimizers:
+            raise ValueError("qadam's optimizer must be among the optimizers, so that its state is the same everywhere")
+
+    def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
+        def read_optimizer(inputs: Any) -> None:
+            groups = self._optimizer.param_groups
+            self._is_warm = self._optimizer.is_warm
+            self._betas = {parameter: group["betas"][0] for group in groups for parameter in group["params"]}
+
+        return read_optimizer
+
+    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+        def add_moments(sign: int) -> None:
+            for member, gradient in bucket.views.items():
+                if state := self._optimizer.state.get(member.tensor):
+                    beta = self._betas[member.tensor]
+                    gradient.add_(state["exp_avg"], alpha=sign * beta / (1 - beta))
+
+        def average_moments(name: str) -> None:
+            values = bucket.flattened_tensor()
+            if not self._is_warm:
+                reduce_over(self.process_group, values, hierarchical=self.hierarchical)
+                return
+            add_moments(1)
+            reduce_over(self.process_group, values, hierarchical=self.hierarchical, codec=MinMax8BitQuantization())
+            add_moments(-1)
+
+        bucket.append_python_op(average_moments)

@@ -1,0 +1,183 @@
+"""The two ways to wrap a model: in a module, as torch does, or in place, as Bagua does."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from covey.cluster.algorithms import Algorithm, AlgorithmImpl
+from covey.cluster.bucket import Bucket
+from covey.cluster.engine import Engine
+from covey.cluster.groups import as_group
+from covey.cluster.nested import map_tensors
+from covey.cluster.options import Autotune, Options
+from covey.errors import ClusterError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class DistributedDataParallel(nn.Module):
+    """torch's class of this name, with a choice of algorithm. Making one is collective.
+
+    Unused parameters are always found, and exchanges always overlap the backward pass. So `find_unused_parameters` and
+    the arguments after `telemetry`, with which torch trades speed, are accepted and change nothing.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        *,
+        optimizers: Optimizer | Iterable[Optimizer] = (),
+        algorithm: Algorithm | str = "gradient_allreduce",
+        process_group: Any = None,
+        device_mesh: Any = None,
+        init_sync: bool = True,
+        forward_sync_buffers: bool | None = None,
+        bucket_cap_mb: float | None = None,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        gradient_as_bucket_view: bool = True,
+        static_graph: bool = False,
+        find_unused_parameters: bool = False,
+        mixed_precision: None = None,
+        deterministic: bool | None = None,
+        streams: int | None = None,
+        autotune: Autotune | bool | None = None,
+        telemetry: bool | None = None,
+        check_reduction: bool = False,
+        delay_all_reduce_named_params: object = None,
+        param_to_hook_all_reduce: object = None,
+        skip_all_reduce_unused_params: bool = False,
+        batched_grad_copy: bool = False,
+    ) -> None:
+        super().__init__()
+        if mixed_precision is not None:
+            raise ValueError("mixed_precision is not supported; use torch.autocast")
+        if device_ids and len(device_ids) > 1:
+            raise ValueError(f"device_ids must name one device, not {device_ids}; start a rank for each")
+        if device_mesh is not None and (process_group is not None or device_mesh.ndim != 1):
+            raise ValueError("device_mesh must have one dimension, and excludes process_group")
+        self.module, self.device_ids, self.output_device, self.dim = module, device_ids, output_device, dim
+        self.process_group = as_group(process_group if device_mesh is None else device_mesh.get_group())
+        self._options = Options.choose(
+            flatten=gradient_as_bucket_view,
+            bucket_cap_mb=bucket_cap_mb,
+            bucket_cap_mb_list=bucket_cap_mb_list,
+            init_sync=init_sync,
+            broadcast_buffers=broadcast_buffers,
+            forward_sync_buffers=forward_sync_buffers,
+            static_graph=static_graph,
+            deterministic=deterministic,
+            streams=streams,
+            autotune=autotune,
+            telemetry=telemetry,
+        )
+        self.set_algorithm(algorithm, optimizers)
+
+    def set_algorithm(
+        self, algorithm: Algorithm | str, optimizers: Optimizer | Iterable[Optimizer] | None = None
+    ) -> None:
+        """Collective, between steps. The first rank's state is broadcast again, unless `init_sync` is off."""
+        optimizers = self.inner.optimizers if optimizers is None else optimizers
+        self.inner: Engine = _start(self.module, optimizers, algorithm, self.process_group, self._options)
+        weakref.finalize(self, _detach, weakref.ref(self.inner))
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            device = torch.device(self.device_ids[0])
+            inputs, kwargs = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), (inputs, kwargs))
+        if self.inner is not None:
+            self.inner.before_forward(inputs)
+            return self.inner.after_forward(self.module(*inputs, **kwargs))
+        if self.training and torch.is_grad_enabled():
+            raise ClusterError("a copy of a DistributedDataParallel is not connected; wrap its .module to train it")
+        return self.module(*inputs, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return self.inner.no_sync()
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self.inner.require_backward_grad_sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, is_required: bool) -> None:
+        self.inner.require_backward_grad_sync = is_required
+
+    @property
+    def bagua_algorithm(self) -> AlgorithmImpl:
+        return self.inner.algorithm
+
+    @property
+    def bagua_optimizers(self) -> list[Optimizer]:
+        return self.inner.optimizers
+
+    @property
+    def bagua_buckets(self) -> list[Bucket]:
+        return self.inner.buckets
+
+    @property
+    def bagua_module_name(self) -> str:
+        return self.inner.name
+
+    @bagua_module_name.setter
+    def bagua_module_name(self, name: str) -> None:
+        vars(self.module)["bagua_module_name"] = name
+
+
+def with_bagua(
+    module: M,
+    optimizers: Optimizer | Iterable[Optimizer],
+    algorithm: Algorithm | str,
+    process_group: Any = None,
+    do_flatten: bool = True,
+    **options: Any,
+) -> M:
+    """Collective. Return the same module, hooked. Its engine, with `no_sync`, is `module.bagua_ddp`.
+
+    Call it again to switch algorithm. `options` are those of `DistributedDataParallel` that have an effect.
+    """
+    engine = _start(module, optimizers, algorithm, process_group, Options.choose(flatten=do_flatten, **options))
+    if not hasattr(module, "bagua_ddp"):
+        module.register_forward_pre_hook(_before_forward)
+        module.register_forward_hook(_after_forward)
+    vars(module).update(
+        bagua_ddp=engine,
+        bagua_algorithm=engine.algorithm,
+        bagua_optimizers=engine.optimizers,
+        bagua_buckets=engine.buckets,
+        bagua_module_name=engine.name,
+    )
+    return module
+
+
+def _start(
+    module: nn.Module, optimizers: Optimizer | Iterable[Optimizer], algorithm: object, group: Any, options: Options
+) -> Engine:
+    algorithm = Algorithm.init(algorithm) if isinstance(algorithm, str) else algorithm
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(f"algorithm must be an instance of Algorithm, or the name of one, not {algorithm!r}")
+    listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    return Engine(module, listed, algorithm, as_group(group), options)
+
+
+def _detach(reference: weakref.ref[Engine]) -> None:
+    if engine := reference():
+        engine.detach()
+
+
+def _before_forward(module: nn.Module, inputs: Any) -> None:
+    if engine := vars(module)["bagua_ddp"]:
+        engine.before_forward(inputs)
+
+
+def _after_forward(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    engine = vars(module)["bagua_ddp"]
+    return engine.after_forward(outputs) if engine else outputs

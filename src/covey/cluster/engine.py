@@ -1,0 +1,230 @@
+"""Ties one model's training loop to an algorithm.
+
+A *step* opens at a forward pass with gradients, outside `no_sync`, and closes at the end of a backward pass.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from covey.cluster import replicas
+from covey.cluster.algorithms.base import Algorithm
+from covey.cluster.autotune import Autotuner
+from covey.cluster.backward import BackwardWatcher
+from covey.cluster.copies import LeftOutOfCopies
+from covey.cluster.groups import ProcessGroup
+from covey.cluster.layout import Layout
+from covey.cluster.options import Options
+from covey.cluster.scheduler import Scheduler
+from covey.cluster.telemetry import Telemetry
+from covey.errors import ClusterError
+
+_engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()  # By the id of their module.
+
+
+class Engine(LeftOutOfCopies):
+    """Making one is collective. It takes the place of any that the module has."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        algorithm: Algorithm,
+        group: ProcessGroup,
+        options: Options,
+    ) -> None:
+        if not group.is_member:
+            raise ValueError("this rank is not in the process group; wrap the model on its members only")
+        replicas.check_supported(module, optimizers)
+        self.module, self.optimizers, self.options = module, list(optimizers), options
+        self.steps = 0  # How many have closed.
+        self.parameters = replicas.trainable_parameters(module)
+        self.device = next(iter(self.parameters.values())).device
+        self._is_step_open = False
+        self._unused: list[str] = []
+
+        # Connections of its own keep it clear of other models, and of the user's collectives inside backward.
+        self.group = group.duplicate(options.streams)
+        self._comm = self.group.get_global_communicator()
+        lines = replicas.describe(module, optimizers, with_buffers=options.buffers_at_start)
+        replicas.check_alike(self._comm, [repr(algorithm), *options.describe(), *lines])
+        self.algorithm = algorithm.reify(self.group)
+        self.algorithm.check(self)
+        telemetry = Telemetry() if options.telemetry else None
+        self._scheduler = Scheduler(self.group, self.device, lambda: self.name, telemetry)
+        self.buckets = self._scheduler.buckets
+
+        if previous := _engines.get(id(module)):
+            previous.close()
+        if options.deterministic:
+            torch.use_deterministic_algorithms(True)
+        self._set_up(broadcasts=options.init_sync)
+        _watch_optimizers()
+        self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in optimizers]
+        _engines[id(module)] = self
+        # Here, not as decorators, which would make importing covey.cluster load the compiler.
+        self.before_forward = torch.compiler.disable(self._before_forward)  # type: ignore[no-untyped-call]
+        self.after_forward = torch.compiler.disable(self._after_forward)  # type: ignore[no-untyped-call]
+
+    @property
+    def name(self) -> str:
+        """For logs and spans."""
+        return str(getattr(self.module, "bagua_module_name", type(self.module).__name__))
+
+    @property
+    def autotuner(self) -> Autotuner | None:
+        return self._layout.tuner
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self._watcher.is_active
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, is_required: bool) -> None:
+        self._watcher.is_active = is_required
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only accumulate. The next one outside it exchanges the sum."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def wait(self) -> None:
+        """Wait for the buckets whose tensors have been marked ready."""
+        self._scheduler.wait()
+
+    def drop_unused_gradients(self) -> None:
+        """Collective. A parameter that had no gradient on any rank has none again, as in plain torch."""
+        unused = set(self._unused)
+        is_used = torch.tensor([name not in unused for name in self.parameters], dtype=torch.uint8, device=self.device)
+        self._comm.start_allreduce(is_used, torch.distributed.ReduceOp.MAX).wait()
+        if unused:  # Only then is it worth waiting for the device.
+            for parameter, flag in zip(self.parameters.values(), is_used.tolist(), strict=True):
+                parameter.grad = parameter.grad if flag else None
+
+    def share_buffers(self) -> None:
+        """Collective. Give all ranks the first one's buffers, unless the options say not to."""
+        if self.options.buffers_each_step:
+            replicas.broadcast_tensors(self._comm, replicas.shared_buffers(self.module).values())
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer must not overtake an exchange, as it could after a pass whose end we have not seen."""
+        if not (self._is_step_open or self._watcher.is_in_a_pass):
+            return
+        if not set(replicas.parameters_of(optimizer)).isdisjoint(self.parameters.values()):
+            if self._watcher.is_in_a_pass:
+                self._watcher.end()
+            self.wait()
+
+    def close(self) -> None:
+        """Collective. Finish the algorithm's work, and leave a plain local model."""
+        if _engines.get(id(self.module)) is self:
+            self._finish()
+            self.detach()
+
+    def detach(self) -> None:
+        """Remove the hooks, without a word to the other ranks."""
+        if _engines.get(id(self.module)) is self:
+            del _engines[id(self.module)]
+            self._watcher.close()
+            self._scheduler.close()
+            for hook in self._hooks:
+                hook.remove()
+
+    def _set_up(self, *, broadcasts: bool) -> None:
+        shared, algorithm = replicas.shared_parameters(self.module), self.algorithm
+        self.parameters = replicas.trainable_parameters(self.module)
+        self._frozen = [parameter for parameter in shared.values() if not parameter.requires_grad]
+        if broadcasts:
+            buffers = replicas.shared_buffers(self.module) if self.options.buffers_at_start else {}
+            replicas.broadcast_tensors(self._comm, [*shared.values(), *buffers.values()])
+            for optimizer in self.optimizers:
+                replicas.broadcast_optimizer(self._comm, optimizer, shared.values())
+        self._layout = Layout(algorithm, algorithm.init_tensors(self), self.options)
+        self._make_buckets()
+        self._on_forward = algorithm.init_forward_pre_hook(self)
+        self._on_gradient = algorithm.init_backward_hook(self)
+        self._on_backward_end = algorithm.init_post_backward_hook(self)
+        self._on_optimizer_step = algorithm.init_post_optimizer_step_hook(self)
+        self._watcher = BackwardWatcher(
+            self.parameters, self._take_gradient, self._close_step, counts_visits=self.options.static_graph
+        )
+
+    def _make_buckets(self) -> None:
+        self._scheduler.register([])
+        self._scheduler.register(self._layout.make_buckets())
+        for bucket in self.buckets:
+            self.algorithm.init_operations(self, bucket)
+
+    def _finish(self) -> None:
+        self.wait()
+        self.algorithm.finish()
+
+    def _before_forward(self, inputs: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self._scheduler.check()
+        if self._watcher.is_in_a_pass:
+            raise ClusterError(
+                "the last backward pass never finished its exchange. Either it raised, or it left a parameter unused "
+                "and did not go through tensors that forward returned, alone or in tuples, lists, dicts or dataclasses"
+            )
+        if self.require_backward_grad_sync and not self._is_step_open:
+            has_thawed = any(parameter.requires_grad for parameter in self._frozen)
+            if has_thawed or (self.module.training and self.algorithm.need_reset()):
+                self._finish()
+                self._watcher.close()
+                self._set_up(broadcasts=True)
+            elif self.autotuner and self.autotuner.advance(self._watcher.order):
+                self._make_buckets()
+            self._open_step(inputs)
+        self._watcher.before_forward()
+
+    def _after_forward(self, outputs: Any) -> Any:
+        return self._watcher.tie(outputs) if torch.is_grad_enabled() else outputs
+
+    def _open_step(self, inputs: Any = ()) -> None:
+        if not self._is_step_open:
+            self._is_step_open = True
+            if self.autotuner:
+                self.autotuner.begin_step()
+            with torch.no_grad():
+                self._on_forward(inputs)
+
+    def _take_gradient(self, name: str) -> None:
+        self._open_step()  # A second pass through a retained graph has had no forward.
+        self._on_gradient(name, self.parameters[name])
+
+    @torch.no_grad()
+    def _close_step(self, unvisited: list[str]) -> None:
+        self._unused = [name for name in unvisited if self.parameters[name].grad is None]
+        for name in unvisited:
+            self._take_gradient(name)
+        self._on_backward_end()
+        self._is_step_open, self.steps = False, self.steps + 1
+        if self.autotuner:
+            self.autotuner.end_step()
+
+    @torch.no_grad()
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._on_optimizer_step(optimizer)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """All of them, since an engine need not have been told of its model's."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for engine in list(_engines.values()):
+            engine.before_step(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)

@@ -1,0 +1,57 @@
+"""The collectives on one tensor, which has room for all ranks' parts. Part r is its r-th equal slice."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from covey.cluster import collectives
+from covey.cluster.calls import ReduceOp, filling, flat
+from covey.cluster.collectives import on_members
+
+
+def allreduce_inplace(tensor: Tensor, op: Any = ReduceOp.SUM, comm: Any = None) -> None:
+    collectives.allreduce(tensor, tensor, op, comm)
+
+
+def reduce_inplace(tensor: Tensor, dst: int, op: Any = ReduceOp.SUM, comm: Any = None) -> None:
+    """The other ranks' tensors stay as they are."""
+    collectives.reduce(tensor, tensor, dst, op, comm)
+
+
+@on_members
+def reduce_scatter_inplace(tensor: Tensor, op: Any = ReduceOp.SUM, comm: Any = None) -> None:
+    """Rank r gets the reduction of part r, at the start of its tensor."""
+    with filling(tensor) as values:
+        collectives.reduce_scatter(values, values[: len(values) // comm.nranks()], op, comm)
+
+
+@on_members
+def allgather_inplace(tensor: Tensor, comm: Any = None) -> None:
+    """Rank r gives its part r."""
+    collectives.allgather(_part(tensor, comm.rank(), tensor.numel() // comm.nranks()), tensor, comm)
+
+
+@on_members
+def gather_inplace(tensor: Tensor, count: int, dst: int, comm: Any = None) -> None:
+    """`dst` gives its part `dst`, and the others their first `count` values."""
+    collectives.gather(_part(tensor, dst if comm.rank() == dst else 0, count), tensor, dst, comm)
+
+
+@on_members
+def scatter_inplace(tensor: Tensor, count: int, src: int, comm: Any = None) -> None:
+    """Rank r gets part r of the tensor of `src`, at the start of its own."""
+    with filling(tensor) as values:
+        collectives.scatter(values, values[:count], src, comm)
+
+
+def alltoall_inplace(tensor: Tensor, comm: Any = None) -> None:
+    collectives.alltoall(tensor, tensor, comm)
+
+
+def alltoall_v_inplace(tensor: Tensor, counts: Sequence[int], displs: Sequence[int], comm: Any = None) -> None:
+    collectives.alltoall_v(tensor, counts, displs, tensor, counts, displs, comm)
+
+
+def _part(tensor: Tensor, index: int, count: int) -> Tensor:
+    return flat(tensor)[index * count : (index + 1) * count]

@@ -1,0 +1,92 @@
+"""Runs full buckets on a background thread, in the order of their list, which is the same on all ranks."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from covey.cluster.bucket import Bucket, BucketTensor
+from covey.cluster.groups import ProcessGroup
+from covey.cluster.side_stream import SideStream
+from covey.cluster.telemetry import Telemetry
+from covey.errors import ClusterError
+from covey.utils.text import describe
+
+logger = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self, group: ProcessGroup, device: torch.device, model_name: Callable[[], str], telemetry: Telemetry | None
+    ) -> None:
+        self.buckets: list[Bucket] = []
+        self._group, self._model_name, self._telemetry = group, model_name, telemetry
+        self._thread, self._stream = ThreadPoolExecutor(1, "covey-exchange"), SideStream(device)
+        self._started: list[Future[None]] = []
+        self._failure: Exception | None = None
+
+    def register(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in self.buckets:  # Without these cycles, their memory is freed at once.
+            bucket.clear_ops()
+            for member in bucket.tensors:
+                member.bucket = None if member.bucket is bucket else member.bucket
+        self.buckets[:] = buckets
+        for bucket in buckets:
+            bucket.group, bucket.on_ready = self._group, self._on_ready
+
+    def check(self) -> None:
+        """After a failed exchange the ranks are out of step for good."""
+        if self._failure:
+            raise self._failure
+
+    def wait(self) -> None:
+        """Wait for the buckets that have started, and give their tensors the results."""
+        with contextlib.ExitStack() as if_interrupted:
+            if_interrupted.callback(self._group.abort, "an exchange was interrupted")
+            for future in self._started:
+                future.result()
+            if_interrupted.pop_all()
+        self.check()
+        finished, rest = self.buckets[: len(self._started)], self.buckets[len(self._started) :]
+        self._started.clear()
+        self._stream.rejoin()
+        for bucket in finished:
+            bucket.give_back()
+        if any(len(bucket.awaited) < len(bucket.tensors) for bucket in rest):
+            names = ", ".join(member.name for member in rest[0].tensors if member in rest[0].awaited)
+            raise ClusterError(f"bucket {rest[0].name} cannot start, since these were not marked ready: {names}")
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _on_ready(self, member: BucketTensor) -> None:
+        if self._telemetry:
+            self._telemetry.tensor_ready(self._model_name(), member.name)
+        while len(self._started) < len(self.buckets) and not (bucket := self.buckets[len(self._started)]).awaited:
+            self._stream.follow()
+            self._started.append(self._thread.submit(self._run, bucket))
+
+    def _run(self, bucket: Bucket) -> None:
+        if self._failure:
+            return
+        try:
+            with self._stream.active(), torch.no_grad():
+                for label, operation in bucket.operations:
+                    self._run_operation(bucket, label, operation)
+        except Exception as error:
+            self._failure = error
+            self._group.abort(f"an earlier exchange failed: {describe(error)}")  # Or the others would wait for us.
+
+    def _run_operation(self, bucket: Bucket, label: str, operation: Callable[[], object]) -> None:
+        if logger.isEnabledFor(logging.DEBUG):
+            names = ", ".join(member.name for member in bucket.tensors)
+            logger.debug(
+                "%s: %s on bucket %s (%d bytes): %s", self._model_name(), label, bucket.name, bucket.bytes(), names
+            )
+        if self._telemetry:
+            with self._telemetry.exchange(self._model_name(), bucket, label):
+                operation()
+        else:
+            operation()

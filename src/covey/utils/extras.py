@@ -1,0 +1,11 @@
+"""Packages that only some features need."""
+
+import importlib
+from types import ModuleType
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{extra} needs {module}. In covey's folder, run: pip install '.[{extra}]'") from error

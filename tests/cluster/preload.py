@@ -1,0 +1,10 @@
+"""What the ranks' parent imports once, so that each rank starts at once."""
+
+import optuna  # noqa: F401
+import pytest  # noqa: F401
+import torch
+
+import covey.cluster  # noqa: F401
+
+torch.set_num_threads(1)
+torch.compiler.disable(print)  # It loads the compiler, as any optimizer would.

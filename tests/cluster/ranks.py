@@ -1,0 +1,97 @@
+"""Running a test's body on real ranks, each a new process."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import socket
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from covey import cluster
+
+PATIENCE = 60
+LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "MASTER_ADDR": "127.0.0.1"}
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.cluster.preload"])
+
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on_ranks(*layouts, starts=True):
+    """Make a test run on every rank, once for each layout: a number of ranks, or a tuple of the nodes' sizes."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(layout, **arguments):
+            run(layout, body, starts=starts, **arguments)
+
+        own = inspect.Parameter("layout", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([own, *inspect.signature(body).parameters.values()])
+        return pytest.mark.parametrize("layout", layouts, ids=str)(test)
+
+    return decorate
+
+
+def run(layout, body, *, starts=True, lost=(), store=None, **arguments):
+    """Return what `body` returns on each rank, but for those that are meant to be `lost`. We serve the store."""
+    sizes = (1,) * layout if isinstance(layout, int) else layout
+    store = store or dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    common = {**LOOPBACK, "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": sum(sizes)}
+    places = [(node, local, size) for node, size in enumerate(sizes) for local in range(size)]
+    processes, pipes, results = [], {}, {}
+    try:
+        for rank, (node, local, size) in enumerate(places):
+            variables = common | {"RANK": rank, "GROUP_RANK": node, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": size}
+            ours, theirs = _context.Pipe()
+            job = theirs, variables, body.__module__, body.__name__, starts, arguments
+            processes.append(_context.Process(target=_be_a_rank, args=job))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        while awaited := [pipe for pipe, rank in pipes.items() if rank not in (*results, *lost)]:
+            for pipe in wait(awaited):
+                failure, results[pipes[pipe]] = pipe.recv()
+                assert not failure, f"rank {pipes[pipe]}:\n{failure}"
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [results[rank] for rank in sorted(results)]
+
+
+def _be_a_rank(pipe, variables, module, name, starts, arguments):
+    os.environ.update({key: str(value) for key, value in variables.items()})
+    try:
+        if starts:
+            cluster.init_process_group(timeout=PATIENCE)
+        pipe.send((None, inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)))
+    except (Exception, pytest.fail.Exception):
+        pipe.send((traceback.format_exc(), None))
+    wait([pipe])  # Until the others are done too, or the test has been killed.
+
+
+def rank():
+    return cluster.get_rank()
+
+
+def ranks():
+    return range(cluster.get_world_size())
+
+
+def everyones(value):
+    """Through torch alone."""
+    values = [None for _ in ranks()]
+    dist.all_gather_object(values, value)
+    return values
