@@ -16,18 +16,25 @@ from benchmarks.systems import workers
 from benchmarks.tasks import FASHION_MNIST, TASKS
 
 MBIT = 100
-RATES = {"language": 0.01, "images": 0.007}
 OUTER = {"outer_lr": 0.7, "outer_momentum": 0.7}  # Runs this short are over before a momentum of 0.9 settles.
 SETTINGS = {
     "alone": {},
     "default": {},
-    "delayed": {"lr": 0.005},
+    "delayed": {},
     "powersgd": {"rank": 4},
     "local": {"local_steps": 10},
     "diloco": {"inner_steps": 30, **OUTER},
     "streaming": {"inner_steps": 8, **OUTER},
-    "sparse": {"lr": 0.01, "inner_steps": 30, "top_k": 144, "outer_lr": 1.5, "error_decay": 0.9},
-    "hivemind": {"target_batch_size": 128, "matchmaking_time": 1.0},
+    "sparse": {"inner_steps": 36, "top_k": 352, "outer_lr": 2.0, "error_decay": 0.9, "head_start": 0.5},
+    "hivemind": {
+        "target_batch_size": 128,
+        "matchmaking_time": 1.0,
+        "averager_opts": {"request_timeout": 0.4, "target_group_size": PEERS},
+    },
+}
+RATES = {  # Where 0.01 was not the best.
+    "language": {"delayed": 0.005, "powersgd": 0.007},
+    "images": {"alone": 0.007, "default": 0.007, "delayed": 0.005, "powersgd": 0.014, "diloco": 0.007},
 }
 MODES = list(SETTINGS)
 
@@ -37,6 +44,11 @@ def swarm_of(system, network):
     with workers("benchmarks.learner", system, PEERS, network) as children:
         call_all(children[1:], "join", initial_peers=children[0].call("join"))
         yield children
+
+
+def system_of(case):
+    """Cases with the same value share processes. A second Optimizer in one of Hivemind's may never start."""
+    return ("hivemind", case) if case[0] == "hivemind" else ("covey",)
 
 
 def run(children, task, mode, seed, settings):
@@ -112,16 +124,12 @@ def main():
     with Namespaces(PEERS) as network:
         for host in range(PEERS):
             network.set_rate(host, MBIT)
-        for system, modes in itertools.groupby(arguments.modes, lambda mode: mode if mode == "hivemind" else "covey"):
-            with swarm_of(system, network) as children:
-                for mode, task, trial, seed in itertools.product(modes, results, arguments.trials, arguments.seeds):
-                    result = run(
-                        children,
-                        task,
-                        mode,
-                        seed,
-                        settings := {"steps": arguments.steps, "lr": RATES[task]} | SETTINGS[mode] | trial,
-                    )
+        cases = itertools.product(arguments.modes, results, arguments.trials, arguments.seeds)
+        for system, own_cases in itertools.groupby(cases, system_of):
+            with swarm_of(system[0], network) as children:
+                for mode, task, trial, seed in own_cases:
+                    settings = {"steps": arguments.steps, "lr": RATES[task].get(mode, 0.01), **SETTINGS[mode], **trial}
+                    result = run(children, task, mode, seed, settings)
                     results[task].setdefault(mode, []).append(result)
                     print(json.dumps({"task": task, "mode": mode, "seed": seed, **settings, **result}), flush=True)
     for task, runs in results.items():

@@ -186,19 +186,22 @@ def diloco(weights, fragments=None, mixing=0.0):
     return end_round
 
 
-def sparse_loco(weights, k):
+def sparse_loco(weights, k, head_start=0.0):
     """Sarfi et al., algorithm 1, for a model of one block, with error feedback in fp32."""
+
+    def less(vector):
+        parts = vector.split([weight.numel() for weight in weights])
+        return [weight - part.view_as(weight) for weight, part in zip(weights, parts, strict=True)]
 
     def end_round(number, workers, shares):
         messages = []
         for worker in workers:
             delta = torch.cat([(weight - own).flatten() for weight, own in zip(weights, worker.sent, strict=True)])
-            error = (torch.as_tensor(0.95 * worker.error).double() + delta).float()
+            error = (torch.as_tensor((0.95 - head_start) * worker.error).double() + delta).float()
             messages.append(two_bit_top_k(error, k))
             worker.error = error - messages[-1]
-        for weight, part in zip(weights, mean(messages, shares).split([w.numel() for w in weights]), strict=True):
-            weight -= part.view_as(weight)
-        return lambda worker: weights
+        weights[:] = less(mean(messages, shares))
+        return lambda worker: less(head_start * worker.error)
 
     return end_round
 

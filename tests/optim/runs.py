@@ -57,6 +57,7 @@ METHODS = {
         StreamingDiLoCo(3, fragments=2), partial(diloco, fragments=[[2], [0, 1, 3, 4, 5]], mixing=0.5)
     ),
     "sparse": by_steps(SparseLoCo(3, top_k=32), partial(sparse_loco, k=32)),
+    "sparse, head start": by_steps(SparseLoCo(3, top_k=32, head_start=0.5), partial(sparse_loco, k=32, head_start=0.5)),
 }
 
 

@@ -11,17 +11,28 @@ from covey.utils.checks import check_amount, check_count, check_fraction
 
 
 class SparseLoCo(Strategy):
-    """Sends `top_k` of each 4,096 values. Error feedback that fades by `error_decay` stands in for outer momentum."""
+    """Sends `top_k` of each 4,096 values. Error feedback that fades by `error_decay` stands in for outer momentum.
+
+    Beyond the paper, a peer may keep the share `head_start` of what it has not yet sent in its own weights, and so
+    need not learn it again.
+    """
 
     takes_local_steps = True
 
     def __init__(
-        self, inner_steps: int = 30, *, top_k: int = 128, error_decay: float = 0.95, outer_lr: float = 1.0
+        self,
+        inner_steps: int = 30,
+        *,
+        top_k: int = 128,
+        error_decay: float = 0.95,
+        outer_lr: float = 1.0,
+        head_start: float = 0.0,
     ) -> None:
         self.inner_steps = check_count("inner_steps", inner_steps)
         self.top_k = _check_top_k(top_k)
         self.error_decay = check_fraction("error_decay", error_decay)
         self.outer_lr = check_amount("outer_lr", outer_lr, allow_zero=False)
+        self.head_start = check_fraction("head_start", head_start)
 
     def start(self, replica: Replica) -> Sequence[Exchange]:
         self._replica = replica
@@ -31,7 +42,7 @@ class SparseLoCo(Strategy):
         return [Exchange({"update": self._message}, gather=True)]
 
     def contribute(self, turn: int) -> None:
-        self._wanted = self.error_decay * self._error
+        self._wanted = (self.error_decay - self.head_start) * self._error  # The displacement holds the head start.
         for name, part in self._parts(self._wanted):
             part.add_(self._replica.displacement(name))
         self._message.copy_(top_k.encode(self._wanted, self.top_k))
@@ -44,7 +55,8 @@ class SparseLoCo(Strategy):
             top_k.add_to(mean, message, self.top_k, share)
         for name, part in self._parts(mean):
             self._replica.shared_weights[name].sub_(part, alpha=self.outer_lr)
-            self._replica.restart(name)
+        for name, error in self._parts(self._error):
+            self._replica.restart(name, self.head_start * error)
 
     def private_state(self) -> dict[str, torch.Tensor]:
         return {"error": self._error}
