@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test lint simulate soak bench bench-links bench-training
+.PHONY: demo test lint simulate soak bench bench-links bench-training bench-cluster
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -55,6 +55,9 @@ bench-training: .venv-bench/installed-peers
 	$(BENCH).training --plot docs/training.png
 	$(BENCH).training --steps 1600 --modes alone diloco sparse
 	$(BENCH).overlap
+
+bench-cluster: .venv/installed-dev
+	$(BIN)/python -m benchmarks.cluster
 
 .venv/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

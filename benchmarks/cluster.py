@@ -22,11 +22,12 @@ ALGORITHMS = [
     "low_precision_decentralized",
     "async",
 ]
+ACCURACY_MARGIN = 0.015
 GRADIENT_ERRORS = {"torch": 1e-5, "gradient_allreduce": 1e-5, "torch fp16": 0.05, "bytegrad": 0.25}
 
 
 @contextlib.contextmanager
-def ranks_on(count, mbit=None, flow_mbit=None):
+def ranks_on(count, mbit=None, flow_mbit=None, module="benchmarks.rank"):
     """Each rank is a node. Without a rate they share the loopback interface."""
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(Namespaces(count)) if mbit else None
@@ -34,7 +35,7 @@ def ranks_on(count, mbit=None, flow_mbit=None):
             network.set_rate(host, mbit)
             if flow_mbit:
                 network.cap_flows(host, flow_mbit)
-        children = stack.enter_context(workers("benchmarks.rank", "covey", count, network))
+        children = stack.enter_context(workers(module, "covey", count, network))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         for rank, child in enumerate(children):
@@ -85,9 +86,9 @@ def gigabit():
 
 def slow():
     with ranks_on(4, 100) as children:
-        compare("4 ranks, 100 Mbit/s", children, {"torch": {}, "bytegrad": {}}, 3, 2)
+        compare("4 ranks, 100 Mbit/s", children, {"torch": {}, "bytegrad": {}}, 5, 1)
         contenders = {"torch with Adam": {"system": "torch", "adam": True}, "qadam": {}}
-        compare("4 ranks, 100 Mbit/s, Adam", children, contenders, 3, 2)
+        compare("4 ranks, 100 Mbit/s, Adam", children, contenders, 5, 1)
 
 
 def straggler(pause=0.2, seconds=12):
@@ -136,11 +137,14 @@ def memory():
 def accuracy(seeds=(1, 2, 3)):
     print("\nFashion-MNIST on 4 ranks after 600 steps: held-out loss, and accuracy with its range over ranks and seeds")
     with ranks_on(4) as children:
+        means = {}
         for system in ("torch", *ALGORITHMS):
             runs = [call_all(children, "learn", system=system, seed=s, steps=600, lr=0.005) for s in seeds]
             losses, shares = zip(*(result for run in runs for result in run), strict=True)
+            means[system] = statistics.mean(shares)
             spread = f"{min(shares):.1%}-{max(shares):.1%}"
             print(f"  {system:28} {statistics.mean(losses):.3f}  {statistics.mean(shares):.1%} ({spread})", flush=True)
+    assert min(means.values()) > means["torch"] - ACCURACY_MARGIN, "an algorithm fell behind torch"
 
 
 CASES = {case.__name__: case for case in (unshaped, gigabit, slow, straggler, autotune, streams, memory, accuracy)}

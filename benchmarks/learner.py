@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import signal
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from benchmarks.tasks import TASKS
 
 PEERS, BATCH_SIZE = 4, 16
 WARM_UP_STEPS, POINTS = 20, 15
+START_SECONDS = 40
 
 
 def options_of(mode, settings):
@@ -59,7 +61,18 @@ class Learner:
         self.dht = start_dht(self.system, initial_peers)
         return addresses_of(self.dht)
 
-    def prepare(self, run_id, task, mode, seed, peer, steps, lr, **settings):
+    def prepare(self, **case):
+        """Return whether the Optimizer started in time."""
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(START_SECONDS)
+        try:
+            self._prepare(**case)
+        except KeyboardInterrupt:
+            return False
+        signal.alarm(0)
+        return True
+
+    def _prepare(self, run_id, task, mode, seed, peer, steps, lr, **settings):
         self.task, self.mode, self.batches = self.task_named(task), mode, 0
         self.budget = PEERS * BATCH_SIZE * steps
         torch.manual_seed(seed)

@@ -54,6 +54,7 @@ class Rank:
 
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+        options["init_sync"] = system == "low_precision_decentralized"  # The seed has done that, and links are slow.
         self.models[key] = wrap(system, model, make_optimizer, options)
         self.step(key)
 

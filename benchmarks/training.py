@@ -7,6 +7,7 @@ import json
 import secrets
 import statistics
 import sys
+from pathlib import Path
 
 from benchmarks.learner import PEERS
 from benchmarks.namespaces import Namespaces, why_unavailable
@@ -46,17 +47,20 @@ def swarm_of(system, network):
         yield children
 
 
-def system_of(case):
-    """Cases with the same value share processes. A second Optimizer in one of Hivemind's may never start."""
-    return ("hivemind", case) if case[0] == "hivemind" else ("covey",)
+def run_hivemind(network, *case, tries=4):
+    """In new processes each time, since its Optimizer sometimes never starts."""
+    for _ in range(tries):
+        with swarm_of("hivemind", network) as children, contextlib.suppress(ChildProcessError):
+            return run(children, *case)
+    sys.exit(f"Hivemind did not start in {tries} tries.")
 
 
 def run(children, task, mode, seed, settings):
     children, run_id = children[: 1 if mode == "alone" else PEERS], secrets.token_hex(4)
     for peer, child in enumerate(children):
         child.begin("prepare", run_id=run_id, task=task, mode=mode, seed=seed, peer=peer, **settings)
-    for child in children:
-        child.hear()
+    if not all(child.hear() for child in children):
+        raise ChildProcessError("an Optimizer did not start")
     if mode != "alone":
         call_all(children, "meet")
     results = call_all(children, "train")
@@ -115,23 +119,28 @@ def main():
     )
     parser.add_argument("--steps", type=int, default=300, help="the budget, in batches for each peer")
     parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--resume", type=Path, metavar="FILE", help="earlier output, whose runs are not repeated")
     arguments = parser.parse_args()
     if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}.")
     if "images" in arguments.tasks and not FASHION_MNIST.is_dir():
         sys.exit("The images task needs Debian's dataset-fashion-mnist package.")
     results = {task: {} for task in arguments.tasks}
-    with Namespaces(PEERS) as network:
+    lines = arguments.resume.read_text().splitlines() if arguments.resume else []
+    earlier = [json.loads(line) for line in lines if line.startswith("{")]
+    with Namespaces(PEERS) as network, swarm_of("covey", network) as children:
         for host in range(PEERS):
             network.set_rate(host, MBIT)
-        cases = itertools.product(arguments.modes, results, arguments.trials, arguments.seeds)
-        for system, own_cases in itertools.groupby(cases, system_of):
-            with swarm_of(system[0], network) as children:
-                for mode, task, trial, seed in own_cases:
-                    settings = {"steps": arguments.steps, "lr": RATES[task].get(mode, 0.01), **SETTINGS[mode], **trial}
-                    result = run(children, task, mode, seed, settings)
-                    results[task].setdefault(mode, []).append(result)
-                    print(json.dumps({"task": task, "mode": mode, "seed": seed, **settings, **result}), flush=True)
+        for mode, task, trial, seed in itertools.product(arguments.modes, results, arguments.trials, arguments.seeds):
+            settings = {"steps": arguments.steps, "lr": RATES[task].get(mode, 0.01), **SETTINGS[mode], **trial}
+            case = {"task": task, "mode": mode, "seed": seed, **settings}
+            result = next((result for result in earlier if case.items() <= result.items()), None)
+            if result is None and mode == "hivemind":
+                result = run_hivemind(network, task, mode, seed, settings)
+            elif result is None:
+                result = run(children, task, mode, seed, settings)
+            results[task].setdefault(mode, []).append(result)
+            print(json.dumps(case | result), flush=True)
     for task, runs in results.items():
         print_table(task, runs)
     if arguments.plot:

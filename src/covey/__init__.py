@@ -1,4 +1,4 @@
-"""Train one PyTorch model on a swarm of unreliable machines.
+"""Train one PyTorch model on a swarm of unreliable machines, or on a cluster.
 
 Names load on first use, so that a program which needs only the DHT never imports torch.
 """
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from covey.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from covey import cluster
     from covey.averaging.averager import DecentralizedAverager
     from covey.compression import (
         AdaptiveCompressionBase,
@@ -72,6 +73,7 @@ __all__ = [
     "Uniform8BitQuantization",
     "ValueWithExpiration",
     "__version__",
+    "cluster",
     "deserialize_torch_tensor",
     "get_dht_time",
     "get_logger",

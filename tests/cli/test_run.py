@@ -35,8 +35,8 @@ if "FAILS" in os.environ:
 
 @pytest.fixture
 def script(tmp_path):
-    (tmp_path / "a script.py").write_text(REPORT)
-    return tmp_path / "a script.py"
+    (tmp_path / "a $$ script.py").write_text(REPORT)
+    return tmp_path / "a $$ script.py"
 
 
 def covey_run(*words, env=None):
@@ -163,6 +163,24 @@ def test_ssh_passes_arguments_and_chosen_variables_unchanged(over_ssh, script):
         assert (report["folder"], report["COVEY_STREAMS"]) == (str(ROOT), "2")
         assert "SSH_CONNECTION" in report
         assert "PRIVATE" not in report
+
+
+def test_an_elastic_range_of_nodes(over_ssh, script):
+    reports = reports_of(
+        covey_run(
+            *over_ssh,
+            "--nnodes",
+            "2:3",
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-conf",
+            "last_call_timeout=1",
+            "--local-addr",
+            "127.0.0.1",
+            script,
+        )
+    )
+    assert [(report["RANK"], report["WORLD_SIZE"]) for report in reports] == [("0", "2"), ("1", "2")]
 
 
 def is_gone(pid):

@@ -62,7 +62,7 @@ def test_a_large_bucket_is_compressed_piece_by_piece_on_several_streams():
         group = cluster.new_group().duplicate(streams=2)
         bucket = cluster.Bucket([member], "one").append_centralized_synchronous_op(False, False, True, codec, group)
         member.mark_ready()
-        bucket.operations[0][1]()
+        list(bucket.operations[0].run())
         close(bucket.flattened_tensor(), sum(inputs), rtol=0, atol=1.3 * error)
         assert_identical_everywhere(bucket.flattened_tensor())
 

@@ -1,5 +1,6 @@
 """Gradient all-reduce on all kinds of models and loops, against torch's DistributedDataParallel or one process."""
 
+import collections
 import copy
 import dataclasses
 import gc
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
+from covey.cluster.nested import map_tensors
 from covey.errors import ClusterError
 from tests.cluster.models import assert_identical_everywhere, batch, close, gradients, loss_of, net, sgd, train, weights
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
@@ -292,6 +294,14 @@ def test_nested_outputs_of_which_some_are_unused():
     model = DDP(Boxed(Output))
     main_loss(model, rank()).backward()
     close(gradients(model), mean_gradients(model.module, main_loss))
+
+
+def test_containers_keep_their_types():
+    ones = torch.ones(2, 1)
+    for value in (ones.max(1), nn.utils.rnn.pack_sequence([ones]), collections.OrderedDict(a=ones), Output([ones])):
+        mapped = map_tensors(lambda tensor: 2 * tensor if tensor.is_floating_point() else tensor, value)
+        assert type(mapped) is type(value)
+        assert ("2." in repr(mapped), "2." in repr(value)) == (True, False)
 
 
 @on_ranks(2)

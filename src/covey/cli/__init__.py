@@ -31,7 +31,7 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
 ) -> None:
-    """Train one PyTorch model on a swarm of unreliable machines."""
+    """Train one PyTorch model on a swarm of unreliable machines, or on a cluster."""
 
 
 def main() -> None:

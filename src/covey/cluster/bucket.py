@@ -1,17 +1,23 @@
 """Tensors that travel together, and the operations that run on them once all are ready."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from covey.cluster.copies import LeftOutOfCopies
 from covey.cluster.flat import Flat
 from covey.cluster.groups import ProcessGroup
-from covey.cluster.reductions import reduce_over
+from covey.cluster.reductions import reduction
 from covey.compression import DeviceCodec, MinMax8BitQuantization
 from covey.errors import ClusterError
 from covey.utils.checks import check_count
+
+
+class Operation(NamedTuple):
+    label: str
+    run: Callable[[], Iterator[None]]
+    overlaps: bool
 
 
 class BucketTensor:
@@ -51,7 +57,7 @@ class Bucket(LeftOutOfCopies):
         self.name, self.tensors, self.flatten = name, list(tensors), flatten
         self._flat = Flat([member.tensor for member in tensors], check_count("alignment", alignment))
         self.views = dict(zip(self.tensors, self._flat.views, strict=True))
-        self.operations: list[tuple[str, Callable[[], object]]] = []
+        self.operations: list[Operation] = []
         self.awaited = set(self.tensors)
         self.group: ProcessGroup | None = None  # The engine sets these two.
         self.on_ready: Callable[[BucketTensor], None] = lambda _: None
@@ -67,7 +73,17 @@ class Bucket(LeftOutOfCopies):
 
     def append_python_op(self, python_function: Callable[[str], object]) -> "Bucket":
         """It gets the bucket's name, on the engine's thread and CUDA stream, and works on `flattened_tensor()`."""
-        self.operations.append((getattr(python_function, "__name__", "python"), lambda: python_function(self.name)))
+
+        def run() -> Iterator[None]:
+            python_function(self.name)
+            yield
+
+        self.operations.append(Operation(getattr(python_function, "__name__", "python"), run, overlaps=False))
+        return self
+
+    def append_overlapping_op(self, label: str, generator_function: Callable[[], Iterator[None]]) -> "Bucket":
+        """It yields once all its transfers have begun. The next bucket's may then begin before it is resumed."""
+        self.operations.append(Operation(label, generator_function, overlaps=True))
         return self
 
     def append_centralized_synchronous_op(
@@ -86,12 +102,10 @@ class Bucket(LeftOutOfCopies):
             raise ValueError(f"{codec!r} cannot compress {self.tensors[0].name}, a {self._flat.buffer.dtype} tensor")
         if (chosen := group or self.group) is None:
             raise ValueError("a bucket outside an engine needs a group")
-
-        def allreduce() -> None:
-            reduce_over(chosen, self._flat.buffer, average=average, hierarchical=hierarchical, codec=codec)
-
-        self.operations.append((f"allreduce in {codec!r}" if codec else "allreduce", allreduce))
-        return self
+        return self.append_overlapping_op(
+            f"allreduce in {codec!r}" if codec else "allreduce",
+            lambda: reduction(chosen, self._flat.buffer, average=average, hierarchical=hierarchical, codec=codec),
+        )
 
     def clear_ops(self) -> "Bucket":
         self.operations.clear()

@@ -6,6 +6,7 @@ They are built directly on the store. torch's `new_group` would need every rank 
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -53,6 +54,7 @@ class Communicator:
         self._timeout = datetime.timedelta(seconds=wiring.timeout)
         self._gloo: list[Any] = []
         self._nccl: Any = None
+        self._turns = itertools.cycle(range(self.streams))
         if self.is_member:
             self._connect(rank)
 
@@ -80,6 +82,9 @@ class Communicator:
                 with contextlib.suppress(RuntimeError):
                     backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(0, 0.001))
 
+    def next_stream(self) -> int:
+        return next(self._turns)
+
     def start(self, operation: str, tensor: torch.Tensor, *arguments: Any, stream: int = 0) -> Pending:
         """Call a method of the backend that suits `tensor`."""
         with _explained_by(self._alarm):
@@ -102,13 +107,17 @@ class Communicator:
         return self.start("alltoall_base", tensor, as_bytes(received), as_bytes(tensor), [], [], stream=stream)
 
     def swap(self, tensor: torch.Tensor, received: Mapping[int, torch.Tensor]) -> None:
-        """Send to some peers, and receive from the same. The order is one in which NCCL cannot deadlock."""
-        transfers = []
-        for peer in sorted(received):
-            calls = [("send", tensor), ("recv", received[peer])]
-            for operation, data in calls if self._rank < peer else reversed(calls):
-                for stream, part in enumerate(as_bytes(data).chunk(self.streams)):
-                    transfers.append(self.start(operation, part, [part], peer, 0, stream=stream))
+        """Send to some peers, and receive from the same."""
+        calls = [(operation, peer) for peer in sorted(received) for operation in ("recv", "send")]
+        if tensor.is_cuda:  # NCCL runs a pair's calls in order, so one of the two must send first.
+            calls.sort(key=lambda call: (call[1], (call[0] == "send") != (self._rank < call[1])))
+        transfers = [
+            self.start(operation, part, [part], peer, 0, stream=stream)
+            for operation, peer in calls
+            for stream, part in enumerate(
+                as_bytes(tensor if operation == "send" else received[peer]).chunk(self.streams)
+            )
+        ]
         for transfer in transfers:
             transfer.wait()
 
@@ -149,7 +158,7 @@ class Communicator:
 
     def _backend(self, tensor: torch.Tensor, stream: int) -> Any:
         if not (tensor.is_cuda and self._wiring.uses_nccl):
-            return self._gloo[stream % self.streams]
+            return self._gloo[stream]
         if self._nccl is None:  # It opens its own streams, as `groups.set_nccl_streams` asks.
             backend: Any = dist.ProcessGroupNCCL
             self._nccl = backend(PrefixStore("nccl", self._store), self._rank, self.nranks(), self._timeout)

@@ -1,5 +1,7 @@
 """Sums and means of a flat tensor over a group. Each ends with the same bits on all ranks."""
 
+from collections.abc import Iterator
+
 import torch
 
 from covey.cluster.communicator import Communicator
@@ -10,53 +12,65 @@ _CHUNK_VALUES = 1 << 18  # A chunk stays in the cache while it is coded, and oth
 _LEAST_PIECE_BYTES = 1 << 16
 
 
-def reduce_over(
+def reduce_over(group: ProcessGroup, tensor: torch.Tensor) -> None:
+    """The exact mean, at once."""
+    for _ in reduction(group, tensor):
+        pass
+
+
+def reduction(
     group: ProcessGroup,
     tensor: torch.Tensor,
     *,
     average: bool = True,
     hierarchical: bool = False,
     codec: DeviceCodec | None = None,
-) -> None:
-    """With `hierarchical`, only the nodes' sums cross between nodes, and only they are compressed."""
+) -> Iterator[None]:
+    """It yields once its last transfer has begun, so that the caller can start another before this one ends.
+
+    With `hierarchical`, only the nodes' sums cross between nodes, and only they are compressed.
+    """
     divisor, nodes = len(group.ranks) if average else 1, len(group.nodes)
     if not hierarchical or nodes in (1, len(group.ranks)):
         is_within_a_node = hierarchical and nodes == 1
-        _reduce(group.get_global_communicator(), tensor, divisor, None if is_within_a_node else codec)
+        yield from _reduce(group.get_global_communicator(), tensor, divisor, None if is_within_a_node else codec)
         return
     node, leaders = group.get_intra_node_communicator(), group.get_inter_node_communicator()
     node.start_reduce(tensor.div_(divisor), 0).wait()
-    if leaders.is_member:
-        _reduce(leaders, tensor, 1, codec)
-    node.start_broadcast(tensor, 0).wait()
+    for _ in _reduce(leaders, tensor, 1, codec) if leaders.is_member else ():
+        pass
+    transfer = node.start_broadcast(tensor, 0)
+    yield
+    transfer.wait()
 
 
-def _reduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: DeviceCodec | None) -> None:
+def _reduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: DeviceCodec | None) -> Iterator[None]:
     if comm.nranks() == 1 or not tensor.numel():
         return
     if codec is None:
-        _allreduce(comm, tensor, divisor)
+        yield from _allreduce(comm, tensor, divisor)
         return
     padding = -len(tensor) % comm.nranks()
     padded = torch.nn.functional.pad(tensor, (0, padding)) if padding else tensor
-    _compressed_allreduce(comm, padded, divisor, codec)
+    yield from _compressed_allreduce(comm, padded, divisor, codec)
     if padding:
         tensor.copy_(padded[: len(tensor)])
 
 
-def _allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int) -> None:
+def _allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int) -> Iterator[None]:
     """Divide first, so that a sum in half precision cannot overflow."""
     values = torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
-    pieces = values.chunk(min(2 * comm.streams, values.nbytes // _LEAST_PIECE_BYTES + 1))
+    pieces = values.chunk(min(comm.streams, values.nbytes // _LEAST_PIECE_BYTES + 1))
     transfers = [
-        comm.start_allreduce(piece if divisor == 1 else piece.div_(divisor), stream=stream)
-        for stream, piece in enumerate(pieces)
+        comm.start_allreduce(piece if divisor == 1 else piece.div_(divisor), stream=comm.next_stream())
+        for piece in pieces
     ]
+    yield
     for transfer in transfers:
         transfer.wait()
 
 
-def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: DeviceCodec) -> None:
+def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: DeviceCodec) -> Iterator[None]:
     """Rank r gets everyone's chunk r, sums them, and sends that to everyone. It too keeps only what it sent."""
     ranks, dtype = comm.nranks(), tensor.dtype
     wide = torch.promote_types(dtype, torch.float32)
@@ -64,19 +78,20 @@ def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int
     pieces = [piece.view(ranks, -1) for piece in torch.split(tensor, ranks * chunk_values)]
 
     scattered = []
-    for stream, chunks in enumerate(pieces):
+    for chunks in pieces:
         sent = torch.stack([codec.encode(chunk) for chunk in chunks])
         received = torch.empty_like(sent)
-        scattered.append((received, comm.start_alltoall(sent, received, stream)))
+        scattered.append((received, comm.start_alltoall(sent, received, comm.next_stream())))
 
     gathered = []
-    for stream, (chunks, (received, transfer)) in enumerate(zip(pieces, scattered, strict=True)):
+    for chunks, (received, transfer) in zip(pieces, scattered, strict=True):
         transfer.wait()
         total = codec.decode(received[0], chunks.shape[1], dtype).to(wide)
         for version in received[1:]:
             total.add_(codec.decode(version, chunks.shape[1], dtype))
-        gathered.append(comm.start_allgather(codec.encode(total.div_(divisor).to(dtype)), received, stream))
+        gathered.append(comm.start_allgather(codec.encode(total.div_(divisor).to(dtype)), received, comm.next_stream()))
 
+    yield
     for chunks, (received, _), transfer in zip(pieces, scattered, gathered, strict=True):
         transfer.wait()
         for chunk, packed in zip(chunks, received, strict=True):

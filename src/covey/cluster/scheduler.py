@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
-from covey.cluster.bucket import Bucket, BucketTensor
+from covey.cluster.bucket import Bucket, BucketTensor, Operation
 from covey.cluster.groups import ProcessGroup
 from covey.cluster.side_stream import SideStream
 from covey.cluster.telemetry import Telemetry
@@ -15,6 +16,8 @@ from covey.errors import ClusterError
 from covey.utils.text import describe
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Scheduler:
@@ -24,7 +27,8 @@ class Scheduler:
         self.buckets: list[Bucket] = []
         self._group, self._model_name, self._telemetry = group, model_name, telemetry
         self._thread, self._stream = ThreadPoolExecutor(1, "covey-exchange"), SideStream(device)
-        self._started: list[Future[None]] = []
+        self._started = 0  # How many of the buckets.
+        self._unfinished: Iterator[None] = iter(())  # The operation whose transfers began last.
         self._failure: Exception | None = None
 
     def register(self, buckets: Sequence[Bucket]) -> None:
@@ -45,12 +49,12 @@ class Scheduler:
         """Wait for the buckets that have started, and give their tensors the results."""
         with contextlib.ExitStack() as if_interrupted:
             if_interrupted.callback(self._group.abort, "an exchange was interrupted")
-            for future in self._started:
-                future.result()
+            if self._started:
+                self._thread.submit(self._guarded, self._replace_unfinished, iter(())).result()
             if_interrupted.pop_all()
         self.check()
-        finished, rest = self.buckets[: len(self._started)], self.buckets[len(self._started) :]
-        self._started.clear()
+        finished, rest = self.buckets[: self._started], self.buckets[self._started :]
+        self._started = 0
         self._stream.rejoin()
         for bucket in finished:
             bucket.give_back()
@@ -64,29 +68,42 @@ class Scheduler:
     def _on_ready(self, member: BucketTensor) -> None:
         if self._telemetry:
             self._telemetry.tensor_ready(self._model_name(), member.name)
-        while len(self._started) < len(self.buckets) and not (bucket := self.buckets[len(self._started)]).awaited:
+        while self._started < len(self.buckets) and not (bucket := self.buckets[self._started]).awaited:
             self._stream.follow()
-            self._started.append(self._thread.submit(self._run, bucket))
+            self._thread.submit(self._guarded, self._run, bucket)
+            self._started += 1
 
-    def _run(self, bucket: Bucket) -> None:
+    def _guarded(self, work: Callable[[T], None], argument: T) -> None:
         if self._failure:
             return
         try:
             with self._stream.active(), torch.no_grad():
-                for label, operation in bucket.operations:
-                    self._run_operation(bucket, label, operation)
+                work(argument)
         except Exception as error:
             self._failure = error
             self._group.abort(f"an earlier exchange failed: {describe(error)}")  # Or the others would wait for us.
 
-    def _run_operation(self, bucket: Bucket, label: str, operation: Callable[[], object]) -> None:
+    def _run(self, bucket: Bucket) -> None:
+        """The link stays busy, since one bucket's last operation ends only after the next one's first has begun."""
+        for number, operation in enumerate(bucket.operations):
+            if number or not operation.overlaps:
+                self._replace_unfinished(iter(()))
+            stages = self._observed(bucket, operation)
+            next(stages, None)
+            self._replace_unfinished(stages if operation.overlaps else iter(list(stages)))
+
+    def _replace_unfinished(self, stages: Iterator[None]) -> None:
+        for _ in self._unfinished:
+            pass
+        self._unfinished = stages
+
+    def _observed(self, bucket: Bucket, operation: Operation) -> Iterator[None]:
         if logger.isEnabledFor(logging.DEBUG):
             names = ", ".join(member.name for member in bucket.tensors)
-            logger.debug(
-                "%s: %s on bucket %s (%d bytes): %s", self._model_name(), label, bucket.name, bucket.bytes(), names
-            )
+            size = f"{bucket.bytes()} bytes"
+            logger.debug("%s: %s on bucket %s (%s): %s", self._model_name(), operation.label, bucket.name, size, names)
         if self._telemetry:
-            with self._telemetry.exchange(self._model_name(), bucket, label):
-                operation()
+            with self._telemetry.exchange(self._model_name(), bucket, operation.label):
+                yield from operation.run()
         else:
-            operation()
+            yield from operation.run()

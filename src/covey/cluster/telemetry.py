@@ -22,7 +22,5 @@ class Telemetry:
             "bytes": bucket.bytes(),
             "tensor_names": [member.name for member in bucket.tensors],
         }
-        span: contextlib.AbstractContextManager[Any] = self._tracer.start_as_current_span(
-            "exchange", attributes=attributes
-        )
+        span: contextlib.AbstractContextManager[Any] = self._tracer.start_span("exchange", attributes=attributes)
         return span

@@ -30,8 +30,10 @@ def launch(words: list[str], placement: dict[str, object] | None = None) -> None
     )
     if arguments.logdir:
         _log_to_files(arguments)
-    if not arguments.run_path:  # torchrun reads each argument as a template.
-        arguments.training_script_args = [word.replace("$", "$$") for word in arguments.training_script_args]
+    # torchrun reads each argument as a template, and the script is one of Python's.
+    arguments.training_script_args = [word.replace("$", "$$") for word in arguments.training_script_args]
+    if not arguments.no_python:
+        arguments.training_script = arguments.training_script.replace("$", "$$")
     try:
         torchrun.run(arguments)  # type: ignore[no-untyped-call]
     except SignalException as stop:

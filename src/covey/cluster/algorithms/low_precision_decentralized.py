@@ -23,6 +23,7 @@ from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_count
 
 _CODEC = MinMax8BitQuantization()
+_PART_BYTES = 4 << 20  # Larger temporaries cost more in page faults than in arithmetic.
 
 
 @dataclasses.dataclass
@@ -40,7 +41,7 @@ class LowPrecisionDecentralizedAlgorithm(Algorithm):
 
 
 class RingPlace:
-    """One rank's w, L and R, for the weights of one dtype."""
+    """One rank's w, L and R, for a part of the weights."""
 
     def __init__(self, weights: torch.Tensor, ring: Communicator, sizes: Sequence[int]) -> None:
         self.published, self._ring, own = weights.clone(), ring, sizes[ring.rank()]
@@ -50,17 +51,16 @@ class RingPlace:
             self._pulls[peer] = self._pulls.get(peer, 0) + min(own, sizes[peer]) / (3 * own)
         self.copies = {peer: weights.clone() for peer in self._pulls}
         self._wide = torch.promote_types(weights.dtype, torch.float32)
-        self._no_change = _CODEC.encode(torch.zeros_like(weights, dtype=self._wide))
-        self.message = self._no_change.clone()
+        self.message = _CODEC.encode(torch.zeros_like(weights, dtype=self._wide))
         self._is_delivered = True
 
     def publish(self, weights: torch.Tensor) -> None:
         if not self._is_delivered:  # The rank keeps its progress for the next time.
             return
         self._is_delivered = False
-        difference = weights.to(self._wide).sub_(self.published)
+        difference = weights.to(self._wide).sub_(self.published, alpha=1 + sum(self._pulls.values()))
         for peer, pull in self._pulls.items():
-            difference.add_(self.copies[peer] - self.published, alpha=pull)
+            difference.add_(self.copies[peer], alpha=pull)
         self.message.copy_(_CODEC.encode(difference))
         weights.copy_(self._add(self.published, self.message))
 
@@ -69,7 +69,7 @@ class RingPlace:
         self._ring.swap(message, received)
         for peer, theirs in received.items():
             self._add(self.copies[peer], theirs)
-        message.copy_(self._no_change)  # In case the next optimizer step is skipped.
+        message.zero_()  # That decodes to no change, in case the next optimizer step is skipped.
         self._is_delivered = True
 
     def _add(self, weights: torch.Tensor, message: torch.Tensor) -> torch.Tensor:
@@ -87,20 +87,21 @@ class LowPrecisionDecentralized(Periodic):
 
     def init_tensors(self, engine: Engine) -> list[BucketTensor]:
         self._team, ring, sizes = self.teams()
-        self._flats: list[Flat] = list(flats_of(engine.parameters.values()))
+        self._flats: list[Flat] = list(flats_of(engine.parameters.values(), _PART_BYTES))
         is_on_ring = ring.is_member and len(sizes) > 1
         self.places = [RingPlace(flat.read(), ring, sizes) for flat in self._flats] if is_on_ring else []
         self._is_due = False
         self._stepped: set[int] = set()
-        return [BucketTensor(f"changes of {place.published.dtype}", place.message) for place in self.places]
+        return [BucketTensor(f"changes of part {number}", place.message) for number, place in enumerate(self.places)]
 
     def tensors_to_buckets(self, tensors: Sequence[Sequence[BucketTensor]], do_flatten: bool) -> list[Bucket]:
-        members = [member for group in tensors for member in group]
-        return [Bucket([member], str(number)) for number, member in enumerate(members)]
+        return [Bucket([member], member.name) for group in tensors for member in group]
 
     def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+        place = next(place for place in self.places if place.message is bucket.tensors[0].tensor)
+
         def swap_with_neighbours(name: str) -> None:
-            self.places[int(name)].deliver(bucket.flattened_tensor())
+            place.deliver(bucket.flattened_tensor())
 
         bucket.append_python_op(swap_with_neighbours)
 
@@ -135,7 +136,7 @@ class LowPrecisionDecentralized(Periodic):
 def _overflow_together(team: Communicator, engine: Engine) -> None:
     """A node meets after the optimizer's step. So if a loss scaler is to skip that on one rank, it must on all."""
     gradients = [parameter.grad for parameter in engine.parameters.values() if parameter.grad is not None]
-    largest = torch.nn.utils.get_total_norm(gradients, math.inf).to(engine.device)
+    largest = torch.nn.utils.get_total_norm(filter(torch.numel, gradients), math.inf).to(engine.device)
     overflows = largest.isfinite().logical_not().int()
     team.start_allreduce(overflows).wait()
     for gradient in gradients if overflows else ():

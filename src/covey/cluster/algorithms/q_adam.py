@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
 from covey.cluster.bucket import Bucket
 from covey.cluster.engine import Engine
 from covey.cluster.groups import ProcessGroup
-from covey.cluster.reductions import reduce_over
+from covey.cluster.reductions import reduction
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_amount, check_count
 
@@ -128,13 +128,13 @@ class QAdam(AlgorithmImpl):
                     beta = self._betas[member.tensor]
                     gradient.add_(state["exp_avg"], alpha=sign * beta / (1 - beta))
 
-        def average_moments(name: str) -> None:
+        def average_moments() -> Iterator[None]:
+            codec = MinMax8BitQuantization() if self._is_warm else None
+            if codec:
+                add_moments(1)
             values = bucket.flattened_tensor()
-            if not self._is_warm:
-                reduce_over(self.process_group, values, hierarchical=self.hierarchical)
-                return
-            add_moments(1)
-            reduce_over(self.process_group, values, hierarchical=self.hierarchical, codec=MinMax8BitQuantization())
-            add_moments(-1)
+            yield from reduction(self.process_group, values, hierarchical=self.hierarchical, codec=codec)
+            if codec:
+                add_moments(-1)
 
-        bucket.append_python_op(average_moments)
+        bucket.append_overlapping_op("allreduce of moments", average_moments)
