@@ -81,14 +81,14 @@ def unshaped():
 def gigabit():
     systems = ["torch", "torch fp16", *(name for name in ALGORITHMS if name not in ("qadam", "async"))]
     with ranks_on(4, 1000) as children:
-        compare("4 ranks, 1 Gbit/s", children, {system: {} for system in systems}, 5, 3)
+        compare("4 ranks, 1 Gbit/s", children, {system: {} for system in systems}, 7, 3)
 
 
 def slow():
     with ranks_on(4, 100) as children:
-        compare("4 ranks, 100 Mbit/s", children, {"torch": {}, "bytegrad": {}}, 5, 1)
+        compare("4 ranks, 100 Mbit/s", children, {"torch": {}, "bytegrad": {}}, 3, 2)
         contenders = {"torch with Adam": {"system": "torch", "adam": True}, "qadam": {}}
-        compare("4 ranks, 100 Mbit/s, Adam", children, contenders, 5, 1)
+        compare("4 ranks, 100 Mbit/s, Adam", children, contenders, 3, 2)
 
 
 def straggler(pause=0.2, seconds=12):

@@ -11,8 +11,8 @@ from torch import nn
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
-from covey.cluster import QAdamAlgorithm, QAdamOptimizer
-from covey.compression import Float16Compression
+from covey.cluster import QAdamAlgorithm, QAdamOptimizer, reductions, swaps
+from covey.compression import Float16Compression, MinMax8BitQuantization
 from tests.cluster import formulas
 from tests.cluster.models import assert_identical_everywhere, close, gradients, loss_of, net, sgd, train, weights
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks, run
@@ -54,8 +54,10 @@ def test_bytegrad():
         assert_identical_everywhere(found)
 
 
+@pytest.mark.parametrize("way", [swaps.WholeSwap, swaps.SlicedSwap])
 @on_ranks(3)
-def test_a_large_bucket_is_compressed_piece_by_piece_on_several_streams():
+def test_a_large_bucket_is_compressed_piece_by_piece_on_several_streams(way):
+    reductions.best_way = lambda comm, device: way
     inputs = [torch.randn(1_700_001, generator=torch.Generator().manual_seed(r)) for r in ranks()]
     for codec, error in [("MinMaxUInt8", 2 * 11 / 255), (Float16Compression(), 0.01)]:
         member = cluster.BucketTensor("all", inputs[rank()].clone())
@@ -80,7 +82,8 @@ def test_qadam_across_the_end_of_warm_up():
 
 
 def test_qadam_is_adam_until_it_is_warm_and_takes_a_closure():
-    ours, theirs = net(), net()
+    ours = nn.Sequential(nn.Linear(4, 70_000), nn.Linear(70_000, 1)).double()  # Large enough to be stepped in parts.
+    theirs = copy.deepcopy(ours)
     optimizer = QAdamOptimizer(ours.parameters(), warmup_steps=3, weight_decay=0.1)
     train(theirs, torch.optim.Adam(theirs.parameters(), weight_decay=0.1), 3)
     train(ours, optimizer, 2)
@@ -257,3 +260,12 @@ def test_replaceable_tensors_padding_and_resets():
         assert model.bagua_algorithm.count.tolist() == [total] * 3
         assert model.bagua_buckets[0].flattened_tensor().tolist() == [total] * 3 + [0]
         assert model.bagua_algorithm.set_ups == 1 + step // 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [3, 33, 1001, (1 << 19) + 1])
+def test_decoding_in_place_gives_the_same_bits(count, dtype):
+    codec, values = MinMax8BitQuantization(), torch.randn(count).to(dtype)
+    unaligned = torch.cat([torch.zeros(1, dtype=torch.uint8), codec.encode(values)])[1:]
+    codec.decode_into(unaligned, values)
+    assert torch.equal(values, codec.decode(unaligned, count, dtype))

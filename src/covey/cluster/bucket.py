@@ -58,6 +58,7 @@ class Bucket(LeftOutOfCopies):
         self._flat = Flat([member.tensor for member in tensors], check_count("alignment", alignment))
         self.views = dict(zip(self.tensors, self._flat.views, strict=True))
         self.operations: list[Operation] = []
+        self._factor = 1.0
         self.awaited = set(self.tensors)
         self.group: ProcessGroup | None = None  # The engine sets these two.
         self.on_ready: Callable[[BucketTensor], None] = lambda _: None
@@ -102,6 +103,8 @@ class Bucket(LeftOutOfCopies):
             raise ValueError(f"{codec!r} cannot compress {self.tensors[0].name}, a {self._flat.buffer.dtype} tensor")
         if (chosen := group or self.group) is None:
             raise ValueError("a bucket outside an engine needs a group")
+        if average and not codec and not self.operations:  # Dividing while copying in spares a pass over the memory.
+            self._factor, average = 1 / len(chosen.ranks), False
         return self.append_overlapping_op(
             f"allreduce in {codec!r}" if codec else "allreduce",
             lambda: reduction(chosen, self._flat.buffer, average=average, hierarchical=hierarchical, codec=codec),
@@ -109,6 +112,7 @@ class Bucket(LeftOutOfCopies):
 
     def clear_ops(self) -> "Bucket":
         self.operations.clear()
+        self._factor = 1.0
         return self
 
     def take(self, member: BucketTensor) -> None:
@@ -117,6 +121,8 @@ class Bucket(LeftOutOfCopies):
         value, view = member.getter(), self.views[member]
         if value is None:
             view.zero_()
+        elif self._factor != 1:
+            torch.mul(value.detach(), self._factor, out=view)
         elif value is not view:
             view.copy_(value.detach())
         if member.setter and self.flatten:

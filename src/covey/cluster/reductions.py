@@ -6,6 +6,7 @@ import torch
 
 from covey.cluster.communicator import Communicator
 from covey.cluster.groups import ProcessGroup
+from covey.cluster.swaps import best_way
 from covey.compression import DeviceCodec
 
 _CHUNK_VALUES = 1 << 18  # A chunk stays in the cache while it is coded, and others travel meanwhile.
@@ -77,22 +78,18 @@ def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int
     chunk_values = min(_CHUNK_VALUES, -(-len(tensor) // (ranks * comm.streams))) if tensor.is_cpu else len(tensor)
     pieces = [piece.view(ranks, -1) for piece in torch.split(tensor, ranks * chunk_values)]
 
-    scattered = []
-    for chunks in pieces:
-        sent = torch.stack([codec.encode(chunk) for chunk in chunks])
-        received = torch.empty_like(sent)
-        scattered.append((received, comm.start_alltoall(sent, received, comm.next_stream())))
-
-    gathered = []
-    for chunks, (received, transfer) in zip(pieces, scattered, strict=True):
-        transfer.wait()
-        total = codec.decode(received[0], chunks.shape[1], dtype).to(wide)
-        for version in received[1:]:
-            total.add_(codec.decode(version, chunks.shape[1], dtype))
-        gathered.append(comm.start_allgather(codec.encode(total.div_(divisor).to(dtype)), received, comm.next_stream()))
-
+    way, sizes = best_way(comm, tensor.device), [codec.encoded_bytes(chunks.shape[1], dtype) for chunks in pieces]
+    scatters, gathers = [way(comm, nbytes) for nbytes in sizes], [way(comm, nbytes) for nbytes in sizes]
+    for chunks, scatter in zip(pieces, scatters, strict=True):
+        scatter.send([codec.encode(chunk) for chunk in chunks])
+    for chunks, scatter, gather in zip(pieces, scatters, gathers, strict=True):
+        versions = (codec.decode(packed, chunks.shape[1], dtype) for packed in scatter.wait())
+        total = next(versions).to(wide)
+        for version in versions:
+            total.add_(version)
+        gather.send([codec.encode(total.div_(divisor).to(dtype))] * ranks)
+    del scatters
     yield
-    for chunks, (received, _), transfer in zip(pieces, scattered, gathered, strict=True):
-        transfer.wait()
-        for chunk, packed in zip(chunks, received, strict=True):
-            chunk.copy_(codec.decode(packed, len(chunk), dtype))
+    for chunks, gather in zip(pieces, gathers, strict=True):
+        for chunk, packed in zip(chunks, gather.wait(), strict=True):
+            codec.decode_into(packed, chunk)

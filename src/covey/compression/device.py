@@ -68,6 +68,10 @@ class DeviceCodec(CompressionBase):
             values = values.to(dtype)
         return values if values.shape == shape else values.reshape(shape)
 
+    def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:
+        """A codec may override this to spare the copy."""
+        out.copy_(self.decode(packed, out.shape, out.dtype))
+
     def compress(self, tensor: torch.Tensor, info: CompressionInfo, allow_inplace: bool = False) -> SerializedTensor:
         buffer = self.encode(tensor).numpy(force=True).data
         return SerializedTensor(buffer, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, self.compression_type)

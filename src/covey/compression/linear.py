@@ -11,7 +11,7 @@ import torch
 from covey.compression import scalars
 from covey.compression.base import CompressionType
 from covey.compression.scalars import Scalar, at_least, at_most
-from covey.compression.spans import SpanCodec
+from covey.compression.spans import SPAN, SpanCodec, working_dtype
 
 _HEADER_FLOATS = 4
 _DEVIATIONS = 4  # For 8 bits and normal values, this balances the errors of rounding and of clipping.
@@ -35,8 +35,18 @@ class MinMax8BitQuantization(SpanCodec):
         return scalars.to_tensor([step, offset, low, high], values), codes
 
     def _unpack_span(self, header: torch.Tensor, codes: torch.Tensor, count: int) -> torch.Tensor:
-        step, offset, low, high = scalars.from_tensor(header)
-        return codes.to(header.dtype).add_(offset).mul_(step).clamp_(low, high)
+        return _from_levels(header, codes.to(header.dtype))
+
+    def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:
+        header_bytes = _HEADER_FLOATS * out.itemsize
+        is_one_span = (
+            out.dim() == 1 and _HEADER_FLOATS * 8 < len(out) <= SPAN and len(packed) == header_bytes + len(out)
+        )
+        if not (is_one_span and out.dtype == working_dtype(out.dtype) and type(self) is MinMax8BitQuantization):
+            super().decode_into(packed, out)
+            return
+        header, codes = packed.view(torch.int8).split_with_sizes([header_bytes, len(out)])
+        _from_levels(header.clone().view(out.dtype), out.copy_(codes))
 
 
 class Uniform8BitQuantization(SpanCodec):
@@ -70,6 +80,11 @@ class Uniform8BitQuantization(SpanCodec):
         # The tails go to infinity, and the clamp brings them back to their means: faster than a lookup table.
         negated = torch.threshold_(codes.to(header.dtype), -_TAIL_START, -math.inf).neg_()
         return torch.threshold_(negated, -_TAIL_START, -math.inf).sub_(offset).mul_(-step).clamp_(low, high)
+
+
+def _from_levels(header: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
+    step, offset, low, high = scalars.from_tensor(header)
+    return levels.add_(offset).mul_(step).clamp_(low, high)
 
 
 def _usable_step(step: Scalar, magnitude: Scalar, dtype: torch.dtype) -> Scalar:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
@@ -15,6 +16,8 @@ from covey.cluster.groups import ProcessGroup
 from covey.cluster.reductions import reduction
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_amount, check_count
+
+_CACHED_VALUES = 1 << 18
 
 
 class QAdamOptimizer(torch.optim.Optimizer):
@@ -60,25 +63,36 @@ class QAdamOptimizer(torch.optim.Optimizer):
         return loss
 
     def _update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        state, (beta1, beta2) = self.state[parameter], group["betas"]
+        state = self.state[parameter]
         if not state:
             state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-        step = state["step"] = state["step"] + 1
-        if group["weight_decay"]:
-            gradient = gradient.add(parameter, alpha=group["weight_decay"])
-        state["exp_avg"].lerp_(gradient, 1 - beta1)
-        if step <= group["warmup_steps"]:
-            state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        state["step"] += 1
+        for part in _in_cache_sized_parts([parameter, gradient, state["exp_avg"], state["exp_avg_sq"]]):
+            _take_step(group, state["step"], *part)
 
-        root_bias2 = math.sqrt(1 - beta2**step)
-        correction = root_bias2 / (1 - beta1**step)
-        ratio = state["exp_avg_sq"].sqrt().add_(group["eps"] * root_bias2)
-        torch.div(state["exp_avg"], ratio, out=ratio)
-        if step > group["warmup_steps"]:
-            # A second moment that froze near zero must not allow a longer step than Adam's (Kingma and Ba, 2.1).
-            longest = max(1, (1 - beta1) / math.sqrt(1 - beta2)) / correction
-            ratio.clamp_(-longest, longest)
-        parameter.sub_(ratio, alpha=group["lr"] * correction)
+
+def _take_step(group: dict[str, Any], step: int, x: Tensor, g: Tensor, m: Tensor, v: Tensor) -> None:
+    (beta1, beta2), is_frozen = group["betas"], step > group["warmup_steps"]
+    if group["weight_decay"]:
+        g = g.add(x, alpha=group["weight_decay"])
+    m.lerp_(g, 1 - beta1)
+    if not is_frozen:
+        v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
+
+    root_bias2 = math.sqrt(1 - beta2**step)
+    correction = root_bias2 / (1 - beta1**step)
+    ratio = v.sqrt().add_(group["eps"] * root_bias2)
+    torch.div(m, ratio, out=ratio)
+    if is_frozen:  # A second moment that froze near zero must not allow a longer step than Adam's (Kingma and Ba, 2.1).
+        longest = max(1, (1 - beta1) / math.sqrt(1 - beta2)) / correction
+        ratio.clamp_(-longest, longest)
+    x.sub_(ratio, alpha=group["lr"] * correction)
+
+
+def _in_cache_sized_parts(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
+    if tensors[0].numel() > _CACHED_VALUES and all(t.is_cpu and t.is_contiguous() for t in tensors):
+        return zip(*(torch.split(tensor.view(-1), _CACHED_VALUES) for tensor in tensors), strict=True)
+    return [tensors]
 
 
 @dataclasses.dataclass
