@@ -58,6 +58,7 @@ bench-training: .venv-bench/installed-peers
 
 bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.toolkit
 
 .venv/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

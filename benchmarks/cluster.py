@@ -75,13 +75,19 @@ def unshaped():
     with ranks_on(2) as children:
         views = {"system": "torch", "gradient_as_bucket_view": True}
         contenders = {"torch": {}, "torch, bucket views": views, "gradient_allreduce": {}}
-        compare("2 ranks, loopback", children, contenders, 11, 5)
+        compare("2 ranks, loopback", children, contenders, 21, 5)
 
 
 def gigabit():
-    systems = ["torch", "torch fp16", *(name for name in ALGORITHMS if name not in ("qadam", "async"))]
     with ranks_on(4, 1000) as children:
-        compare("4 ranks, 1 Gbit/s", children, {system: {} for system in systems}, 7, 3)
+        contenders = {system: {} for system in ("torch", "torch fp16", "gradient_allreduce", "bytegrad")}
+        compare("4 ranks, 1 Gbit/s", children, contenders, 7, 5)
+
+
+def decentralized():
+    contenders = {"torch": {}} | {name: {} for name in ALGORITHMS if "decentralized" in name}
+    with ranks_on(4, 1000) as children:
+        compare("4 ranks, 1 Gbit/s", children, contenders, 7, 3)
 
 
 def slow():
@@ -147,14 +153,17 @@ def accuracy(seeds=(1, 2, 3)):
     assert min(means.values()) > means["torch"] - ACCURACY_MARGIN, "an algorithm fell behind torch"
 
 
-CASES = {case.__name__: case for case in (unshaped, gigabit, slow, straggler, autotune, streams, memory, accuracy)}
+CASES = {
+    case.__name__: case
+    for case in (unshaped, gigabit, decentralized, slow, straggler, autotune, streams, memory, accuracy)
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     cases = parser.parse_args().cases
-    if {"gigabit", "slow", "autotune", "streams"} & set(cases) and (reason := why_unavailable()):
+    if {"gigabit", "decentralized", "slow", "autotune", "streams"} & set(cases) and (reason := why_unavailable()):
         sys.exit(f"Shaping links {reason}.")
     for case in cases:
         CASES[case]()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from covey.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from covey import cluster
+    from covey import cluster, data
     from covey.averaging.averager import DecentralizedAverager
     from covey.compression import (
         AdaptiveCompressionBase,
@@ -74,6 +74,7 @@ __all__ = [
     "ValueWithExpiration",
     "__version__",
     "cluster",
+    "data",
     "deserialize_torch_tensor",
     "get_dht_time",
     "get_logger",
@@ -109,6 +110,7 @@ __getattr__, __dir__ = lazy_exports(
             "register_compression",
             "serialize_torch_tensor",
         ],
+        "data": [],
         "dht": ["DHT"],
         "errors": ["CoveyError"],
         "net": ["Limits", "Multiaddr", "PeerID"],

@@ -15,6 +15,7 @@ from covey.cluster.algorithms import (
 )
 from covey.cluster.bucket import Bucket, BucketTensor
 from covey.cluster.calls import ReduceOp
+from covey.cluster.checkpoint import load_checkpoint, save_checkpoint
 from covey.cluster.collectives import (
     allgather,
     allreduce,
@@ -31,6 +32,7 @@ from covey.cluster.collectives import (
 from covey.cluster.data_parallel import DistributedDataParallel, with_bagua
 from covey.cluster.env import get_local_rank, get_local_size, get_node_rank, get_rank, get_world_size
 from covey.cluster.functional import all_reduce
+from covey.cluster.fusing import fuse_optimizer
 from covey.cluster.groups import ProcessGroup, from_torch_group, init_process_group, is_initialized, new_group
 from covey.cluster.inplace import (
     allgather_inplace,
@@ -42,8 +44,10 @@ from covey.cluster.inplace import (
     reduce_scatter_inplace,
     scatter_inplace,
 )
+from covey.cluster.moe import MoE, is_moe_param
 from covey.cluster.options import Autotune
 from covey.cluster.pairs import recv, send
+from covey.cluster.sync_batchnorm import SyncBatchNorm
 
 __all__ = [
     "Algorithm",
@@ -58,10 +62,12 @@ __all__ = [
     "GlobalAlgorithmRegistry",
     "GradientAllReduceAlgorithm",
     "LowPrecisionDecentralizedAlgorithm",
+    "MoE",
     "ProcessGroup",
     "QAdamAlgorithm",
     "QAdamOptimizer",
     "ReduceOp",
+    "SyncBatchNorm",
     "algorithms",
     "all_reduce",
     "allgather",
@@ -78,6 +84,7 @@ __all__ = [
     "env",
     "from_torch_group",
     "functional",
+    "fuse_optimizer",
     "gather",
     "gather_inplace",
     "get_local_rank",
@@ -87,12 +94,15 @@ __all__ = [
     "get_world_size",
     "init_process_group",
     "is_initialized",
+    "is_moe_param",
+    "load_checkpoint",
     "new_group",
     "recv",
     "reduce",
     "reduce_inplace",
     "reduce_scatter",
     "reduce_scatter_inplace",
+    "save_checkpoint",
     "scatter",
     "scatter_inplace",
     "send",

@@ -19,6 +19,7 @@ from covey.cluster.communicator import Communicator, Wiring
 from covey.cluster.copies import LeftOutOfCopies
 from covey.cluster.rendezvous import open_store, roll_call, start_session
 from covey.errors import NotRunningError, RankMismatchError
+from covey.utils import environment
 from covey.utils.checks import check_amount, check_count
 
 _DEFAULT_TIMEOUT = 300
@@ -117,7 +118,7 @@ def init_process_group(
         if backend is None:
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         if "nccl" in backend:
-            set_nccl_streams(env.number("COVEY_STREAMS", 1, minimum=1))
+            set_nccl_streams(environment.number("COVEY_STREAMS", 1, minimum=1))
         store = start_session(store or open_store(rank, world_size, seconds), rank, world_size, seconds)
         patience = datetime.timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=patience)
@@ -188,6 +189,6 @@ def _check_started() -> None:
 
 def _seconds(timeout: float | datetime.timedelta | None) -> float:
     if timeout is None:
-        return env.number("COVEY_TIMEOUT", _DEFAULT_TIMEOUT, minimum=1)
+        return environment.number("COVEY_TIMEOUT", _DEFAULT_TIMEOUT, minimum=1)
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     return check_amount("timeout", seconds, allow_zero=False)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from covey.cluster import env
+from covey.utils import environment
 from covey.utils.checks import check_amount, check_count
 from covey.utils.extras import import_extra
 
@@ -59,14 +59,14 @@ class Options:
         if bucket_cap_mb_list:
             limits = tuple(map(_bytes_of, bucket_cap_mb_list))
         elif bucket_cap_mb is None:
-            limits = limits_for(env.number("COVEY_DEFAULT_BUCKET_SIZE", _DEFAULT_BUCKET_BYTES, minimum=1))
+            limits = limits_for(environment.number("COVEY_DEFAULT_BUCKET_SIZE", _DEFAULT_BUCKET_BYTES, minimum=1))
         else:
             limits = limits_for(_bytes_of(bucket_cap_mb))
-        streams = env.number("COVEY_STREAMS", 1, minimum=1) if streams is None else streams
+        streams = environment.number("COVEY_STREAMS", 1, minimum=1) if streams is None else streams
         if check_count("streams", streams) > _MOST_STREAMS:
             raise ValueError(f"streams must be at most {_MOST_STREAMS}, not {streams}")
-        deterministic = env.switch("COVEY_DETERMINISTIC") if deterministic is None else deterministic
-        autotune = env.switch("COVEY_AUTOTUNE") if autotune is None else autotune
+        deterministic = environment.switch("COVEY_DETERMINISTIC") if deterministic is None else deterministic
+        autotune = environment.switch("COVEY_AUTOTUNE") if autotune is None else autotune
         if deterministic and autotune:
             raise ValueError("deterministic excludes autotune, whose choices follow the clock")
         if autotune:
@@ -82,7 +82,7 @@ class Options:
             deterministic=deterministic,
             streams=streams,
             autotune=autotune if isinstance(autotune, Autotune) else Autotune() if autotune else None,
-            telemetry=env.switch("COVEY_TELEMETRY") if telemetry is None else telemetry,
+            telemetry=environment.switch("COVEY_TELEMETRY") if telemetry is None else telemetry,
         )
 
     def describe(self) -> list[str]:

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
-from covey.cluster import env
 from covey.errors import RankError, RankMismatchError
+from covey.utils import environment
 
 _MOST_NAMED = 16
 
@@ -25,10 +25,10 @@ def open_store(rank: int, world_size: int, timeout: float) -> Store:
     """The store at MASTER_ADDR and MASTER_PORT, which torchrun serves, or else rank 0."""
     if world_size == 1:
         return dist.HashStore()  # type: ignore[attr-defined]
-    host, port = env.text("MASTER_ADDR"), env.number("MASTER_PORT", 0)
+    host, port = environment.text("MASTER_ADDR"), environment.number("MASTER_PORT", 0)
     if not host or not 0 < port < 1 << 16:
         raise ValueError(f"{world_size} ranks need MASTER_ADDR and MASTER_PORT; start them with `covey run`")
-    is_server = rank == 0 and env.text("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_server = rank == 0 and environment.text("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if not is_server:
         _wait_for_server(host, port, timeout)
     patience = datetime.timedelta(seconds=timeout)

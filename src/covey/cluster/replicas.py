@@ -11,6 +11,7 @@ from torch import nn
 
 from covey.cluster.communicator import Communicator
 from covey.cluster.flat import flats_of, strides_of
+from covey.cluster.moe import Experts, is_moe_param
 from covey.errors import RankMismatchError
 
 _BROADCAST_BYTES = 16 << 20
@@ -20,7 +21,7 @@ _IGNORE_LISTS = ("_ddp_params_and_buffers_to_ignore", "_bagua_params_and_buffers
 def shared_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """Frozen ones too, and a tied one once. Experts, and what the module lists as ignored, are each rank's own."""
     ignored = _ignored(module)
-    return {n: p for n, p in module.named_parameters() if n not in ignored and not getattr(p, "expert", False)}
+    return {n: p for n, p in module.named_parameters() if n not in ignored and not is_moe_param(p)}
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -28,8 +29,11 @@ def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def shared_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    ignored = _ignored(module)
-    return {name: buffer for name, buffer in module.named_buffers() if name not in ignored}
+    ignored, buffers = _ignored(module), dict(module.named_buffers())
+    for prefix, layer in module.named_modules() if buffers else ():
+        if isinstance(layer, Experts):
+            ignored.update(dict(layer.named_buffers(prefix)))
+    return {name: buffer for name, buffer in buffers.items() if name not in ignored}
 
 
 def check_supported(module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:

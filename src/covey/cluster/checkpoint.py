@@ -1,0 +1,163 @@
+"""Checkpoints of a cluster job, on torch.distributed.checkpoint. All ranks must see the same folder."""
+
+import codecs
+import contextlib
+import importlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from covey.cluster.calls import communicator_of
+from covey.cluster.checkpoint_entries import Entries, Shapes
+from covey.cluster.collectives import broadcast_object
+from covey.cluster.data_parallel import DistributedDataParallel
+from covey.errors import CheckpointError
+from covey.utils.checks import check_count
+from covey.utils.files import replacing
+from covey.utils.text import describe
+
+__all__ = ["load_checkpoint", "save_checkpoint"]
+
+T = TypeVar("T")
+
+MARKER = "latest_checkpointed_iteration.txt"
+_DCP = "torch.distributed.checkpoint"  # Imported on first use, since that takes a second.
+_FORMAT = "covey-format-1"  # The name of an entry, so that it can be read before any data is.
+
+
+def save_checkpoint(
+    iteration: int,
+    checkpoints_path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    lr_scheduler: Any = None,
+) -> None:
+    """Collective. Save each rank's experts, and the rest as rank 0 has it. It becomes the latest once it is whole."""
+    dcp = importlib.import_module(_DCP)
+    folder = _folder(Path(checkpoints_path), check_count("iteration", iteration, minimum=0))
+    draft, replaced = folder.with_suffix(".draft"), folder.with_suffix(".old")
+    if dissent := communicator_of(None).dissent(iteration):
+        raise CheckpointError("rank 0 saves iteration {}, but rank {} saves {}".format(*dissent))
+
+    def prepare() -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+
+    def publish() -> None:
+        if folder.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            folder.rename(replaced)
+        draft.rename(folder)
+        with replacing(folder.parent / MARKER) as marker:
+            marker.write_text(f"{iteration}\n")
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    with _failing_as(f"cannot save {folder}"):
+        entries = _everywhere(lambda: Entries(_unwrapped(model), optimizer, lr_scheduler).collect())
+        _on_rank_0(prepare)
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        dcp.save(entries | {_FORMAT: (iteration,)}, storage_writer=dcp.FileSystemWriter(draft), planner=planner)
+        _on_rank_0(publish)
+
+
+def load_checkpoint(
+    checkpoints_path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    lr_scheduler: Any = None,
+    strict: bool = True,
+) -> int:
+    """Collective. Load the latest checkpoint, of any number of ranks. Return its iteration, or 0 if there is none."""
+    dcp = importlib.import_module(_DCP)
+    with _failing_as(f"cannot load a checkpoint from {checkpoints_path}"):
+        if (latest := _on_rank_0(lambda: _latest(Path(checkpoints_path)))) is None:
+            return 0
+        iteration, folder = latest
+        saved = _everywhere(lambda: _shapes(dcp.FileSystemReader(folder).read_metadata()))
+        entries = _everywhere(lambda: Entries(_unwrapped(model), optimizer, lr_scheduler))
+        if strict:
+            _check_names(saved, entries)
+        values = _everywhere(lambda: entries.blanks(saved))
+        dcp.load(values, storage_reader=dcp.FileSystemReader(folder))
+        entries.apply(values)
+    return iteration
+
+
+def _folder(root: Path, iteration: int) -> Path:
+    return root / f"iter_{iteration:07d}"
+
+
+def _latest(root: Path) -> tuple[int, Path] | None:
+    try:
+        data = (root / MARKER).read_bytes()
+    except FileNotFoundError:
+        return None
+    # People edit it to go back to an earlier checkpoint.
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
+    if not text.isdecimal():
+        raise CheckpointError(f"{MARKER} must hold the number of an iteration, not {text[:40]!r}")
+    folder = _folder(root, int(text))
+    for candidate in (folder, folder.with_suffix(".old")):  # A kill may have come between two renames.
+        if candidate.is_dir():
+            return int(text), candidate
+    raise CheckpointError(f"{MARKER} names {folder.name}, which is missing")
+
+
+def _shapes(metadata: Any) -> Shapes:
+    entries = metadata.state_dict_metadata
+    if _FORMAT not in entries:
+        raise CheckpointError("it was written by a newer covey, or by something else")
+    return {key: (e.size, e.properties.dtype) if hasattr(e, "size") else None for key, e in entries.items()}
+
+
+def _check_names(saved: Shapes, entries: Entries) -> None:
+    wanted = {key for keys in _gather(list(entries.model_keys)) for key in keys}
+    found = {key for key in saved if key.startswith("model/")}
+    for keys, lack in [(wanted - found, "the checkpoint"), (found - wanted, "the model")]:
+        if keys:
+            raise CheckpointError(f"{lack} lacks {min(keys).removeprefix('model/')}; strict=False loads the rest")
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel | nn.parallel.DistributedDataParallel) else model
+
+
+def _gather(value: T) -> list[T]:
+    values: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def _everywhere(work: Callable[[], T]) -> T:
+    """If it fails on any rank, raise on all."""
+    fault = ""
+    try:
+        result = work()
+    except Exception as error:
+        fault = str(error) if isinstance(error, CheckpointError) else describe(error)
+    if faults := list(filter(None, _gather(fault))):
+        raise CheckpointError(faults[0])
+    return result
+
+
+def _on_rank_0(work: Callable[[], T]) -> T:
+    return cast(T, broadcast_object(_everywhere(lambda: None if torch.distributed.get_rank() else work())))
+
+
+@contextlib.contextmanager
+def _failing_as(title: str) -> Iterator[None]:
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise CheckpointError(f"{title}: on rank {rank}, {describe(cause)}") from error
+    except CheckpointError as error:
+        raise CheckpointError(f"{title}: {error}") from None

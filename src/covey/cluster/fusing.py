@@ -1,0 +1,100 @@
+"""Stepping many small tensors as one."""
+
+import collections
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from covey.cluster.elementwise import check_elementwise
+from covey.cluster.packs import Pack, Run
+
+T = TypeVar("T", bound=torch.optim.Optimizer)
+
+
+def fuse_optimizer(optimizer: T, do_flatten: bool = True, check_flatten: bool = True) -> T:
+    """Return the optimizer with a `fuse_step`, whose results are those of its `step`. The two may alternate.
+
+    With `do_flatten`, the parameters become views of a few buffers; without, they are copied at each step. That they
+    still are is always checked, whatever `check_flatten` says.
+    """
+    if hasattr(optimizer, "fuse_step"):
+        raise RuntimeError("this optimizer is already fused")
+    vars(optimizer)["fuse_step"] = Fuser(optimizer, do_flatten).step
+    return optimizer
+
+
+class Fuser:
+    """For the length of a step, it puts runs of parameters in their place in the optimizer's groups."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, moves_weights: bool) -> None:
+        self._optimizer, self._moves_weights = optimizer, moves_weights
+        self._packs: list[list[Pack]] = []  # By group.
+        self._packed: list[tuple[torch.Tensor, torch.dtype, torch.device]] = []
+        self._is_fusing = False
+        self._originals: list[list[torch.Tensor]] = []
+        self._runs: list[tuple[Pack, Run]] = []
+        self._pack()
+        # As hooks, these run after a loss scaler has unscaled the gradients and decided to step.
+        optimizer.register_step_pre_hook(self._swap_in)
+        optimizer.register_step_post_hook(self._swap_out)
+
+    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
+        """Return the closure's loss. With a `grad_scaler`, call this in place of `grad_scaler.step(optimizer)`."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._is_fusing = True
+        try:
+            grad_scaler.step(self._optimizer) if grad_scaler else self._optimizer.step()
+        finally:
+            self._is_fusing = False
+            self._swap_out()
+        return loss
+
+    def _pack(self) -> None:
+        """Anew, if groups have been added or the model has moved."""
+        groups = self._optimizer.param_groups
+        present = [(p, p.dtype, p.device) for group in groups for p in group["params"]]
+        is_same = len(present) == len(self._packed) and len(groups) == len(self._packs)
+        if is_same and all(a[0] is b[0] and a[1:] == b[1:] for a, b in zip(present, self._packed, strict=True)):
+            return
+        for group in filter(operator.itemgetter("params"), groups):
+            check_elementwise(self._optimizer, group, group["params"][0].device)
+        self._packs = [[Pack(kind, self._moves_weights) for kind in _by_kind(group["params"])] for group in groups]
+        self._packed = present
+
+    @torch.no_grad()
+    def _swap_in(self, *_: object) -> None:
+        if not self._is_fusing:
+            return
+        self._pack()
+        state = self._optimizer.state
+        for group, packs in zip(self._optimizer.param_groups, self._packs, strict=True):
+            for pack in packs:
+                pack.gather_weights()
+            runs = [(pack, run) for pack in packs for run in pack.runs(state)]
+            fused = {id(pack.parameters[index]) for pack, run in runs for index in run.members}
+            self._originals.append(group["params"])
+            self._runs += runs
+            group["params"] = [*(run.weights for _, run in runs), *(p for p in group["params"] if id(p) not in fused)]
+            state.update({run.weights: run.state for _, run in runs})
+
+    @torch.no_grad()
+    def _swap_out(self, *_: object) -> None:
+        state = self._optimizer.state
+        for group, original in zip(self._optimizer.param_groups, self._originals, strict=False):
+            group["params"] = original
+        for pack, run in self._runs:
+            pack.distribute(run._replace(state=state.pop(run.weights)), state)
+        self._originals, self._runs = [], []
+
+
+def _by_kind(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Scalars, other layouts and tensor subclasses are left to the plain step."""
+    kinds = collections.defaultdict(list)
+    for parameter in parameters:
+        if type(parameter) in (nn.Parameter, torch.Tensor) and parameter.is_contiguous() and parameter.dim():
+            kinds[parameter.dtype, parameter.device].append(parameter)
+    return list(kinds.values())

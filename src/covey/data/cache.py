@@ -1,0 +1,127 @@
+"""Keeping samples that are slow to load. Whatever goes wrong with the store, the result is that of loading them."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from covey.data import records
+from covey.data.disk_store import DiskStore
+from covey.data.redis_store import RedisStore
+from covey.data.store import Store
+from covey.utils.checks import check_count
+from covey.utils.serialization import pack, unpack
+from covey.utils.text import describe
+
+logger = logging.getLogger(__name__)
+
+_BACKENDS: dict[str, Callable[..., Store]] = {"disk": DiskStore, "redis": RedisStore}
+_READS_PER_FLUSH = 1000
+_REST_SECONDS = 10.0  # After a failure, so that a silent server does not cost a timeout for each sample.
+
+
+class CacheLoader:
+    """`backend` is "disk", "redis" or a `Store`, and `kwargs` are its arguments. Use it from one thread."""
+
+    def __init__(
+        self, backend: str | Store = "disk", dataset_name: str = "", writer_buffer_size: int = 1, **kwargs: Any
+    ) -> None:
+        self.dataset_name, self._buffer_size = dataset_name, check_count("writer_buffer_size", writer_buffer_size)
+        if not isinstance(backend, Store) and backend not in _BACKENDS:
+            raise ValueError(f"backend must be 'disk', 'redis' or a Store, not {backend!r}")
+        if isinstance(backend, Store) and kwargs:
+            raise ValueError(f"a Store that is already made takes no {', '.join(kwargs)}")
+        self.store = backend if isinstance(backend, Store) else _BACKENDS[backend](**kwargs)
+        self._unwritten: dict[str, bytes] = {}
+        self._reads, self._read_again_at, self._write_again_at = 0, -math.inf, -math.inf
+        # Shared with the workers, of which a DataLoader starts new ones in each epoch.
+        self._has_warned = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+
+    def get(self, key: Any, load_fn: Callable[[Any], Any]) -> Any:
+        """Return what `load_fn(key)` returns or has returned. A key is a number, text, bytes, or a tuple of them."""
+        return self.get_many([key], load_fn)[0]
+
+    def get_many(self, keys: Sequence[Any], load_fn: Callable[[Any], Any]) -> list[Any]:
+        """With one request to the store."""
+        names = [f"{self.dataset_name!r}_{unpack(pack(key))!r}" for key in keys]
+        values = []
+        for key, name, record in zip(keys, names, self._read(names), strict=True):
+            found = self._decode(name, self._unwritten.get(name, record))
+            values.append(found[0] if found else self._load(name, key, load_fn))
+        self._reads += len(keys)
+        if len(self._unwritten) >= self._buffer_size or self._reads >= _READS_PER_FLUSH:
+            self.flush()
+        return values
+
+    def flush(self) -> None:
+        unwritten, self._unwritten, self._reads = self._unwritten, {}, 0
+        if unwritten and time.monotonic() >= self._write_again_at:
+            try:
+                self.store.mset(unwritten)
+            except Exception as error:
+                self._write_again_at = time.monotonic() + _REST_SECONDS
+                self._warn(error)
+
+    def num_keys(self) -> int:
+        """In the whole store."""
+        self.flush()
+        return self.store.num_keys()
+
+    def _read(self, names: list[str]) -> Sequence[bytes | None]:
+        try:
+            if time.monotonic() >= self._read_again_at:
+                return self.store.mget(names)
+        except Exception as error:
+            self._read_again_at = time.monotonic() + _REST_SECONDS
+            self._warn(error)
+        return [None] * len(names)
+
+    def _decode(self, name: str, record: bytes | None) -> list[Any]:
+        try:
+            return [] if record is None else [records.decode(name, record)]
+        except Exception as error:
+            self._warn(error)
+            return []
+
+    def _load(self, name: str, key: Any, load_fn: Callable[[Any], Any]) -> Any:
+        value = load_fn(key)
+        try:
+            self._unwritten[name] = records.encode(name, value)
+        except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
+            self._warn(error)
+        return value
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned.fill_(True)
+            logger.warning("The cache %r loads some samples anew: %s", self.dataset_name, describe(error))
+
+
+class CachedDataset(Dataset[Any]):
+    """A dataset whose samples are loaded once. Apply random augmentation outside it."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        backend: str | Store = "disk",
+        dataset_name: str = "",
+        writer_buffer_size: int = 20,
+        **kwargs: Any,
+    ) -> None:
+        self.dataset, self.cache_loader = dataset, CacheLoader(backend, dataset_name, writer_buffer_size, **kwargs)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.cache_loader.get(index, self.dataset.__getitem__)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        """A DataLoader's batch. It is written at once, since a worker may end after any."""
+        samples = self.cache_loader.get_many(indices, self.dataset.__getitem__)
+        self.cache_loader.flush()
+        return samples
