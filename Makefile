@@ -54,6 +54,7 @@ bench-links: .venv-bench/installed-peers
 bench-training: .venv-bench/installed-peers
 	$(BENCH).training --plot docs/training.png
 	$(BENCH).training --steps 1600 --modes alone diloco sparse
+	$(BENCH).training --steps 4800 --modes alone diloco sparse --tasks images --try '{"lr": 0.005}'
 	$(BENCH).overlap
 
 bench-cluster: .venv/installed-dev
