@@ -100,8 +100,8 @@ class Communicator:
     def start_broadcast(self, tensor: torch.Tensor, root: int) -> Pending:
         return self.start("broadcast", tensor, as_bytes(tensor), root)
 
-    def start_allgather(self, tensor: torch.Tensor, rows: torch.Tensor, stream: int = 0) -> Pending:
-        return self.start("allgather", tensor, self.byte_rows(rows), as_bytes(tensor), stream=stream)
+    def start_allgather(self, tensor: torch.Tensor, rows: torch.Tensor) -> Pending:
+        return self.start("allgather", tensor, self.byte_rows(rows), as_bytes(tensor))
 
     def start_alltoall(self, tensor: torch.Tensor, received: torch.Tensor, stream: int = 0) -> Pending:
         return self.start("alltoall_base", tensor, as_bytes(received), as_bytes(tensor), [], [], stream=stream)
