@@ -10,9 +10,12 @@ from torch import nn
 import covey
 from covey.optim import DiLoCo, PowerSGD, PowerSGDGradientAverager, SparseLoCo, StreamingDiLoCo
 from tests.optim import references
-from tests.optim.helpers import PATIENCE, adam, loss_of
+from tests.optim.helpers import PATIENCE, loss_of
 from tests.optim.references import Step, diloco, gradient_descent, local_sgd, local_steps, sparse_loco
 from tests.support import eventually, together
+
+# With the usual epsilon, Adam's first step moves all weights equally far. Any k of them would then be the top k.
+adam = partial(torch.optim.Adam, lr=0.01, eps=1e-3)
 
 
 class Method(NamedTuple):

@@ -1,14 +1,17 @@
 """One suite for every mode and method: its mathematics, joins, kills, resumes and poison."""
 
+import functools
 import io
 import math
 
 import pytest
 import torch
 
+from covey.optim import SparseLoCo
 from tests.averaging.helpers import needs_cuda
 from tests.optim.helpers import assert_identical, weights_of
-from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_reference, net, start, train
+from tests.optim.references import sparse_loco
+from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_reference, by_steps, net, start, train
 from tests.support import eventually, together
 
 
@@ -26,6 +29,14 @@ def test_it_equals_its_reference(swarm, method, sizes, device):
     train(members, 4)
     assert [len(members[0].rounds[epoch]) for epoch in range(1, 5)] == [len(sizes)] * 4
     assert_equals_reference(members, method.reference, max_grad_norm=0.5)
+
+
+def test_a_sparse_update_after_a_single_step(swarm):
+    """A slow peer may have taken no more when its epoch ends."""
+    method = by_steps(SparseLoCo(1, top_k=32), functools.partial(sparse_loco, k=32))
+    member = Member(swarm(), method, seed=3, batch_size=3)
+    member.train_until(2)
+    assert_equals_reference([member], method.reference)
 
 
 def test_a_late_joiner(swarm, method):
