@@ -264,8 +264,12 @@ def test_replaceable_tensors_padding_and_resets():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("count", [3, 33, 1001, (1 << 19) + 1])
-def test_decoding_in_place_gives_the_same_bits(count, dtype):
+@pytest.mark.parametrize("odd_value", [0, math.inf, math.nan])
+def test_coding_in_place_gives_the_same_bits(count, dtype, odd_value):
     codec, values = MinMax8BitQuantization(), torch.randn(count).to(dtype)
+    values[0] = odd_value
     unaligned = torch.cat([torch.zeros(1, dtype=torch.uint8), codec.encode(values)])[1:]
-    codec.decode_into(unaligned, values)
-    assert torch.equal(values, codec.decode(unaligned, count, dtype))
+    expected = codec.decode(unaligned, count, dtype)
+    for packed in (codec.encode_in_place(values), unaligned):
+        codec.decode_into(packed, values)
+        torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)

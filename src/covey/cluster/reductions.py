@@ -9,7 +9,7 @@ from covey.cluster.groups import ProcessGroup
 from covey.cluster.swaps import best_way
 from covey.compression import DeviceCodec
 
-_CHUNK_VALUES = 1 << 18  # A chunk stays in the cache while it is coded, and others travel meanwhile.
+_CHUNK_VALUES = 1 << 19  # At most. A chunk stays in the cache while it is coded, and others travel meanwhile.
 _LEAST_PIECE_BYTES = 1 << 16
 
 
@@ -73,23 +73,30 @@ def _allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int) -> Iterat
 
 def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: DeviceCodec) -> Iterator[None]:
     """Rank r gets everyone's chunk r, sums them, and sends that to everyone. It too keeps only what it sent."""
-    ranks, dtype = comm.nranks(), tensor.dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    chunk_values = min(_CHUNK_VALUES, -(-len(tensor) // (ranks * comm.streams))) if tensor.is_cpu else len(tensor)
+    ranks, dtype, share = comm.nranks(), tensor.dtype, len(tensor) // comm.nranks()
+    count = max(-(-share // _CHUNK_VALUES), comm.streams) if tensor.is_cpu else 1
+    chunk_values = -(-share // count)
     pieces = [piece.view(ranks, -1) for piece in torch.split(tensor, ranks * chunk_values)]
 
     way, sizes = best_way(comm, tensor.device), [codec.encoded_bytes(chunks.shape[1], dtype) for chunks in pieces]
     scatters, gathers = [way(comm, nbytes) for nbytes in sizes], [way(comm, nbytes) for nbytes in sizes]
     for chunks, scatter in zip(pieces, scatters, strict=True):
-        scatter.send([codec.encode(chunk) for chunk in chunks])
+        scatter.send([codec.encode_in_place(chunk) for chunk in chunks])
     for chunks, scatter, gather in zip(pieces, scatters, gathers, strict=True):
-        versions = (codec.decode(packed, chunks.shape[1], dtype) for packed in scatter.wait())
-        total = next(versions).to(wide)
-        for version in versions:
-            total.add_(version)
-        gather.send([codec.encode(total.div_(divisor).to(dtype))] * ranks)
+        total = _decoded_sum(codec, scatter.wait(), chunks[0], chunks[1])
+        gather.send([codec.encode_in_place(total.div_(divisor).to(dtype))] * ranks)
     del scatters
     yield
     for chunks, gather in zip(pieces, gathers, strict=True):
         for chunk, packed in zip(chunks, gather.wait(), strict=True):
             codec.decode_into(packed, chunk)
+
+
+def _decoded_sum(codec: DeviceCodec, rows: torch.Tensor, first: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+    """In at least fp32. It overwrites two chunks that have been sent, since new memory would cost page faults."""
+    codec.decode_into(rows[0], first)
+    total = first.to(torch.promote_types(first.dtype, torch.float32))
+    for row in rows[1:]:
+        codec.decode_into(row, spare)
+        total.add_(spare)
+    return total

@@ -68,6 +68,10 @@ class DeviceCodec(CompressionBase):
             values = values.to(dtype)
         return values if values.shape == shape else values.reshape(shape)
 
+    def encode_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same bytes as `encode`. A codec may override this to work in the tensor, and spoil its values."""
+        return self.encode(tensor)
+
     def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:
         """A codec may override this to spare the copy."""
         out.copy_(self.decode(packed, out.shape, out.dtype))

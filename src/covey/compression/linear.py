@@ -5,15 +5,19 @@ whole, so zero is a level, and the clamp keeps results finite and within the inp
 """
 
 import math
+import struct
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from covey.compression import scalars
 from covey.compression.base import CompressionType
 from covey.compression.scalars import Scalar, at_least, at_most
-from covey.compression.spans import SPAN, SpanCodec, working_dtype
+from covey.compression.spans import SPAN, SpanCodec
 
 _HEADER_FLOATS = 4
+_HEADERS = {torch.float32: struct.Struct("4f"), torch.float64: struct.Struct("4d")}
 _DEVIATIONS = 4  # For 8 bits and normal values, this balances the errors of rounding and of clipping.
 _TAIL_CODE = 127
 _TAIL_START = _TAIL_CODE - 0.5
@@ -28,25 +32,42 @@ class MinMax8BitQuantization(SpanCodec):
         return _HEADER_FLOATS
 
     def _pack_span(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        low, high = scalars.extremes(values)
-        step = _usable_step(high / 255 - low / 255, scalars.magnitude(low, high, values.dtype), values.dtype)
-        offset = scalars.nearest_integer(high / step) - 127
-        codes = values.div(step).round_().sub_(offset).clamp_(-128, 127).to(torch.int8)
-        return scalars.to_tensor([step, offset, low, high], values), codes
+        step, offset, *_ = numbers = _min_max_header(values)
+        return scalars.to_tensor(numbers, values), _codes(values.div(step), offset).to(torch.int8)
 
     def _unpack_span(self, header: torch.Tensor, codes: torch.Tensor, count: int) -> torch.Tensor:
-        return _from_levels(header, codes.to(header.dtype))
+        return _from_levels(scalars.from_tensor(header), codes.to(header.dtype))
+
+    # A cluster's step waits for these two. They make no temporaries, and as few calls into torch as they can.
+
+    def encode_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._is_plain_span(tensor):
+            return super().encode_in_place(tensor)
+        header = _HEADERS[tensor.dtype]
+        packed = tensor.new_empty(header.size + tensor.numel(), dtype=torch.int8)
+        step, offset, *_ = numbers = _min_max_header(tensor)
+        header.pack_into(packed.numpy().data, 0, *numbers)
+        packed[header.size :].copy_(_codes(tensor.div_(step), offset))
+        return packed.view(torch.uint8)
 
     def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:
-        header_bytes = _HEADER_FLOATS * out.itemsize
-        is_one_span = (
-            out.dim() == 1 and _HEADER_FLOATS * 8 < len(out) <= SPAN and len(packed) == header_bytes + len(out)
-        )
-        if not (is_one_span and out.dtype == working_dtype(out.dtype) and type(self) is MinMax8BitQuantization):
+        header = _HEADERS.get(out.dtype)
+        if header and self._is_plain_span(out) and packed.is_cpu and packed.shape == (header.size + out.numel(),):
+            codes = packed.numpy().view(np.int8)
+            np.copyto(out.numpy(), codes[header.size :])
+            _from_levels(header.unpack(codes[: header.size].tobytes()), out)
+        else:
             super().decode_into(packed, out)
-            return
-        header, codes = packed.view(torch.int8).split_with_sizes([header_bytes, len(out)])
-        _from_levels(header.clone().view(out.dtype), out.copy_(codes))
+
+    def _is_plain_span(self, tensor: torch.Tensor) -> bool:
+        """A subclass expects its methods to be called."""
+        is_one_span = tensor.dim() == 1 and _HEADER_FLOATS * 8 < tensor.numel() <= SPAN
+        return (
+            is_one_span
+            and tensor.dtype in _HEADERS
+            and scalars.is_free_to_read(tensor)
+            and type(self) is MinMax8BitQuantization
+        )
 
 
 class Uniform8BitQuantization(SpanCodec):
@@ -82,8 +103,18 @@ class Uniform8BitQuantization(SpanCodec):
         return torch.threshold_(negated, -_TAIL_START, -math.inf).sub_(offset).mul_(-step).clamp_(low, high)
 
 
-def _from_levels(header: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
-    step, offset, low, high = scalars.from_tensor(header)
+def _min_max_header(values: torch.Tensor) -> list[Scalar]:
+    low, high = scalars.extremes(values)
+    step = _usable_step(high / 255 - low / 255, scalars.magnitude(low, high, values.dtype), values.dtype)
+    return [step, scalars.nearest_integer(high / step) - 127, low, high]
+
+
+def _codes(steps: torch.Tensor, offset: Scalar) -> torch.Tensor:
+    return steps.round_().sub_(offset).clamp_(-128, 127)
+
+
+def _from_levels(header: Sequence[Scalar], levels: torch.Tensor) -> torch.Tensor:
+    step, offset, low, high = header
     return levels.add_(offset).mul_(step).clamp_(low, high)
 
 
