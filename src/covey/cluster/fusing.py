@@ -32,7 +32,7 @@ class Fuser:
     def __init__(self, optimizer: torch.optim.Optimizer, moves_weights: bool) -> None:
         self._optimizer, self._moves_weights = optimizer, moves_weights
         self._packs: list[list[Pack]] = []  # By group.
-        self._packed: list[tuple[torch.Tensor, torch.dtype, torch.device]] = []
+        self._packed: list[list[int]] = []  # The ids of each group's parameters.
         self._is_fusing = False
         self._originals: list[list[torch.Tensor]] = []
         self._runs: list[tuple[Pack, Run]] = []
@@ -56,9 +56,8 @@ class Fuser:
     def _pack(self) -> None:
         """Anew, if groups have been added or the model has moved."""
         groups = self._optimizer.param_groups
-        present = [(p, p.dtype, p.device) for group in groups for p in group["params"]]
-        is_same = len(present) == len(self._packed) and len(groups) == len(self._packs)
-        if is_same and all(a[0] is b[0] and a[1:] == b[1:] for a, b in zip(present, self._packed, strict=True)):
+        present = [list(map(id, group["params"])) for group in groups]
+        if present == self._packed and all(pack.gather_weights() for packs in self._packs for pack in packs):
             return
         for group in filter(operator.itemgetter("params"), groups):
             check_elementwise(self._optimizer, group, group["params"][0].device)
@@ -72,13 +71,10 @@ class Fuser:
         self._pack()
         state = self._optimizer.state
         for group, packs in zip(self._optimizer.param_groups, self._packs, strict=True):
-            for pack in packs:
-                pack.gather_weights()
             runs = [(pack, run) for pack in packs for run in pack.runs(state)]
-            fused = {id(pack.parameters[index]) for pack, run in runs for index in run.members}
             self._originals.append(group["params"])
             self._runs += runs
-            group["params"] = [*(run.weights for _, run in runs), *(p for p in group["params"] if id(p) not in fused)]
+            group["params"] = [*(run.weights for _, run in runs), *_left_over(group["params"], runs)]
             state.update({run.weights: run.state for _, run in runs})
 
     @torch.no_grad()
@@ -89,6 +85,13 @@ class Fuser:
         for pack, run in self._runs:
             pack.distribute(run._replace(state=state.pop(run.weights)), state)
         self._originals, self._runs = [], []
+
+
+def _left_over(parameters: list[torch.Tensor], runs: list[tuple[Pack, Run]]) -> list[torch.Tensor]:
+    if sum(len(run.members) for _, run in runs) == len(parameters):
+        return []
+    fused = {id(pack.parameters[index]) for pack, run in runs for index in run.members}
+    return [parameter for parameter in parameters if id(parameter) not in fused]
 
 
 def _by_kind(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:

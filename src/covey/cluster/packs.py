@@ -18,6 +18,7 @@ class Run(NamedTuple):
     members: range
     weights: torch.Tensor
     state: dict[str, Any]
+    shared_keys: frozenset[str]  # The entries that its members already hold as views of the columns.
 
 
 class Column(NamedTuple):
@@ -32,19 +33,27 @@ class Pack:
     """The state stays on the parameters, as views of the pack's columns, so there is one copy of it."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], moves_weights: bool) -> None:
-        self.parameters, self._moves_weights = parameters, moves_weights
-        self._weights = Flat(parameters)
+        # Neighbours that differ in length alone can be joined as they are, which spares a call into torch for each.
+        self.parameters = parameters = sorted(parameters, key=lambda parameter: parameter.shape[1:])
+        self._tails = [tuple(parameter.shape[1:]) for parameter in parameters]
+        self._moves_weights, self._weights = moves_weights, Flat(parameters)
         self._addresses = [view.data_ptr() for view in self._weights.views]
         self._offsets = [0, *itertools.accumulate(parameter.numel() for parameter in parameters)]
         self._columns: dict[str, Column] = {}
         self.gather_weights()
 
-    def gather_weights(self) -> None:
+    def gather_weights(self) -> bool:
+        """Return False if a parameter no longer fits its place."""
+        if list(map(torch.Tensor.data_ptr, self.parameters)) == self._addresses:
+            return True
         for parameter, view, address in zip(self.parameters, self._weights.views, self._addresses, strict=True):
+            if _kind(parameter) != _kind(view):
+                return False
             if parameter.data_ptr() != address:
                 view.copy_(parameter.detach())
                 if self._moves_weights:
                     parameter.data = view
+        return True
 
     def runs(self, state: State) -> Iterator[Run]:
         """Over the parameters that have a dense gradient and a state that fits the columns."""
@@ -58,18 +67,16 @@ class Pack:
             members = range(start, start := start + len(list(alike)))
             if form is not None:
                 weights = self._weights.buffer[self._span(members)]
-                weights.grad = torch.cat([gradients[index].flatten() for index in members])  # type: ignore[union-attr]
-                yield Run(
-                    members, weights, {key: self._joined(key, v, members) for key, v in states[members[0]].items()}
-                )
+                weights.grad, first = self._joined_gradients(gradients, members), states[members[0]]
+                joined = {key: self._joined(key, value, members) for key, value in first.items()}
+                yield Run(members, weights, joined, frozenset(k for k, v in first.items() if torch.is_tensor(v)))
 
     def distribute(self, run: Run, state: State) -> None:
         """After a step, give the run's members their parts of it."""
-        states = [state[self.parameters[index]] for index in run.members] if run.state else []
         for key, value in run.state.items():
             if not (isinstance(value, torch.Tensor) and value.shape in ((), run.weights.shape)):
-                for own in states:
-                    own[key] = copy.deepcopy(value)
+                for index in run.members:
+                    state[self.parameters[index]][key] = copy.deepcopy(value)
                 continue
             column = self._column(key, value)
             target = column.buffer[
@@ -77,8 +84,8 @@ class Pack:
             ]
             if target.data_ptr() != value.data_ptr():
                 target.copy_(value)
-            for own, index in zip(states, run.members, strict=True):
-                own[key] = column.views[index]
+            for index in () if key in run.shared_keys else run.members:
+                state[self.parameters[index]][key] = column.views[index]
         for index in () if self._moves_weights else run.members:
             self.parameters[index].detach().copy_(self._weights.views[index])
 
@@ -93,7 +100,7 @@ class Pack:
                 form.append((key, value))
             elif isinstance(value, torch.Tensor) and value.shape in ((), self.parameters[index].shape):
                 view = self._column(key, value).views[index]
-                if (view.shape, view.dtype, view.device) != (value.shape, value.dtype, value.device):
+                if _kind(view) != _kind(value):
                     return None
                 state[key] = view.copy_(value)
                 form.append(key)
@@ -112,6 +119,12 @@ class Pack:
             self._columns[key] = Column(buffer, [buffer[index] for index in range(len(buffer))], is_scalar=True)
         return self._columns[key]
 
+    def _joined_gradients(self, gradients: list[Any], members: range) -> torch.Tensor:
+        parts, start = [], members.start
+        for _, alike in itertools.groupby(self._tails[members.start : members.stop]):
+            parts.append(torch.cat(gradients[start : (start := start + len(list(alike)))]).flatten())
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
     def _joined(self, key: str, value: object, members: range) -> object:
         if not isinstance(value, torch.Tensor):
             return value
@@ -119,3 +132,7 @@ class Pack:
 
     def _span(self, members: range) -> slice:
         return slice(self._offsets[members.start], self._offsets[members.stop])
+
+
+def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
