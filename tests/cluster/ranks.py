@@ -1,5 +1,6 @@
 """Running a test's body on real ranks, each a new process."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -44,13 +45,25 @@ def on_ranks(*layouts, starts=True):
     return decorate
 
 
-def run(layout, body, *, starts=True, lost=(), store=None, **arguments):
-    """Return what `body` returns on each rank, but for those that are meant to be `lost`. We serve the store."""
+def run(layout, body, *, lost=(), **options):
+    """Return what `body` returns on each rank, but for those that are meant to be `lost`."""
+    with launched(layout, body, **options) as pipes:
+        results = {}
+        while awaited := [pipe for rank, pipe in enumerate(pipes) if rank not in (*results, *lost)]:
+            for pipe in wait(awaited):
+                failure, results[pipes.index(pipe)] = pipe.recv()
+                assert not failure, f"rank {pipes.index(pipe)}:\n{failure}"
+    return [results[rank] for rank in sorted(results)]
+
+
+@contextlib.contextmanager
+def launched(layout, body, *, starts=True, store=None, **arguments):
+    """Yield the pipes on which the ranks will report, and kill them afterwards. We serve the store."""
     sizes = (1,) * layout if isinstance(layout, int) else layout
     store = store or dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     common = {**LOOPBACK, "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": sum(sizes)}
     places = [(node, local, size) for node, size in enumerate(sizes) for local in range(size)]
-    processes, pipes, results = [], {}, {}
+    processes, pipes = [], []
     try:
         for rank, (node, local, size) in enumerate(places):
             variables = common | {"RANK": rank, "GROUP_RANK": node, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": size}
@@ -59,16 +72,12 @@ def run(layout, body, *, starts=True, lost=(), store=None, **arguments):
             processes.append(_context.Process(target=_be_a_rank, args=job))
             processes[-1].start()
             theirs.close()
-            pipes[ours] = rank
-        while awaited := [pipe for pipe, rank in pipes.items() if rank not in (*results, *lost)]:
-            for pipe in wait(awaited):
-                failure, results[pipes[pipe]] = pipe.recv()
-                assert not failure, f"rank {pipes[pipe]}:\n{failure}"
+            pipes.append(ours)
+        yield pipes
     finally:
         for process in processes:
             process.kill()
             process.join()
-    return [results[rank] for rank in sorted(results)]
 
 
 def _be_a_rank(pipe, variables, module, name, starts, arguments):

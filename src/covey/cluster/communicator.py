@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 import itertools
 import json
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -128,6 +129,10 @@ class Communicator:
         if buffer:
             self.start_broadcast(torch.frombuffer(buffer, dtype=torch.uint8), root).wait()
         return bytes(buffer)
+
+    def broadcast_object(self, value: Any, root: int) -> Any:
+        """Every rank gets a copy. It is pickled, since a cluster trusts its ranks."""
+        return pickle.loads(self.broadcast_bytes(pickle.dumps(value) if self._rank == root else b"", root))
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         rows = torch.empty(self.nranks(), len(numbers), dtype=torch.int64, device="cpu")

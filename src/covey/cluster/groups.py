@@ -40,7 +40,7 @@ class ProcessGroup(LeftOutOfCopies):
     """Some of the world's ranks. Its members connect when they first ask for a communicator, which all must do."""
 
     def __init__(self, store: Store, ranks: Sequence[int], wiring: Wiring, node: int) -> None:
-        self.ranks = tuple(ranks)
+        self.ranks, self.timeout = tuple(ranks), wiring.timeout
         self._store, self._wiring, self._node, self._rank = store, wiring, node, dist.get_rank()
         self._alarm = Alarm(store, self._rank, self.ranks, wiring.timeout)
         self._communicators: dict[tuple[int, ...], Communicator] = {}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -98,7 +97,7 @@ def broadcast_optimizer(comm: Communicator, optimizer: torch.optim.Optimizer, sh
     ids = set(map(id, shared))
     parameters = [parameter for parameter in parameters_of(optimizer) if id(parameter) in ids]
     tables = [*optimizer.param_groups, *(optimizer.state[parameter] for parameter in parameters)]
-    outlines = pickle.loads(comm.broadcast_bytes(pickle.dumps([_outline(table) for table in tables]), 0))
+    outlines = comm.broadcast_object([_outline(table) for table in tables], 0)
     tensors = []
     for table, outline in zip(tables, outlines, strict=True):
         for key in set(table) - set(outline) - {"params"}:
