@@ -4,7 +4,8 @@ import optuna  # noqa: F401
 import pytest  # noqa: F401
 import torch
 
-import covey.cluster  # noqa: F401
+import covey.cluster
+import covey.optim.site  # noqa: F401
 
 torch.set_num_threads(1)
 torch.compiler.disable(print)  # It loads the compiler, as any optimizer would.

@@ -70,6 +70,8 @@ def net(seed=0, dtype=torch.float64):
 
 
 class Member:
+    ranks = 1  # That share each batch.
+
     def __init__(self, dht, method, model=None, *, seed=0, batch_size=4, scaler=None, **options):
         self.dht, self.model, self.batch_size, self.scaler = dht, net() if model is None else model, batch_size, scaler
         defaults = {"run_id": "run", "optimizer": adam, "matchmaking_time": PATIENCE}
@@ -92,11 +94,11 @@ class Member:
             self.steps.append(Step(batch, loss.item(), self.opt.local_epoch, self.sent))
         if self.scaler:
             self.scaler.scale(loss * factor).backward()
-            self.scaler.step(self.opt, batch_size=self.batch_size)
+            self.scaler.step(self.opt, batch_size=self.batch_size // self.ranks)
             self.scaler.update()
         else:
             (loss * factor).backward()
-            self.opt.step(batch_size=self.batch_size)
+            self.opt.step(batch_size=self.batch_size // self.ranks)
         self._record()
 
     def flush(self):

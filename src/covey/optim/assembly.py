@@ -1,5 +1,6 @@
 """Builds the parts of an Optimizer, and starts them in order."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,20 +24,24 @@ class Timeouts(NamedTuple):
     load_state: float
 
 
-class Parts:
+class Recipe(NamedTuple):
     """`training`, `averaging` and `tracking` are arguments for the state, the averagers and the tracker."""
 
-    def __init__(
-        self,
-        dht: DHT,
-        run_id: str,
-        mode: Mode,
-        timeouts: Timeouts,
-        *,
-        training: dict[str, Any],
-        averaging: dict[str, Any],
-        tracking: dict[str, Any],
-    ) -> None:
+    dht: DHT | None
+    run_id: str
+    mode: Mode
+    timeouts: Timeouts
+    training: dict[str, Any]
+    averaging: dict[str, Any]
+    tracking: dict[str, Any]
+
+
+class Parts:
+    def __init__(self, recipe: Recipe, make_trainee: Callable[..., TorchTrainee] = TorchTrainee) -> None:
+        dht, run_id, mode, timeouts, training, averaging, tracking = recipe
+        if dht is None:
+            raise TypeError("dht must be a covey.DHT; only the ranks of a site after its first may pass None")
+        self.mode = mode
         check_prefix("run_id", run_id, spare=len("_state_averager"))
         group_size = _take_group_size(averaging)
         self.is_auxiliary = bool(averaging["auxiliary"])
@@ -48,7 +53,8 @@ class Parts:
             **averaging
             | {"compression": mode.state_codec, "state_compression": download_codec(averaging["state_compression"])},
         )
-        state, strategy = self.run_state.state, mode.strategy
+        self.state = state = self.run_state.state
+        strategy = mode.strategy
         state.inner_steps = strategy.inner_steps
         shared: dict[str, Any] = {
             "dht": dht,
@@ -60,7 +66,7 @@ class Parts:
         }
         self.gradients = None if strategy.takes_local_steps else self._make_gradients(mode, shared)
         self.rounds = self.gradients or RunAverager([], **shared)
-        self.trainee = TorchTrainee(mode, self.run_state, self.rounds)
+        self.trainee = make_trainee(mode, self.run_state, self.rounds)
 
         self.options = EpochOptions(
             run_id=run_id,
@@ -97,11 +103,11 @@ class Parts:
         epochs = self.tracker.start_epochs(self.trainee)
         self.rounds.start_as(self.tracker.member_index, self._settings, self.trainee.release)
         self.run_state.start_as(self.tracker.member_index, self._settings)
-        run_here(epochs.join(self.run_state.state.origin(), auxiliary=self.is_auxiliary))
+        run_here(epochs.join(self.state.origin(), auxiliary=self.is_auxiliary))
         return epochs
 
     def _make_gradients(self, mode: Mode, options: dict[str, Any]) -> RunGradients:
-        state = self.run_state.state
+        state = self.state
         means = [torch.zeros_like(weight) for weight in state.trained.values()] if mode.offloads else []
         options = {**options, **mode.gradient_options, "compression": mode.grad_codec}
         return RunGradients(

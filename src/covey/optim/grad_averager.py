@@ -13,6 +13,7 @@ from covey.averaging.control import StepControl
 from covey.averaging.layout import Rule, Segment, segment_of
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
+from covey.optim.running_means import RunningMeans, wide_like
 from covey.utils.checks import check_count, check_timeout
 from covey.utils.clock import get_dht_time
 from covey.utils.futures import block_on
@@ -56,11 +57,9 @@ class GradientAverager(DecentralizedAverager):
                 raise ValueError(f"parameter {index} is {parameter.dtype}, but gradients must be floating-point")
         self.local_samples_accumulated = self.local_times_accumulated = 0
         self._last_step: StepControl | None = None
-        # Running means rather than sums: a single batch then passes through bit for bit.
-        self._accumulators = [] if reuse_grad_buffers else [_wide_like(p, accumulate_grads_on) for p in self.parameters]
-        self._has_gradient = [False] * len(self.parameters)
+        self._accumulators = RunningMeans([] if reuse_grad_buffers else self.parameters, accumulate_grads_on)
         self.used_flags = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
-        gradients = list(averaged_grads) or [_wide_like(p, accumulate_grads_on).zero_() for p in self.parameters]
+        gradients = list(averaged_grads) or [wide_like(p, accumulate_grads_on).zero_() for p in self.parameters]
         if [gradient.shape for gradient in gradients] != [parameter.shape for parameter in self.parameters]:
             raise ValueError("averaged_grads must have one tensor of each parameter's shape, in order")
         self.mean_gradients = gradients
@@ -83,7 +82,8 @@ class GradientAverager(DecentralizedAverager):
         if self.reuse_grad_buffers:
             self._check_batch_size(batch_size)
         else:
-            self._add_to_means(batch_size)
+            share = batch_size / (self.local_samples_accumulated + batch_size)
+            self._accumulators.add([parameter.grad for parameter in self.parameters], share, self.loss_scale)
         self.local_samples_accumulated += batch_size
         self.local_times_accumulated += 1
 
@@ -99,34 +99,15 @@ class GradientAverager(DecentralizedAverager):
                 batch_size,
             )
 
-    def _add_to_means(self, batch_size: int) -> None:
-        share = batch_size / (self.local_samples_accumulated + batch_size)
-        for index, (parameter, mean) in enumerate(zip(self.parameters, self._accumulators, strict=True)):
-            gradient = parameter.grad
-            if gradient is not None and self.loss_scale != 1:
-                gradient = gradient.to(mean) / self.loss_scale
-            if gradient is None:
-                if self._has_gradient[index]:
-                    mean.mul_(1 - share)
-            elif self._has_gradient[index]:
-                mean.lerp_(gradient.to_dense().to(mean), share)
-            else:
-                self._has_gradient[index] = True
-                mean.copy_(gradient.to_dense())
-                if share < 1:
-                    mean.mul_(share)
-
     def reset_accumulated_grads_(self) -> None:
         for parameter in self.parameters if self.reuse_grad_buffers else ():
             parameter.grad = None
-        self._has_gradient = [False] * len(self.parameters)
+        self._accumulators.clear()
         self.local_samples_accumulated = self.local_times_accumulated = 0
 
     @torch.no_grad()
     def load_accumulators_into_averager_(self) -> None:
-        sources: Sequence[torch.Tensor | None] = [parameter.grad for parameter in self.parameters]
-        if not self.reuse_grad_buffers:
-            sources = [mean if has else None for mean, has in zip(self._accumulators, self._has_gradient, strict=True)]
+        sources = [p.grad for p in self.parameters] if self.reuse_grad_buffers else self._accumulators.means()
         with self.get_tensors() as gradients:
             for gradient, source in zip(gradients, sources, strict=True):
                 if source is None:
@@ -188,11 +169,6 @@ class GradientAverager(DecentralizedAverager):
             finally:
                 for parameter, own_gradient in zip(parameters, own, strict=True):
                     parameter.grad = own_gradient
-
-
-def _wide_like(parameter: torch.Tensor, device: torch.device | str | None) -> torch.Tensor:
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device if device is None else device)
 
 
 def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

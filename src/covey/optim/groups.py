@@ -1,6 +1,6 @@
-"""An offloaded optimizer's parameter groups, as the training loop should see them."""
+"""The groups of an optimizer that steps on copies of the parameters, as the training loop should see them."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, cast
 
 import torch
@@ -8,12 +8,12 @@ import torch
 from covey.optim.training_state import TrainingState
 
 
-def model_groups(state: TrainingState) -> list[dict[str, Any]]:
-    """`zero_grad` and loss scalers look for gradients in the groups, so those must list the model's parameters."""
+def model_groups(state: TrainingState, parameters: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+    """`zero_grad` and loss scalers look for gradients in the groups, so those must list the model's `parameters`."""
     groups = state.optimizer.param_groups
-    if state.trained is state.parameters:
+    originals = {id(copy): parameters[name] for name, copy in state.trained.items() if copy is not parameters[name]}
+    if not originals:
         return groups
-    originals = {id(copy): state.parameters[name] for name, copy in state.trained.items()}
     views = [_GroupView(group, [originals.get(id(copy), copy) for copy in group["params"]]) for group in groups]
     return cast("list[dict[str, Any]]", views)
 

@@ -14,6 +14,16 @@ def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
 
 
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor. Importing that class would slow every peer's start."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """A view of the values that this process holds."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
+
+
 def wide_copy(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach().to("cpu", wide_dtype(weight), memory_format=torch.contiguous_format, copy=True)
 

@@ -56,6 +56,7 @@ class Mode:
         }
         self._chosen_by, strategy = self._choose_strategy()
         self.strategy, self.description = copy.copy(strategy), repr(strategy)
+        self.reuses_grad_buffers = bool(self.gradient_options["reuse_grad_buffers"])
         self.uses_local_updates = isinstance(strategy, LocalUpdates)
         self.statistics = switches.average_opt_statistics
         self.max_grad_norm = switches.max_grad_norm

@@ -80,7 +80,7 @@ class Saver:
         model_pairs = _matched(self._model_tensors(), weights, "model") if weights is not None else []
 
         run_here(self._epochs.abandon())
-        self._trainee.stepper.finish()
+        self._trainee.collect()
         with self._run_state.get_tensors(), torch.no_grad():
             state.restore_optimizer(inner, epoch)
             if precision is not None:
@@ -108,7 +108,7 @@ class Saver:
 
     def _settle(self) -> None:
         """Bring the model and our copies of its weights into agreement."""
-        self._trainee.stepper.finish()
+        self._trainee.collect()
         if self._expected_weights is not None and self._run_state.mode is not AveragingMode.AUX:
             self.notice_changes()
             self._expected_weights = self._hash_model()
@@ -122,7 +122,7 @@ class Saver:
             weights |= {plain_name(n): t.to(self._state.parameters[n].dtype) for n, t in self._state.trained.items()}
         return {
             "model": weights,
-            "modules": {name: module.get_extra_state() for name, module in self._modules_with_state().items()},
+            "modules": {name: module.get_extra_state() for name, module in self._state.modules_with_state().items()},
             "optimizer": state_dict,
             "order": self._order(),
             "method": self._method(),
@@ -135,7 +135,7 @@ class Saver:
         _matched(self._model_tensors(), content["model"], "model")
         if content["order"] != self._order():
             raise ValueError("its optimizer has other parameters, or has them in other groups or another order")
-        modules = self._modules_with_state()
+        modules = self._state.modules_with_state()
         if odd := sorted(modules.keys() ^ content["modules"].keys()):
             raise ValueError(
                 f"the model's {odd[0]} exists only {'here' if odd[0] in modules else 'in the saved state'}"
@@ -160,6 +160,8 @@ class Saver:
     def notice_changes(self) -> None:
         """Programs often load a model's weights, or set the epoch, after making or restoring its optimizer."""
         expected, self._expected_weights = self._expected_weights, None
+        if expected is not None:
+            self._trainee.collect()
         if expected is not None and expected != self._hash_model():
             run_here(self._epochs.abandon())
             with self._run_state.get_tensors(), torch.no_grad():
@@ -169,7 +171,7 @@ class Saver:
             self.start_over()
 
     def start_over(self, **counts: int) -> None:
-        self._trainee.refresh_fingerprint()
+        self._trainee.start_over()
         run_here(self._epochs.start_over(self._state.epoch, self._state.origin(), **counts))
         self._run_state.state_sharing_priority = self._state.epoch
 
@@ -181,13 +183,6 @@ class Saver:
         state = self._state
         names = {id(tensor): plain_name(name) for name, tensor in (state.frozen | state.trained).items()}
         return [[names[id(parameter)] for parameter in group["params"]] for group in state.optimizer.param_groups]
-
-    def _modules_with_state(self) -> dict[str, torch.nn.Module]:
-        return {
-            plain_name(f"{name}._extra_state".lstrip(".")): module
-            for name, module in self._state.model.named_modules()
-            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
-        }
 
     def _hash_model(self) -> bytes:
         return hash_tensors(self._state.parameters.values())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from covey.averaging.reduction import is_finite
+from covey.optim.inner_optimizer import is_sharded, local_part
 
 
 class ScaledOptimizer(torch.optim.Optimizer):
@@ -75,13 +76,15 @@ class GradScaler(torch.amp.GradScaler):
         # In fp16, unscaling would flush the very gradients that scaling has saved, so it waits for the fp32 copy.
         if id(optimizer) not in self._unscaled and all(g.dtype != torch.float16 for g in _gradients(optimizer)):
             self.unscale_(optimizer)
-        is_sound = _are_finite(optimizer)
-        self._has_overflowed = self._has_overflowed or not is_sound
-        return (1.0 if id(optimizer) in self._unscaled else self.get_scale()) if is_sound else None
+        if not _are_finite(optimizer):
+            return None
+        return 1.0 if id(optimizer) in self._unscaled else self.get_scale()
 
-    def hold_scale(self, holds: bool) -> None:
-        """For the optimizer: say whether gradients at the present scale are still in `.grad`."""
-        self._may_grow = not holds
+    def conclude_step(self, has_overflowed: bool, holds_scale: bool) -> None:
+        """For the optimizer: say whether any rank overflowed, and whether scaled gradients are still in `.grad`."""
+        if self.is_enabled():
+            self._has_overflowed = bool(self._has_overflowed or has_overflowed)
+        self._may_grow = not holds_scale
 
 
 def _are_finite(optimizer: torch.optim.Optimizer) -> bool:
@@ -89,4 +92,5 @@ def _are_finite(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
-    return {id(p): p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None}.values()
+    gradients = {id(p): p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+    return [local_part(gradient) if is_sharded(gradient) else gradient for gradient in gradients.values()]

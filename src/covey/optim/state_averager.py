@@ -18,6 +18,7 @@ from covey.averaging.workload import Outcome
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
 from covey.net import PeerID
+from covey.optim.inner_optimizer import is_sharded
 from covey.optim.schedule import SchedulerSpec
 from covey.optim.state_copies import StateCopies
 from covey.optim.statistics import Statistics
@@ -67,6 +68,10 @@ class TrainingStateAverager(DecentralizedAverager):
         self._state = TrainingState(
             optimizer, params, scheduler, model, offload=offload_optimizer, extra_tensors=extras
         )
+        if any(map(is_sharded, self._state.parameters.values())):
+            raise ValueError(
+                "sharded parameters need Optimizer(process_group=...), with an optimizer factory that uses its argument"
+            )
         self.offload_optimizer, self.delta_rule_averaging = offload_optimizer, delta_rule_averaging
         self.reuse_tensors = not delta_rule_averaging if reuse_tensors is None else reuse_tensors
         self.sync_epoch_when_averaging = sync_epoch_when_averaging

@@ -1,7 +1,5 @@
 """From a batch's gradient to the inner optimizer's step."""
 
-import torch
-
 from covey.optim.averagers import RunGradients, RunState
 from covey.optim.modes import Mode
 from covey.utils.futures import Future
@@ -22,10 +20,7 @@ class Stepper:
             self._gradients.accumulate_grads_(batch_size)
             return
         self.finish()
-        self._state.take_model_gradients()
-        for weight in self._state.trained.values() if self.loss_scale != 1 else ():
-            if weight.grad is not None:
-                weight.grad.div_(self.loss_scale)
+        self._state.take_model_gradients(self.loss_scale)
         if self._mode.delays_local_step:
             self._local_step = self._run_state.in_background(self._step_locally)
         else:
@@ -47,13 +42,8 @@ class Stepper:
         if self._gradients is None:
             raise RuntimeError("a strategy that takes local steps has no gradients to step on")
         with self._gradients.use_averaged_gradients(list(self._state.trained.values())):
-            self._clip_and_step()
+            self._state.step(self._mode.max_grad_norm)
 
     def _step_locally(self) -> None:
         with self._run_state.get_tensors():
-            self._clip_and_step()
-
-    def _clip_and_step(self) -> None:
-        if self._mode.max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._state.trained.values(), self._mode.max_grad_norm)
-        self._state.optimizer.step()
+            self._state.step(self._mode.max_grad_norm)

@@ -71,6 +71,14 @@ class TorchTrainee:
     def refresh_fingerprint(self) -> None:
         self._run_state.fingerprint = self._state.fingerprint()
 
+    def collect(self) -> None:
+        """Bring the local steps so far into the state, before it is saved or replaced."""
+        self.stepper.finish()
+
+    def start_over(self) -> None:
+        """The state has been set from outside."""
+        self.refresh_fingerprint()
+
     def release(self) -> None:
         for source in self._sources:
             source.release()

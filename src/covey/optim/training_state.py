@@ -31,7 +31,8 @@ def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
 
 
 def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # `torch.compile` adds this, and only some peers may use it.
+    """Without what `torch.compile` and activation checkpointing add, since only some peers may use them."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 class TrainingState:
@@ -102,6 +103,19 @@ class TrainingState:
     def precision(self) -> list[str]:
         return sorted({str(weight.dtype) for weight in self.trained.values()})
 
+    def hyperparameters(self) -> list[dict[str, Any]]:
+        return [
+            {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and is_plain(value)}
+            for group in self.optimizer.param_groups
+        ]
+
+    def modules_with_state(self) -> dict[str, torch.nn.Module]:
+        return {
+            plain_name(f"{name}._extra_state".lstrip(".")): module
+            for name, module in self.model.named_modules()
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        }
+
     def keep_shared_weights_apart(self) -> None:
         self.shared_weights = {name: wide_copy(weight) for name, weight in self.trained.items()}
 
@@ -116,10 +130,18 @@ class TrainingState:
         _copy(self.shared_weights, self.trained)
         self.update_model()
 
-    def take_model_gradients(self) -> None:
+    def take_model_gradients(self, loss_scale: float = 1.0) -> None:
         for name, weight in self.trained.items() if self.trained is not self.parameters else ():
             gradient = self.parameters[name].grad
             weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient.to_dense())
+        for weight in self.trained.values() if loss_scale != 1 else ():
+            if weight.grad is not None:
+                weight.grad.div_(loss_scale)
+
+    def step(self, max_grad_norm: float | None) -> None:
+        if max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self.trained.values(), max_grad_norm)
+        self.optimizer.step()
 
     def forget_spoilt_statistics(self) -> None:
         """Zero moments and a zero step count are how torch's optimizers begin."""
@@ -203,12 +225,8 @@ class TrainingState:
         """Copy the state, without the frozen weights, as plain data and CPU tensors."""
         named = self._shared_tensors()
         tensors = [tensor for _, tensor in named]
-        state_dict = self.optimizer.state_dict()
-        groups = [
-            {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and is_plain(value)}
-            for group in state_dict["param_groups"]
-        ]
-        optimizer = flatten({"state": state_dict["state"], "param_groups": groups}, tensors)
+        state = self.optimizer.state_dict()["state"]
+        optimizer = flatten({"state": state, "param_groups": self.hyperparameters()}, tensors)
         roles = [TensorRole.PARAMETER] * len(self.shared_weights) + [TensorRole.UNSPECIFIED] * len(self.buffers)
         roles += [TensorRole.OPTIMIZER] * (len(tensors) - len(roles))
         keys = [*(name for name, _ in named), *range(len(named), len(tensors))]

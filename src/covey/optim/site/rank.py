@@ -1,0 +1,155 @@
+"""The orders that every rank of a site carries out, the leader too."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from covey.cluster import replicas
+from covey.cluster.communicator import Communicator
+from covey.optim.assembly import Parts
+from covey.optim.inner_optimizer import local_part
+from covey.optim.modes import Mode
+from covey.optim.running_means import RunningMeans
+from covey.optim.site import shards
+from covey.optim.site.models import reshard
+from covey.optim.training_state import TrainingState
+
+
+class Part(enum.Flag):
+    WEIGHTS = enum.auto()
+    BUFFERS = enum.auto()
+    OPTIMIZER = enum.auto()
+    FROZEN = enum.auto()
+
+
+class Hyperparameters(NamedTuple):
+    """The leader's count for the whole site."""
+
+    position: int
+    groups: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, state: TrainingState) -> "Hyperparameters":
+        return cls(state.schedule.position if state.schedule else 0, state.hyperparameters())
+
+    def give_to(self, state: TrainingState) -> None:
+        if state.schedule:
+            state.schedule.move_to(self.position)
+        for group, values in zip(state.optimizer.param_groups, self.groups, strict=True):
+            group.update(values)
+
+
+class Rank:
+    """`own` is the state of this rank's model. On a leader of replicas, it is also the whole state of its `peer`."""
+
+    def __init__(self, comm: Communicator, mode: Mode, own: TrainingState, peer: Parts | None) -> None:
+        self.own, self._whole, self._comm, self._mode = own, peer.state if peer else None, comm, mode
+        self._takes_local_steps = mode.strategy.takes_local_steps
+
+    def adopt(self, hyperparameters: Hyperparameters) -> None:
+        if self.own is not self._whole:
+            hyperparameters.give_to(self.own)
+
+    def step_locally(self, hyperparameters: Hyperparameters, loss_scale: float) -> None:
+        if self.own is not self._whole:
+            self.adopt(hyperparameters)
+            self.own.take_model_gradients(loss_scale)
+            self.own.step(self._mode.max_grad_norm)
+            self.own.update_model()
+
+    def take(self, parts: Part) -> None:
+        """From the leader's peer."""
+        own = self.own
+        if Part.WEIGHTS in parts:
+            self._take_weights()
+        if Part.BUFFERS in parts:
+            replicas.broadcast_tensors(self._comm, own.buffers.values())
+        if Part.OPTIMIZER in parts and self._takes_local_steps:
+            self._take_optimizer()
+        if Part.FROZEN in parts:
+            self._take_frozen()
+
+    def _take_weights(self) -> None:
+        weights = self.own.trained if self._takes_local_steps else self.own.parameters
+        replicas.broadcast_tensors(self._comm, weights.values())
+        if self._takes_local_steps:
+            self.own.update_model()
+
+    def _take_optimizer(self) -> None:
+        replicas.broadcast_optimizer(self._comm, self.own.optimizer, self.own.trained.values())
+
+    def _take_frozen(self) -> None:
+        replicas.broadcast_tensors(self._comm, self.own.frozen.values())
+
+
+class ShardedRank(Rank):
+    """Without local steps, it accumulates its shards' gradients, and its own optimizer never steps."""
+
+    def __init__(self, comm: Communicator, mode: Mode, own: TrainingState, peer: Parts | None) -> None:
+        super().__init__(comm, mode, own, peer)
+        self._averager = peer.gradients if peer else None
+        accumulated = [] if self._takes_local_steps else map(local_part, own.parameters.values())
+        self._gradients = RunningMeans(accumulated, mode.gradient_options["accumulate_grads_on"])
+
+    def accumulate(self, share: float, loss_scale: float) -> None:
+        if share == 1:
+            self._gradients.clear()
+        gradients = [None if p.grad is None else local_part(p.grad) for p in self.own.parameters.values()]
+        self._gradients.add(gradients, share, loss_scale)
+
+    def give_gradients(self) -> None:
+        """FSDP requires that all ranks use the same parameters."""
+        averager, means = self._averager, self._gradients.means()
+        for index, (parameter, mean) in enumerate(zip(self.own.parameters.values(), means, strict=True)):
+            whole = averager.mean_gradients[index] if averager else None
+            if mean is not None:
+                shards.gather_parts(self._comm, parameter, mean, whole)
+            elif whole is not None:
+                whole.zero_()
+        if averager:
+            averager.used_flags.copy_(torch.tensor([mean is not None for mean in means], device="cpu"))
+
+    def give_state(self) -> None:
+        for name, parameter in self.own.parameters.items():
+            whole = self._whole.parameters[name] if self._whole else None
+            shards.gather(self._comm, parameter, whole)
+            for key, value in sorted(self.own.optimizer.state.get(parameter, {}).items()):
+                statistics = self._whole.optimizer.state[whole] if self._whole and whole is not None else {}
+                if isinstance(value, torch.Tensor):
+                    shards.check_placement(f"the optimizer's {key} of {name}", value, self._comm.members)
+                    value = shards.gather(self._comm, value, statistics.get(key))
+                statistics[key] = value
+
+    def _take_weights(self) -> None:
+        self._spread(self.own.parameters, self._whole.parameters if self._whole else {})
+
+    def _take_frozen(self) -> None:
+        self._spread(self.own.frozen, self._whole.frozen if self._whole else {})
+
+    def _take_optimizer(self) -> None:
+        """A statistic of its parameter's shape is sharded like it. Any other goes whole to all ranks."""
+        optimizer, parameters = self.own.optimizer, replicas.parameters_of(self.own.optimizer)
+        wholes = self._whole.optimizer.state_dict()["state"] if self._whole else {}
+        outline = {
+            index: {key: v.dtype if _is_like(v, parameters[index]) else v for key, v in statistics.items()}
+            for index, statistics in wholes.items()
+        }
+        optimizer.state.clear()
+        state = self._comm.broadcast_object(outline, 0)
+        for index, statistics in state.items():
+            for key, dtype in statistics.items():
+                if isinstance(dtype, torch.dtype):
+                    statistics[key] = torch.empty_like(parameters[index], dtype=dtype, requires_grad=False)
+                    shards.spread(self._comm, statistics[key], wholes[index][key] if wholes else None)
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+    def _spread(self, tensors: Mapping[str, torch.Tensor], wholes: Mapping[str, torch.Tensor]) -> None:
+        reshard(self.own.model)
+        for name, tensor in tensors.items():
+            shards.spread(self._comm, tensor, wholes.get(name))
+
+
+def _is_like(value: object, parameter: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == parameter.shape

@@ -1,0 +1,228 @@
+"""The same methods as a `Peer` has, made collective."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from covey.cluster.groups import as_group
+from covey.errors import NotRunningError, RankMismatchError
+from covey.optim.assembly import Parts, Recipe
+from covey.optim.checkpoints import Scaler
+from covey.optim.groups import model_groups
+from covey.optim.inner_optimizer import is_sharded
+from covey.optim.peer import Peer, Standing
+from covey.optim.site import models
+from covey.optim.site.orders import Call, Orders
+from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
+from covey.optim.site.trainee import ShardedTrainee, SiteTrainee
+from covey.optim.training_state import TrainingState, hash_tensors
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_COMPARED_VALUES = 256
+
+
+class Site:
+    """`standing` is as of the last call, so that all ranks take the same branches on it."""
+
+    standing: Standing
+
+    def __init__(self, recipe: Recipe, process_group: Any) -> None:
+        group = as_group(process_group)
+        if not group.is_member:
+            raise ValueError("this rank is not in process_group; make the Optimizer on its members only")
+        self._peer: Peer | None = None
+        self._is_alive, self._has_warned = True, False
+        self._orders = Orders(group.duplicate(), self._obey)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.shutdown)
+            self._set_up(recipe)
+            on_failure.pop_all()
+
+    @property
+    def parts(self) -> Parts:
+        if self._peer is None:
+            raise AttributeError("only the first rank of a site has a DHT, a tracker and averagers")
+        return self._peer.parts
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._state.optimizer
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        return self._state.schedule.scheduler if self._state.schedule else None
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return model_groups(self._state, self._rank.own.parameters)
+
+    def step(self, batch_size: int, loss_scale: float | None) -> bool:
+        self._rank.own.check_still_frozen()
+        sizes, overflows, digests = self._meet(Call.step, batch_size, loss_scale is None, self._gradient_digest())
+        if not any(overflows):
+            self._check_batches(sizes, digests)
+        return self._lead(lambda peer: peer.step(sum(sizes), None if any(overflows) else loss_scale))
+
+    def catch_up(self) -> None:
+        self._call(Call.load_state_from_peers, Peer.catch_up)
+
+    def flush(self) -> None:
+        self._call(Call.wait_for_delayed_updates, Peer.flush)
+
+    def is_behind(self) -> bool:
+        return self._call(Call.is_synchronized_with_peers, Peer.is_behind)
+
+    def state_dict(self) -> dict[str, Any]:
+        state_dict: dict[str, Any] = {}
+        self._save(Call.state_dict, lambda peer: state_dict.update(peer.state_dict()))
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        def load(peer: Peer) -> None:
+            if not state_dict:
+                raise ValueError("this state_dict is empty; in a site, only the first rank's holds the state")
+            peer.load_state_dict(state_dict)
+
+        self._call(Call.load_state_dict, load)
+
+    def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any) -> None:
+        self._save(Call.save_checkpoint, lambda peer: peer.save_checkpoint(path, scaler, extra))
+
+    def load_checkpoint(self, path: Path, scaler: Scaler | None) -> Any:
+        modules = self._rank.own.modules_with_state()
+
+        def load(peer: Peer) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+            extra = peer.load_checkpoint(path, scaler)
+            self._trainee.owe(Part.FROZEN)
+            return extra, scaler.state_dict() if scaler else {}, {n: m.get_extra_state() for n, m in modules.items()}
+
+        extra, scaler_state, module_states = self._call(Call.load_checkpoint, load)
+        if scaler and scaler_state:
+            scaler.load_state_dict(scaler_state)
+        for name, module in modules.items():
+            module.set_extra_state(module_states[name])
+        return extra
+
+    def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None) -> None:
+        if self._peer:
+            self._peer.save_periodically(folder, every, keep, scaler)
+
+    def report_if_due(self) -> None:
+        if self._peer:
+            self._peer.report_if_due()
+
+    def is_alive(self) -> bool:
+        return self._is_alive and (self._peer is None or self._peer.is_alive())
+
+    def check_alive(self) -> None:
+        """Whether the leader's DHT lives, all ranks learn in the call."""
+        if not self._is_alive:
+            raise NotRunningError("this Optimizer was shut down, or its site has lost a rank")
+
+    def shutdown(self) -> None:
+        self._is_alive = False
+        self._orders.close()
+        if self._peer:
+            self._peer.shutdown()
+
+    @property
+    def _state(self) -> TrainingState:
+        return self._peer.parts.state if self._peer else self._rank.own
+
+    @property
+    def _trainee(self) -> SiteTrainee:
+        return cast("SiteTrainee", self.parts.trainee)
+
+    def _set_up(self, recipe: Recipe) -> None:
+        comm, mode = self._orders.comm, recipe.mode
+        training = recipe.training | {"model": models.unwrapped(recipe.training["model"])}
+        models.reshard(training["model"])
+        models.check_supported(recipe._replace(training=training), comm)
+        self._is_sharded = any(map(is_sharded, models.all_parameters(training).values()))
+        rank_class, trainee_class = (ShardedRank, ShardedTrainee) if self._is_sharded else (Rank, SiteTrainee)
+        whole = models.gather_stand_in(training, comm) if self._is_sharded else training
+
+        def join() -> None:
+            parts = Parts(recipe._replace(training=whole), functools.partial(trainee_class, self._orders))
+            own = TrainingState(**training) if self._is_sharded else parts.state
+            self._rank, self._peer = rank_class(comm, mode, own, parts), Peer(parts)
+
+        self._orders.lead(join)
+        if not self._orders.is_leader:
+            own = TrainingState(**training, offload=mode.offloads and mode.strategy.takes_local_steps)
+            self._rank = rank_class(comm, mode, own, None)
+        self._call(Call.Optimizer, lambda _: None)
+
+    def _save(self, call: Call, work: Callable[[Peer], None]) -> None:
+        """Of replicas the leader has all there is, and programs for DDP often save on the first rank alone."""
+        if self._is_sharded:
+            self._call(call, work)
+        elif self._peer:
+            work(self._peer)
+
+    def _call(self, call: Call, work: Callable[[Peer], T]) -> T:
+        self._meet(call)
+        return self._lead(work)
+
+    def _meet(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
+        with self._leaving_if_broken():
+            return list(zip(*self._orders.meet(call, [batch_size, has_overflowed, digest]), strict=True))
+
+    def _lead(self, work: Callable[[Peer], T]) -> T:
+        def run() -> tuple[T, Standing, Hyperparameters]:
+            peer = cast("Peer", self._peer)
+            peer.check_alive()
+            self._trainee.begin_call()
+            try:
+                result = work(peer)
+            finally:
+                self._trainee.settle()
+            return result, peer.standing, Hyperparameters.of(self._state)
+
+        with self._leaving_if_broken():
+            result, self.standing, hyperparameters = self._orders.lead(run)
+        self._rank.adopt(hyperparameters)
+        return result
+
+    @contextlib.contextmanager
+    def _leaving_if_broken(self) -> Iterator[None]:
+        """The swarm must not wait for a site that has lost a rank."""
+        try:
+            yield
+        finally:
+            if self._orders.is_broken:
+                self.shutdown()
+
+    @torch.no_grad()
+    def _obey(self, order: str, *arguments: Any) -> None:
+        getattr(self._rank, order)(*arguments)
+
+    def _gradient_digest(self) -> int:
+        """Of a few values that the ranks' own exchange should have made equal."""
+        for parameter in reversed(self._rank.own.parameters.values()):
+            if (gradient := parameter.grad) is not None and not (is_sharded(gradient) or gradient.is_sparse):
+                return int.from_bytes(hash_tensors([gradient.flatten()[:_COMPARED_VALUES]])[:7])
+        return 0
+
+    def _check_batches(self, sizes: tuple[int, ...], digests: tuple[int, ...]) -> None:
+        if len(set(digests)) > 1:
+            raise RankMismatchError(
+                "the ranks of this site have different gradients. Wrap the model in DistributedDataParallel, with an "
+                "algorithm that averages gradients, or shard all of it; and call step() only outside no_sync()"
+            )
+        if len(set(sizes)) > 1 and self._peer and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "This site's ranks have batches of %s samples, but average their gradients equally. To weigh all "
+                "samples alike, multiply each rank's loss by its batch size over the mean batch size",
+                list(sizes),
+            )
