@@ -41,7 +41,7 @@ class Host:
         rng: random.Random,
         parallel_streams: int | None = None,
     ) -> None:
-        self.peer_id = identity.peer_id
+        self.identity, self.peer_id = identity, identity.peer_id
         self.limits, self.rng = limits, rng
         self.resolver: Resolver | None = None  # Finds the addresses of a peer that we know only by ID.
         self._transport = transport
