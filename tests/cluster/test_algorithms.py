@@ -149,6 +149,32 @@ def test_an_overflow_on_one_rank_spoils_nothing_and_stalls_nobody(name):
     assert loss_of(model.module, 0) < loss_of(net(), 0)
 
 
+@on_ranks(3)
+def test_an_overflow_does_not_stay_in_the_padding():
+    for name in ("bytegrad", "qadam"):
+        model, optimizer = wrapped(name, net())
+        assert model.bagua_buckets[0].flattened_tensor().numel() > len(weights(model))
+        train(model, optimizer, 4)
+        for factor in (math.inf, 1):
+            optimizer.zero_grad()
+            (loss_of(model, 4) * factor).backward()
+        assert all(gradient.isfinite().all() for gradient in gradients(model))
+
+
+@on_ranks((2,))
+def test_a_node_skips_together_while_its_publication_is_put_off():
+    module, scaler = net(0, torch.float32), torch.amp.GradScaler("cpu")
+    optimizer, algorithm = sgd(module), cluster.LowPrecisionDecentralizedAlgorithm(communication_interval=3)
+    model = DDP(module, optimizers=optimizer, algorithm=algorithm)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step) * (math.inf if rank() == 0 and step < 2 else 1)).backward()
+        assert everyones(module[0].bias.grad.isfinite().all().item()) == [step == 2] * 2
+        scaler.step(optimizer)
+        scaler.update()
+    assert_identical_everywhere(weights(model))
+
+
 @pytest.mark.parametrize("name", SYNCHRONOUS)
 @on_ranks(2)
 def test_accumulation_and_spare_forward_passes_change_nothing(name):

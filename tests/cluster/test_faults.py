@@ -133,6 +133,8 @@ def test_what_cannot_work_is_refused_and_leaves_the_model_working():
         (ValueError, "excludes the async", lambda: DDP(model, algorithm="async", deterministic=True)),
         (ValueError, "excludes autotune", lambda: DDP(model, autotune=True, deterministic=True)),
         (ValueError, "streams", lambda: DDP(model, streams=0)),
+        (ValueError, "weight, a complex", lambda: wrapped("qadam", nn.Linear(1, 1, dtype=torch.cfloat))),
+        (ValueError, "a complex", lambda: wrapped(SYNCHRONOUS[-1], nn.Linear(1, 1, dtype=torch.cfloat))),
         (ValueError, "no trainable", lambda: DDP(nn.Tanh())),
         (ValueError, "no shape yet", lambda: DDP(nn.LazyLinear(2))),
         (NotImplementedError, "sparse", lambda: DDP(nn.Embedding(2, 2, sparse=True))),

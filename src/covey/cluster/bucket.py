@@ -133,6 +133,8 @@ class Bucket(LeftOutOfCopies):
     def give_back(self) -> None:
         """Give the tensors the result, and wait for them anew."""
         self.awaited = set(self.tensors)
+        if self._flat.padding.numel():  # A codec spreads an overflow over its chunk, and nobody else overwrites this.
+            self._flat.padding.zero_()
         for member, view in self.views.items():
             value = member.getter()
             if value is None and member.setter:

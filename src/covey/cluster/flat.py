@@ -20,6 +20,7 @@ class Flat:
         self.tensors = list(tensors)
         count = sum(tensor.numel() for tensor in tensors)
         self.buffer = tensors[0].new_zeros(count + -count % alignment)
+        self.padding = self.buffer[count:]
         self.views, offset = [], 0
         for tensor in tensors:
             self.views.append(self.buffer.as_strided(tensor.shape, strides_of(tensor), offset))

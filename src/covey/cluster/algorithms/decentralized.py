@@ -47,8 +47,8 @@ class Periodic(AlgorithmImpl):
         team = group.get_intra_node_communicator()
         return team if team.nranks() > 1 else None, group.get_inter_node_communicator(), list(map(len, group.nodes))
 
-    def after_exchange(self, engine: Engine) -> None:
-        """Called after the backward pass of such a step."""
+    def after_backward(self, engine: Engine, has_exchanged: bool) -> None:
+        """Called at the end of every step."""
 
     def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
         def start(inputs: Any) -> None:
@@ -63,10 +63,10 @@ class Periodic(AlgorithmImpl):
 
     def init_post_backward_hook(self, engine: Engine) -> Callable[[], None]:
         def finish() -> None:
-            if engine.steps % self._interval == 0:
+            if has_exchanged := engine.steps % self._interval == 0:
                 engine.wait()
                 engine.share_buffers()
-                self.after_exchange(engine)
+            self.after_backward(engine, has_exchanged)
 
         return finish
 

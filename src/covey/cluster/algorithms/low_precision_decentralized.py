@@ -6,7 +6,6 @@ publication, so it travels during the passes before that.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,6 +17,7 @@ from covey.cluster.communicator import Communicator
 from covey.cluster.engine import Engine
 from covey.cluster.flat import Flat, flats_of
 from covey.cluster.groups import ProcessGroup
+from covey.cluster.overflow import overflow_together
 from covey.cluster.replicas import parameters_of
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_count
@@ -84,6 +84,8 @@ class LowPrecisionDecentralized(Periodic):
         for name, parameter in engine.parameters.items():
             if id(parameter) not in optimized:
                 raise ValueError(f"low_precision_decentralized needs the optimizer of {name} among its optimizers")
+            if parameter.is_complex():
+                raise ValueError(f"low_precision_decentralized cannot compress {name}, a complex parameter")
 
     def init_tensors(self, engine: Engine) -> list[BucketTensor]:
         self._team, ring, sizes = self.teams()
@@ -105,10 +107,10 @@ class LowPrecisionDecentralized(Periodic):
 
         bucket.append_python_op(swap_with_neighbours)
 
-    def after_exchange(self, engine: Engine) -> None:
-        self._is_due = True
-        if self._team:
-            _overflow_together(self._team, engine)
+    def after_backward(self, engine: Engine, has_exchanged: bool) -> None:
+        self._is_due |= has_exchanged  # It stays due over skipped steps.
+        if self._is_due and self._team:  # The node meets after the optimizer's step, so all or none must take that.
+            overflow_together(self._team, engine.parameters.values(), engine.device)
 
     def init_post_optimizer_step_hook(self, engine: Engine) -> Callable[[torch.optim.Optimizer], None]:
         def publish(optimizer: torch.optim.Optimizer) -> None:
@@ -131,13 +133,3 @@ class LowPrecisionDecentralized(Periodic):
             if self._team:
                 self._team.start_broadcast(weights, 0).wait()
             flat.write()
-
-
-def _overflow_together(team: Communicator, engine: Engine) -> None:
-    """A node meets after the optimizer's step. So if a loss scaler is to skip that on one rank, it must on all."""
-    gradients = [parameter.grad for parameter in engine.parameters.values() if parameter.grad is not None]
-    largest = torch.nn.utils.get_total_norm(filter(torch.numel, gradients), math.inf).to(engine.device)
-    overflows = largest.isfinite().logical_not().int()
-    team.start_allreduce(overflows).wait()
-    for gradient in gradients if overflows else ():
-        gradient.fill_(math.nan)

@@ -126,6 +126,9 @@ class QAdam(AlgorithmImpl):
     def check(self, engine: Engine) -> None:
         if self._optimizer not in engine.optimizers:
             raise ValueError("qadam's optimizer must be among the optimizers, so that its state is the same everywhere")
+        for name, parameter in engine.parameters.items():
+            if parameter.is_complex():  # Now, and not after the warm-up.
+                raise ValueError(f"qadam cannot compress {name}, a complex parameter")
 
     def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
         def read_optimizer(inputs: Any) -> None:
