@@ -266,6 +266,45 @@ def test_a_retained_graph_and_backward_with_inputs():
     close(gradients(model), mean_gradients(model.module, lambda model, owner: 2 * loss_of(model, 0, owner)))
 
 
+class Detour(nn.Module):
+    """Only rank 0 takes it."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.detour = net(), nn.Linear(4, 4).double()
+
+    def forward(self, inputs, owner):
+        return self.net(inputs if owner else self.detour(inputs))
+
+
+@on_ranks(2)
+def test_a_chain_of_models_whose_last_has_a_parameter_that_one_rank_leaves_unused():
+    def loss(chain, owner):
+        return chain[1](chain[0](batch(0, owner)), owner).sum()
+
+    modules = nn.ModuleList([nn.Linear(4, 4).double(), Detour()])
+    chain = [DDP(module) for module in modules]
+    loss(chain, rank()).backward()
+    close(gradients(modules), mean_gradients(modules, loss))
+
+
+@on_ranks(2)
+def test_a_model_that_is_cast_or_given_new_parameters_must_be_wrapped_again():
+    model = DDP(net(0, torch.float32))
+    loss_of(model, 0).backward()
+    model.double().zero_grad()
+    with pytest.raises(ClusterError, match=r"0\.weight has become torch\.float64 on cpu"):
+        loss_of(model, 1).backward()
+    model.set_algorithm("gradient_allreduce")
+    model.module[4] = nn.Linear(6, 1).double()
+    with pytest.raises(ClusterError, match=r"4\.weight has been replaced"):
+        loss_of(model, 1).backward()
+    model.set_algorithm("gradient_allreduce")
+    model.zero_grad()
+    loss_of(model, 1).backward()
+    close(gradients(model), mean_gradients(model.module, lambda model, owner: loss_of(model, 1, owner)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
     parts: dict

@@ -10,7 +10,7 @@ from torch import nn
 
 from covey import cluster
 from covey.cluster.gating import TopKGate
-from tests.cluster.models import assert_identical_everywhere, close
+from tests.cluster.models import assert_identical_everywhere, batch, close, weights
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
 
 WIDTH, LOCAL = 4, 2
@@ -82,6 +82,7 @@ def test_on_gpus():
 
 @on_ranks(2)
 def test_training_under_autocast_keeps_experts_apart():
+    torch.manual_seed(0)
     layer = cluster.MoE(WIDTH, nn.Sequential(nn.Linear(WIDTH, WIDTH)), k=2, noisy_gate_policy="Jitter")
     layer.experts[0].register_buffer("own", torch.tensor(rank()))
     layer = copy.deepcopy(layer)
@@ -100,6 +101,32 @@ def test_training_under_autocast_keeps_experts_apart():
     assert layer.experts[0].own == rank()
     assert_identical_everywhere(layer.gate.wg.weight)
     assert not torch.equal(*everyones(layer.experts[0][0].weight.detach()))
+
+
+@on_ranks(2)
+def test_all_loss_scalers_skip_when_one_rank_overflows_in_an_expert():
+    layer, scaler = mixture(k=2), torch.amp.GradScaler("cpu", 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    model = cluster.DistributedDataParallel(layer, optimizers=optimizer)
+    layer.experts[0][2].bias.register_hook(lambda gradient: gradient * (math.inf if (step, rank()) == (1, 1) else 1))
+    for step in range(3):
+        before = weights(layer)
+        optimizer.zero_grad()
+        scaler.scale(model(batch(step))[0].square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(weights(layer), before) == (step == 1)
+    assert scaler.get_scale() == 2
+    assert_identical_everywhere(layer.gate.wg.weight)
+
+
+@on_ranks(2)
+def test_experts_whose_parameters_were_replaced_stay_each_ranks_own():
+    layer = mixture()
+    layer.load_state_dict(layer.state_dict(), assign=True)  # As after building it on the meta device.
+    cluster.DistributedDataParallel(layer)
+    close(weights(layer.experts[0]), weights(expert(LOCAL * rank())))
+    assert all(map(cluster.is_moe_param, layer.experts.parameters()))
 
 
 def gate_with(probabilities, k, factor, policy=None):

@@ -18,10 +18,13 @@ from covey.cluster.algorithms.base import Algorithm
 from covey.cluster.autotune import Autotuner
 from covey.cluster.backward import BackwardWatcher
 from covey.cluster.copies import LeftOutOfCopies
-from covey.cluster.groups import ProcessGroup
+from covey.cluster.groups import ProcessGroup, default_group
 from covey.cluster.layout import Layout
+from covey.cluster.moe import Experts
 from covey.cluster.options import Options
+from covey.cluster.overflow import overflow_together
 from covey.cluster.scheduler import Scheduler
+from covey.cluster.stock import Stock
 from covey.cluster.telemetry import Telemetry
 from covey.errors import ClusterError
 
@@ -41,6 +44,9 @@ class Engine(LeftOutOfCopies):
     ) -> None:
         if not group.is_member:
             raise ValueError("this rank is not in the process group; wrap the model on its members only")
+        self._experts = [layer for layer in module.modules() if isinstance(layer, Experts)]
+        for layer in self._experts:
+            layer.mark()  # `to_empty` and `load_state_dict(assign=True)` make parameters that lack the mark.
         replicas.check_supported(module, optimizers)
         self.module, self.optimizers, self.options = module, list(optimizers), options
         self.steps = 0  # How many have closed.
@@ -144,6 +150,7 @@ class Engine(LeftOutOfCopies):
         shared, algorithm = replicas.shared_parameters(self.module), self.algorithm
         self.parameters = replicas.trainable_parameters(self.module)
         self._frozen = [parameter for parameter in shared.values() if not parameter.requires_grad]
+        self._stock = Stock(self.module, shared)
         if broadcasts:
             buffers = replicas.shared_buffers(self.module) if self.options.buffers_at_start else {}
             replicas.broadcast_tensors(self._comm, [*shared.values(), *buffers.values()])
@@ -179,6 +186,7 @@ class Engine(LeftOutOfCopies):
                 "and did not go through tensors that forward returned, alone or in tuples, lists, dicts or dataclasses"
             )
         if self.require_backward_grad_sync and not self._is_step_open:
+            self._stock.check_forms()
             has_thawed = any(parameter.requires_grad for parameter in self._frozen)
             if has_thawed or (self.module.training and self.algorithm.need_reset()):
                 self._finish()
@@ -210,9 +218,12 @@ class Engine(LeftOutOfCopies):
         for name in unvisited:
             self._take_gradient(name)
         self._on_backward_end()
+        if self._experts:  # They sum the scaled gradients of the whole world, so its scalers must stay equal.
+            overflow_together(default_group().get_global_communicator(), self.module.parameters(), self.device)
         self._is_step_open, self.steps = False, self.steps + 1
         if self.autotuner:
             self.autotuner.end_step()
+        self._stock.check_replacements(unvisited)
 
     @torch.no_grad()
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
