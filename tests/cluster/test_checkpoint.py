@@ -55,6 +55,33 @@ def test_a_mixture_resumes_on_other_numbers_of_ranks(tmp_path):
     assert (tmp_path / "resumed" / MARKER).read_text() == "7\n"
 
 
+class Renaming(nn.Module):
+    """Its `state_dict` leaves out a level, as the wrappers for activation checkpointing do."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def state_dict(self, **options):
+        return self.inner.state_dict(**options)
+
+    def load_state_dict(self, state):
+        return self.inner.load_state_dict(state)
+
+
+@on_ranks(2)
+def test_each_rank_gets_its_own_experts_back_under_any_name(tmp_path):
+    for build in (lambda layer: nn.Sequential(layer, layer), Renaming):
+        saved, loaded = build(Mixture(rank())), build(Mixture(2))
+        save_checkpoint(1, tmp_path, saved)
+        load_checkpoint(tmp_path, loaded)
+        close(*([p for p in model.parameters() if cluster.is_moe_param(p)] for model in (loaded, saved)))
+    handmade = net(rank())
+    handmade[0].bias.expert = True
+    with pytest.raises(CheckpointError, match=r"0\.bias is an expert's, but not in a MoE layer"):
+        save_checkpoint(2, tmp_path, handmade)
+
+
 def save_and_die(folder, iteration, renames):
     save_checkpoint(1, folder, net(1))
 

@@ -72,7 +72,10 @@ def load_checkpoint(
     lr_scheduler: Any = None,
     strict: bool = True,
 ) -> int:
-    """Collective. Load the latest checkpoint, of any number of ranks. Return its iteration, or 0 if there is none."""
+    """Collective. Load the latest checkpoint, of any number of ranks. Return its iteration, or 0 if there is none.
+
+    The format uses pickle, so a checkpoint can run code: load only those that you trust.
+    """
     dcp = importlib.import_module(_DCP)
     with _failing_as(f"cannot load a checkpoint from {checkpoints_path}"):
         if (latest := _on_rank_0(lambda: _latest(Path(checkpoints_path)))) is None:

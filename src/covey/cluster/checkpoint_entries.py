@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from covey.cluster.moe import MoE
+from covey.cluster.moe import MoE, is_moe_param
 from covey.errors import CheckpointError
 
 Shapes = Mapping[str, tuple[torch.Size, torch.dtype] | None]  # What a checkpoint holds. None is a box.
@@ -19,11 +19,7 @@ Shapes = Mapping[str, tuple[torch.Size, torch.dtype] | None]  # What a checkpoin
 class Entries:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, scheduler: Any) -> None:
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._first_experts = {
-            f"{name}.experts".lstrip("."): layer.first_expert
-            for name, layer in model.named_modules()
-            if isinstance(layer, MoE)
-        }
+        self._first_experts = _first_experts(model)
         names = {parameter: name for name, parameter in model.named_parameters()}
         groups = optimizer.param_groups if optimizer else []
         self._optimized = [parameter for group in groups for parameter in group["params"]]
@@ -33,6 +29,9 @@ class Entries:
         self.model_keys = {f"model/{self._global(name)}": name for name in model.state_dict()}
 
     def collect(self) -> dict[str, Any]:
+        for name, parameter in self._model.named_parameters():
+            if is_moe_param(parameter) and not any(name.startswith(f"{prefix}.") for prefix in self._first_experts):
+                raise CheckpointError(f"{name} is an expert's, but not in a MoE layer, so only rank 0's would be kept")
         weights = self._model.state_dict()
         entries = {key: weights[name] for key, name in self.model_keys.items()}
         if self._optimizer:
@@ -91,6 +90,16 @@ class Entries:
             if match := re.fullmatch(rf"{re.escape(prefix)}\.(\d+)(\..*)", name):
                 return f"{prefix}.{first + int(match[1])}{match[2]}"
         return name
+
+
+def _first_experts(model: nn.Module) -> dict[str, int]:
+    """By every name of a layer's experts: it may be shared, and a wrapper may leave itself out of `state_dict`."""
+    layers = {name: layer for name, layer in model.named_modules(remove_duplicate=False) if isinstance(layer, MoE)}
+    by_gate = {id(layer.gate.wg.weight): layer for layer in layers.values()}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if id(value) in by_gate and name.endswith("gate.wg.weight"):
+            layers[name.removesuffix("gate.wg.weight").removesuffix(".")] = by_gate[id(value)]
+    return {f"{name}.experts".lstrip("."): layer.first_expert for name, layer in layers.items()}
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
