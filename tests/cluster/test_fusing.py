@@ -118,6 +118,50 @@ def test_under_an_algorithm(name):
     close(weights(model), weights(plain))
 
 
+class Clamped(optim.Adam):
+    def step(self):
+        super().step()
+        for parameter in owned(self):
+            parameter.data.clamp_(-1, 1)
+
+
+def test_a_subclass_whose_base_runs_the_hooks_again():
+    optim.Adam(parameters())  # From now on, Adam's own step runs the hooks too.
+    plain, fused = pair(Clamped)
+    for step in range(4):
+        step_both(plain, fused, step)
+        seen = []
+        with fused.register_step_post_hook(lambda optimizer, *_, seen=seen: seen.append(optimizer)):
+            for optimizer in (plain, fused):
+                optimizer.add_param_group({"params": parameters()})
+            step_both(plain, fused, step)
+        assert set(seen) == {fused}  # No trial's.
+
+
+class Choosy(optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for parameter in owned(self):
+            if parameter.requires_grad and parameter.grad is not None:
+                parameter -= parameter.grad
+
+
+def test_an_optimizer_that_skips_frozen_parameters():
+    step_both(*pair(Choosy), 1)
+
+
+@pytest.mark.parametrize("do_flatten", [True, False])
+def test_it_follows_weights_that_are_cast_or_laid_out_anew(do_flatten):
+    plain, fused = pair(OPTIMIZERS["momentum"], do_flatten=do_flatten)
+    changes = [torch.Tensor.contiguous, lambda t: t.mT if t.shape == (2, 2) else t, torch.Tensor.double]
+    for step, change in enumerate(changes):
+        for optimizer in (plain, fused):
+            for parameter in owned(optimizer):
+                parameter.data = change(parameter.data)
+        step_both(plain, fused, 1 + 2 * step)
+        assert [p.stride() for p in owned(fused) if p.numel()] == [p.stride() for p in owned(plain) if p.numel()]
+
+
 class Lars(optim.SGD):
     def step(self):
         for parameter in owned(self):

@@ -41,11 +41,13 @@ def _trial(
 ) -> torch.Tensor:
     settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
     twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), state=collections.defaultdict(dict))
-    twin.param_groups = [settings | {"params": weights, "lr": 0.1}]  # Its own rate may be zero for now.
+    groups = [settings | {"params": weights, "lr": 0.1}]  # Its own rate may be zero for now.
+    own = {"defaults": dict(optimizer.defaults), "state": collections.defaultdict(dict), "param_groups": groups}
+    torch.optim.Optimizer.__setstate__(twin, own)  # That gives it no hooks, which a `super().step()` would run.
+    vars(twin).update(vars(optimizer) | vars(twin))
     for gradients in steps:
         for weight, gradient in zip(weights, gradients, strict=True):
-            weight.grad = gradient
+            weight.requires_grad_().grad = gradient
         inspect.unwrap(type(optimizer).step)(twin)  # Without the hooks.
     return _joined(weights)
 

@@ -34,12 +34,13 @@ class Fuser:
         self._packs: list[list[Pack]] = []  # By group.
         self._packed: list[list[int]] = []  # The ids of each group's parameters.
         self._is_fusing = False
+        self._depth = 0  # A subclass's `super().step()` may run the hooks again.
         self._originals: list[list[torch.Tensor]] = []
         self._runs: list[tuple[Pack, Run]] = []
         self._pack()
         # As hooks, these run after a loss scaler has unscaled the gradients and decided to step.
-        optimizer.register_step_pre_hook(self._swap_in)
-        optimizer.register_step_post_hook(self._swap_out)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
 
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
         """Return the closure's loss. With a `grad_scaler`, call this in place of `grad_scaler.step(optimizer)`."""
@@ -49,9 +50,21 @@ class Fuser:
         try:
             grad_scaler.step(self._optimizer) if grad_scaler else self._optimizer.step()
         finally:
-            self._is_fusing = False
+            self._is_fusing, self._depth = False, 0
             self._swap_out()
         return loss
+
+    def _before_step(self, *_: object) -> None:
+        if self._is_fusing:
+            self._depth += 1
+            if self._depth == 1:
+                self._swap_in()
+
+    def _after_step(self, *_: object) -> None:
+        if self._is_fusing:
+            self._depth -= 1
+            if self._depth == 0:
+                self._swap_out()
 
     def _pack(self) -> None:
         """Anew, if groups have been added or the model has moved."""
@@ -65,9 +78,7 @@ class Fuser:
         self._packed = present
 
     @torch.no_grad()
-    def _swap_in(self, *_: object) -> None:
-        if not self._is_fusing:
-            return
+    def _swap_in(self) -> None:
         self._pack()
         state = self._optimizer.state
         for group, packs in zip(self._optimizer.param_groups, self._packs, strict=True):
@@ -78,7 +89,7 @@ class Fuser:
             state.update({run.weights: run.state for _, run in runs})
 
     @torch.no_grad()
-    def _swap_out(self, *_: object) -> None:
+    def _swap_out(self) -> None:
         state = self._optimizer.state
         for group, original in zip(self._optimizer.param_groups, self._originals, strict=False):
             group["params"] = original

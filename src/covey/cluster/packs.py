@@ -44,10 +44,11 @@ class Pack:
 
     def gather_weights(self) -> bool:
         """Return False if a parameter no longer fits its place."""
-        if list(map(torch.Tensor.data_ptr, self.parameters)) == self._addresses:
+        is_in_place = list(map(torch.Tensor.data_ptr, self.parameters)) == self._addresses
+        if is_in_place and all(map(torch.Tensor.is_contiguous, self.parameters)):
             return True
         for parameter, view, address in zip(self.parameters, self._weights.views, self._addresses, strict=True):
-            if _kind(parameter) != _kind(view):
+            if _kind(parameter) != _kind(view) or not parameter.is_contiguous():
                 return False
             if parameter.data_ptr() != address:
                 view.copy_(parameter.detach())
@@ -66,7 +67,7 @@ class Pack:
         for (form, *_), alike in itertools.groupby(zip(forms, *scalars, strict=True)):
             members = range(start, start := start + len(list(alike)))
             if form is not None:
-                weights = self._weights.buffer[self._span(members)]
+                weights = self._weights.buffer[self._span(members)].detach().requires_grad_()  # Or some would skip it.
                 weights.grad, first = self._joined_gradients(gradients, members), states[members[0]]
                 joined = {key: self._joined(key, value, members) for key, value in first.items()}
                 yield Run(members, weights, joined, frozenset(k for k, v in first.items() if torch.is_tensor(v)))
