@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import shutil
+import socket
 import subprocess
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import redis
 import torch
 from msgspec import msgpack
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from covey.data import CachedDataset, CacheLoader, DiskStore, RedisStore, records
 from tests.cluster.ranks import free_port
@@ -108,6 +109,12 @@ def test_keys_and_datasets_do_not_collide_and_writes_are_buffered():
     assert (buffered.get(2, str), store.num_keys()) == ("2", 7)
 
 
+def test_unnamed_datasets_share_a_folder_and_take_tensors_as_indices(tmp_path):
+    for samples in (["a", "b", "c"], ["d", "e"]):
+        subset = Subset(CachedDataset(samples, path=tmp_path, keep_free=0), torch.tensor([1, 0]))
+        assert next(iter(DataLoader(subset, 2))) == [samples[1], samples[0]]
+
+
 def assert_works_with_one_warning(cache, caplog, message, load=str):
     for _ in range(2):
         assert [cache.get(key, load) for key in range(5)] == list(map(load, range(5)))
@@ -188,6 +195,27 @@ print(store.stores[0]._client.info()["process_id"])
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
     assert not list(tmp_path.glob("covey-*"))
+
+
+@needs_redis
+def test_a_private_server_outlasts_ctrl_c_but_not_its_killed_owner(tmp_path):
+    program = """
+import os, signal, sys
+from covey.data import RedisStore
+store = RedisStore()
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+os.killpg(os.getpid(), signal.SIGINT)
+print(store.stores[0]._client.info()["process_id"], flush=True)
+sys.stdin.read()
+"""
+    with Child("-c", program, env={"TMPDIR": str(tmp_path)}) as child, socket.socket(socket.AF_UNIX) as connection:
+        assert os.getpgid(child.hear()) != child.pid
+        connection.connect(str(next(tmp_path.glob("covey-redis-*/socket"))))
+        connection.sendall(b"PING\r\n")
+        assert connection.recv(99) == b"+PONG\r\n"
+        child.kill()
+        eventually(lambda: not list(tmp_path.glob("covey-*")))
+        assert connection.recv(1) == b""
 
 
 def test_bad_arguments():

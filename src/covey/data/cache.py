@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class CacheLoader:
 
     def get_many(self, keys: Sequence[Any], load_fn: Callable[[Any], Any]) -> list[Any]:
         """With one request to the store."""
-        names = [f"{self.dataset_name!r}_{unpack(pack(key))!r}" for key in keys]
+        names = [f"{self.dataset_name!r}_{_plain(key)!r}" for key in keys]
         values = []
         for key, name, record in zip(keys, names, self._read(names), strict=True):
             found = self._decode(name, self._unwritten.get(name, record))
@@ -101,6 +101,11 @@ class CacheLoader:
             logger.warning("The cache %r loads some samples anew: %s", self.dataset_name, describe(error))
 
 
+def _plain(key: Any) -> Any:
+    """The same number may come as Python's, NumPy's or torch's."""
+    return unpack(pack(key.tolist() if isinstance(key, torch.Tensor) else key))
+
+
 class CachedDataset(Dataset[Any]):
     """A dataset whose samples are loaded once. Apply random augmentation outside it."""
 
@@ -112,6 +117,8 @@ class CachedDataset(Dataset[Any]):
         writer_buffer_size: int = 20,
         **kwargs: Any,
     ) -> None:
+        if not dataset_name and isinstance(dataset, Sized):  # Or a training set would answer for its test set.
+            dataset_name = f"{type(dataset).__name__} of {len(dataset)}"
         self.dataset, self.cache_loader = dataset, CacheLoader(backend, dataset_name, writer_buffer_size, **kwargs)
 
     def __len__(self) -> int:

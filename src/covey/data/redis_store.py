@@ -18,13 +18,14 @@ from covey.utils.extras import import_extra
 _PREFIX = "covey:"  # A server may hold other data, which `clear` must leave.
 _PATIENCE = 5.0
 _START_SECONDS = 30.0
+_GUARD = 'read -r line; kill -9 "$0"; rm -rf "$1"'  # Its input ends with our process, however that ends.
 
 
 class RedisStore(ClusterStore):
     """`hosts` are dicts of redis-py's arguments, such as `host` and `port`. Keys are spread over them all.
 
     Without `cluster_mode`, a node uses only the one that its rank picks. Without `hosts`, it starts a private
-    server, which evicts at random beyond `capacity_per_node` bytes, and stops it at exit.
+    server, which evicts at random beyond `capacity_per_node` bytes, and stops it when this process ends.
     """
 
     def __init__(
@@ -93,11 +94,16 @@ def _start_server(capacity: int) -> _Server:
     folder = Path(tempfile.mkdtemp(prefix="covey-redis-"))
     settings = {"port": 0, "unixsocket": folder / "socket", "dir": folder, "logfile": folder / "log", "save": ""}
     settings |= {"maxmemory": capacity, "maxmemory-policy": "allkeys-random"}
-    process = subprocess.Popen([program, *(word for k, v in settings.items() for word in (f"--{k}", str(v)))])
+    command = [program, *(word for k, v in settings.items() for word in (f"--{k}", str(v)))]
+    # In sessions of their own, so that neither Ctrl-C in a notebook nor a launcher's signal to our group ends them.
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    guard_command = ["/bin/sh", "-c", _GUARD, str(process.pid), str(folder)]
+    guard = subprocess.Popen(guard_command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
 
     def stop() -> None:
-        process.kill()
-        process.wait()
+        for child in (guard, process):
+            with child:
+                child.kill()
         shutil.rmtree(folder, ignore_errors=True)
 
     server = _Server({"unix_socket_path": str(folder / "socket")}, Cleanup(stop))
