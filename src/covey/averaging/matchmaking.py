@@ -227,6 +227,7 @@ class Matchmaker:
         self._round_count += 1
         self._enter(self.bits)
         if position == 0:
+            # Unsigned, so that leaders share a few slots. Any peer could sign a false count, so owners would not help.
             count, expiration = self._round_count, self._node.wall_clock() + _COUNT_SECONDS
             self._tasks.spawn(self._node.store(f"{self._prefix}.count", count, expiration, subkey=count % _COUNT_SLOTS))
 

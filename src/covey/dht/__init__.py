@@ -3,5 +3,21 @@
 from covey.dht.dht import DHT
 from covey.dht.node import DHTNode
 from covey.dht.routing import DHTID
+from covey.dht.schema import BytesWithPublicKey, SchemaValidator
+from covey.dht.signatures import Ed25519SignatureValidator, RSASignatureValidator, owner_of, subkey_of
+from covey.dht.validation import CompositeValidator, DHTRecord, RecordValidatorBase
 
-__all__ = ["DHT", "DHTID", "DHTNode"]
+__all__ = [
+    "DHT",
+    "DHTID",
+    "BytesWithPublicKey",
+    "CompositeValidator",
+    "DHTNode",
+    "DHTRecord",
+    "Ed25519SignatureValidator",
+    "RSASignatureValidator",
+    "RecordValidatorBase",
+    "SchemaValidator",
+    "owner_of",
+    "subkey_of",
+]

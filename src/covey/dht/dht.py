@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from covey.dht.node import DHTNode
+from covey.dht.validation import RecordValidatorBase, check_validators
 from covey.errors import NotRunningError
 from covey.net import Multiaddr, PeerID
 from covey.net.address import Addresses, parse_addresses
@@ -34,16 +35,14 @@ class DHT(Service):
         *,
         start: bool,
         daemon: bool = True,
-        record_validators: Iterable[object] = (),
+        record_validators: Iterable[RecordValidatorBase] = (),
         shutdown_timeout: float = 3.0,
         await_ready: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(shutdown_timeout=check_amount("shutdown_timeout", shutdown_timeout))
-        if list(record_validators):
-            raise NotImplementedError("record validators are not built yet, so records would go unchecked")
         self.initial_peers = parse_addresses(initial_peers)
-        self._options = options
+        self._options = {**options, "record_validators": check_validators(record_validators)}
         self._node: DHTNode | None = None
         if start:
             self.run_in_background(await_ready)
@@ -74,6 +73,11 @@ class DHT(Service):
         return self.node.peer_id
 
     @property
+    def own_subkey(self) -> bytes:
+        """A subkey under which only this peer can write. So is any subkey that contains it."""
+        return self.node.own_subkey
+
+    @property
     def client_mode(self) -> bool:
         """Whether this peer only dials out."""
         return self.node.host.client_mode
@@ -96,7 +100,7 @@ class DHT(Service):
         """Store a value until `expiration_time`, which is also its version: a later one replaces it.
 
         With a `subkey`, the key holds a dictionary whose entries compete and expire separately.
-        The result is False if the time has passed, or a later version is already there.
+        The result is False if the time has passed, a later version is already there, or a validator refuses.
         """
         return self._run(lambda: self.node.store(key, value, expiration_time, subkey), return_future)
 
@@ -122,6 +126,15 @@ class DHT(Service):
     def get_many(self, keys: Iterable[Hashable], latest: bool = False, return_future: bool = False) -> Any:
         """Get many keys in few messages. Return what `get` would for each."""
         return self._run(lambda: self.node.get_many(keys, latest), return_future)
+
+    def add_validators(self, record_validators: Iterable[RecordValidatorBase]) -> None:
+        """Check records with these too, and drop those already here that fail. The DHT must have been started."""
+        validators = check_validators(record_validators)
+
+        async def add() -> None:
+            self.node.add_validators(validators)
+
+        self._call(add)
 
     def run_coroutine(self, coro: Callable[["DHT", DHTNode], Awaitable[Any]], return_future: bool = False) -> Any:
         """Await `coro(dht, node)` on covey's loop. It must not block, since that loop serves every peer here."""

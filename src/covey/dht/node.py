@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -13,8 +14,10 @@ from covey.dht.lookup import Lookup
 from covey.dht.membership import Membership
 from covey.dht.protocol import BATCH_KEYS, FIND, STORE, DHTProtocol
 from covey.dht.routing import DHTID, ID_BITS, Contact, node_id_of
+from covey.dht.signatures import subkey_of
 from covey.dht.storage import Record, Verdict, merge
 from covey.dht.traversal import Traversal
+from covey.dht.validation import RecordValidatorBase
 from covey.errors import LimitError, NotRunningError, ProtocolError
 from covey.net import Host, Identity, Limits, Multiaddr, PeerID
 from covey.net.address import Addresses, parse_addresses
@@ -46,8 +49,10 @@ class DHTNode:
         cache_locally: bool = True,
         cache_nearest: int = 1,
         cache_size: int | None = None,
+        record_validators: Iterable[RecordValidatorBase] = (),
         wall_clock: Callable[[], float] = get_dht_time,
     ) -> None:
+        self.own_subkey = subkey_of(host.peer_id)
         self.host, self.peer_id, self.wall_clock = host, host.peer_id, wall_clock
         self._num_replicas = check_count("num_replicas", num_replicas)
         self._parallelism = check_count("num_workers", num_workers)
@@ -67,6 +72,8 @@ class DHTNode:
             parallel_rpc=_DEFAULT_PARALLEL_RPC if parallel_rpc is None else check_count("parallel_rpc", parallel_rpc),
             cache_size=None if cache_size is None else check_count("cache_size", cache_size, 0),
         )
+        self._holdings = self.protocol.holdings
+        self.add_validators(record_validators)
         self.node_id = DHTID(self.protocol.node_id)
         self._membership = Membership(
             host, self.protocol, self._tasks, initial_peers, width=bucket_size, parallelism=num_workers
@@ -124,8 +131,12 @@ class DHTNode:
     async def get_visible_maddrs(self) -> list[Multiaddr]:
         return self.host.get_visible_maddrs()
 
+    def add_validators(self, record_validators: Iterable[RecordValidatorBase]) -> None:
+        """Check records with these too, and drop those already here that fail."""
+        self._holdings.add_validators(record_validators, self._now())
+
     async def store(self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None) -> bool:
-        """Store a value until `expiration_time`. Return False if that has passed, or a later version is there."""
+        """Store a value until `expiration_time`. Return False if it is expired, invalid or not the latest version."""
         record = self._record(value, expiration_time, subkey)
         return (await self.store_records([(self._key(key), record)]))[0]
 
@@ -170,13 +181,20 @@ class DHTNode:
 
     async def store_records(self, records: Sequence[tuple[int, Record]]) -> list[bool]:
         """Put each record on the nodes nearest to its key. It counts as stored if one took it and none had better."""
-        started = self._now()
+        return list(map(_is_stored, await self.offer_records(records)))
+
+    async def offer_records(self, unsigned: Sequence[tuple[int, Record]]) -> list[set[Verdict]]:
+        """Sign and store records, and return what the nodes said of each."""
+        started, records = self._now(), list(unsigned)
+        verdicts: list[set[Verdict]] = [set() for _ in records]
         indices_by_key: dict[int, list[int]] = {}
-        for index, (key, record) in enumerate(records):
-            if record.remaining > 0:
+        for index, (key, record) in enumerate(unsigned):
+            if (signed := self._holdings.guard.sign(key, record)) is None:
+                verdicts[index].add(Verdict.INVALID)
+            elif record.remaining > 0:
+                records[index] = key, signed
                 indices_by_key.setdefault(key, []).append(index)
 
-        verdicts: list[set[Verdict]] = [set() for _ in records]
         shares: dict[Contact, list[int]] = {}
         held_here: set[int] = set()
         async for lookup, contacts in self._search(list(indices_by_key)):
@@ -189,7 +207,7 @@ class DHTNode:
                 held_here.add(lookup.target)
                 self.protocol.cache.discard(lookup.target)
                 for index in indices_by_key[lookup.target]:
-                    verdicts[index].add(self.protocol.storage.put(*records[index], started))
+                    verdicts[index].add(self._holdings.put(self.protocol.storage, *records[index], started))
 
         async def deliver(contact: Contact, indices: list[int]) -> None:
             share = [(records[index][0], records[index][1].aged(self._now() - started)) for index in indices]
@@ -199,23 +217,28 @@ class DHTNode:
                 verdicts[index].add(verdict)
 
         await asyncio.gather(*map(deliver, shares, shares.values()))
-        results = [Verdict.STORED in found and Verdict.STALE not in found for found in verdicts]
-        for (key, record), stored in zip(records, results, strict=True):
-            if stored and key not in held_here and self.protocol.local_records(key):
-                self.protocol.cache.put(key, record, started)  # Or we would go on reading our older copy.
-        for limit in {max(found) for found in verdicts if found and min(found) > Verdict.STALE}:
-            logger.warning("The DHT refused a record, which is past its nodes' limits: %s", limit.name.lower())
-        return results
+        for key, record in itertools.compress(records, map(_is_stored, verdicts)):
+            if key not in held_here and self.protocol.local_records(key):
+                self._holdings.put(self.protocol.cache, key, record, started)  # Or we would go on reading an old copy.
+            self._holdings.saw(key, [record], started)
+        for cause in {max(found) for found in verdicts if found and min(found) > Verdict.STALE}:
+            reason = "fails a validator" if cause is Verdict.INVALID else "is past its nodes' limits"
+            logger.warning("The DHT refused a record, which %s: %s", reason, cause.name.lower())
+        return verdicts
 
     async def get_records(self, keys: Sequence[int], *, latest: bool) -> list[list[Record]]:
-        """Return the merged, live records of each key."""
+        """Return the merged, live and valid records of each key, without their signatures."""
+        guard, revision = self._holdings.guard, self._holdings.guard.revision
         found = {key: [] if latest else self.protocol.local_records(key) for key in keys}
         missing = [key for key, records in found.items() if not records]
         lacking: dict[Contact, list[tuple[int, Record]]] = {}
         started = self._now()
         async for lookup, contacts in self._search(missing, with_records=True, stop_at_first=not latest):
             key = lookup.target
-            found[key] = records = merge(lookup.records + self.protocol.local_records(key))
+            if guard.revision != revision:  # Validators were added during the search.
+                lookup.records = self.protocol.sift(key, lookup.records, set())
+            found[key] = records = merge(lookup.records + self.protocol.local_records(key), guard.protects)
+            self._holdings.saw(key, records, self._now())
             # Copies must not outlive the original, so the whole search counts against them.
             copies = [(key, record.aged(self._now() - started)) for record in records]
             if self._cache_locally:
@@ -226,7 +249,7 @@ class DHTNode:
                     lacking.setdefault(contacts[node], []).extend(copies)
         for contact, copies in lacking.items():
             self._tasks.spawn(self.protocol.store_at(contact, copies, to_cache=True))
-        return [found[key] for key in keys]
+        return [[bare for record in found[key] if (bare := guard.strip(key, record))] for key in keys]
 
     async def _search(self, targets: list[int], **mode: bool) -> AsyncIterator[tuple[Lookup, dict[int, Contact]]]:
         for start in range(0, len(targets), BATCH_KEYS):
@@ -263,6 +286,10 @@ class DHTNode:
     def _check_open(self) -> None:
         if self._closed:
             raise NotRunningError("the DHT node was shut down")
+
+
+def _is_stored(verdicts: set[Verdict]) -> bool:
+    return Verdict.STORED in verdicts and Verdict.STALE not in verdicts
 
 
 def _present(records: list[Record]) -> ValueWithExpiration[Any] | None:

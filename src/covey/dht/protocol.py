@@ -9,8 +9,9 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from covey.dht.backoff import Backoff
+from covey.dht.holdings import Approved, Holdings
 from covey.dht.routing import ID_BYTES, Contact, RoutingTable, node_id_of
-from covey.dht.storage import Record, RecordStore, Verdict, merge
+from covey.dht.storage import Record, Verdict
 from covey.errors import IdentityInUseError, NotRunningError, PeerError, RemoteError, UnreachableError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message
@@ -78,8 +79,8 @@ class DHTProtocol:
     ) -> None:
         self.node_id = node_id_of(host.peer_id.to_bytes())
         self.table = RoutingTable(self.node_id, bucket_size)
-        self.storage = RecordStore(host.limits)
-        self.cache = RecordStore(host.limits, evict=True, max_keys=cache_size)
+        self.holdings = Holdings(host.identity, host.limits, cache_size)
+        self.storage, self.cache = self.holdings.storage, self.holdings.cache
         self.backoff = backoff
         self.twin: IdentityInUseError | None = None  # Set when a node says that our identity is taken.
         self.reunited = False  # Set when a node that we had given up on answers.
@@ -97,8 +98,10 @@ class DHTProtocol:
             host.serve(STORE, self._serve_store)
 
     def local_records(self, key: int) -> list[Record]:
-        stored, cached = self.storage.get(key, self._now()), self.cache.get(key, self._now())
-        return merge(stored + cached) if cached else stored
+        return self.holdings.get(key, self._now())
+
+    def sift(self, key: int, reply: list[Record], approved: Approved) -> list[Record]:
+        return self.holdings.sift(key, reply, self._now(), approved)
 
     async def ask(self, contact: Contact, method: Method[Request, Response], request: Request) -> Response | None:
         """Call a node, or return None and back off from it if it does not answer."""
@@ -230,7 +233,7 @@ class DHTProtocol:
     async def _serve_store(self, request: Store, caller: PeerID) -> list[Verdict]:
         self._saw_caller(caller)
         store, now = self.cache if request.to_cache else self.storage, self._now()
-        return [store.put(int.from_bytes(key), record, now, caller) for key, record in request.records]
+        return [self.holdings.put(store, int.from_bytes(key), record, now, caller) for key, record in request.records]
 
 
 def _batches(records: Sequence[tuple[int, Record]], batch_bytes: int) -> Iterator[list[tuple[bytes, Record]]]:

@@ -8,7 +8,7 @@ import collections
 import enum
 import heapq
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Annotated
 
 import msgspec
@@ -17,6 +17,7 @@ from covey.net.frames import Amount
 from covey.net.limits import Limits
 
 Version = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+Protects = Callable[[bytes | None], bool]  # Whether a subkey has an owner.
 
 _RECORD_COST = 400  # What Python spends on a record, beyond its bytes.
 _EXPIRED_VERSIONS = 1 << 16
@@ -45,25 +46,33 @@ class Verdict(enum.IntEnum):
     TOO_LARGE = 3
     TOO_MANY_SUBKEYS = 4
     FULL = 5
+    INVALID = 6
 
 
-def merge(records: Iterable[Record]) -> list[Record]:
+def _nothing(subkey: bytes | None) -> bool:
+    return False
+
+
+def merge(records: Iterable[Record], protects: Protects = _nothing) -> list[Record]:
     """Combine replicas of one key: the result is one plain record, or one for each subkey, the latest first."""
     merged: dict[bytes | None, Record] = {}
-    for record in sorted(records, key=lambda record: (record.version, record.value), reverse=True):
+    ranked = sorted(records, key=lambda record: (record.version, record.value, record.remaining), reverse=True)
+    if ranked and ranked[0].subkey is None and not any(protects(record.subkey) for record in ranked):
+        return ranked[:1]
+    for record in ranked:
         if record.subkey is not None:
             merged.setdefault(record.subkey, record)
-        elif not merged:
-            return [record]
     return list(merged.values())
 
 
 class RecordStore:
     """The records that one node holds. With `evict`, it is a cache that makes room by dropping the oldest keys."""
 
-    def __init__(self, limits: Limits, *, evict: bool = False, max_keys: int | None = None) -> None:
+    def __init__(
+        self, limits: Limits, *, protects: Protects = _nothing, evict: bool = False, max_keys: int | None = None
+    ) -> None:
         self.nbytes = 0
-        self._limits, self._evict, self._max_keys = limits, evict, max_keys
+        self._limits, self._protects, self._evict, self._max_keys = limits, protects, evict, max_keys
         self._keys = collections.OrderedDict[int, dict[bytes | None, tuple[Record, float, Hashable]]]()
         self._sender_bytes = collections.Counter[Hashable]()
         self._key_bytes: dict[int, int] = {}
@@ -94,11 +103,13 @@ class RecordStore:
             return Verdict.STALE
 
         held = self._keys.get(key, {})
-        # A plain value and a dictionary displace each other whole.
+        # A plain value and a dictionary displace each other whole, but an owned entry always beats a plain value.
+        if record.subkey is None and any(map(self._protects, held)):
+            return Verdict.STALE
         contested = held if record.subkey is None or None in held else [record.subkey]
         rivals = [held[subkey][0] for subkey in contested if subkey in held]
         for rival in rivals:
-            if rival.version >= record.version:
+            if rival.version >= record.version and not (rival.subkey is None and self._protects(record.subkey)):
                 is_copy = (rival.subkey, rival.version, rival.value) == (record.subkey, record.version, record.value)
                 return Verdict.KNOWN if is_copy else Verdict.STALE
 
@@ -113,13 +124,25 @@ class RecordStore:
             if max(self.nbytes + growth, 2 * share) > self._limits.stored_bytes:
                 return Verdict.FULL
         for rival in rivals:
-            self._remove(key, rival.subkey)
+            self.remove(key, rival.subkey)
         self._insert(key, record, now + remaining, sender)
         return Verdict.STORED
 
     def discard(self, key: int) -> None:
         for subkey in list(self._keys.get(key, ())):
-            self._remove(key, subkey)
+            self.remove(key, subkey)
+
+    def remove(self, key: int, subkey: bytes | None) -> Record:
+        record, _, sender = self._keys[key].pop(subkey)
+        self._sender_bytes[sender] -= record.nbytes
+        if not self._sender_bytes[sender]:
+            del self._sender_bytes[sender]
+        self._key_bytes[key] -= record.nbytes
+        self.nbytes -= record.nbytes
+        self._count -= 1
+        if not self._keys[key]:
+            del self._keys[key], self._key_bytes[key]
+        return record
 
     def _insert(self, key: int, record: Record, deadline: float, sender: Hashable) -> None:
         self._keys.setdefault(key, {})[record.subkey] = (record, deadline, sender)
@@ -140,18 +163,6 @@ class RecordStore:
             ]
             heapq.heapify(self._deadlines)
 
-    def _remove(self, key: int, subkey: bytes | None) -> Record:
-        record, _, sender = self._keys[key].pop(subkey)
-        self._sender_bytes[sender] -= record.nbytes
-        if not self._sender_bytes[sender]:
-            del self._sender_bytes[sender]
-        self._key_bytes[key] -= record.nbytes
-        self.nbytes -= record.nbytes
-        self._count -= 1
-        if not self._keys[key]:
-            del self._keys[key], self._key_bytes[key]
-        return record
-
     def _is_current(self, deadline: float, key: int, subkey: bytes | None) -> bool:
         held = self._keys.get(key, {}).get(subkey)
         return held is not None and held[1] == deadline
@@ -160,7 +171,7 @@ class RecordStore:
         while self._deadlines and self._deadlines[0][0] <= now:
             deadline, _, key, subkey = heapq.heappop(self._deadlines)
             if self._is_current(deadline, key, subkey):
-                self._expired[hash((key, subkey, self._remove(key, subkey).version))] = deadline + _EXPIRED_SECONDS
+                self._expired[hash((key, subkey, self.remove(key, subkey).version))] = deadline + _EXPIRED_SECONDS
         while self._expired:
             oldest, forget_at = next(iter(self._expired.items()))
             if forget_at > now and len(self._expired) <= _EXPIRED_VERSIONS:

@@ -1,9 +1,11 @@
 """Runs many lookups at once, so that each node gets one request for all the keys that concern it."""
 
 import asyncio
+import collections
 import functools
 from collections.abc import Iterable
 
+from covey.dht.holdings import Approved
 from covey.dht.lookup import Lookup
 from covey.dht.protocol import FIND, DHTProtocol, Find, Found
 from covey.dht.routing import ID_BYTES, Contact
@@ -31,6 +33,7 @@ class Traversal:
         self._protocol, self._with_records = protocol, with_records
         self._neighbours = min(2 * width, 256)  # Twice what we need, since some may be dead.
         self._advanced = dict(self.lookups)
+        self._approved = collections.defaultdict[int, Approved](set)
         self._wake = asyncio.Event()
 
     async def run(self, tasks: Tasks) -> None:
@@ -80,6 +83,8 @@ class Traversal:
             if is_usable:
                 self.contacts.setdefault(node_id, contact)
         for lookup, (records, indices) in zip(lookups, found.answers, strict=False):
+            if records:  # Checked at once, so that a forgery can neither end the search nor win the merge.
+                records = self._protocol.sift(lookup.target, records, self._approved[lookup.target])
             lookup.on_answer(node, records, [ids[index] for index in indices if usable[index]])
         for lookup in lookups[len(found.answers) :]:
             lookup.on_deferral(node)
