@@ -143,7 +143,6 @@ static void call_too_late(void) { puts(wait_for(NULL) == COVEY_ERROR_PYTHON ? co
 
 int main(int count, char **words) {
     EXPECT(count == 2 && covey_interface_version() == COVEY_INTERFACE_VERSION);
-    atexit(call_too_late);
     messages_belong_to_threads();
     bad_communicators(atoi(words[1]));
     bad_tensors();
@@ -155,6 +154,7 @@ int main(int count, char **words) {
     OK(covey_bucket_destroy(&bucket));
     OK(covey_tensor_destroy(&pair[0]));
     OK(covey_communicator_destroy(&communicator));
+    atexit(call_too_late); /* The newest handler, so covey has stopped before any of torch's ran. */
     EXPECT(!backend && !bucket && !pair[0] && !communicator);
     return 0;
 }

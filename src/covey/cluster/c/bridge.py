@@ -1,5 +1,7 @@
 """What library.c calls: it turns addresses into arguments, and exceptions into statuses."""
 
+import threading
+
 from covey.cluster.c import functions
 from covey.cluster.c.backend import Backend
 from covey.cluster.c.declarations import ffi, lib
@@ -37,6 +39,12 @@ def call(version: int, name: str, arguments_address: int) -> tuple[int, str]:
 
 def stop() -> None:
     """The program is exiting, perhaps in the middle of an exchange."""
+    thread = threading.Thread(target=_end_exchanges)  # The exiting one has already lost torch's thread-local objects.
+    thread.start()
+    thread.join()
+
+
+def _end_exchanges() -> None:
     with handles.lock:
         backends = handles.all(Backend)
         for backend in backends:

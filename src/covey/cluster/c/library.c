@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
 
 #include "covey.h"
 
@@ -65,8 +66,7 @@ static void restore_sigpipe(sigset_t previous) {
 
 /* Python is never finalized, which torch's threads would not survive. Exchanges must end before torch unloads. */
 static void stop(void) {
-    if (owner != getpid()) return;
-    is_exiting = true;
+    if (owner != getpid() || atomic_exchange(&is_exiting, true) || !bridge) return;
     if (!Py_IsInitialized()) return; /* The program has a Python of its own, and has ended it. */
     sigset_t mask = block_sigpipe();
     PyGILState_STATE gil = PyGILState_Ensure();
@@ -74,6 +74,20 @@ static void stop(void) {
     PyErr_Clear();
     PyGILState_Release(gil);
     restore_sigpipe(mask);
+}
+
+/* torch makes static objects as it runs, and exit destroys them before it calls an older atexit handler. Only the
+ * exiting thread's own destructors come earlier still. C cannot declare one, but glibc has a call for it. */
+extern int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *library) __attribute__((weak));
+
+static void stop_as_destructor(void *unused) {
+    (void)unused;
+    stop();
+}
+
+__attribute__((constructor)) static void stop_with_the_main_thread(void) {
+    bool is_main = syscall(SYS_gettid) == getpid();
+    if (is_main && __cxa_thread_atexit_impl) __cxa_thread_atexit_impl(stop_as_destructor, NULL, &bridge);
 }
 
 /* As running COVEY_PYTHON would, so with its packages, but leave the program's locale, signals and stdio alone. */
@@ -125,7 +139,7 @@ static void start(void) {
         return;
     }
     import_bridge();
-    if (bridge) atexit(stop); /* After the import, so that it runs before torch's destructors. */
+    if (bridge) atexit(stop); /* For an exit on another thread. After the import, it precedes most of torch's. */
 }
 
 static covey_status call_bridge(const char *name, const void *arguments[]) {
