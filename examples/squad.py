@@ -172,6 +172,8 @@ def load_pretrained(name, frozen_layers):
         model = transformers.AutoModelForQuestionAnswering.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load {name}, as a folder or from the Hugging Face Hub: {error}")
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers silently makes an empty one.
+        sys.exit(f"{name} lacks the tokenizer's files; save them there too")
     for path, parameter in model.named_parameters():
         layer = re.search(r"\.layer\.(\d+)\.", path)
         if frozen_layers and (".embeddings." in path or (layer and int(layer[1]) < frozen_layers)):

@@ -56,7 +56,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize("algorithm", cluster.GlobalAlgorithmRegistry.available_algorithms())
 def test_it_learns_and_counts_each_readable_image_once(root, algorithm):
-    runs = [[root, "--epochs", 3, "--algorithm", algorithm]]
+    runs = [[root, "--epochs", 4, "--algorithm", algorithm]]
     ([lines], warnings), (_, more) = run(2, printed_by, starts=False, runs=runs)
     assert lines[-1].endswith("correct 9 of 10")
     assert f"not images in a class's folder: 2, such as {root / 'train/dark/Thumbs.db'}" in warnings

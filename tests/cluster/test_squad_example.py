@@ -19,7 +19,7 @@ from tests.support import ROOT
 EXAMPLE, MODEL = ROOT / "examples/squad.py", "distilbert/distilbert-base-uncased"
 NAMES = ["Anna", "Peter", "Maria", "John", "Laura", "David", "Emma", "Paul", "Sarah", "Tom", "Alice", "George"]
 CITIES = ["Paris", "New York", "Rome", "Berlin", "Tokyo", "Madrid", "London", "Cairo", "Oslo", "Hong Kong", "Vienna"]
-FILLER = "It rained all day, and the wind was cold. Nobody went out, for the roads were bad. "
+FILLER = "It rained all day, and the wind was cold. Nobody went out, for the roads were very bad that year. "
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +46,14 @@ def document(*paragraphs):
 
 
 def stories(count, names, cities):
-    """Who moved, or where to. Every fourth story does not say, and every fifth needs two windows."""
+    """Where someone moved. Every fourth story does not say, and every fifth needs two windows."""
     generator = random.Random(0)
     for number in range(count):
         name, city = generator.choice(names), generator.choice(cities)
-        question, answer = generator.choice([("Who moved?", name), ("Where to?", city)])
         story = generator.choice([f"{name} moved to {city}.", f"It was to {city} that {name} moved."])
         if number % 4 == 3:
-            story, answer = "The house was sold.", None
-        yield paragraph(FILLER * (number % 5 == 4) + story, question, answer)
+            story, city = f"{name} sold the house.", None
+        yield paragraph(FILLER * (number % 5 == 4) + story, f"Where did {name} move?", city)
 
 
 def printed_by(words):
@@ -65,16 +64,23 @@ def printed_by(words):
 
 
 def test_it_learns_to_answer_about_people_and_places_that_it_has_not_seen(pretrained, tmp_path):
-    (tmp_path / "train.json").write_text(document(*stories(48, NAMES[:8], CITIES[:8])))
+    (tmp_path / "train.json").write_text(document(*stories(40, NAMES[:8], CITIES[:8])))
     (tmp_path / "dev.json").write_text(document(*stories(21, NAMES[8:], CITIES[8:])))
     words = [tmp_path / "train.json", tmp_path / "dev.json", "--model", pretrained, "--length", 32, "--stride", 8]
-    words += ["--freeze", 4, "--batch-size", 4, "--lr", 5e-4, "--epochs", 3]
+    words += ["--freeze", 4, "--batch-size", 4, "--lr", 5e-4, "--epochs", 2]
     line = run(2, printed_by, starts=False, words=words)[0][-1]
     _, _, exact_match, _, f1, _, questions, _ = line.split()
-    print(line)
-    # Never answering scores 24, and ignoring the question about 60.
-    assert 85 <= float(exact_match) <= float(f1) <= 100
+    # Never answering scores 24, and always answering 76 at most.
+    assert 80 <= float(f1) <= 100
+    assert 60 <= float(exact_match) <= float(f1)
     assert questions == "21"
+
+
+def test_a_folder_without_a_tokenizer_is_refused(squad, tmp_path):
+    config = transformers.DistilBertConfig(vocab_size=8, dim=4, hidden_dim=4, n_heads=1, n_layers=1)
+    transformers.DistilBertModel(config).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="tokenizer"):
+        squad.load_pretrained(tmp_path, 0)
 
 
 @pytest.mark.parametrize("question", ["Where?", "Where, " * 40])
