@@ -1,6 +1,7 @@
 """Test hosts in network namespaces of their own, joined by a bridge that reaches nothing else. Linux, as root.
 
 Each host's link can have a rate, a cap for each flow and a delay, and the hosts can be partitioned.
+A host can also have a firewall, or be the router of a home with NAT.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+
+PUBLIC_SUBNET = "198.51.100"  # Reserved for documentation (RFC 5737). To covey it looks like the internet.
 
 _FLOWS = 64  # Connections take the capped classes in turn, so up to this many never share one.
 
@@ -27,8 +30,8 @@ def why_unavailable(*, delay=False):
 
 
 class Namespaces:
-    def __init__(self, hosts):
-        self._hosts = hosts
+    def __init__(self, hosts, subnet="10.77.0"):
+        self._hosts, self._addresses = hosts, [f"{subnet}.{host + 1}" for host in range(hosts)]
         self._tag = f"covey-{secrets.token_hex(3)}"
         self._cleanups = contextlib.ExitStack()
 
@@ -49,7 +52,7 @@ class Namespaces:
         self._cleanups.close()
 
     def address(self, host):
-        return f"10.77.0.{host + 1}"
+        return self._addresses[host]
 
     def prefix(self, host):
         """The words that make a command run on a host."""
@@ -98,6 +101,39 @@ class Namespaces:
             "wirefilter did not start",
         )
 
+    def add_home(self, router):
+        """Return the name of a new host behind `router`. Packets for other homes' private addresses vanish there."""
+        home, subnet = f"home{router}", f"192.168.{router}"
+        name = self._add(home)
+        self._run(router, f"ip link add lan0 up type veth peer name eth0 netns {name}")
+        self._run(router, f"ip address add {subnet}.1/24 dev lan0")
+        self._run(router, "ip route add blackhole default")
+        self._run(router, "tee /proc/sys/net/ipv4/ip_forward", "1")
+        self._run(home, f"ip address add {subnet}.2/24 dev eth0")
+        for command in ("link set eth0 up", "link set lo up", f"route add default via {subnet}.1"):
+            self._run(home, f"ip {command}")
+        self.set_firewall(router, True)
+        return home
+
+    def set_nat(self, router, *, randomises):
+        """Keep each connection's source port, or choose one at random."""
+        rule = f"oifname eth0 masquerade {'fully-random' * randomises};"
+        self._set_chain(router, "nat", "postrouting", rule, "nat")
+
+    def set_firewall(self, host, is_on):
+        """Drop what comes from outside, unless it answers a connection from within."""
+        for hook in ("input", "forward"):
+            self._set_chain(
+                host, f"wall_{hook}", hook, "iifname eth0 ct state != { established, related } drop;" * is_on
+            )
+
+    def renumber(self, host):
+        """Give a host, or a router, another address. Its connections fall silent."""
+        self._run(host, f"ip address delete {self.address(host)}/24 dev eth0")
+        subnet, _, number = self.address(host).rpartition(".")
+        self._addresses[host] = f"{subnet}.{int(number) + self._hosts}"
+        self._run(host, f"ip address add {self.address(host)}/24 dev eth0")
+
     def partition(self, side):
         """Drop every packet between the hosts of `side` and the rest."""
         for host in range(self._hosts):
@@ -113,8 +149,8 @@ class Namespaces:
         self._cleanups.callback(subprocess.run, ["ip", "netns", "delete", f"{self._tag}-{name}"], check=True)
         return f"{self._tag}-{name}"
 
-    def _set_chain(self, host, table, hook, rules):
-        chain = f"chain {hook} {{ type filter hook {hook} priority 0; {rules} }}"
+    def _set_chain(self, host, table, hook, rules, kind="filter"):
+        chain = f"chain {hook} {{ type {kind} hook {hook} priority 0; {rules} }}"
         self._run(host, "nft -f -", f"table ip {table}\ndelete table ip {table}\ntable ip {table} {{\n{chain}\n}}\n")
 
     def _run(self, host, command, script=None):

@@ -2,10 +2,12 @@
 
 __all__ = [
     "AddressError",
+    "AdmissionError",
     "AveragingError",
     "CheckpointError",
     "ClusterError",
     "CoveyError",
+    "CredentialError",
     "GroupingError",
     "IdentityError",
     "IdentityInUseError",
@@ -39,6 +41,10 @@ class IdentityError(CoveyError, ValueError):
     """An identity file cannot be read, written or used."""
 
 
+class CredentialError(CoveyError, ValueError):
+    """A secret, an invitation, a token or an authority cannot be read or used."""
+
+
 class CheckpointError(CoveyError):
     """A checkpoint cannot be written or read, or does not fit. Nothing was changed, on disk or in the model."""
 
@@ -65,6 +71,10 @@ class UnreachableError(PeerError, ConnectionError):
 
 class VersionError(UnreachableError):
     """A peer speaks another version of the wire protocol."""
+
+
+class AdmissionError(UnreachableError):
+    """A peer does not admit us, or we do not admit it."""
 
 
 class IdentityInUseError(UnreachableError, IdentityError):

@@ -75,7 +75,7 @@ class RawPeer:
         return frame
 
     def on_frame(self, channel, header, payload):
-        self.frames.put_nowait(frames.decode(header, frames.LinkFrame | frames.Welcome | frames.Refusal))
+        self.frames.put_nowait(frames.decode(header, frames.LinkFrame | frames.Welcome))
 
     def on_progress(self, channel):
         pass

@@ -8,7 +8,7 @@ import random
 
 from covey.errors import UnreachableError
 from covey.net import Identity, Multiaddr
-from covey.net.transport import PlainPayload
+from covey.net.transport import PlainPayload, Route, Way
 from covey.utils.tasks import Signal
 from tests.simulation.loop import current_machine
 
@@ -147,6 +147,8 @@ class Machine:
 
 
 class SimulatedChannel:
+    route, binding = Route(Way.DIRECT), b""
+
     def __init__(self, machine, remote):
         self.machine, self.network, self.loop = machine, machine.network, machine.network.loop
         self.peer_id = remote.identity.peer_id

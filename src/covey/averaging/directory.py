@@ -34,7 +34,7 @@ class Directory:
         self._version = -math.inf
 
     async def write(self, lifetime: float, priority: float | None = 0.0, status: object = None) -> None:
-        entry = encode(Listing(self._me, priority, msgspec.Raw(encode(status))))
+        entry = encode(Listing(self._me.moved_with(self._node.host), priority, msgspec.Raw(encode(status))))
         for leap in _LEAPS:
             self._version = max(self._node.wall_clock() + lifetime + leap, math.nextafter(self._version, math.inf))
             record = Record(_subkey(self._me), entry, self._version, lifetime, lifetime)

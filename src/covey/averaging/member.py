@@ -10,6 +10,7 @@ import msgspec
 from covey.dht.routing import Contact
 from covey.errors import LimitError
 from covey.net import Host, PeerID
+from covey.net.address import heard_from
 from covey.net.link import Link
 from covey.net.linking import DIAL_SECONDS
 
@@ -37,7 +38,12 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
         """Dial this member, or wait for it to dial us if it is a client."""
         if self.is_client:
             return await host.accept_from(self.contact.peer_id, DIAL_SECONDS)
-        return await host.connect(self.contact.peer_id, self.contact.addresses)
+        # Anyone may have written these. Loopback ones count only from the DHT, which hears them first-hand.
+        return await host.connect(self.contact.peer_id, heard_from(False, self.contact.addresses))
+
+    def moved_with(self, host: Host) -> "Member":
+        """This host's member, at its present addresses."""
+        return self if self.is_client else Member(Contact(self.contact.peer, host.addresses), self.index)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -174,7 +174,7 @@ class Roster(Generic[Status]):
             entry.watch.link.post(entry.watch.topic, message)
 
     def _here(self, *, wants_answer: bool) -> Here:
-        return Here(self.me, self._digest, msgspec.Raw(encode(self.status)), wants_answer)
+        return Here(self.me.moved_with(self._host), self._digest, msgspec.Raw(encode(self.status)), wants_answer)
 
     def _explanation(self, *, wants_answer: bool) -> Explain:
         return Explain(self.me, list(self._terms), msgspec.Raw(encode(self.status)), wants_answer)

@@ -5,9 +5,11 @@ import sys
 import typer
 
 import covey
+from covey.cli.auth import auth
 from covey.cli.bench.command import bench
 from covey.cli.demo.command import demo
 from covey.cli.dht import dht
+from covey.cli.doctor import doctor
 from covey.cli.run import run
 from covey.errors import CoveyError
 from covey.utils.text import printable
@@ -17,6 +19,8 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(dht)
+app.command()(doctor)
+app.add_typer(auth, name="auth")
 app.command()(bench)
 app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
 

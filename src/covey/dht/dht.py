@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from covey.dht.node import DHTNode
 from covey.dht.validation import RecordValidatorBase, check_validators
-from covey.errors import NotRunningError
+from covey.errors import CredentialError, NotRunningError
 from covey.net import Multiaddr, PeerID
-from covey.net.address import Addresses, parse_addresses
+from covey.net.invitation import InitialPeers, Invitation, read_initial_peers
+from covey.net.shared_secret import SecretGate
 from covey.utils.checks import check_amount
 from covey.utils.clock import ValueWithExpiration
 from covey.utils.futures import Future
@@ -24,14 +25,14 @@ Found = ValueWithExpiration[Any] | None
 class DHT(Service):
     """This process's place in a swarm. Averagers and optimizers connect through it, and stop with it.
 
-    `initial_peers` are the addresses of any peers that are already in the swarm; without any, a new swarm
-    starts. Further options are those of `DHTNode.create`. No DHT keeps a program from exiting, whatever
-    `daemon` says.
+    `initial_peers` are the addresses of any peers that are already in the swarm, or an invitation; without any,
+    a new swarm starts. Further options are those of `DHTNode.create`. No DHT keeps a program from exiting,
+    whatever `daemon` says.
     """
 
     def __init__(
         self,
-        initial_peers: Addresses | None = None,
+        initial_peers: InitialPeers | None = None,
         *,
         start: bool,
         daemon: bool = True,
@@ -41,14 +42,15 @@ class DHT(Service):
         **options: Any,
     ) -> None:
         super().__init__(shutdown_timeout=check_amount("shutdown_timeout", shutdown_timeout))
-        self.initial_peers = parse_addresses(initial_peers)
+        self._initial_peers = list(initial_peers) if isinstance(initial_peers, Iterator) else initial_peers
+        self.initial_peers, _ = read_initial_peers(self._initial_peers)
         self._options = {**options, "record_validators": check_validators(record_validators)}
         self._node: DHTNode | None = None
         if start:
             self.run_in_background(await_ready)
 
     async def _start(self) -> None:
-        self._node = await DHTNode.create(self.initial_peers, **self._options)
+        self._node = await DHTNode.create(self._initial_peers, **self._options)
 
     async def _stop(self) -> None:
         if self._node:
@@ -85,6 +87,12 @@ class DHT(Service):
     def get_visible_maddrs(self, latest: bool = False) -> list[Multiaddr]:
         """The addresses that others can pass as `initial_peers`. They are always the latest."""
         return self.node.host.get_visible_maddrs()
+
+    def get_invitation(self) -> str:
+        """One line, with this peer's addresses and the swarm's secret, that others can pass as `initial_peers`."""
+        if not isinstance(gate := self.node.host.gate, SecretGate):
+            raise CredentialError("only a swarm with a secret has invitations; pass on get_visible_maddrs() instead")
+        return str(Invitation.to(self.get_visible_maddrs(), gate.secret))
 
     @overload
     def store(

@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import logging
 import math
-import os
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from covey.dht.backoff import Backoff
@@ -19,8 +19,11 @@ from covey.dht.storage import Record, Verdict, merge
 from covey.dht.traversal import Traversal
 from covey.dht.validation import RecordValidatorBase
 from covey.errors import LimitError, NotRunningError, ProtocolError
-from covey.net import Host, Identity, Limits, Multiaddr, PeerID
-from covey.net.address import Addresses, parse_addresses
+from covey.net import Host, Identity, Limits, Multiaddr, PeerID, TokenAuthorizerBase
+from covey.net.address import Addresses
+from covey.net.gates import PathLike, choose_gate
+from covey.net.invitation import InitialPeers, read_initial_peers
+from covey.utils import environment
 from covey.utils.checks import check_amount, check_count
 from covey.utils.clock import ValueWithExpiration, get_dht_time
 from covey.utils.serialization import pack, unpack
@@ -83,20 +86,37 @@ class DHTNode:
     @classmethod
     async def create(
         cls,
-        initial_peers: Addresses | None = None,
+        initial_peers: InitialPeers | None = None,
         *,
         host_maddrs: Addresses | None = None,
         announce_maddrs: Addresses | None = None,
-        identity_path: str | os.PathLike[str] | None = None,
+        identity_path: PathLike | None = None,
         client_mode: bool = False,
         limits: Limits | None = None,
         parallel_streams: int | None = None,
         ensure_bootstrap_success: bool = True,
+        wait_for_swarm: float = 0.0,
+        peers_path: PathLike | None = None,
+        secret: str | None = None,
+        secret_path: PathLike | None = None,
+        token_path: PathLike | None = None,
+        authorizer: TokenAuthorizerBase | None = None,
+        proxy: str | None = None,
+        use_relay: bool = True,
+        use_auto_relay: bool = True,
         host: Host | None = None,
         **options: Any,
     ) -> Self:
         """Start a node and join the swarm. It takes over `host`, or makes one. `docs/dht.md` lists the options."""
-        peers = parse_addresses(initial_peers)
+        peers, invited_with = read_initial_peers(initial_peers)
+        patience = math.inf if wait_for_swarm == math.inf else check_amount("wait_for_swarm", wait_for_swarm)
+        gate = None
+        if host is None:
+            gate = choose_gate(
+                invited_with, secret=secret, secret_path=secret_path, token_path=token_path, authorizer=authorizer
+            )
+        if host_maddrs is None and gate and not all(peer.is_loopback for peer in peers):
+            host_maddrs = "0.0.0.0:0"  # Strangers are kept out, so there is no reason to hide.
         host = host or await Host.create(
             identity=None if identity_path is None else Identity.load_or_create(identity_path),
             host_maddrs=host_maddrs,
@@ -104,12 +124,17 @@ class DHTNode:
             client_mode=client_mode,
             limits=limits,
             parallel_streams=parallel_streams,
+            gate=gate,
+            proxy=environment.text("COVEY_PROXY") if proxy is None else proxy,
+            use_relay=use_relay,
+            use_auto_relay=use_auto_relay,
         )
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(host.shutdown)
             node = cls(host, peers, **options)
             on_failure.push_async_callback(node.shutdown)
-            await node._membership.join(must_succeed=ensure_bootstrap_success)
+            path = None if peers_path is None else Path(peers_path).expanduser()
+            await node._membership.join(must_succeed=ensure_bootstrap_success, patience=patience, peers_path=path)
             on_failure.pop_all()
         return node
 

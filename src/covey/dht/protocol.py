@@ -1,6 +1,7 @@
 """The DHT's two calls, from both ends, and what each exchange teaches us about the other node."""
 
 import asyncio
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from covey.dht.routing import ID_BYTES, Contact, RoutingTable, node_id_of
 from covey.dht.storage import Record, Verdict
 from covey.errors import IdentityInUseError, NotRunningError, PeerError, RemoteError, UnreachableError
 from covey.net import Host, Method, PeerID
+from covey.net.address import heard_from
 from covey.net.frames import Count, Message
 from covey.net.link import Link
 from covey.utils.tasks import Tasks
@@ -109,6 +111,8 @@ class DHTProtocol:
             try:
                 link = self._host.link_to(contact.peer_id)
                 if link is None:
+                    if not contact.addresses:
+                        raise UnreachableError("it has only addresses on another machine's loopback")
                     async with asyncio.timeout(self._wait_timeout):
                         link = await self._host.connect(contact.peer_id, contact.addresses)
                 response = await self._call_unless_silent(link, method, request)
@@ -124,6 +128,8 @@ class DHTProtocol:
                     self.backoff.failed(contact, self._now())
                 return None
         self.saw(link)
+        if isinstance(response, Found) and not link.route.is_local:
+            response.contacts = list(map(_without_local_addresses, response.contacts))
         return response
 
     async def store_at(
@@ -140,9 +146,10 @@ class DHTProtocol:
 
     def saw(self, link: Link) -> None:
         """Note that the node behind `link` is alive."""
-        if not link.addresses or link.peer_id == self._host.peer_id:
-            return
         contact = Contact(link.peer_id.to_bytes(), link.addresses)
+        if not link.addresses or link.peer_id == self._host.peer_id:
+            self.table.remove(contact.node_id)  # It may have become a client.
+            return
         self.reunited |= self.backoff.answered(contact.node_id)
         if quietest := self.table.add(contact):
             if not self._host.link_to(quietest.peer_id):  # An open link is proof enough, and probes breed probes.
@@ -234,6 +241,11 @@ class DHTProtocol:
         self._saw_caller(caller)
         store, now = self.cache if request.to_cache else self.storage, self._now()
         return [self.holdings.put(store, int.from_bytes(key), record, now, caller) for key, record in request.records]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _without_local_addresses(contact: Contact) -> Contact:
+    return Contact(contact.peer, heard_from(False, contact.addresses))
 
 
 def _batches(records: Sequence[tuple[int, Record]], batch_bytes: int) -> Iterator[list[tuple[bytes, Record]]]:

@@ -1,6 +1,8 @@
 """Where a peer listens: multiaddresses and plain `host:port`."""
 
+import copy
 import dataclasses
+import functools
 import ipaddress
 import re
 from collections.abc import Iterable
@@ -11,6 +13,13 @@ from covey.net.identity import PeerID
 from covey.utils.text import printable
 
 MAX_LENGTH = 400
+INVITATION_PREFIX = "covey-invitation-"
+
+_CIRCUIT = "/p2p-circuit"
+_PRIVATE_NETWORKS = [
+    ipaddress.ip_network(network)
+    for network in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")
+]
 _IPV6_HOST = re.compile(r"[0-9a-f:.]+(%[\w-]{1,15}(\.\d{1,4})?)?", re.ASCII | re.IGNORECASE)
 _HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,63}(\.(?!-)[A-Za-z0-9_-]{1,63})*\.?")
 _NAME_PROTOCOLS = ("dns", "dns4", "dns6")
@@ -22,21 +31,28 @@ class Multiaddr:
 
     Accepts `/ip4/H/tcp/P`, the same with `ip6`, `dns`, `dns4` or `dns6`, each with an optional `/p2p/ID`;
     and `H:P`, with an IPv6 host in brackets. A port of `0` or `*` means any free port.
+    With `/p2p/RELAY/p2p-circuit` before the ID, host and port are those of a relay.
     """
 
     protocol: str
     host: str
     port: int
     peer_id: PeerID | None
+    relay: PeerID | None
 
     def __init__(self, address: "str | Multiaddr") -> None:
         if not isinstance(address, str | Multiaddr):
             raise AddressError(f"an address must be a string such as 'host:port', not a {type(address).__name__}")
         text = str(address).strip().removeprefix("\ufeff")
+        if INVITATION_PREFIX in text.lower():  # It holds a secret, so the error must not repeat it.
+            raise AddressError("an invitation works only as initial_peers or secret, not as an address")
         try:
             if len(text) > MAX_LENGTH:
                 raise ValueError(f"it is longer than {MAX_LENGTH} characters")
-            protocol, host, port, peer = _split_multiaddress(text) if text.startswith("/") else _split_host_port(text)
+            first, circuit, last = text.partition(_CIRCUIT)
+            protocol, host, port, peer = _split_multiaddress(first) if text.startswith("/") else _split_host_port(first)
+            relay, peer = _split_circuit(peer, last) if circuit else (None, peer)
+            object.__setattr__(self, "relay", None if relay is None else PeerID.from_base58(relay))
             object.__setattr__(self, "protocol", protocol)
             object.__setattr__(self, "host", _check_host(protocol, host))
             object.__setattr__(self, "port", _check_port(port))
@@ -52,22 +68,47 @@ class Multiaddr:
         return self.host in ("0.0.0.0", "::")
 
     @property
+    def is_name(self) -> bool:
+        return self.protocol in _NAME_PROTOCOLS
+
+    @property
     def is_loopback(self) -> bool:
-        if self.protocol in _NAME_PROTOCOLS:
-            return self.host == "localhost"
-        return ipaddress.ip_address(self.host).is_loopback
+        return self.host == "localhost" if self.is_name else _ip_of(self.host).is_loopback
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it means another machine to each who dials it: loopback, link-local or a wildcard."""
+        if self.is_name:
+            return self.is_loopback
+        ip = _ip_of(self.host)
+        return ip.is_loopback or ip.is_link_local or ip.is_unspecified
+
+    @property
+    def is_public(self) -> bool:
+        """Whether strangers might reach it. Any name but `localhost` counts."""
+        return not self.is_local and (self.is_name or not any(_ip_of(self.host) in net for net in _PRIVATE_NETWORKS))
 
     def with_port(self, port: int) -> Self:
-        return type(self)(f"/{self.protocol}/{self.host}/tcp/{port}").with_peer(self.peer_id)
+        return self._with(port=_check_port(str(port)))
 
     def with_peer(self, peer_id: PeerID | None) -> Self:
-        return type(self)(self._format(peer_id))
+        return self._with(peer_id=peer_id)
 
-    def _format(self, peer_id: PeerID | None) -> str:
-        return f"/{self.protocol}/{self.host}/tcp/{self.port}" + (f"/p2p/{peer_id}" if peer_id else "")
+    def via(self, relay: PeerID) -> Self:
+        """The address of a peer that `relay`, which listens here, can call."""
+        return self._with(relay=relay, peer_id=None)
+
+    def of_relay(self) -> Self:
+        return self._with(relay=None, peer_id=self.relay)
+
+    def _with(self, **fields: object) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
 
     def __str__(self) -> str:
-        return self._format(self.peer_id)
+        relay = f"/p2p/{self.relay}{_CIRCUIT}" if self.relay else ""
+        return f"/{self.protocol}/{self.host}/tcp/{self.port}{relay}" + (f"/p2p/{self.peer_id}" if self.peer_id else "")
 
     def __repr__(self) -> str:
         return f"Multiaddr({str(self)!r})"
@@ -88,6 +129,38 @@ def parse_addresses(addresses: Addresses | None) -> list[Multiaddr]:
 def socket_address(host: str, port: int) -> Multiaddr:
     """Describe an address that the operating system reported."""
     return Multiaddr(f"/{'ip6' if ':' in host else 'ip4'}/{host}/tcp/{port}")
+
+
+def is_direct(address: str) -> bool:
+    return _CIRCUIT not in address
+
+
+def heard_from(is_local_peer: bool, addresses: Iterable[str]) -> tuple[str, ...]:
+    """The well-formed ones. A peer on another machine must not make us dial our own loopback, or our link."""
+    return tuple(text for text in addresses if (found := _parsed(text)) and (is_local_peer or not found.is_local))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _parsed(text: str) -> Multiaddr | None:
+    try:
+        return Multiaddr(text)
+    except AddressError:
+        return None
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    ip = ipaddress.ip_address(host)
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+def _split_circuit(relay: str | None, rest: str) -> tuple[str, str | None]:
+    match rest.removesuffix("/").split("/"):
+        case [""] if relay:
+            return relay, None
+        case ["", "p2p", peer] if relay:
+            return relay, peer
+    raise ValueError("a relay's address ends in /p2p/RELAY/p2p-circuit/p2p/ID")
 
 
 def _split_multiaddress(text: str) -> tuple[str, str, str, str | None]:

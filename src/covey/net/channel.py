@@ -20,7 +20,8 @@ from covey.net.identity import PeerID
 from covey.net.limits import Limits
 from covey.net.secure import TAG_BYTES, RecordKeys
 from covey.net.socket_tuning import BulkTuning
-from covey.net.transport import NO_PAYLOAD, Frame, FrameQueue, Payload, Receiver
+from covey.net.sockets import hang_up
+from covey.net.transport import NO_PAYLOAD, Frame, FrameQueue, Payload, Receiver, Route
 
 logger = logging.getLogger(__name__)
 
@@ -65,13 +66,6 @@ def _frame_bytes(header_bytes: int, payload_bytes: int) -> int:
     return _LENGTHS.size + header_bytes + TAG_BYTES + (payload_bytes + TAG_BYTES if payload_bytes else 0)
 
 
-def hang_up(sock: socket.socket) -> None:
-    """Close a connection for good, even if a forked child holds a copy of the descriptor."""
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
-    sock.close()
-
-
 class SecureChannel:
     """A `Channel` on a socket whose handshake is done."""
 
@@ -82,8 +76,11 @@ class SecureChannel:
         keys: tuple[RecordKeys, RecordKeys],
         scratch: Scratch,
         limits: Limits,
+        *,
+        route: Route,
+        binding: bytes,
     ) -> None:
-        self.peer_id = peer_id
+        self.peer_id, self.route, self.binding = peer_id, route, binding
         self.bytes_received = 0
         self._socket, self._descriptor = sock, sock.fileno()
         self._sending_keys, self._receiving_keys = keys

@@ -23,6 +23,14 @@ class Message(msgspec.Struct, array_like=True, tag=True):
     """The base of covey's own messages, which travel as arrays that start with their type's name."""
 
 
+Scheme = Literal["secret", "token", "authorizer"]
+
+
+class Credential(msgspec.Struct, array_like=True):
+    scheme: Scheme
+    proof: Annotated[bytes, msgspec.Meta(max_length=1 << 15)]
+
+
 class Hello(Message):
     """The dialler's first frame."""
 
@@ -30,16 +38,24 @@ class Hello(Message):
     addresses: AddressList
     link: Token
     is_lane: bool
+    credential: Credential | None = None  # A lane needs none, since its link has been admitted.
 
 
 class Welcome(Message):
     process: Token
     addresses: AddressList
+    credential: Credential | None = None
 
 
 class Refusal(Message):
-    kind: Literal["already linked", "identity in use", "other"]
+    """Answers a `Hello`, or ends a link whose peer is not admitted, or no longer."""
+
+    kind: Literal["already linked", "identity in use", "not admitted", "other"]
     reason: str
+
+
+class Moved(Message):
+    addresses: AddressList
 
 
 class Post(Message):
@@ -116,7 +132,7 @@ class Numbered(Message):
     frame: CallFrame
 
 
-LinkFrame = Post | Unheard | Ping | Pong | WantLanes | Receipt | Goodbye | Numbered | CallFrame
+LinkFrame = Post | Unheard | Ping | Pong | WantLanes | Receipt | Goodbye | Refusal | Moved | Numbered | CallFrame
 
 encode = msgspec.msgpack.encode
 

@@ -2,23 +2,34 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Self
 
 from covey.errors import AddressError, LimitError, NotRunningError, UnreachableError
-from covey.net.address import Addresses, Multiaddr, parse_addresses
+from covey.net import speed_test
+from covey.net.address import Addresses, Multiaddr, is_direct, parse_addresses
+from covey.net.admission import Gate
 from covey.net.calls import Method, Request, Response, Stream
+from covey.net.circuits import Circuits
+from covey.net.dial_back import DIAL_BACK, dial_back
 from covey.net.frames import MAX_ADDRESSES
 from covey.net.identity import Identity, PeerID
 from covey.net.lane_count import MAX_LANES
 from covey.net.limits import Limits
 from covey.net.link import Link, Listener, Switchboard
 from covey.net.linking import Admission, LinkTable
+from covey.net.proxy import Proxy
+from covey.net.reachability import Reachability
+from covey.net.relay import Relay
 from covey.net.tcp import TcpTransport
 from covey.net.transport import Transport
 from covey.utils.checks import check_count
 from covey.utils.tasks import settle
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_HOST_MADDRS = ("/ip4/127.0.0.1/tcp/0",)
 
@@ -40,13 +51,19 @@ class Host:
         admit: Admission | None,
         rng: random.Random,
         parallel_streams: int | None = None,
+        gate: Gate | None = None,
     ) -> None:
         self.identity, self.peer_id = identity, identity.peer_id
         self.limits, self.rng = limits, rng
         self.resolver: Resolver | None = None  # Finds the addresses of a peer that we know only by ID.
         self._transport = transport
         self._board = Switchboard(limits, parallel_streams)
-        self._table = LinkTable(self.peer_id, transport, self._board, admit, rng)
+        self._table = LinkTable(self.peer_id, transport, self._board, admit, gate, rng)
+        self.gate, self.known_peers = gate, self._board.known_peers
+        self.relay: Relay | None = None
+        self.circuits: Circuits | None = None
+        self.reachability: Reachability | None = None
+        self._may_warn_of_strangers = gate is None and admit is None
         self._dials: dict[_Dial, asyncio.Future[Link]] = {}
         self._closed = False
 
@@ -63,11 +80,16 @@ class Host:
         admit: Admission | None = None,
         transport: Transport | None = None,
         rng: random.Random | None = None,
+        gate: Gate | None = None,
+        proxy: str | None = None,
+        use_relay: bool = True,
+        use_auto_relay: bool = True,
     ) -> Self:
         """Start listening at `host_maddrs`, or only dial out in `client_mode`.
 
         Others are told `announce_maddrs` if given; a port of 0 there stands for the port that was bound.
         `parallel_streams` fixes how many connections carry our data to each peer, which is otherwise measured.
+        `docs/networking.md` describes the last three arguments.
         """
         if parallel_streams is not None and check_count("parallel_streams", parallel_streams) > MAX_LANES:
             raise LimitError(f"parallel_streams can be at most {MAX_LANES}, not {parallel_streams}")
@@ -76,8 +98,12 @@ class Host:
         if wildcard := next((address for address in announced if address.is_wildcard), None):
             raise AddressError(f"cannot announce {wildcard}: others need an address that they can dial")
         identity, limits = identity or Identity(), limits or Limits()
-        transport = transport or TcpTransport(identity, limits)
-        host = cls(identity, transport, limits, admit, rng or random.Random(), parallel_streams)
+        if circuit := next((address for address in wanted if address.relay), None):
+            raise AddressError(f"cannot listen on {circuit}, which is a relay's address")
+        transport = transport or TcpTransport(identity, limits, proxy=Proxy(proxy) if proxy else None)
+        if gate:
+            await gate.renew()
+        host = cls(identity, transport, limits, admit, rng or random.Random(), parallel_streams, gate)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(host.shutdown)
             bound = []
@@ -85,9 +111,25 @@ class Host:
                 bound += await host._transport.listen(address, host._table.accept)
             if bound and announced:
                 bound = [address.with_port(address.port or bound[0].port).with_peer(None) for address in announced]
-            host._table.addresses = tuple(map(str, bound[:MAX_ADDRESSES]))
+            host.announce(bound)
+            if isinstance(transport, TcpTransport):
+                transport.on_channel = host._table.accept
+                host._cross_nat(transport, use_relay, use_auto_relay, finds_addresses=bool(bound and not announced))
             on_failure.pop_all()
         return host
+
+    def _cross_nat(
+        self, transport: TcpTransport, use_relay: bool, use_auto_relay: bool, *, finds_addresses: bool
+    ) -> None:
+        tasks = self._board.tasks
+        self.serve_stream(DIAL_BACK, functools.partial(dial_back, transport))
+        self.serve_stream(speed_test.UPLOAD, speed_test.serve_upload)
+        self.serve_stream(speed_test.DOWNLOAD, speed_test.serve_download)
+        if use_relay:
+            self.relay, self.circuits = Relay(self, transport, tasks), Circuits(self, transport, tasks)
+        if finds_addresses:
+            self.reachability = Reachability(self, transport.listening, self.circuits if use_auto_relay else None)
+            tasks.spawn(self.reachability.keep_up())
 
     @property
     def addresses(self) -> tuple[str, ...]:
@@ -97,6 +139,17 @@ class Host:
     @property
     def client_mode(self) -> bool:
         return not self.addresses
+
+    @property
+    def is_dialable(self) -> bool:
+        """Whether others can dial this host without a relay, as far as it knows."""
+        is_hidden = self.reachability is not None and self.reachability.is_hidden
+        return bool(self.addresses) and not is_hidden and all(map(is_direct, self.addresses))
+
+    @property
+    def links(self) -> list[Link]:
+        """To other peers."""
+        return self._table.others()
 
     @property
     def bytes_sent(self) -> int:
@@ -109,6 +162,17 @@ class Host:
     def get_visible_maddrs(self) -> list[Multiaddr]:
         """The addresses to give to other peers, each with this host's ID."""
         return [Multiaddr(address).with_peer(self.peer_id) for address in self.addresses]
+
+    def announce(self, addresses: Sequence[Multiaddr]) -> None:
+        """Tell all peers, present and future, where to dial us."""
+        self._table.announce(tuple(map(str, addresses[:MAX_ADDRESSES])))
+        if self._may_warn_of_strangers and (public := next((a for a in addresses if a.is_public), None)):
+            self._may_warn_of_strangers = False
+            logger.warning(
+                "Anyone who can reach %s can join this swarm, read its model and spoil it. To keep strangers out, "
+                "start it with `covey dht --private`, or give all peers a secret",
+                public.host,
+            )
 
     def serve(
         self, method: Method[Request, Response], handler: Callable[[Request, PeerID], Awaitable[Response]]
@@ -159,6 +223,8 @@ class Host:
     async def dial(self, address: str | Multiaddr) -> Link:
         """Link to the peer at an address. If the address names a peer ID, no other peer will do."""
         address = Multiaddr(address)
+        if isinstance(self._transport, TcpTransport):
+            self._transport.dialler.trusted_names.add(address.host)
         return await self._join_dial((address.peer_id, (address,)))
 
     async def connect(self, peer_id: PeerID, addresses: Sequence[str] = ()) -> Link:
@@ -173,7 +239,9 @@ class Host:
         try:
             if not addresses:
                 raise UnreachableError("no address is known for it; it has left, or is in client mode")
-            return await self._join_dial((peer_id, tuple(parse_addresses(addresses[:MAX_ADDRESSES]))))
+            # It may have moved since these were written down.
+            addresses = [*addresses[:MAX_ADDRESSES], *self.known_peers.addresses_of(peer_id)]
+            return await self._join_dial((peer_id, tuple(parse_addresses(dict.fromkeys(addresses)))))
         except (UnreachableError, AddressError) as error:
             if link := self.link_to(peer_id):
                 return link

@@ -10,7 +10,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from covey.errors import AddressError, IdentityError
-from covey.utils.files import create_private_file
+from covey.utils.files import create_private_file, warn_unless_private
 from covey.utils.text import printable
 
 # libp2p's multihashes, so that IDs look as users know them: an inlined Ed25519 key, or a SHA-256 digest.
@@ -101,7 +101,9 @@ class Identity:
             if not os.path.lexists(path):  # A broken link may point into a disk that is not mounted yet.
                 cls()._save_unless_present(path)
             with path.open("rb") as file:
-                return cls._parse(file.read(_MAX_FILE_BYTES), path)
+                identity = cls._parse(file.read(_MAX_FILE_BYTES), path)
+            warn_unless_private(path)
+            return identity
         except OSError as error:
             raise IdentityError(f"cannot use the identity file {path}: {error.strerror or error}") from error
 

@@ -18,6 +18,9 @@ class Limits:
     streams: int = 1024
     requests_per_second: int = 20_000
     messages_per_second: int = 50_000
+    relayed_peers: int = 256
+    relay_circuits: int = 256
+    relay_bytes_per_second: int = 128 * MiB
     key_bytes: int = 1024
     value_bytes: int = 4 * MiB
     subkeys: int = 16_384

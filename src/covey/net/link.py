@@ -12,7 +12,9 @@ import msgspec
 
 from covey.errors import LimitError, ProtocolError, UnreachableError
 from covey.net import frames
+from covey.net.address import Multiaddr, heard_from
 from covey.net.calls import Calls, Handler, Method, Request, Response, Stream
+from covey.net.known_peers import KnownPeers
 from covey.net.lane_count import MAX_LANES
 from covey.net.lanes import Lanes, Traffic
 from covey.net.limits import Limits
@@ -39,6 +41,7 @@ class Switchboard:
     tasks: Tasks = dataclasses.field(default_factory=Tasks)
     handlers: dict[str, tuple[Method[Any, Any], Handler]] = dataclasses.field(default_factory=dict)
     topics: dict[str, tuple[Any, Listener]] = dataclasses.field(default_factory=dict)
+    known_peers: KnownPeers = dataclasses.field(default_factory=KnownPeers)
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -75,23 +78,27 @@ class Link:
         process: bytes,
         addresses: tuple[str, ...],
         round_trip: float,
-        dial_lane: Callable[["Link"], None] | None,
+        credential: frames.Credential | None,
+        dialled: Multiaddr | None,
+        dial_lane: Callable[["Link"], None],
     ) -> None:
-        self.peer_id = control.peer_id
-        self.token, self.process, self.addresses = token, process, addresses
+        self.peer_id, self.route, self.binding = control.peer_id, control.route, control.binding
+        self.token, self.process, self.credential = token, process, credential
+        self.dialled = dialled  # None if the peer has dialled us.
         self.liveness = Liveness(round_trip)
         self.error: UnreachableError | None = None
         self.changed = Signal()  # The link has ended, or the peer has answered a ping.
         self._loop = asyncio.get_running_loop()
         self.last_used = self._made_at = self._loop.time()
         self._control, self._board = control, board
-        dial = functools.partial(dial_lane, self) if dial_lane else None
+        dial = functools.partial(dial_lane, self) if dialled else None
         self.lanes = Lanes(self.send, dial, board.lane_traffic, board.parallel_streams)
         self._acknowledged_at: dict[Channel, float] = {}
         self._frames_left, self._second_ends = board.limits.messages_per_second, self._loop.time() + 1
         self._calls = Calls(self, board.handlers, board.limits, board.tasks)
         self._watches: dict[Watch, None] = {}
         self._ticker: asyncio.TimerHandle | None = None
+        self._take_addresses(addresses)
         control.attach(self)
 
     @property
@@ -173,6 +180,11 @@ class Link:
             self._loop.call_soon(watch._fire, str(self.error))
         self.changed.notify()
 
+    def refuse(self, reason: str) -> None:
+        """End the link, and tell the peer why it is not admitted."""
+        self.send(frames.Refusal("not admitted", reason))
+        self.close(f"it is not admitted: {reason}")
+
     def send(
         self, frame: frames.Message, payload: memoryview | None = None, owner: object = None, *, bulk: bool = False
     ) -> None:
@@ -221,6 +233,12 @@ class Link:
 
     def on_closed(self, channel: Channel, reason: str) -> None:
         self.close(reason)
+
+    def _take_addresses(self, addresses: tuple[str, ...]) -> None:
+        self.addresses = heard_from(self.route.is_local, addresses)
+        proven = [str(self.dialled.with_peer(None))] if self.dialled and not self.dialled.relay else []
+        if not isinstance(self._control, EchoChannel):
+            self._board.known_peers.note(self.peer_id, [*proven, *self.addresses] if addresses else [])
 
     def _throttle(self, channel: Channel) -> None:
         """Stop reading for the rest of this second. A post cannot be refused, so its sender is made to wait."""
@@ -276,6 +294,11 @@ class Link:
                 self._keep_ticking()
             case frames.Goodbye():
                 self.close(printable(frame.reason, 300))
+            case frames.Refusal():
+                logger.warning("Peer %s does not admit us: %s", self.peer_id, printable(frame.reason, 300))
+                self.close(f"it does not admit us: {printable(frame.reason, 300)}")
+            case frames.Moved():
+                self._take_addresses(frame.addresses)
             case _:
                 self._calls.on_frame(frame)
                 self._keep_ticking()

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from covey.errors import IdentityInUseError, PeerError, ProtocolError, UnreachableError
-from covey.net.address import Multiaddr
-from covey.net.frames import Hello, Refusal, Welcome, decode, encode
+from covey.errors import AdmissionError, IdentityInUseError, PeerError, ProtocolError, UnreachableError
+from covey.net.address import Multiaddr, is_direct
+from covey.net.admission import Doorkeeper, Gate
+from covey.net.frames import Hello, Moved, Refusal, Welcome, decode, encode
 from covey.net.identity import PeerID
 from covey.net.link import Link, Switchboard
 from covey.net.transport import Channel, EchoChannel, Payload, Transport
@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 DIAL_SECONDS = 10.0
 _NEXT_ADDRESS_SECONDS = 0.25
+_NEXT_RELAY_SECONDS = 2.5  # A try at hole punching comes first.
 _PROBE_SECONDS = 2.0
+_ERRORS = {"identity in use": IdentityInUseError, "not admitted": AdmissionError}
 
 Admission = Callable[[PeerID], str | None]
 """Returns the reason to refuse a peer, or None to let it in."""
@@ -31,17 +33,33 @@ class LinkTable:
     """The links of one host, and the rules by which new ones come about."""
 
     def __init__(
-        self, peer_id: PeerID, transport: Transport, board: Switchboard, admit: Admission | None, rng: random.Random
+        self,
+        peer_id: PeerID,
+        transport: Transport,
+        board: Switchboard,
+        admit: Admission | None,
+        gate: Gate | None,
+        rng: random.Random,
     ) -> None:
         self.addresses: tuple[str, ...] = ()
         self.links: dict[PeerID, Link] = {}
         self.changed = Signal()
         self._peer_id, self._transport, self._board, self._admit, self._rng = peer_id, transport, board, admit, rng
+        self._door = Doorkeeper(peer_id, gate, board, self.others)
         self._process = rng.randbytes(16)
         self._greeting: set[PeerID] = set()  # Peers that have our Hello and have not answered it yet.
         self._unintroduced: dict[Channel, asyncio.Task[None]] = {}
         echo = EchoChannel(peer_id)
         self._add(echo, b"", Welcome(self._process, ()), 0.0, None).add_lane(echo)
+
+    def others(self) -> list[Link]:
+        return [link for link in self.links.values() if link.peer_id != self._peer_id]
+
+    def announce(self, addresses: tuple[str, ...]) -> None:
+        if addresses != self.addresses:
+            self.addresses = addresses
+            for link in self.others():
+                link.send(Moved(addresses))
 
     def close(self) -> None:
         for link in list(self.links.values()):
@@ -85,7 +103,7 @@ class LinkTable:
             try:
                 for address in addresses:
                     attempts.append(self._board.tasks.spawn(attempt(address)))
-                    await ended.wait(_NEXT_ADDRESS_SECONDS)
+                    await ended.wait(_NEXT_RELAY_SECONDS if address.relay else _NEXT_ADDRESS_SECONDS)
                     if winner.done():
                         break
                 await ended.until(lambda: winner.done() or len(errors) == len(addresses))
@@ -98,7 +116,7 @@ class LinkTable:
         return winner.result()
 
     async def _open(self, address: Multiaddr, expected: PeerID | None) -> Channel:
-        channel = await self._transport.dial(address)
+        channel = await self._transport.dial(address.with_peer(expected) if address.relay else address)
         if expected and channel.peer_id != expected:
             channel.close()
             raise UnreachableError(f"{address}: peer {channel.peer_id} answers there, not {expected}")
@@ -115,25 +133,36 @@ class LinkTable:
             if peer_id in self.links and peer_id != self._peer_id:
                 return self.links[peer_id]
             token, sent_at = self._rng.randbytes(16), loop.time()
+            hello = Hello(self._process, self.addresses, token, False, self._door.credential(channel.binding))
             self._greeting.add(peer_id)
             try:
-                answer = await _ask(channel, Hello(self._process, self.addresses, token, False), address)
+                answer = await _ask(channel, hello, address)
             finally:
                 self._greeting.discard(peer_id)
                 self.changed.notify()
             if isinstance(answer, Welcome):
+                if reason := self._door.objection(peer_id, answer.credential, channel.binding):
+                    channel.send(encode(Refusal("not admitted", reason)))
+                    raise AdmissionError(f"{address}: we do not admit the peer there: {reason}")
                 keep()
-                return self._add(channel, token, answer, loop.time() - sent_at, address)
+                link = self._add(channel, token, answer, loop.time() - sent_at, address)
+                if hello.addresses != self.addresses:
+                    link.send(Moved(self.addresses))
+                return link
         if answer.kind == "already linked":
             await self.changed.until(lambda: peer_id in self.links)
             return self.links[peer_id]
-        error = IdentityInUseError if answer.kind == "identity in use" else UnreachableError
+        error = _ERRORS.get(answer.kind, UnreachableError)
         raise error(f"{address} refused us: {printable(answer.reason, 300)}")
 
     async def _dial_lane(self, link: Link, address: Multiaddr) -> None:
         try:
             async with asyncio.timeout(DIAL_SECONDS + 4 * link.liveness.patience):
-                channel = await self._open(address, link.peer_id)
+                if address.relay:  # A punched link outlives the relay that introduced it.
+                    relays = [address.with_peer(None), *(Multiaddr(a) for a in link.addresses if not is_direct(a))]
+                    channel, address = await self._race(list(dict.fromkeys(relays)), link.peer_id)
+                else:
+                    channel = await self._open(address, link.peer_id)
                 with _closed_unless_kept(channel) as keep:
                     answer = await _ask(channel, Hello(self._process, (), link.token, True), address)
                     if isinstance(answer, Refusal):
@@ -159,8 +188,9 @@ class LinkTable:
             with _closed_unless_kept(channel) as keep:
                 async with asyncio.timeout(DIAL_SECONDS):
                     hello = await _first_frame(channel, Hello)
-                    refusal = await self._judge(channel.peer_id, hello)
-                channel.send(encode(refusal or Welcome(self._process, self.addresses)))
+                    refusal = self._check_admission(channel, hello) or await self._judge(channel.peer_id, hello)
+                credential = None if refusal or hello.is_lane else self._door.credential(channel.binding)
+                channel.send(encode(refusal or Welcome(self._process, self.addresses, credential)))
                 if refusal or channel not in self._unintroduced:
                     return
                 keep()
@@ -173,10 +203,16 @@ class LinkTable:
         finally:
             self._unintroduced.pop(channel, None)
 
+    def _check_admission(self, channel: Channel, hello: Hello) -> Refusal | None:
+        peer_id = channel.peer_id
+        reason = self._admit(peer_id) if self._admit else None
+        if not reason and not hello.is_lane:
+            reason = self._door.objection(peer_id, hello.credential, channel.binding)
+        if reason:
+            self._door.note_refusal(peer_id, reason)
+        return Refusal("not admitted", reason) if reason else None
+
     async def _judge(self, peer_id: PeerID, hello: Hello) -> Refusal | None:
-        if self._admit and (reason := self._admit(peer_id)):
-            logger.warning("Refused peer %s: %s", peer_id, reason)
-            return Refusal("other", reason)
         link = self.links.get(peer_id)
         if hello.is_lane:
             known = link and link.token == hello.link and peer_id != self._peer_id
@@ -218,14 +254,19 @@ class LinkTable:
             process=peer.process,
             addresses=peer.addresses,
             round_trip=round_trip,
-            dial_lane=functools.partial(self._start_lane, dialled) if dialled else None,
+            credential=peer.credential,
+            dialled=dialled,
+            dial_lane=self._start_lane,
         )
+        if channel.peer_id != self._peer_id:
+            self._door.welcome(link)
         link.changed.listen(lambda: self._remove_if_ended(link))
         self.changed.notify()
         return link
 
-    def _start_lane(self, address: Multiaddr, link: Link) -> None:
-        self._board.tasks.spawn(self._dial_lane(link, address))
+    def _start_lane(self, link: Link) -> None:
+        if link.dialled:
+            self._board.tasks.spawn(self._dial_lane(link, link.dialled))
 
     def _remove_if_ended(self, link: Link) -> None:
         if link.error and self.links.get(link.peer_id) is link:

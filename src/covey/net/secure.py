@@ -17,7 +17,7 @@ from noise.exceptions import NoiseValueError
 from covey.errors import ProtocolError
 from covey.net.identity import Identity, PeerID
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAGIC = b"covey"
 PREAMBLE = struct.Struct("!5sH")
 TAG_BYTES = 16
@@ -97,6 +97,11 @@ class Handshake:
         if not peer_id.has_signed(_SIGNING_CONTEXT + self._state.rs.public_bytes, proof[-_SIGNATURE_BYTES:]):
             raise ProtocolError(f"it claims to be {peer_id} but does not hold that key")
         return peer_id
+
+    @property
+    def hash(self) -> bytes:
+        """Of the whole handshake, once it is done. Noise offers it for binding other proofs to the connection."""
+        return bytes(self._noise.get_handshake_hash())
 
     def record_keys(self) -> tuple[RecordKeys, RecordKeys]:
         """Return the keys for sending and for receiving, from the two that Noise splits off."""

@@ -4,140 +4,200 @@ import asyncio
 import contextlib
 import errno
 import logging
-import os
+import secrets
 import socket
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
 
 from covey.errors import ListenError, ProtocolError, UnreachableError, VersionError
+from covey.net import sockets
 from covey.net.address import Multiaddr, socket_address
-from covey.net.channel import Scratch, SecureChannel, hang_up
+from covey.net.channel import Scratch, SecureChannel
 from covey.net.identity import Identity, PeerID
 from covey.net.interfaces import local_hosts
 from covey.net.limits import Limits
+from covey.net.proxy import Proxy
 from covey.net.secure import MAGIC, PREAMBLE, PROTOCOL_VERSION, Credentials, Handshake
-from covey.net.transport import Channel
-from covey.utils.runtime import in_worker
+from covey.net.sockets import Dialler, closed_on_failure, explain, hang_up, receive_exactly
+from covey.net.transport import Channel, Route, Way
 from covey.utils.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
+TICKET_BYTES = 16
+
+_TICKET_MAGIC = b"covet"
 _HANDSHAKE_SECONDS = 10.0
 _MAX_HANDSHAKE_BYTES = 1024
-_KEEPALIVE_SECONDS = 60
-_PARALLEL_NAME_LOOKUPS = 16
-_FAMILIES = {"ip4": socket.AF_INET, "dns4": socket.AF_INET, "ip6": socket.AF_INET6, "dns6": socket.AF_INET6}
-
-_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class TcpTransport:
-    """A `Transport` over TCP, for IPv4 and IPv6."""
+    """A `Transport` over TCP, for IPv4 and IPv6.
 
-    def __init__(self, identity: Identity, limits: Limits, *, version: int = PROTOCOL_VERSION) -> None:
+    A connection may show a ticket in place of a handshake. It then goes, as it is, to whoever is `expecting` that.
+    """
+
+    def __init__(
+        self, identity: Identity, limits: Limits, *, version: int = PROTOCOL_VERSION, proxy: Proxy | None = None
+    ) -> None:
+        self.dialler = Dialler(proxy)
+        self.open_circuit: Callable[[Multiaddr], Awaitable[tuple[socket.socket, Way]]] | None = None
+        self.on_channel: Callable[[Channel], None] = lambda channel: channel.close()
         self._credentials = Credentials(identity)
         self._limits, self._version = limits, version
         self._scratch = Scratch()
-        self._listeners: list[socket.socket] = []
+        self._listeners: dict[socket.socket, Multiaddr] = {}
         self._handshakes: dict[socket.socket, None] = {}
-        self._name_lookups = asyncio.Semaphore(_PARALLEL_NAME_LOOKUPS)
+        self._expected: dict[bytes, asyncio.Future[socket.socket]] = {}
         self._tasks = Tasks()
 
     async def listen(self, address: Multiaddr, on_channel: Callable[[Channel], None]) -> list[Multiaddr]:
         try:
-            family, target = (await self._resolve(address))[0]
-            listener = _adopt(socket.create_server(target, family=family, backlog=socket.SOMAXCONN))
+            family, target = sockets.endpoint((await self.dialler.look_up(address))[0])
+            listener = sockets.adopt(socket.create_server(target, family=family, backlog=socket.SOMAXCONN))
         except OSError as error:
             advice = {errno.EADDRINUSE: "; stop its user, or choose another port (0 picks a free one)"}
             raise ListenError(
-                f"cannot listen on {address}: {_explain(error)}{advice.get(error.errno or 0, '')}"
+                f"cannot listen on {address}: {explain(error)}{advice.get(error.errno or 0, '')}"
             ) from None
-        self._listeners.append(listener)
-        self._watch(listener, on_channel)
-        port = listener.getsockname()[1]
-        if address.is_wildcard:
-            return [socket_address(host, port) for host in local_hosts(family)]
-        return [address.with_port(port).with_peer(None)]
+        self._listeners[listener] = address.with_port(listener.getsockname()[1]).with_peer(None)
+        self.on_channel = on_channel
+        self._watch(listener)
+        return self._addresses_of(listener)
+
+    def listening(self) -> list[Multiaddr]:
+        """What `listen` would return now, since a machine's addresses can change."""
+        return [address for listener in self._listeners for address in self._addresses_of(listener)]
 
     async def dial(self, address: Multiaddr) -> Channel:
         try:
-            *others, last = await self._resolve(address)
-            for family, target in others:
+            if address.relay:
+                if self.open_circuit is None:
+                    raise UnreachableError("it is behind a relay, and this peer has use_relay=False")
+                return await self.greet(*await self.open_circuit(address))
+            way = Way.PROXIED if self.dialler.uses_proxy(address) else Way.DIRECT
+            *others, last = await self.dialler.targets(address)
+            for target in others:
                 try:
                     async with asyncio.timeout(_HANDSHAKE_SECONDS / 4):
-                        return await self._dial(family, target)
+                        return await self.greet(await self.dialler.connect(target), way)
                 except VersionError:
                     raise  # It says more than the next address's silence would.
                 except (OSError, ProtocolError):
                     continue
-            return await self._dial(*last)
-        except VersionError as error:
-            raise VersionError(f"{address}: {error}") from None
+            return await self.greet(await self.dialler.connect(last), way)
         except (OSError, ProtocolError) as error:
-            raise UnreachableError(f"{address}: {_explain(error)}") from None
+            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
+            raise kind(f"{address}: {explain(error)}") from None
 
-    async def aclose(self) -> None:
-        while self._listeners:
-            listener = self._listeners.pop()
-            asyncio.get_running_loop().remove_reader(listener)
-            hang_up(listener)
-        await self._tasks.aclose()
-        while self._handshakes:
-            hang_up(self._handshakes.popitem()[0])
-
-    async def _dial(self, family: socket.AddressFamily, target: tuple[Any, ...]) -> Channel:
-        with _closed_on_failure(_adopt(socket.socket(family))) as sock:
-            await asyncio.get_running_loop().sock_connect(sock, target)
-            _tune(sock)
+    async def greet(self, sock: socket.socket, way: Way) -> Channel:
+        """Start the handshake."""
+        with closed_on_failure(sock):
             handshake = Handshake(self._credentials, dialler=True, version=self._version)
             await _send(sock, handshake.write_opening(), PREAMBLE.pack(MAGIC, self._version))
-            self._check_version(await _receive_version(sock))
+            self._check_version(_version_in(await receive_exactly(sock, PREAMBLE.size)))
             peer_id = handshake.read_identity(await _receive_message(sock))
             await _send(sock, handshake.write_identity())
-            return self._secure(sock, peer_id, handshake)
+            return self._secure(sock, peer_id, handshake, way)
 
-    def _watch(self, listener: socket.socket, on_channel: Callable[[Channel], None]) -> None:
-        if listener in self._listeners:
-            asyncio.get_running_loop().add_reader(listener, self._accept, listener, on_channel)
-
-    def _accept(self, listener: socket.socket, on_channel: Callable[[Channel], None]) -> None:
-        try:
-            sock, origin = listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:
-            logger.warning("Cannot accept connections for a second: %s", _explain(error))
-            asyncio.get_running_loop().remove_reader(listener)
-            asyncio.get_running_loop().call_later(1, self._watch, listener, on_channel)
-            return
+    def answer(self, sock: socket.socket, way: Way) -> None:
+        """Wait for the other end to start the handshake."""
         if len(self._handshakes) >= self._limits.handshakes:
             # The oldest goes, or connections that say nothing would lock everyone else out.
             oldest = next(iter(self._handshakes))
             del self._handshakes[oldest]
             with contextlib.suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
-        self._handshakes[_adopt(sock)] = None
-        self._tasks.spawn(self._answer(sock, origin[0], on_channel))
+        self._handshakes[sock] = None
+        self._tasks.spawn(self._answer(sock, way))
 
-    async def _answer(self, sock: socket.socket, origin: str, on_channel: Callable[[Channel], None]) -> None:
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[tuple[bytes, asyncio.Future[socket.socket]]]:
+        """Yield a new ticket, and the connection that will show it. This block's copy of that is closed at its end."""
+        ticket, arrival = secrets.token_bytes(TICKET_BYTES), asyncio.get_running_loop().create_future()
+        self._expected[ticket] = arrival
         try:
-            with _closed_on_failure(sock):
+            yield ticket, arrival
+        finally:
+            del self._expected[ticket]
+            if not arrival.cancel() and not arrival.cancelled():
+                arrival.result().close()
+
+    async def show(self, ticket: bytes, address: Multiaddr, *, shares_port: bool = False) -> socket.socket:
+        """Connect to whoever expects `ticket`."""
+        *others, last = await self.dialler.targets(address)
+        for target in others:
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(_HANDSHAKE_SECONDS / 4):
+                    return await self._show(ticket, target, shares_port)
+        return await self._show(ticket, last, shares_port)
+
+    async def aclose(self) -> None:
+        while self._listeners:
+            listener, _ = self._listeners.popitem()
+            asyncio.get_running_loop().remove_reader(listener)
+            hang_up(listener)
+        self.on_channel = lambda channel: channel.close()
+        await self._tasks.aclose()
+        while self._handshakes:
+            hang_up(self._handshakes.popitem()[0])
+
+    def _addresses_of(self, listener: socket.socket) -> list[Multiaddr]:
+        address = self._listeners[listener]
+        if address.is_wildcard:
+            return [socket_address(host, address.port) for host in local_hosts(listener.family)]
+        return [address]
+
+    async def _show(self, ticket: bytes, target: Multiaddr, shares_port: bool) -> socket.socket:
+        with closed_on_failure(await self.dialler.connect(target, shares_port=shares_port)) as sock:
+            await asyncio.get_running_loop().sock_sendall(sock, PREAMBLE.pack(_TICKET_MAGIC, self._version) + ticket)
+            return sock
+
+    def _watch(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            sock, _ = listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            logger.warning("Cannot accept connections for a second: %s", explain(error))
+            asyncio.get_running_loop().remove_reader(listener)
+            asyncio.get_running_loop().call_later(1, self._watch, listener)
+            return
+        self.answer(sockets.adopt(sock), Way.DIRECT)
+
+    async def _answer(self, sock: socket.socket, way: Way) -> None:
+        origin = "a peer that has gone"
+        try:
+            with closed_on_failure(sock):
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                    _tune(sock)
-                    version, opening = await _receive_version(sock), await _receive_message(sock)
+                    origin = sockets.far_end(sockets.tuned(sock)).host
+                    preamble = await receive_exactly(sock, PREAMBLE.size)
+                    if way is Way.DIRECT and preamble.startswith(_TICKET_MAGIC):
+                        self._hand_over(sock, await receive_exactly(sock, TICKET_BYTES))
+                        return
+                    version, opening = _version_in(preamble), await _receive_message(sock)
                     await asyncio.get_running_loop().sock_sendall(sock, PREAMBLE.pack(MAGIC, self._version))
                     self._check_version(version)
                     handshake = Handshake(self._credentials, dialler=False, version=self._version)
                     handshake.read_opening(opening)
                     await _send(sock, handshake.write_identity())
                     peer_id = handshake.read_identity(await _receive_message(sock))
-            on_channel(self._secure(sock, peer_id, handshake))
+                channel = self._secure(sock, peer_id, handshake, way)
+            self.on_channel(channel)
         except (OSError, ProtocolError) as error:
             level = logging.WARNING if isinstance(error, VersionError) else logging.DEBUG
-            logger.log(level, "Refused a connection from %s: %s", origin, _explain(error))
+            logger.log(level, "Refused a connection from %s: %s", origin, explain(error))
         finally:
             self._handshakes.pop(sock, None)
+
+    def _hand_over(self, sock: socket.socket, ticket: bytes) -> None:
+        arrival = self._expected.get(ticket)
+        if arrival is None or arrival.done():
+            raise ProtocolError("its ticket is unknown, or has been used")
+        arrival.set_result(sock)
 
     def _check_version(self, theirs: int) -> None:
         if theirs != self._version:
@@ -146,84 +206,28 @@ class TcpTransport:
                 "install the same release of covey on both"
             )
 
-    def _secure(self, sock: socket.socket, peer_id: PeerID, handshake: Handshake) -> Channel:
-        return SecureChannel(sock, peer_id, handshake.record_keys(), self._scratch, self._limits)
-
-    async def _resolve(self, address: Multiaddr) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
-        query = (address.host, address.port, _FAMILIES.get(address.protocol, socket.AF_UNSPEC), socket.SOCK_STREAM)
-        if address.protocol.startswith("dns"):
-            # Peers choose these names, and a lookup keeps its thread even when we stop waiting for it.
-            await self._name_lookups.acquire()
-            lookup = in_worker(socket.getaddrinfo, *query)
-            lookup.add_done_callback(lambda _: self._name_lookups.release())
-            found = await asyncio.shield(lookup)
-        else:
-            found = socket.getaddrinfo(*query, flags=socket.AI_NUMERICHOST)
-        return [(family, target) for family, _, _, _, target in found]
-
-
-def _adopt(sock: socket.socket) -> socket.socket:
-    sock.setblocking(False)
-    _open_sockets.add(sock)
-    return sock
-
-
-def _tune(sock: socket.socket) -> None:
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Idle links are not pinged, so the kernel keeps NAT entries open and notices vanished hosts.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_KEEPIDLE"):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
-
-
-@contextlib.contextmanager
-def _closed_on_failure(sock: socket.socket) -> Iterator[socket.socket]:
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(hang_up, sock)
-        yield sock
-        on_failure.pop_all()
+    def _secure(self, sock: socket.socket, peer_id: PeerID, handshake: Handshake, way: Way) -> Channel:
+        route = Route(way)
+        if way not in (Way.RELAYED, Way.PROXIED):
+            far_end = sockets.far_end(sock)
+            route = Route(way, far_end, far_end.is_loopback or far_end.host == sockets.near_end(sock).host)
+        keys = handshake.record_keys()
+        return SecureChannel(sock, peer_id, keys, self._scratch, self._limits, route=route, binding=handshake.hash)
 
 
 async def _send(sock: socket.socket, message: bytes, preamble: bytes = b"") -> None:
     await asyncio.get_running_loop().sock_sendall(sock, preamble + len(message).to_bytes(2) + message)
 
 
-async def _receive(sock: socket.socket, nbytes: int) -> bytes:
-    data = b""
-    while len(data) < nbytes:
-        if not (more := await asyncio.get_running_loop().sock_recv(sock, nbytes - len(data))):
-            raise ProtocolError("it hung up during the handshake; is it a covey peer?")
-        data += more
-    return data
-
-
-async def _receive_version(sock: socket.socket) -> int:
-    magic, version = PREAMBLE.unpack(await _receive(sock, PREAMBLE.size))
+def _version_in(preamble: bytes) -> int:
+    magic, version = PREAMBLE.unpack(preamble)
     if magic != MAGIC:
-        raise ProtocolError("it does not speak covey's protocol")
+        raise ProtocolError("it does not speak covey's protocol; check the port")
     return int(version)
 
 
 async def _receive_message(sock: socket.socket) -> bytes:
-    nbytes = int.from_bytes(await _receive(sock, 2))
+    nbytes = int.from_bytes(await receive_exactly(sock, 2))
     if nbytes > _MAX_HANDSHAKE_BYTES:
         raise ProtocolError("its handshake is too long")
-    return await _receive(sock, nbytes)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, socket.gaierror):
-        return f"the name does not resolve ({error.strerror})"
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower()
-    return str(error) or "timed out"
-
-
-def _close_sockets_after_fork() -> None:
-    # A DataLoader worker that kept these would hide its parent's death from the swarm.
-    for sock in list(_open_sockets):
-        sock.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_sockets_after_fork)
+    return await receive_exactly(sock, nbytes)

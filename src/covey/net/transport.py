@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import enum
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -9,6 +10,22 @@ from covey.net.address import Multiaddr
 from covey.net.identity import PeerID
 
 _QUEUE_ENTRY_COST = 200
+
+
+class Way(enum.Enum):
+    DIRECT = "direct"
+    REVERSED = "reversed"
+    PUNCHED = "punched"
+    RELAYED = "relayed"
+    PROXIED = "proxied"
+
+
+class Route(NamedTuple):
+    """How a channel came about."""
+
+    way: Way
+    far_end: Multiaddr | None = None  # Unknown behind a relay or a proxy.
+    is_local: bool = False  # The peer is on this machine.
 
 
 class Frame(NamedTuple):
@@ -72,6 +89,8 @@ class Channel(Protocol):
     """An authenticated, ordered pipe of frames. No method calls the receiver before it returns."""
 
     peer_id: PeerID
+    route: Route
+    binding: bytes  # The same at both ends, and on no other channel.
     bytes_received: int  # Parts of frames included.
 
     def attach(self, receiver: Receiver | None) -> None:
@@ -118,7 +137,7 @@ class EchoChannel:
     """A host's channel to itself, by which members that share one peer talk."""
 
     def __init__(self, peer_id: PeerID) -> None:
-        self.peer_id = peer_id
+        self.peer_id, self.route, self.binding = peer_id, Route(Way.DIRECT, is_local=True), b""
         self.bytes_received = 0  # Nothing crosses a wire.
         self._receiver: Receiver | None = None
 

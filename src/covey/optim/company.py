@@ -186,7 +186,7 @@ class Company:
         """The run's settings are those of its most senior peer. A peer that has trained is never turned out."""
         for id_, absentee in self.roster.absentees.copy().items():
             if absentee.is_alive:
-                self._warn_once(id_, f"{absentee.error}. A peer that cannot be dialled needs client_mode=True")
+                self._warn_once(id_, f"{absentee.error}. `covey doctor` on that peer says why")
         # One without a history is only watching, or is still joining and will meet this check itself.
         strangers = [stranger for stranger in self.roster.recent_strangers() if stranger.status.stamp.history]
         if not strangers:

@@ -1,7 +1,10 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and small ones that people edit."""
 
+import codecs
 import contextlib
+import logging
 import os
+import shlex
 import shutil
 import stat
 import tempfile
@@ -9,8 +12,32 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+logger = logging.getLogger(__name__)
+
+_MOST_TEXT_BYTES = 1 << 20
 _DRAFT_PREFIX = ".covey-draft-"
 _ABANDONED_SECONDS = 3600.0
+
+
+def read_small_text(path: Path) -> str:
+    """As editors and shells save it: UTF-8 or UTF-16, with or without a mark, or else Windows' Western code page."""
+    with path.open("rb") as file:
+        data = file.read(_MOST_TEXT_BYTES + 1)
+    if len(data) > _MOST_TEXT_BYTES:
+        raise ValueError(f"it is longer than {_MOST_TEXT_BYTES} bytes")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def warn_unless_private(path: Path) -> None:
+    if os.name == "posix" and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        logger.warning("Other users can read the key in %s; run: chmod 600 %s", path, shlex.quote(str(path)))
 
 
 def create_private_file(path: Path, content: bytes) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -104,3 +104,19 @@ async def uninterrupted(future: asyncio.Future[T]) -> T:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([future])
     return future.result()
+
+
+async def first_result(attempts: Iterable[Coroutine[Any, Any, T]], *, discard: Callable[[T], object]) -> T:
+    """Return the first to succeed, or raise the last failure. The rest are cancelled, or their results discarded."""
+    tasks = [asyncio.ensure_future(attempt) for attempt in attempts]
+    pending, winner = set(tasks), None
+    try:
+        while winner is None:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            winner = next((task for task in done if not task.exception()), None if pending else next(iter(done)))
+        return winner.result()
+    finally:
+        for task in tasks:
+            if task is not winner:
+                task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception() or discard(task.result()))

@@ -4,6 +4,7 @@ import covey
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.methods import METHODS
 from covey.dht import DHT
+from covey.net.invitation import is_invitation
 from covey.utils.clock import get_dht_time
 
 RUN_ID = "covey-demo"
@@ -19,16 +20,17 @@ def announce_demo(dht: DHT, corpus_digest: str, method: str) -> None:
 
 def ask_about_demo(address: str) -> tuple[object, str]:
     """Check that a demo which this machine can join runs at `address`, and return its text's digest and its method."""
+    where = "of that invitation" if is_invitation(address) else f"at {address}"  # An invitation holds a secret.
     with DHT([address], start=True, client_mode=True) as dht:
         about = dht.get(_ABOUT_KEY)
         if about is None or not isinstance(about.value, dict):
-            raise DemoError(f"the swarm at {address} is not running a demo; use the address that `covey demo` prints")
+            raise DemoError(f"the swarm {where} is not running a demo; use the address that `covey demo` prints")
         if (version := about.value.get("version")) != covey.__version__:
-            raise DemoError(f"the demo at {address} runs covey {version}, not {covey.__version__}; install the same")
+            raise DemoError(f"the demo {where} runs covey {version}, not {covey.__version__}; install the same")
         if read_hashes(dht):
-            raise DemoError(f"the demo at {address} has just ended; start it again")
+            raise DemoError(f"the demo {where} has just ended; start it again")
         if (method := str(about.value.get("method"))) not in METHODS:
-            raise DemoError(f"the demo at {address} uses a strategy that this covey lacks; install the same version")
+            raise DemoError(f"the demo {where} uses a strategy that this covey lacks; install the same version")
         return about.value.get("corpus"), method
 
 

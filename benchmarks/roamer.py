@@ -1,0 +1,95 @@
+"""A peer on a test internet, for the benchmark and the tests of NAT. It loads torch only to train or average."""
+
+import contextlib
+import time
+
+import covey
+from benchmarks.process import Child, serve
+
+
+def start_roamer(network, host):
+    return Child("-m", "benchmarks.roamer", prefix=network.prefix(host) if network else ())
+
+
+class Roamer:
+    def __init__(self):
+        self._services, self.averagers = contextlib.ExitStack(), {}
+
+    def join(self, initial_peers=None, **options):
+        """Return its addresses."""
+        self.dht = self._services.enter_context(covey.DHT(initial_peers, start=True, **options))
+        return self.addresses()
+
+    def leave(self):
+        self._services.close()
+
+    def addresses(self):
+        return [str(address) for address in self.dht.get_visible_maddrs()]
+
+    def peer_id(self):
+        return str(self.dht.peer_id)
+
+    def invitation(self):
+        return self.dht.get_invitation()
+
+    def bytes_relayed(self):
+        return self.dht.node.host.relay.bytes_forwarded
+
+    def ways(self):
+        """For each linked peer, how its data connections came about."""
+
+        async def ways(dht, node):
+            return {
+                str(link.peer_id): sorted({lane.route.way.value for lane in link.lanes.channels})
+                for link in node.host.links
+                if link.lanes.channels
+            }
+
+        return self.dht.run_coroutine(ways)
+
+    def start_training(self, seed):
+        import torch
+
+        torch.manual_seed(seed)
+        self.model = torch.nn.Linear(512, 256)
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.opt = covey.Optimizer(
+            dht=self.dht, run_id="run", optimizer=optimizer, target_batch_size=8, matchmaking_time=60
+        )
+        self._services.enter_context(self.opt)
+
+    def train_with(self, peers, epochs=2):
+        """Until so many epochs in a row have had all the peers. Return each one's fingerprint."""
+        import torch
+
+        fingerprints = {}
+        while len(fingerprints) < epochs:
+            self.opt.zero_grad()
+            (self.model(torch.randn(4, 512)) - 1).square().mean().backward()
+            before = self.opt.local_epoch
+            self.opt.step(batch_size=4)
+            if self.opt.local_epoch > before:
+                is_full = len(self.opt.last_round) == peers and self.opt.peer_id in self.opt.last_round
+                fingerprints = fingerprints | {self.opt.local_epoch: self.opt.fingerprint} if is_full else {}
+        return fingerprints
+
+    def start_averager(self, key, megabytes, peers):
+        import torch
+
+        tensor = torch.zeros(round(megabytes * 250_000))
+        averager = covey.DecentralizedAverager(
+            [tensor], self.dht, start=True, prefix=key, target_group_size=peers, min_group_size=peers
+        )
+        self.averagers[key] = tensor, self._services.enter_context(averager)
+
+    def average(self, key, value):
+        """Return the seconds, the members' values, and the least and greatest result."""
+        tensor, averager = self.averagers[key]
+        tensor.fill_(value)
+        started = time.perf_counter()
+        values = averager.step(gather=value, timeout=120).values()
+        return time.perf_counter() - started, sorted(values), [bound.item() for bound in tensor.aminmax()]
+
+
+if __name__ == "__main__":
+    serve(Roamer())

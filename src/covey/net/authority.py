@@ -1,0 +1,73 @@
+"""An authority: a folder with a key, the tokens that it has issued, and its list of revocations."""
+
+import os
+import secrets
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Self
+
+from covey.errors import CredentialError, LimitError
+from covey.net.identity import Identity, PeerID
+from covey.net.tokens import LAST_SECOND, MOST_REVOKED, Revocations, Token
+from covey.utils.files import create_private_file, replacing
+
+_KEY, _ISSUED, _REVOKED = "authority.key", "issued", "revoked"
+_SERIAL_BYTES = 8
+_LONGEST_NAME = 200
+_CLOCK_SLACK_SECONDS = 86_400
+
+
+class Authority:
+    """Only issuing and revoking need it, so it can stay on a laptop that is mostly off."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        if not (self.folder / _KEY).exists():
+            raise CredentialError(f"there is no authority in {self.folder}; make one with `covey auth create`")
+        self._identity = Identity.load_or_create(self.folder / _KEY)
+        self.id = self._identity.peer_id
+
+    @classmethod
+    def create(cls, folder: str | os.PathLike[str]) -> Self:
+        key = Path(folder).expanduser() / _KEY
+        if os.path.lexists(key):
+            raise CredentialError(f"there already is an authority in {key.parent}")
+        Identity.load_or_create(key)
+        return cls(folder)
+
+    def sign(self, holder: PeerID, seconds: float, name: str = "") -> Token:
+        """Make a token, and keep no record of it."""
+        if not 0 < seconds < LAST_SECOND - time.time():
+            raise CredentialError("a token must be valid for a positive time that ends before the year 10000")
+        if len(name) > _LONGEST_NAME or not name.isprintable():
+            raise CredentialError(f"a token's name must have at most {_LONGEST_NAME} printable characters")
+        serial, expires = secrets.token_bytes(_SERIAL_BYTES), round(time.time() + seconds)
+        token = Token(authority=self.id.to_bytes(), serial=serial, holder=holder.to_bytes(), name=name, expires=expires)
+        return token.signed_by(self._identity)
+
+    def issue(self, holder: PeerID, seconds: float, name: str = "") -> Token:
+        token = self.sign(holder, seconds, name)
+        create_private_file(self.folder / _ISSUED / f"{token.serial.hex()}.token", f"{token}\n".encode())
+        return token
+
+    def issued(self) -> list[Token]:
+        return sorted(map(Token.load, (self.folder / _ISSUED).glob("*.token")), key=lambda token: token.expires)
+
+    def revocations(self) -> Revocations | None:
+        return Revocations.load(self.folder / _REVOKED) if (self.folder / _REVOKED).exists() else None
+
+    def revoke(self, tokens: Collection[Token]) -> Revocations:
+        """Return the new list, which takes effect on the peers that hear of it. Long-expired tokens drop out."""
+        before = self.revocations()
+        expired = {token.serial for token in self.issued() if token.expires + _CLOCK_SLACK_SECONDS < time.time()}
+        serials = {*(before.serials if before else ()), *(token.serial for token in tokens)} - expired
+        if len(serials) > MOST_REVOKED:
+            raise LimitError(f"at most {MOST_REVOKED} unexpired tokens can be revoked")
+        # By the clock, so that a folder that was restored from a backup still makes a newer list.
+        number = max(time.time_ns(), before.number + 1 if before else 0)
+        revocations = Revocations(authority=self.id.to_bytes(), number=number, serials=tuple(sorted(serials)))
+        revocations = revocations.signed_by(self._identity)
+        with replacing(self.folder / _REVOKED) as draft:
+            draft.write_text(f"{revocations}\n")
+        return revocations
