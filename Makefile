@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test lint simulate soak bench bench-links bench-training bench-cluster
+.PHONY: demo test lint simulate soak bench bench-links bench-training bench-cluster bench-internet
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -54,12 +54,17 @@ bench-links: .venv-bench/installed-peers
 bench-training: .venv-bench/installed-peers
 	$(BENCH).training --plot docs/training.png
 	$(BENCH).training --steps 1600 --modes alone diloco sparse
-	$(BENCH).training --steps 4800 --modes alone diloco sparse --tasks images --try '{"lr": 0.005}'
+	$(BENCH).training --steps 4800 --modes alone --tasks images --try '{"lr": 0.0025}'
+	$(BENCH).training --steps 4800 --modes diloco sparse --tasks images --try '{"lr": 0.005}'
 	$(BENCH).overlap
 
 bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.toolkit
+	$(BIN)/python -m benchmarks.sites
+
+bench-internet: .venv/installed
+	$(BIN)/python -m benchmarks.internet
 
 .venv/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -32,12 +32,13 @@ class Language:
 class Images:
     """A small convolutional net, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
 
-    def __init__(self):
-        self._training, self._held_out = _read("train"), _read("t10k")
+    def __init__(self, hidden=128):
+        self._training, self._held_out, self._hidden = _read("train"), _read("t10k"), hidden
 
     def new_model(self):
         convolutions = nn.Conv2d(1, 8, 5, 2, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()
-        return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+        head = nn.Linear(784, self._hidden), nn.ReLU(), nn.Linear(self._hidden, 10)
+        return nn.Sequential(*convolutions, nn.Flatten(), *head)
 
     def loss(self, model, size, generator):
         images, labels = self._training

@@ -35,7 +35,14 @@ SETTINGS = {
 }
 RATES = {  # Where 0.01 was not the best.
     "language": {"delayed": 0.005, "powersgd": 0.007},
-    "images": {"alone": 0.007, "default": 0.007, "delayed": 0.005, "powersgd": 0.014, "diloco": 0.007},
+    "images": {
+        "alone": 0.007,
+        "default": 0.007,
+        "delayed": 0.005,
+        "powersgd": 0.014,
+        "diloco": 0.007,
+        "hivemind": 0.02,
+    },
 }
 MODES = list(SETTINGS)
 
