@@ -81,7 +81,7 @@ def unshaped():
 def gigabit():
     with ranks_on(4, 1000) as children:
         contenders = {system: {} for system in ("torch", "torch fp16", "gradient_allreduce", "bytegrad")}
-        compare("4 ranks, 1 Gbit/s", children, contenders, 7, 5)
+        compare("4 ranks, 1 Gbit/s", children, contenders, 15, 5)
 
 
 def decentralized():

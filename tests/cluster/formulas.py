@@ -24,7 +24,7 @@ def quantised(x):
 
 
 def byte_mean(vectors, nodes):
-    """Over the nodes' sums, with the parameters in reverse order, padded, in a chunk for each node."""
+    """Over the nodes' sums, in reverse order and padded. Each node owns a chunk, to which it adds its part exactly."""
     if len(nodes) == 1:
         return sum(vectors) / len(vectors)
     sizes = [parameter.numel() for parameter in net().parameters()]
@@ -33,7 +33,10 @@ def byte_mean(vectors, nodes):
         torch.nn.functional.pad(sum(vectors[r] for r in node)[order], (0, -len(order) % len(nodes))) for node in nodes
     ]
     versions = zip(*(total.chunk(len(nodes)) for total in sums), strict=True)
-    means = torch.cat([quantised(sum(map(quantised, chunks)) / len(vectors)) for chunks in versions])
+    totals = [
+        sum(c if n == owner else quantised(c) for n, c in enumerate(chunks)) for owner, chunks in enumerate(versions)
+    ]
+    means = torch.cat([quantised(total / len(vectors)) for total in totals])
     return means[: len(order)][order.argsort()]
 
 

@@ -1,6 +1,7 @@
 """Each algorithm against its formula, and in the loops that users write."""
 
 import copy
+import itertools
 import math
 import re
 
@@ -291,11 +292,27 @@ def test_replaceable_tensors_padding_and_resets():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("count", [3, 33, 1001, (1 << 19) + 1])
 @pytest.mark.parametrize("odd_value", [0, math.inf, math.nan])
-def test_coding_in_place_gives_the_same_bits(count, dtype, odd_value):
+def test_coding_in_place_is_as_exact(count, dtype, odd_value):
     codec, values = MinMax8BitQuantization(), torch.randn(count).to(dtype)
     values[0] = odd_value
     unaligned = torch.cat([torch.zeros(1, dtype=torch.uint8), codec.encode(values)])[1:]
     expected = codec.decode(unaligned, count, dtype)
-    for packed in (codec.encode_in_place(values), unaligned):
+    packed = codec.encode_in_place(values.clone())
+    if not odd_value:
+        half_step = (values.max() - values.min()).item() / 510 + 4 * torch.finfo(dtype).eps
+        assert (codec.decode(packed, count, dtype) - values).abs().max() <= 1.001 * half_step
         codec.decode_into(packed, values)
-        torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(values, codec.decode(packed, count, dtype))
+        assert values[0] == 0
+    else:
+        assert not codec.decode(packed, count, dtype).isfinite().all()
+    codec.decode_into(unaligned, values)
+    torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_extremes_that_lie_on_a_tie_do_not_wrap_around():
+    codec = MinMax8BitQuantization()
+    for shift, scale in itertools.product([-900.5, -127.5, -0.5001, 0.4999, 0.5, 3000.5], [1e-30, 0.3, 1, 1e32]):
+        values = (torch.arange(256.0) + shift) * scale
+        decoded = codec.decode(codec.encode_in_place(values.clone()), 256, torch.float32)
+        assert (decoded - values).abs().max() < 0.51 * scale

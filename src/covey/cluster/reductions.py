@@ -72,18 +72,19 @@ def _allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int) -> Iterat
 
 
 def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: DeviceCodec) -> Iterator[None]:
-    """Rank r gets everyone's chunk r, sums them, and sends that to everyone. It too keeps only what it sent."""
+    """Rank r adds the others' chunk r to its own, and sends that to everyone. It too keeps only what it sent."""
     ranks, dtype, share = comm.nranks(), tensor.dtype, len(tensor) // comm.nranks()
-    count = max(-(-share // _CHUNK_VALUES), comm.streams) if tensor.is_cpu else 1
+    own, count = comm.rank(), max(-(-share // _CHUNK_VALUES), comm.streams) if tensor.is_cpu else 1
     chunk_values = -(-share // count)
     pieces = [piece.view(ranks, -1) for piece in torch.split(tensor, ranks * chunk_values)]
 
     way, sizes = best_way(comm, tensor.device), [codec.encoded_bytes(chunks.shape[1], dtype) for chunks in pieces]
     scatters, gathers = [way(comm, nbytes) for nbytes in sizes], [way(comm, nbytes) for nbytes in sizes]
     for chunks, scatter in zip(pieces, scatters, strict=True):
-        scatter.send([codec.encode_in_place(chunk) for chunk in chunks])
+        packed = [codec.encode_in_place(chunk) for rank, chunk in enumerate(chunks) if rank != own]
+        scatter.send([*packed[:own], packed[0], *packed[own:]])  # Our own row is only filler.
     for chunks, scatter, gather in zip(pieces, scatters, gathers, strict=True):
-        total = _decoded_sum(codec, scatter.wait(), chunks[0], chunks[1])
+        total = _decoded_sum(codec, scatter.wait(), chunks, own)
         gather.send([codec.encode_in_place(total.div_(divisor).to(dtype))] * ranks)
     del scatters
     yield
@@ -92,11 +93,11 @@ def _compressed_allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int
             codec.decode_into(packed, chunk)
 
 
-def _decoded_sum(codec: DeviceCodec, rows: torch.Tensor, first: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
-    """In at least fp32. It overwrites two chunks that have been sent, since new memory would cost page faults."""
-    codec.decode_into(rows[0], first)
-    total = first.to(torch.promote_types(first.dtype, torch.float32))
-    for row in rows[1:]:
-        codec.decode_into(row, spare)
-        total.add_(spare)
+def _decoded_sum(codec: DeviceCodec, rows: torch.Tensor, chunks: torch.Tensor, own: int) -> torch.Tensor:
+    """In at least fp32. It decodes into a chunk that has been sent, since new memory would cost page faults."""
+    total, spare = chunks[own].to(torch.promote_types(chunks.dtype, torch.float32)), chunks[own - 1]
+    for rank, row in enumerate(rows):
+        if rank != own:
+            codec.decode_into(row, spare)
+            total.add_(spare)
     return total

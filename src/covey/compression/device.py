@@ -69,7 +69,7 @@ class DeviceCodec(CompressionBase):
         return values if values.shape == shape else values.reshape(shape)
 
     def encode_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same bytes as `encode`. A codec may override this to work in the tensor, and spoil its values."""
+        """As `encode`. A codec may override this to work in the tensor and spoil it, for other bytes as good."""
         return self.encode(tensor)
 
     def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:

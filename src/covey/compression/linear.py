@@ -18,6 +18,8 @@ from covey.compression.spans import SPAN, SpanCodec
 
 _HEADER_FLOATS = 4
 _HEADERS = {torch.float32: struct.Struct("4f"), torch.float64: struct.Struct("4d")}
+_ROUNDER = 1.5 * 2**23  # Around here, fp32 holds whole numbers only.
+_STEP_BITS = 13  # With 11 for a level, that fills the 24 of fp32.
 _DEVIATIONS = 4  # For 8 bits and normal values, this balances the errors of rounding and of clipping.
 _TAIL_CODE = 127
 _TAIL_START = _TAIL_CODE - 0.5
@@ -45,9 +47,16 @@ class MinMax8BitQuantization(SpanCodec):
             return super().encode_in_place(tensor)
         header = _HEADERS[tensor.dtype]
         packed = tensor.new_empty(header.size + tensor.numel(), dtype=torch.int8)
-        step, offset, *_ = numbers = _min_max_header(tensor)
+        numbers = _min_max_header(tensor)
+        if tensor.dtype == torch.float32 and (exact := _exact_header(*numbers[2:])):
+            step, offset, *_ = numbers = exact
+            # Added to this number, a value is rounded, and its code is the sum's lowest byte.
+            torch.add(tensor.new_tensor(_ROUNDER - offset), tensor, alpha=1 / step, out=tensor)
+            codes = tensor.view(torch.int32)
+        else:
+            codes = _codes(tensor.div_(numbers[0]), numbers[1])
         header.pack_into(packed.numpy().data, 0, *numbers)
-        packed[header.size :].copy_(_codes(tensor.div_(step), offset))
+        packed[header.size :].copy_(codes)
         return packed.view(torch.uint8)
 
     def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:
@@ -55,7 +64,11 @@ class MinMax8BitQuantization(SpanCodec):
         if header and self._is_plain_span(out) and packed.is_cpu and packed.shape == (header.size + out.numel(),):
             codes = packed.numpy().view(np.int8)
             np.copyto(out.numpy(), codes[header.size :])
-            _from_levels(header.unpack(codes[: header.size].tobytes()), out)
+            step, offset, *_ = numbers = header.unpack(codes[: header.size].tobytes())
+            if _is_exact(*numbers):
+                torch.add(out.new_tensor(offset * step), out, alpha=step, out=out)
+            else:
+                _from_levels(numbers, out)
         else:
             super().decode_into(packed, out)
 
@@ -107,6 +120,25 @@ def _min_max_header(values: torch.Tensor) -> list[Scalar]:
     low, high = scalars.extremes(values)
     step = _usable_step(high / 255 - low / 255, scalars.magnitude(low, high, values.dtype), values.dtype)
     return [step, scalars.nearest_integer(high / step) - 127, low, high]
+
+
+def _exact_header(low: float, high: float) -> list[float] | None:
+    """Levels that fp32 holds exactly, at most 0.04% wider than usual. One pass then codes a value, where four would.
+
+    The 256 cover the range with a hundredth of a step to spare, so no clamp is needed. None for an extreme range.
+    """
+    if not 1e-25 < high - low < 1e25:
+        return None
+    fraction, exponent = math.frexp((high - low) / 254.98)
+    step = math.ldexp(math.ceil(math.ldexp(fraction, _STEP_BITS)), exponent - _STEP_BITS)
+    offset = round((high + low) / 2 / step + 0.5)
+    header = [step, offset, (offset - 128) * step, (offset + 127) * step]
+    return header if _is_exact(*header) else None
+
+
+def _is_exact(step: float, offset: float, low: float, high: float) -> bool:
+    is_short = math.ldexp(math.frexp(step)[0], _STEP_BITS).is_integer() and abs(offset) < 1024 and step > 1e-30
+    return is_short and (low, high) == ((offset - 128) * step, (offset + 127) * step)
 
 
 def _codes(steps: torch.Tensor, offset: Scalar) -> torch.Tensor:
