@@ -47,6 +47,7 @@ bench: .venv-bench/installed-peers
 	$(BENCH).optimizer
 	$(BENCH).bootstrap
 	$(BENCH).faults
+	$(BENCH).experts
 
 bench-links: .venv-bench/installed-peers
 	$(BENCH).links --plot docs/links.png

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from covey.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from covey import cluster, data
+    from covey import cluster, data, moe
     from covey.averaging.averager import DecentralizedAverager
     from covey.compression import (
         AdaptiveCompressionBase,
@@ -35,6 +35,14 @@ if TYPE_CHECKING:
     )
     from covey.dht import DHT
     from covey.errors import CoveyError
+    from covey.moe import (
+        ModuleBackend,
+        RemoteExpert,
+        RemoteMixtureOfExperts,
+        RemoteSwitchMixtureOfExperts,
+        Server,
+        register_expert_class,
+    )
     from covey.net import Limits, Multiaddr, PeerID
     from covey.optim.optimizer import Optimizer
     from covey.optim.scaler import GradScaler
@@ -58,6 +66,7 @@ __all__ = [
     "GradScaler",
     "Limits",
     "MinMax8BitQuantization",
+    "ModuleBackend",
     "Multiaddr",
     "NoCompression",
     "Optimizer",
@@ -65,8 +74,12 @@ __all__ = [
     "PerTensorCompression",
     "PerformanceEMA",
     "Quantile8BitQuantization",
+    "RemoteExpert",
+    "RemoteMixtureOfExperts",
+    "RemoteSwitchMixtureOfExperts",
     "RoleAdaptiveCompression",
     "ScaledFloat16Compression",
+    "Server",
     "SizeAdaptiveCompression",
     "TensorDescriptor",
     "TensorRole",
@@ -78,7 +91,9 @@ __all__ = [
     "deserialize_torch_tensor",
     "get_dht_time",
     "get_logger",
+    "moe",
     "register_compression",
+    "register_expert_class",
     "serialize_torch_tensor",
 ]
 
@@ -113,6 +128,14 @@ __getattr__, __dir__ = lazy_exports(
         "data": [],
         "dht": ["DHT"],
         "errors": ["CoveyError"],
+        "moe": [
+            "ModuleBackend",
+            "RemoteExpert",
+            "RemoteMixtureOfExperts",
+            "RemoteSwitchMixtureOfExperts",
+            "Server",
+            "register_expert_class",
+        ],
         "net": ["Limits", "Multiaddr", "PeerID"],
         "optim": ["GradScaler", "Optimizer"],
         "utils": ["Future", "PerformanceEMA", "ValueWithExpiration", "get_dht_time", "get_logger"],

@@ -8,6 +8,7 @@ __all__ = [
     "ClusterError",
     "CoveyError",
     "CredentialError",
+    "ExpertNotFoundError",
     "GroupingError",
     "IdentityError",
     "IdentityInUseError",
@@ -22,6 +23,7 @@ __all__ = [
     "RankMismatchError",
     "RemoteError",
     "StateError",
+    "TooFewExpertsError",
     "TooSlowError",
     "UnreachableError",
     "VersionError",
@@ -91,6 +93,14 @@ class RemoteError(PeerError):
 
 class StateError(PeerError):
     """No peer delivered the training state."""
+
+
+class ExpertNotFoundError(PeerError, RuntimeError):
+    """No server that we can find has the expert."""
+
+
+class TooFewExpertsError(PeerError, TimeoutError):
+    """Too few of a mixture's experts gave a usable answer in time."""
 
 
 class AveragingError(CoveyError):

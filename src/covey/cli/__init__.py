@@ -11,6 +11,7 @@ from covey.cli.demo.command import demo
 from covey.cli.dht import dht
 from covey.cli.doctor import doctor
 from covey.cli.run import run
+from covey.cli.server import server
 from covey.errors import CoveyError
 from covey.utils.text import printable
 
@@ -22,7 +23,9 @@ app.command()(dht)
 app.command()(doctor)
 app.add_typer(auth, name="auth")
 app.command()(bench)
-app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
+for command in (server, run):  # These read their own flags.
+    settings = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(add_help_option=False, context_settings=settings)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,159 @@
+"""`covey server`: hosts experts. Its flags are Hivemind's, of which several take a list, so argparse reads them."""
+
+import argparse
+import contextlib
+import functools
+import shlex
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from covey.cli.dht import split_addresses
+from covey.utils.extras import import_extra
+from covey.utils.files import read_small_text
+from covey.utils.text import printable
+
+_DEFAULT_CONFIG = Path("config.yml")
+_OPEN_FILES = 1 << 15
+_LISTS = {
+    "expert_uids": "these UIDs; one that another server has makes a replica",
+    "initial_peers": "addresses, or an invitation",
+    "host_maddrs": "where to listen (default: 0.0.0.0, any port)",
+    "announce_maddrs": "what others should dial, if that differs",
+}
+_VALUES: dict[str, tuple[Any, str]] = {
+    "num_experts": (int, "how many unclaimed UIDs to take"),
+    "expert_pattern": (str, "which, such as 'ffn.[0:32]' (default: expert.0 and up)"),
+    "expert_cls": (str, "ffn (default), transformer, det_dropout, nop, nop_delay, or your own"),
+    "custom_module_path": (Path, "a Python file that registers classes of experts"),
+    "hidden_dim": (int, "default: 1024"),
+    "scheduler": (str, "none (default), or linear"),
+    "num_warmup_steps": (int, "of the linear schedule"),
+    "num_training_steps": (int, "of the linear schedule"),
+    "clip_grad_norm": (float, "for each expert"),
+    "min_batch_size": (int, "rows to wait for, up to a second"),
+    "max_batch_size": (int, "default: 16384"),
+    "device": (str, "default: cuda if there is one"),
+    "compression": (str.upper, "a CompressionType, such as FLOAT16"),
+    "checkpoint_dir": (Path, "where experts are saved, and restored from"),
+    "update_period": (float, "seconds between announcements, saves and averaging (default: 30)"),
+    "expiration": (float, "seconds for which an announcement holds (default: two periods)"),
+    "stats_report_interval": (float, "seconds between reports"),
+    "identity_path": (Path, "a file that keeps the peer ID"),
+    "secret_path": (Path, "a file with the swarm's secret"),
+    "token_path": (Path, "a file with a token for --identity_path"),
+    "proxy": (str, "for outbound connections"),
+    "wait_for_swarm": (float, "seconds to wait for initial peers that are not up yet"),
+    "num_handlers": (int, "has no effect"),
+}
+_SWITCHES = {
+    "no_relay": "neither relay nor use relays",
+    "use_auto_relay": "has no effect: that is the default",
+    "increase_file_limit": "allow more connections at once",
+}
+
+
+def server(context: typer.Context) -> None:
+    """Host experts for others to call."""
+    parser = _parser()
+    words = [*_words_in_config(parser, parser.parse_args(context.args).config), *context.args]
+    options = {name: value for name, value in vars(parser.parse_args(words)).items() if value is not None}
+
+    from covey.moe import Server
+
+    stopping = threading.Event()
+    try:
+        running = Server.create(start=True, **_arguments(options))
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+    with running:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopping.set())
+        print(f"Serving {' '.join(running.module_backends)}. To call them, join through any of:")
+        print(*(f"  {shlex.quote(str(address))}" for address in running.dht.get_visible_maddrs()), sep="\n", flush=True)
+        while not stopping.wait(0.2):  # Only a wait with a timeout lets a handler run on every system.
+            pass
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("covey server", description=server.__doc__, allow_abbrev=False)
+    parser.add_argument("-c", "--config", type=Path, help=f"YAML with any of these flags (default: {_DEFAULT_CONFIG})")
+    parser.add_argument("--optimizer", choices=["adam", "sgd", "none"], default="adam", help="default: adam")
+    for name, text in _LISTS.items():
+        parser.add_argument(f"--{name}", nargs="*", help=text)
+    for name, (kind, text) in _VALUES.items():
+        parser.add_argument(f"--{name}", type=kind, help=text)
+    for name, text in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
+    return parser
+
+
+def _words_in_config(parser: argparse.ArgumentParser, path: Path | None) -> list[str]:
+    """As flags, so that they are checked alike, and so that those on the command line win."""
+    if path is None and not _DEFAULT_CONFIG.exists():
+        return []
+    path, words = (path or _DEFAULT_CONFIG).expanduser(), []
+    for key, value in _read_config(parser, path).items():
+        if key not in (*_LISTS, *_VALUES, *_SWITCHES, "optimizer"):
+            parser.error(f"{path} has the unknown key '{printable(str(key), 60)}'; see covey server --help")
+        if key in _SWITCHES and not isinstance(value, bool | None):
+            parser.error(f"{key} in {path} must be true or false")
+        if isinstance(value, dict) or (isinstance(value, list) and key not in _LISTS):
+            parser.error(f"{key} in {path} must be a single value; put quotes around one that has brackets")
+        if isinstance(value, list):
+            words += [f"--{key}", *map(str, value)]
+        elif key in _SWITCHES:
+            words += [f"--{key}"] * bool(value)
+        elif value is not None:
+            words.append(f"--{key}={value}")
+    return words
+
+
+def _read_config(parser: argparse.ArgumentParser, path: Path) -> dict[Any, Any]:
+    try:
+        text = read_small_text(path)
+        yaml = import_extra("yaml", "config")
+    except (OSError, ValueError, ImportError) as error:
+        parser.error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+    try:
+        config = yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:  # Its own message would quote the line, which may hold an invitation.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        parser.error(
+            f"{path} is not valid YAML{where}: {printable(str(getattr(error, 'problem', None) or 'odd characters'))}"
+        )
+    if not isinstance(config, dict):
+        parser.error(f"{path} must hold lines of the form 'key: value'")
+    return config
+
+
+def _arguments(options: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    from covey.compression import CompressionType
+
+    options.pop("config", None)
+    del options["use_auto_relay"]
+    if options.pop("increase_file_limit"):
+        _increase_file_limit()
+    optimizers = {"adam": torch.optim.Adam, "sgd": functools.partial(torch.optim.SGD, lr=0.01), "none": None}
+    if (codec := options.pop("compression", "NONE")) not in CompressionType.__members__:
+        raise ValueError(f"compression must be one of {', '.join(CompressionType.__members__)}")
+    lists = {name: found for name in _LISTS if (found := split_addresses(options.pop(name, None)))}
+    chosen = {"optim_cls": optimizers[options.pop("optimizer")], "use_relay": not options.pop("no_relay")}
+    defaults = {"max_batch_size": 16384, "host_maddrs": "0.0.0.0:0", "compression": CompressionType[codec]}
+    return defaults | options | lists | chosen
+
+
+def _increase_file_limit() -> None:
+    with contextlib.suppress(ImportError):  # Windows has no such limit.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,0 +1,31 @@
+"""Experts that servers host, and that trainers find and call through the DHT."""
+
+from covey.moe.backend import ModuleBackend
+from covey.moe.beam_search import MoEBeamSearcher
+from covey.moe.catalogue import declare_experts
+from covey.moe.checkpoints import load_experts, store_experts
+from covey.moe.layers import register_expert_class
+from covey.moe.mixture import RemoteMixtureOfExperts
+from covey.moe.remote_expert import RemoteExpert, create_remote_experts, get_experts
+from covey.moe.schema import BatchTensorDescriptor
+from covey.moe.server import Server, background_server
+from covey.moe.switch import RemoteSwitchMixtureOfExperts
+from covey.moe.uids import ExpertInfo
+
+__all__ = [
+    "BatchTensorDescriptor",
+    "ExpertInfo",
+    "MoEBeamSearcher",
+    "ModuleBackend",
+    "RemoteExpert",
+    "RemoteMixtureOfExperts",
+    "RemoteSwitchMixtureOfExperts",
+    "Server",
+    "background_server",
+    "create_remote_experts",
+    "declare_experts",
+    "get_experts",
+    "load_experts",
+    "register_expert_class",
+    "store_experts",
+]

@@ -1,0 +1,103 @@
+"""What an expert takes and returns: tensors with a batch dimension, nested in tuples, lists and dicts."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from covey.compression import CompressionType
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class BatchTensorDescriptor:
+    """The sizes after the batch's, of which None may be any; the dtype; and the codec for values and gradients."""
+
+    instance_size: tuple[int | None, ...]
+    dtype: torch.dtype
+    compression: int
+
+    def __init__(
+        self, *instance_size: Any, dtype: torch.dtype = torch.float32, compression: int = CompressionType.NONE
+    ) -> None:
+        is_wrapped = len(instance_size) == 1 and isinstance(instance_size[0], Sequence)
+        vars(self).update(
+            instance_size=tuple(instance_size[0] if is_wrapped else instance_size), dtype=dtype, compression=compression
+        )
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor, compression: int = CompressionType.NONE) -> Self:
+        return cls(tensor.shape[1:], dtype=tensor.dtype, compression=compression)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return None, *self.instance_size
+
+    def make_zeros(self, *batch_size: int, **options: Any) -> torch.Tensor:
+        sizes = [1 if size is None else size for size in self.instance_size]
+        return torch.zeros(*batch_size, *sizes, **{"dtype": self.dtype, **options})
+
+    def fits(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
+        is_alike = dtype == self.dtype and len(shape) == len(self.shape)
+        return is_alike and all(ours in (None, theirs) for ours, theirs in zip(self.shape, shape, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(['batch', *('any' if n is None else str(n) for n in self.instance_size)])}]"
+
+
+class Schema:
+    """A nested value whose leaves are descriptors. `noun` names them in errors."""
+
+    def __init__(self, tree: Any, noun: str) -> None:
+        self.tree, self._noun, self.descriptors = tree, noun, list[BatchTensorDescriptor](leaves_of(tree))
+        if not self.descriptors or not all(isinstance(leaf, BatchTensorDescriptor) for leaf in self.descriptors):
+            raise TypeError(f"the schema of an expert's {noun}s must hold BatchTensorDescriptors, and at least one")
+        self._outline = _outline(tree)
+
+    def flatten(self, value: Any) -> list[torch.Tensor]:
+        """Raise `TypeError` for another structure, and `ValueError` for another shape or dtype."""
+        tensors = leaves_of(value)
+        if _outline(value) != self._outline or not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
+            found = map_leaves(lambda leaf: type(leaf).__name__, value)
+            raise TypeError(f"the expert's {self._noun}s must be {map_leaves(str, self.tree)}, not {found}")
+        self.count_rows([(tensor.shape, tensor.dtype) for tensor in tensors])
+        return tensors
+
+    def rebuild(self, tensors: Iterable[Any]) -> Any:
+        remaining = iter(tensors)
+        return map_leaves(lambda _: next(remaining), self.tree)
+
+    def count_rows(self, forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> int:
+        """Check the shapes and dtypes of flattened tensors."""
+        if len(forms) != len(self.descriptors):
+            raise ValueError(f"the expert has {len(self.descriptors)} {self._noun}s, not {len(forms)}")
+        for index, (descriptor, (shape, dtype)) in enumerate(zip(self.descriptors, forms, strict=True)):
+            if not descriptor.fits(shape, dtype):
+                raise ValueError(f"the expert's {self._noun} {index} must be {descriptor}, not {dtype}{list(shape)}")
+        if len(rows := {shape[0] for shape, _ in forms}) > 1:
+            raise ValueError(f"the expert's {self._noun}s must have one batch size, not {sorted(rows)}")
+        return rows.pop()
+
+    def differentiable(self) -> list[int]:
+        return [index for index, descriptor in enumerate(self.descriptors) if descriptor.dtype.is_floating_point]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A dict's values go in the order of their keys, so that keyword arguments may come in any."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, tree[key]) for key in sorted(tree)}
+    if isinstance(tree, tuple | list):
+        return (list if isinstance(tree, list) else tuple)([map_leaves(function, item) for item in tree])
+    return function(tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree)
+    return leaves
+
+
+def _outline(tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _outline(item) for key, item in tree.items()}
+    return list(map(_outline, tree)) if isinstance(tree, tuple | list) else None

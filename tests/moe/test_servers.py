@@ -1,0 +1,214 @@
+"""Replicas, checkpoints, the choice of UIDs, and `covey server`."""
+
+import logging
+import signal
+import subprocess
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import covey
+from covey.cli import app
+from covey.errors import CheckpointError, StateError
+from covey.moe import RemoteMixtureOfExperts, Server, get_experts, load_experts, replicas
+from covey.moe.router import Router
+from tests.moe.support import WIDTH, Expert, rows
+from tests.net.support import until
+from tests.support import ROOT, Child, eventually
+
+
+def weight_of(server, uid="expert.0"):
+    with server.module_backends[uid].lock:
+        return server.module_backends[uid].module.layer.weight.detach().clone()
+
+
+def train_directly(server, seed):
+    server.module_backends["expert.0"].backward(rows(3, seed), rows(3))
+
+
+def test_a_replica_starts_from_a_live_one_and_both_take_the_mean_of_what_they_learn(serve):
+    first = serve({"expert.0": Expert(0)}, rate=1.0, update_period=0.1, expiration=60)
+    train_directly(first, 0)
+    second = serve({"expert.0": Expert(1)}, rate=1.0, update_period=0.1, expiration=60)
+    assert torch.equal(weight_of(first), weight_of(second))
+    with first.module_backends["expert.0"].lock, second.module_backends["expert.0"].lock:
+        train_directly(first, 1)
+        train_directly(second, 2)
+        mean = (weight_of(first) + weight_of(second)) / 2
+    eventually(lambda: all(torch.allclose(weight_of(server), mean) for server in (first, second)))
+
+    with pytest.raises(StateError, match=r"another kind of module as expert\.0"):
+        serve({"expert.0": torch.nn.Linear(WIDTH, WIDTH).double()})
+
+
+def test_of_replicas_that_began_apart_the_more_trained_one_wins(serve, monkeypatch):
+    async def blind(self):
+        """As if both had started at the same moment."""
+
+    monkeypatch.setattr(replicas.Replicas, "start_from_live_ones", blind)
+    trained = serve({"expert.0": Expert(0)}, rate=1.0, update_period=0.1, expiration=60)
+    train_directly(trained, 0)
+    weight, fresh = weight_of(trained), serve({"expert.0": Expert(1)}, rate=1.0, update_period=0.1, expiration=60)
+    eventually(lambda: fresh.replicas.rounds)
+    torch.testing.assert_close([weight_of(trained), weight_of(fresh)], [weight, weight])
+
+
+def test_clients_try_every_replica_and_then_prefer_the_faster(swarm, serve):
+    modules, calls = [Expert(), Expert()], []
+    slow, fast = (serve({"expert.0": module}).dht.peer_id for module in modules)
+    dht = swarm()
+    remote = get_experts(dht, ["expert.0"])[0]
+    for module, server in zip(modules, (slow, fast), strict=True):
+        module.hook = lambda _, server=server: calls.append(server)
+
+    async def an_hour_passes(_, node):
+        Router.of(node).note_pace(slow, "expert.0", 1, 3600)
+
+    for step in range(5):
+        remote(rows(1))
+        if step == 1:
+            dht.run_coroutine(an_hour_passes)
+    assert (set(calls[:2]), calls[2:]) == ({slow, fast}, [fast] * 3)
+
+
+def test_a_server_is_killed_under_load_and_its_replica_fails_no_batch(swarm):
+    dht, uids = swarm(), ["ffn.0", "ffn.1"]
+    words = "-m", "covey", "server", "--hidden_dim", 8, "--host_maddrs", "127.0.0.1:0", "--expert_uids", *uids
+    with Child(*words, "--initial_peers", dht.get_visible_maddrs()[0]) as doomed:
+        assert "Serving ffn.0 ffn.1" in doomed.stdout.readline()
+        layer = RemoteMixtureOfExperts(
+            in_features=8, grid_size=[2], dht=dht, uid_prefix="ffn", k_best=2, k_min=2, backward_k_min=2
+        )
+        x = torch.randn(64, 8, requires_grad=True)
+        output = layer(x)
+        with Server.create(expert_uids=uids, hidden_dim=8, initial_peers=dht.get_visible_maddrs(), start=True) as spare:
+            doomed.send_signal(signal.SIGSTOP)
+            sent = dht.node.host.bytes_sent
+            kill = dht.run_coroutine(lambda *_: kill_once_sent(dht, sent + x.nbytes, doomed), return_future=True)
+            output.square().sum().backward()
+            kill.result()
+            assert [backend.update_count for backend in spare.module_backends.values()] == [0, 0]
+            torch.testing.assert_close(layer(x), output)
+            layer(x).square().sum().backward()
+            assert [backend.update_count for backend in spare.module_backends.values()] == [1, 1]
+
+
+async def kill_once_sent(dht, nbytes, process):
+    await until(lambda: dht.node.host.bytes_sent > nbytes)
+    process.kill()
+
+
+def test_uids_follow_the_pattern_and_avoid_those_that_are_claimed(swarm):
+    options = {"expert_cls": "nop", "initial_peers": swarm().get_visible_maddrs(), "start": True}
+    pattern = {"expert_pattern": "grid.7.[1:3].[0:2]", **options}
+    with Server.create(3, **pattern) as first, Server.create(1, **pattern) as second:
+        assert {*first.module_backends, *second.module_backends} == {f"grid.7.{i}.{j}" for i in (1, 2) for j in (0, 1)}
+        with pytest.raises(ValueError, match="only 0 UIDs"):
+            Server.create(1, **pattern)
+    assert not first.dht.is_alive()
+    with Server.create(1, **options), Server.create(2, **options) as later:
+        assert list(later.module_backends) == ["expert.1", "expert.2"]
+    for bad, cause in [
+        ({"num_experts": 1, "expert_pattern": "grid.[3:3]"}, "not a pattern"),
+        ({"num_experts": 1, "expert_cls": "fnn"}, "choose from ffn"),
+        ({"num_experts": 1, "scheduler": "linear"}, "num_warmup_steps"),
+        ({"num_experts": 1, "client_mode": True}, "client mode"),
+        ({"num_experts": 2, "expert_uids": ["a.0"]}, "conflicts"),
+        ({}, "pass num_experts"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=cause):
+            Server.create(**options | bad)
+
+
+def test_checkpoints_are_restored_at_the_start_and_damage_is_named(tmp_path, caplog):
+    schedule = {"scheduler": "linear", "num_warmup_steps": 2, "num_training_steps": 9}
+    options = {"hidden_dim": 8, "checkpoint_dir": tmp_path, "start": True, **schedule}
+    batch = torch.randn(2, 3, 8)
+    with Server.create(1, expert_pattern="ffn.[0:99]", update_period=0.05, expiration=60, **options) as first:
+        [(uid, unbroken)] = first.module_backends.items()
+        for count in (1, 2):
+            with unbroken.lock:
+                unbroken.backward(*batch)
+            eventually((tmp_path / uid / f"epoch-0000000{count}.safetensors").exists)
+    with Server.create(**options) as second:
+        resumed = second.module_backends[uid]
+        for backend in (unbroken, resumed):
+            backend.backward(*batch)
+        torch.testing.assert_close(resumed.module.state_dict(), unbroken.module.state_dict(), rtol=0, atol=0)
+    older, newest = sorted((tmp_path / uid).iterdir())
+    with pytest.raises(CheckpointError, match=r"does not fit .*\[16, 4\] here and \[32, 8\] there"):
+        Server.create(**options | {"hidden_dim": 4})
+
+    newest.write_bytes(newest.read_bytes()[:-1])
+    with Server.create(**options) as third:
+        assert third.module_backends[uid].update_count == 2
+    assert f"{newest} is damaged" in caplog.text
+    older.write_text("junk")
+    with pytest.raises(CheckpointError, match="no undamaged file"):
+        load_experts({uid: unbroken}, tmp_path)
+
+
+def test_a_checkpoint_of_format_1():
+    with Server.create(expert_uids=["ffn.0"], hidden_dim=2, start=False) as server:
+        load_experts(server.module_backends, ROOT / "tests/moe/format-1")
+        backend = server.module_backends["ffn.0"]
+    assert backend.update_count == backend.optimizer.state[backend.module.norm.bias]["step"] == 1
+
+
+def test_statistics_are_logged(caplog):
+    caplog.set_level(logging.INFO, "covey")
+    with Server.create(1, expert_cls="nop", hidden_dim=2, stats_report_interval=0.01, start=True) as server:
+        get_experts(server.dht, ["expert.0"])[0](torch.ones(5, 2))
+        eventually(lambda: "expert.0 forward: 1 batches of 5 rows" in caplog.text)
+
+
+CUSTOM = """
+import torch
+import covey
+
+@covey.register_expert_class("times", lambda rows, width: torch.empty(rows, width))
+class Times(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+
+    def forward(self, x):
+        return self.width * x
+"""
+
+
+def test_the_command_reads_a_config_and_a_class_of_ones_own_and_stops_cleanly(tmp_path):
+    (tmp_path / "mine.py").write_text(CUSTOM)
+    lines = ["expert_cls: times", f"custom_module_path: {tmp_path}/mine.py", "hidden_dim: 9", "no_relay: true"]
+    lines += ["expert_uids: [mine.0, mine.1]", "host_maddrs: 127.0.0.1:0", "compression: float16"]
+    (tmp_path / "config.yml").write_text("\r\n".join(lines), encoding="utf-16")
+    with Child(
+        "-m", "covey", "server", "-c", tmp_path / "config.yml", "--hidden_dim", 3, stderr=subprocess.PIPE
+    ) as server:
+        assert "Serving mine.0 mine.1" in server.stdout.readline()
+        with covey.DHT(server.stdout.readline(), start=True) as dht:
+            assert get_experts(dht, ["mine.1"])[0](torch.ones(1, 3)).tolist() == [[3, 3, 3]]
+            server.terminate()
+            assert (server.communicate()[1], server.returncode) == ("", 0)
+    with pytest.raises(RuntimeError, match="already registered"):
+        covey.register_expert_class("ffn", None)(Expert)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("hiden_dim: 3", "unknown key 'hiden_dim'"),
+        ("hidden_dim: many", "invalid int value: 'many'"),
+        ("hidden_dim: [3]", "must be a single value"),
+        ("a: b\n- c", "not valid YAML at line 2"),
+        ("just words", "key: value"),
+        ("num_experts: 1\ncompression: zip", "compression must be one of"),
+    ],
+)
+def test_a_bad_default_config(tmp_path, monkeypatch, text, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yml").write_text(text)
+    result = CliRunner().invoke(app, ["server"])
+    assert result.exit_code
+    assert cause in result.output
