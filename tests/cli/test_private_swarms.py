@@ -64,6 +64,9 @@ def test_remembered_peers_stand_in_for_a_bootstrap_node_that_has_gone(swarm, tmp
     other.store("key", "value", covey.get_dht_time() + 600)
     with covey.DHT(addresses, start=True, peers_path=path) as returned:
         assert returned.get("key").value == "value"
+    path.write_text(path.read_text()[:-9])
+    with pytest.raises(AddressError, match=r"cannot read the peers in .*peers: malformed address"):
+        covey.DHT(start=True, peers_path=path)
     path.write_text("my notes")
     with pytest.raises(AddressError, match="no file of peers"):
         covey.DHT(start=True, peers_path=path)
@@ -89,10 +92,11 @@ def test_an_authority_from_start_to_revocation(tmp_path):
 
     ada = enrol("ada")
     with covey.DHT(start=True, **enrol("node")) as node, covey.DHT(node.get_visible_maddrs(), start=True, **ada) as dht:
-        assert f"{dht.peer_id}  valid" in run("auth", "show", ada["token_path"]).stdout
+        assert f"{dht.peer_id}  valid" in run("auth", "show", ada["token_path"], *at).stdout
         with pytest.raises(CredentialError, match="no token is known as 'bob'"):
             run("auth", "revoke", "bob", *at)
         assert "No peer knows" in run("auth", "revoke", "ada", *at).stderr
+        assert f"{dht.peer_id}  revoked" in run("auth", "show", ada["token_path"], *at).stdout
         assert node.node.host.link_to(dht.peer_id)
         assert "Told peer" in run("auth", "revoke", "--tell", node.get_visible_maddrs()[0], *at).stdout
         assert not node.node.host.link_to(dht.peer_id)

@@ -1,11 +1,14 @@
 """Secrets, tokens and authorizers, on real connections."""
 
+import asyncio
 import logging
 import time
+import unicodedata
 
 import msgspec
 import pytest
 
+from covey.dht import DHTNode
 from covey.errors import AddressError, AdmissionError, CredentialError
 from covey.net import AccessToken, Authority, Identity, Invitation, Multiaddr, TokenAuthorizerBase, admission, frames
 from covey.net.authorizer import AuthorizerGate
@@ -185,6 +188,59 @@ async def test_an_authorizer(bench, caplog):
     assert await kept.call(ECHO, b"on") == b"on"
 
 
+async def test_a_token_renewed_during_a_dial_reaches_that_peer(bench, authority, tmp_path):
+    member, renewing = await holder(bench, authority), await holder(bench, authority, path=tmp_path / "token")
+    fresh = authority.issue(renewing.peer_id, DAY)
+
+    async def renew_before_the_welcome(*_):
+        (tmp_path / "token").write_text(str(fresh))
+        await until(lambda: renewing.gate.token == fresh)
+
+    member._table._judge = renew_before_the_welcome
+    await link(renewing, member)
+    await until(lambda: member.link_to(renewing.peer_id).credential.proof == frames.encode(fresh))
+
+
+async def test_a_renewal_that_hangs_keeps_nobody_in(bench, authority, pass_days):
+    member, is_hanging = await holder(bench, authority), asyncio.Event()
+
+    async def hang():
+        is_hanging.set()
+        await asyncio.Event().wait()
+
+    member.gate.renew = hang
+    lost = await link(await holder(bench, authority, days=1), member)
+    await is_hanging.wait()
+    pass_days(2)
+    assert "expired" in str(await until(lambda: lost.error))
+
+
+async def test_files_are_still_found_from_another_working_folder(authority, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    peer_id = Identity.load_or_create("key").peer_id
+    (tmp_path / "token").write_text(str(authority.issue(peer_id, DAY)))
+    async with await DHTNode.create(identity_path="key", token_path="token", peers_path="peers") as node:
+        monkeypatch.chdir(authority.folder)
+        (tmp_path / "token").write_text(str(fresh := authority.issue(peer_id, DAY)))
+        await until(lambda: node.host.gate.token == fresh)
+    assert (tmp_path / "peers").exists()
+
+
+async def test_a_first_peer_is_warned_that_its_token_is_unfit(authority, tmp_path, caplog):
+    (tmp_path / "token").write_text(str(authority.issue(Identity().peer_id, DAY)))
+    async with await DHTNode.create(token_path=tmp_path / "token"):
+        assert "will refuse this one: the token was issued to another key" in caplog.text
+
+
+def test_an_authoritys_folder_with_stray_files(authority):
+    token = authority.issue(Identity().peer_id, DAY)
+    (authority.folder / "issued" / f"._{token.serial.hex()}.token").write_bytes(b"\0\5\26\7")
+    assert authority.issued() == [token]
+    (authority.folder / "revoked").symlink_to(authority.folder / "authority.key" / "revoked")
+    with pytest.raises(CredentialError, match="cannot record the revocation"):
+        authority.revoke([token])
+
+
 async def test_one_warning_on_a_public_address_without_admission(bench, caplog):
     await bench.host(announce_maddrs="192.168.0.2:1")
     await bench.host(announce_maddrs="peer.invalid:1", gate=SecretGate(SECRET))
@@ -202,6 +258,7 @@ def test_an_invitation_survives_a_chat_and_no_error_repeats_it():
     assert SECRET not in repr(invitation)
     for pasted in (f" '{text}'\r\n", f"{text[:50]}\n{text[50:]}", f"\ufeff`{text.upper()}`"):
         assert Invitation.parse(pasted) == invitation
+    assert choose_gate(secret=f"To join this swarm, pass this line:\n  {text}\n").secret == SECRET
     for damaged, cause in [
         (text[:-3], "damaged"),
         (text[:40] + text[41:], "damaged"),
@@ -210,9 +267,16 @@ def test_an_invitation_survives_a_chat_and_no_error_repeats_it():
         with pytest.raises(CredentialError, match=cause) as error:
             Invitation.parse(damaged)
         assert text[50:70] not in str(error.value)
-    with pytest.raises(AddressError, match="an invitation works only") as error:
-        Multiaddr(text)
-    assert text[50:70] not in str(error.value)
+    for misuse, cause in [
+        (lambda: Multiaddr(text), "an invitation works only"),
+        (lambda: Multiaddr(text.rpartition("-")[2]), "may be part of an invitation"),
+        (lambda: Multiaddr(text.replace("-", "\N{NON-BREAKING HYPHEN}")), "may be part of an invitation"),
+        (lambda: choose_gate(secret_path=text), "secret_path takes the name of a file"),
+        (lambda: choose_gate(token_path=text), "token_path takes the name of a file"),
+    ]:
+        with pytest.raises((AddressError, CredentialError), match=cause) as error:
+            misuse()
+        assert text[50:70] not in str(error.value)
 
 
 def test_format_version_1():
@@ -236,6 +300,7 @@ def test_where_a_secret_comes_from(tmp_path, monkeypatch, caplog):
         path.write_bytes(f" {secret}\r\n".encode(encoding))
         path.chmod(0o600)
         assert choose_gate(secret_path=path).secret == secret
+    assert choose_gate(secret=unicodedata.normalize("NFD", secret)).secret == secret
     assert not caplog.records
     path.chmod(0o644)
     monkeypatch.setenv("COVEY_SECRET_PATH", str(path))
@@ -243,7 +308,10 @@ def test_where_a_secret_comes_from(tmp_path, monkeypatch, caplog):
     assert "chmod 600" in caplog.text
     assert choose_gate(SECRET).secret == choose_gate(secret=SECRET).secret == SECRET
 
+    (tmp_path / "empty").touch()
     for options, cause in [
+        ({"secret_path": tmp_path / "empty"}, "empty: it is empty"),
+        ({"token_path": tmp_path / "empty"}, "this is no token: it is empty"),
         ({"secret": ""}, "at least 16"),
         ({"secret": SECRET, "secret_path": path}, "two different secrets"),
         ({"secret": SECRET, "token_path": path}, "only one"),

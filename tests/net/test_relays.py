@@ -174,6 +174,7 @@ async def test_a_bad_proxy_is_named_without_its_password(bench):
     client = await bench.host(proxy=f"socks5://ada:hunter2@{bench.dead_address()}")
     with pytest.raises(UnreachableError, match=r"the proxy at 127\S+ cannot be reached") as dead:
         await client.dial("server.invalid:1")
-    with pytest.raises(AddressError, match="a proxy must be") as malformed:
-        await bench.host(proxy="ftp://ada:hunter2@proxy.invalid:1")
-    assert "hunter2" not in f"{dead.value} {malformed.value}"
+    for url in ("ftp://ada:hunter2@proxy.invalid:1", "http://ada:2#hunter2@proxy.invalid:1"):
+        with pytest.raises(AddressError, match="a proxy must be") as malformed:
+            await bench.host(proxy=url)
+        assert "hunter2" not in f"{dead.value} {malformed.value}"

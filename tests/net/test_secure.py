@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import os
 
 import pytest
@@ -11,6 +12,10 @@ from covey.errors import ProtocolError, UnreachableError, VersionError
 from covey.net import Identity, Limits, secure
 from covey.net.tcp import TcpTransport
 from tests.net.support import BULK_ECHO, ECHO, assert_serves, link, read_to_end, until
+
+# The first bytes from Hivemind 1.1.12, recorded as it listened and as it dialled.
+HIVEMIND_ANSWERS = b"\x13/multistream/1.0.0\n"
+HIVEMIND_DIALS = b"\x13/multistream/1.0.0\n\x07/noise\n"
 
 
 def flip(data, position):
@@ -60,6 +65,7 @@ async def test_another_version_is_named_on_both_sides(bench, caplog):
     ("greeting", "cause"),
     [
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak covey"),
+        (HIVEMIND_ANSWERS, "as Hivemind does.*must use covey"),
         (b"", "is it a covey peer"),
         (b"covey\0\3\xff\xff", "too long"),
         (b"covey\0\3\0\3abc", "malformed"),
@@ -82,6 +88,18 @@ async def test_a_client_that_is_not_covey_learns_nothing(bench):
     writer.write(b"GET / HTTP/1.1\r\n\r\n")
     assert await read_to_end(reader) == b""
     await assert_serves(server, await bench.host())
+
+
+async def test_a_hivemind_peer_is_refused_with_one_warning(bench, caplog):
+    server = await bench.host()
+    for _ in range(3):
+        reader, writer = await bench.connection(server)
+        writer.write(HIVEMIND_DIALS)
+        assert await read_to_end(reader) == b""
+    await assert_serves(server, await bench.host())
+    [record] = caplog.records
+    assert record.levelno == logging.WARNING
+    assert "from 127.0.0.1: it speaks libp2p, as Hivemind does" in record.getMessage()
 
 
 async def test_nothing_travels_in_the_clear(bench):

@@ -1,6 +1,7 @@
 """`covey auth`: an authority, and its tokens."""
 
 import asyncio
+import contextlib
 import re
 import sys
 import time
@@ -13,6 +14,7 @@ from covey.cli.dht import ProxyOption, split_addresses
 from covey.errors import CredentialError, PeerError, UnreachableError
 from covey.net import Authority, Host, Identity, PeerID
 from covey.net.address import Multiaddr, parse_addresses
+from covey.net.gates import named_file
 from covey.net.linking import DIAL_SECONDS
 from covey.net.token_gate import TokenGate
 from covey.net.tokens import Revocations, Token, show_time
@@ -65,8 +67,10 @@ def show(
 ) -> None:
     """Say whose tokens are, and until when they hold."""
     if token_path:
-        token = Token.load(token_path.expanduser())
-        print(f"{_describe(token, None)}  from authority {PeerID(token.authority)}")
+        token, revocations = Token.load(named_file("covey auth show", token_path)), None
+        with contextlib.suppress(CredentialError):  # Its holder has no authority to ask.
+            revocations = Authority(folder).revocations()
+        print(f"{_describe(token, revocations)}  from authority {PeerID(token.authority)}")
         return
     authority = Authority(folder)
     revocations = authority.revocations()

@@ -17,7 +17,7 @@ from covey.net.linking import DIAL_SECONDS
 from covey.net.proxy import Proxy
 from covey.net.reachability import ask_for_dial_back
 from covey.net.secure import PROTOCOL_VERSION
-from covey.net.sockets import hang_up
+from covey.net.sockets import explain, hang_up
 from covey.net.tcp import TcpTransport
 from covey.utils import environment
 from covey.utils.text import printable
@@ -98,7 +98,7 @@ class _Examination:
         _say("ok", "TCP", f"port {address.port} is open" + ", through the proxy" * dialler.uses_proxy(address))
 
     async def _check_link(self) -> Link:
-        passed = {"handshake": "a covey peer answers", "version": f"both speak protocol {PROTOCOL_VERSION}"}
+        passed = {"handshake": "a peer answers", "version": f"both speak protocol {PROTOCOL_VERSION}"}
         try:
             link = await self._host.dial(self._address)
         except PeerError as error:
@@ -129,11 +129,12 @@ class _Examination:
     async def _check_relay(self, link: Link, *, is_needed: bool) -> None:
         try:
             if circuits := self._host.circuits:
-                await circuits.reserve(link)
-                await circuits.call_ourselves(link)
+                async with asyncio.timeout(DIAL_SECONDS):
+                    await circuits.reserve(link)
+                    await circuits.call_ourselves(link)
         except (PeerError, OSError) as error:
             effect = "Unless another peer does, this one will work in client mode" if is_needed else "None is needed"
-            _say("note", "relay", f"that peer does not relay for us ({error}). {effect}")
+            _say("note", "relay", f"that peer does not relay for us ({explain(error)}). {effect}")
         else:
             _say("ok", "relay", "others can call this machine through that peer")
 

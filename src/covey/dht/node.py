@@ -131,9 +131,12 @@ class DHTNode:
         )
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(host.shutdown)
+            # A first peer has nobody whose refusal would tell it that its own token is unfit.
+            if gate and not peers and (reason := gate.objection(host.peer_id, gate.prove(b""), b"")):
+                logger.warning("Every other peer will refuse this one: %s", reason)
             node = cls(host, peers, **options)
             on_failure.push_async_callback(node.shutdown)
-            path = None if peers_path is None else Path(peers_path).expanduser()
+            path = None if peers_path is None else Path(peers_path).expanduser().absolute()
             await node._membership.join(must_succeed=ensure_bootstrap_success, patience=patience, peers_path=path)
             on_failure.pop_all()
         return node

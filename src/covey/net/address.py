@@ -22,6 +22,8 @@ _PRIVATE_NETWORKS = [
 ]
 _IPV6_HOST = re.compile(r"[0-9a-f:.]+(%[\w-]{1,15}(\.\d{1,4})?)?", re.ASCII | re.IGNORECASE)
 _HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,63}(\.(?!-)[A-Za-z0-9_-]{1,63})*\.?")
+# Longer than any word of a host name or peer ID. A double click selects it without an invitation's prefix.
+_BASE32_WORD = re.compile(r"[2-7][a-z2-7]{63}", re.IGNORECASE)
 _NAME_PROTOCOLS = ("dns", "dns4", "dns6")
 
 
@@ -58,6 +60,10 @@ class Multiaddr:
             object.__setattr__(self, "port", _check_port(port))
             object.__setattr__(self, "peer_id", None if peer is None else PeerID.from_base58(peer))
         except ValueError as error:
+            if may_hold_invitation(text):
+                raise AddressError(
+                    f"malformed address: it may be part of an invitation, which must start with '{INVITATION_PREFIX}'"
+                ) from None
             raise AddressError(
                 f"malformed address '{printable(text, 200)}': {printable(str(error), 200)}. "
                 "Write host:port, [ipv6]:port or /ip4/HOST/tcp/PORT[/p2p/ID]"
@@ -129,6 +135,11 @@ def parse_addresses(addresses: Addresses | None) -> list[Multiaddr]:
 def socket_address(host: str, port: int) -> Multiaddr:
     """Describe an address that the operating system reported."""
     return Multiaddr(f"/{'ip6' if ':' in host else 'ip4'}/{host}/tcp/{port}")
+
+
+def may_hold_invitation(text: str) -> bool:
+    """No error may repeat such a text."""
+    return _BASE32_WORD.search(text) is not None
 
 
 def is_direct(address: str) -> bool:

@@ -13,6 +13,7 @@ from covey.errors import CredentialError
 from covey.net.frames import Credential, Scheme
 from covey.net.identity import PeerID
 from covey.net.link import Link, Switchboard
+from covey.net.refusals import RefusalLog
 from covey.net.transport import Payload
 from covey.utils.text import describe
 
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 REVIEW_SECONDS = 1.0
 
 _RENEWAL, _BULLETIN = "covey.admission.renewal", "covey.admission.bulletin"
-_REMEMBERED_REFUSALS = 256
 _NEEDS: dict[Scheme | None, str] = {
     None: "nothing",
     "secret": "a secret",
@@ -70,11 +70,14 @@ class Doorkeeper:
 
     def __init__(self, peer_id: PeerID, gate: Gate | None, board: Switchboard, links: Callable[[], Iterable[Link]]):
         self._peer_id, self._gate, self._links = peer_id, gate, links
-        self._refused: dict[tuple[PeerID, str], None] = {}
+        self._refusals = RefusalLog()
+        self._has_renewed = False
         if gate:
             board.topics[_RENEWAL] = (Credential, self._on_renewal)
             board.topics[_BULLETIN] = (bytes, self._on_bulletin)
-            board.tasks.spawn(self._keep_up(gate))
+            # Apart, or a renewal that waits for a server would keep lapsed peers in.
+            board.tasks.spawn(self._keep_renewing(gate))
+            board.tasks.spawn(self._keep_reviewing(gate))
 
     def credential(self, binding: bytes) -> Credential | None:
         gate = self._gate
@@ -89,28 +92,31 @@ class Doorkeeper:
         return None
 
     def note_refusal(self, peer_id: PeerID, reason: str) -> None:
-        """Once, though a refused peer keeps trying."""
-        if (peer_id, reason) not in self._refused:
-            logger.warning("Refused peer %s: %s", peer_id, reason)
-            self._refused[peer_id, reason] = None
-            if len(self._refused) > _REMEMBERED_REFUSALS:
-                del self._refused[next(iter(self._refused))]
+        self._refusals.note(f"peer {peer_id}", reason)
 
     def welcome(self, link: Link) -> None:
         if self._gate and (bulletin := self._gate.bulletin()):
             link.post(_BULLETIN, bulletin)
+        if self._has_renewed and link.dialled:  # Perhaps while our Hello was on its way.
+            link.post(_RENEWAL, self.credential(link.binding))
 
-    async def _keep_up(self, gate: Gate) -> None:
+    async def _keep_renewing(self, gate: Gate) -> None:
         complaint = None
         while True:
             await asyncio.sleep(REVIEW_SECONDS)
             try:
-                for link in self._links() if await gate.renew() else ():
-                    link.post(_RENEWAL, self.credential(link.binding))
+                if await gate.renew():
+                    self._has_renewed = True
+                    for link in self._links():
+                        link.post(_RENEWAL, self.credential(link.binding))
                 complaint = None
             except Exception as error:  # An authorizer is the user's code, and may ask a server that is down.
                 if complaint != (complaint := str(error) if isinstance(error, CredentialError) else describe(error)):
                     logger.warning("Could not renew this peer's token: %s", complaint)
+
+    async def _keep_reviewing(self, gate: Gate) -> None:
+        while True:
+            await asyncio.sleep(REVIEW_SECONDS)
             self._expel_lapsed(gate)
 
     def _expel_lapsed(self, gate: Gate) -> None:

@@ -23,7 +23,8 @@ def unwrap(kind: str, text: str, shape: Any) -> Any:
     """Line breaks and quotes around it do no harm. No error repeats the text, which may hold a secret."""
     noun, text = kind.removeprefix("covey-"), "".join(text.split()).strip(_WRAPPING).lower()
     if not text.startswith(f"{kind}-"):
-        raise CredentialError(f"this is no {noun}: it does not start with '{kind}-'")
+        cause = f"it does not start with '{kind}-'" if text else "it is empty"
+        raise CredentialError(f"this is no {noun}: {cause}")
     version, _, digits = text.removeprefix(f"{kind}-").partition("-")
     if version != _VERSION and version.isdecimal() and len(version) < 5:
         raise CredentialError(f"the {noun} has format version {version}; upgrade covey to read it")

@@ -23,7 +23,11 @@ class Authority:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
-        if not (self.folder / _KEY).exists():
+        try:
+            is_there = (self.folder / _KEY).exists()
+        except OSError as error:
+            raise CredentialError(f"cannot use the authority in {self.folder}: {error.strerror}") from None
+        if not is_there:
             raise CredentialError(f"there is no authority in {self.folder}; make one with `covey auth create`")
         self._identity = Identity.load_or_create(self.folder / _KEY)
         self.id = self._identity.peer_id
@@ -52,7 +56,8 @@ class Authority:
         return token
 
     def issued(self) -> list[Token]:
-        return sorted(map(Token.load, (self.folder / _ISSUED).glob("*.token")), key=lambda token: token.expires)
+        paths = (self.folder / _ISSUED).glob("[!.]*.token")  # macOS leaves a ._NAME beside each file on a USB stick.
+        return sorted(map(Token.load, paths), key=lambda token: token.expires)
 
     def revocations(self) -> Revocations | None:
         return Revocations.load(self.folder / _REVOKED) if (self.folder / _REVOKED).exists() else None
@@ -68,6 +73,9 @@ class Authority:
         number = max(time.time_ns(), before.number + 1 if before else 0)
         revocations = Revocations(authority=self.id.to_bytes(), number=number, serials=tuple(sorted(serials)))
         revocations = revocations.signed_by(self._identity)
-        with replacing(self.folder / _REVOKED) as draft:
-            draft.write_text(f"{revocations}\n")
+        try:
+            with replacing(self.folder / _REVOKED) as draft:
+                draft.write_text(f"{revocations}\n")
+        except OSError as error:
+            raise CredentialError(f"cannot record the revocation in {self.folder}: {error.strerror or error}") from None
         return revocations

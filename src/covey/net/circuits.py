@@ -10,7 +10,7 @@ import logging
 import socket
 from typing import TYPE_CHECKING, Any
 
-from covey.errors import PeerError, ProtocolError, UnreachableError
+from covey.errors import NotRunningError, PeerError, ProtocolError, UnreachableError
 from covey.net import relay
 from covey.net.address import Multiaddr, heard_from
 from covey.net.calls import Stream
@@ -78,7 +78,7 @@ class Circuits:
                 return sock, Way.REVERSED
             may_punch = self._may_try(target, Way.PUNCHED) and not self._transport.dialler.proxy
             return await self._through(link, link.dialled or address.of_relay(), target, may_punch)
-        except PeerError as error:
+        except (PeerError, NotRunningError) as error:
             kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
             raise kind(f"its relay failed: {error}") from None
 

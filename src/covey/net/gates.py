@@ -1,9 +1,11 @@
 """Chooses the way of admission from a peer's arguments, variables and files."""
 
 import os
+import unicodedata
 from pathlib import Path
 
 from covey.errors import CredentialError
+from covey.net.address import INVITATION_PREFIX, may_hold_invitation
 from covey.net.admission import Gate
 from covey.net.authorizer import AuthorizerGate, TokenAuthorizerBase
 from covey.net.invitation import Invitation, is_invitation
@@ -28,23 +30,37 @@ def choose_gate(
         secret, secret_path, token_path = (
             environment.text(f"COVEY_{name}") or None for name in ("SECRET", "SECRET_PATH", "TOKEN_PATH")
         )
-    texts = [invited_with, secret, None if secret_path is None else _read_secret(Path(secret_path).expanduser())]
+    texts = [
+        invited_with,
+        secret,
+        None if secret_path is None else _read_secret(named_file("secret_path", secret_path)),
+    ]
     secrets = {_secret_in(text) for text in texts if text is not None}
     if len(secrets) > 1:
         raise CredentialError("this peer was given two different secrets, by its invitation, secret or secret_path")
     if len(secrets) + (token_path is not None) + (authorizer is not None) > 1:
         raise CredentialError("a swarm admits by a secret, by tokens or by an authorizer; give this peer only one")
     if token_path is not None:
-        return TokenFileGate(Path(token_path).expanduser())
+        return TokenFileGate(named_file("token_path", token_path))
     if authorizer is not None:
         return AuthorizerGate(authorizer)
     return SecretGate(secrets.pop()) if secrets else None
 
 
+def named_file(option: str, given: PathLike) -> Path:
+    """Absolute, since a token's file is read again later, when the program may be in another folder."""
+    path = Path(given).expanduser().absolute()
+    if may_hold_invitation(path.name) and not os.path.lexists(path):
+        raise CredentialError(f"{option} takes the name of a file, not what the file holds")
+    return path
+
+
 def _secret_in(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"a secret must be a string, not {type(text).__name__}")
-    return Invitation.parse(text).secret if is_invitation(text) else text.strip()
+    if is_invitation(text):  # Perhaps after other words, as in the saved output of `covey dht --private`.
+        text = Invitation.parse(INVITATION_PREFIX + text.lower().partition(INVITATION_PREFIX)[2]).secret
+    return unicodedata.normalize("NFC", text.strip())  # Systems differ in how they spell an accented letter.
 
 
 def _read_secret(path: Path) -> str:
@@ -54,5 +70,7 @@ def _read_secret(path: Path) -> str:
         raise CredentialError(
             f"cannot read the secret in {path}: {getattr(error, 'strerror', None) or error}"
         ) from None
+    if not text.strip():
+        raise CredentialError(f"cannot read the secret in {path}: it is empty")
     warn_unless_private(path)
     return text

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from covey.errors import AddressError
-from covey.net.address import Multiaddr, is_direct
+from covey.net.address import is_direct, parse_addresses
 from covey.net.frames import MAX_ADDRESSES
 from covey.net.identity import PeerID
 from covey.utils.files import read_small_text, replacing
@@ -55,7 +55,11 @@ class KnownPeers:
             raise AddressError(f"cannot read the peers in {path}: {error}") from None
         if words and words[:2] != [_FILE_MAGIC, _FILE_VERSION]:
             raise AddressError(f"{path} is no file of peers: it should start with '{_FILE_MAGIC} {_FILE_VERSION}'")
-        for address in map(Multiaddr, words[2:]):
+        try:
+            addresses = parse_addresses(words[2:])
+        except AddressError as error:
+            raise AddressError(f"cannot read the peers in {path}: {error}") from None
+        for address in addresses:
             if address.peer_id is None:
                 raise AddressError(f"{address} in {path} lacks its /p2p/ID")
             self.note(address.peer_id, [*self.addresses_of(address.peer_id), str(address.with_peer(None))])

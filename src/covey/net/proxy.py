@@ -17,12 +17,14 @@ class Proxy:
     def __init__(self, url: str) -> None:
         try:
             parts = urllib.parse.urlsplit(url.strip())
+            # A bare / ? or # in a password would make the user name pass for the host.
             is_whole = parts.scheme in _SCHEMES and parts.hostname and parts.port
+            is_whole = is_whole and url.count("@") == parts.netloc.count("@")
         except (ValueError, AttributeError):
             is_whole = False
         if not is_whole:
             raise AddressError(
-                "a proxy must be socks5://HOST:PORT, socks4://... or http://..., with any USER:PASSWORD@"
+                "a proxy must be socks5://HOST:PORT, socks4://... or http://..., with any USER:PASSWORD@ URL-encoded"
             )
         self._url = parts._replace(scheme=_SCHEMES[parts.scheme]).geturl()
         self._name = printable(parts.netloc.rpartition("@")[2])

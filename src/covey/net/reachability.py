@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from covey.errors import AddressError, PeerError
+from covey.errors import AddressError, NotRunningError, PeerError
 from covey.net.address import Multiaddr, is_direct
 from covey.net.circuits import Circuits
 from covey.net.dial_back import DIAL_BACK, DIAL_BACK_SECONDS
@@ -132,7 +132,7 @@ class Reachability:
 
     async def _reserve(self, circuits: Circuits, peer: PeerID, addresses: Sequence[str]) -> None:
         self._tried_at[peer] = self._now()
-        with contextlib.suppress(PeerError):
+        with contextlib.suppress(PeerError, NotRunningError):
             link = await self._host.connect(peer, list(filter(is_direct, addresses)))
             if len(circuits.reserved) < _RELAYS:
                 await circuits.reserve(link)

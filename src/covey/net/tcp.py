@@ -16,6 +16,7 @@ from covey.net.identity import Identity, PeerID
 from covey.net.interfaces import local_hosts
 from covey.net.limits import Limits
 from covey.net.proxy import Proxy
+from covey.net.refusals import RefusalLog
 from covey.net.secure import MAGIC, PREAMBLE, PROTOCOL_VERSION, Credentials, Handshake
 from covey.net.sockets import Dialler, closed_on_failure, explain, hang_up, receive_exactly
 from covey.net.transport import Channel, Route, Way
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 TICKET_BYTES = 16
 
 _TICKET_MAGIC = b"covet"
+_LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"  # Both ends of a libp2p connection start with it.
 _HANDSHAKE_SECONDS = 10.0
 _MAX_HANDSHAKE_BYTES = 1024
 
@@ -48,6 +50,7 @@ class TcpTransport:
         self._listeners: dict[socket.socket, Multiaddr] = {}
         self._handshakes: dict[socket.socket, None] = {}
         self._expected: dict[bytes, asyncio.Future[socket.socket]] = {}
+        self._refusals = RefusalLog()
         self._tasks = Tasks()
 
     async def listen(self, address: Multiaddr, on_channel: Callable[[Channel], None]) -> list[Multiaddr]:
@@ -187,9 +190,10 @@ class TcpTransport:
                     peer_id = handshake.read_identity(await _receive_message(sock))
                 channel = self._secure(sock, peer_id, handshake, way)
             self.on_channel(channel)
+        except VersionError as error:
+            self._refusals.note(f"a connection from {origin}", str(error))
         except (OSError, ProtocolError) as error:
-            level = logging.WARNING if isinstance(error, VersionError) else logging.DEBUG
-            logger.log(level, "Refused a connection from %s: %s", origin, explain(error))
+            logger.debug("Refused a connection from %s: %s", origin, explain(error))
         finally:
             self._handshakes.pop(sock, None)
 
@@ -220,6 +224,11 @@ async def _send(sock: socket.socket, message: bytes, preamble: bytes = b"") -> N
 
 
 def _version_in(preamble: bytes) -> int:
+    if _LIBP2P_GREETING.startswith(preamble):
+        raise VersionError(
+            "it speaks libp2p, as Hivemind does, and covey has a protocol of its own; "
+            "all peers of a run must use covey, the bootstrap node too"
+        )
     magic, version = PREAMBLE.unpack(preamble)
     if magic != MAGIC:
         raise ProtocolError("it does not speak covey's protocol; check the port")
