@@ -57,12 +57,12 @@ def save_checkpoint(
             marker.write_text(f"{iteration}\n")
         shutil.rmtree(replaced, ignore_errors=True)
 
-    with _failing_as(f"cannot save {folder}"):
-        entries = _everywhere(lambda: Entries(_unwrapped(model), optimizer, lr_scheduler).collect())
-        _on_rank_0(prepare)
+    with failing_as(f"cannot save {folder}"):
+        entries = everywhere(lambda: Entries(_unwrapped(model), optimizer, lr_scheduler).collect())
+        on_rank_0(prepare)
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         dcp.save(entries | {_FORMAT: (iteration,)}, storage_writer=dcp.FileSystemWriter(draft), planner=planner)
-        _on_rank_0(publish)
+        on_rank_0(publish)
 
 
 def load_checkpoint(
@@ -77,15 +77,15 @@ def load_checkpoint(
     The format uses pickle, so a checkpoint can run code: load only those that you trust.
     """
     dcp = importlib.import_module(_DCP)
-    with _failing_as(f"cannot load a checkpoint from {checkpoints_path}"):
-        if (latest := _on_rank_0(lambda: _latest(Path(checkpoints_path)))) is None:
+    with failing_as(f"cannot load a checkpoint from {checkpoints_path}"):
+        if (latest := on_rank_0(lambda: find_latest(Path(checkpoints_path)))) is None:
             return 0
         iteration, folder = latest
-        saved = _everywhere(lambda: _shapes(dcp.FileSystemReader(folder).read_metadata()))
-        entries = _everywhere(lambda: Entries(_unwrapped(model), optimizer, lr_scheduler))
+        saved = everywhere(lambda: _shapes(dcp.FileSystemReader(folder).read_metadata()))
+        entries = everywhere(lambda: Entries(_unwrapped(model), optimizer, lr_scheduler))
         if strict:
             _check_names(saved, entries)
-        values = _everywhere(lambda: entries.blanks(saved))
+        values = everywhere(lambda: entries.blanks(saved))
         dcp.load(values, storage_reader=dcp.FileSystemReader(folder))
         entries.apply(values)
     return iteration
@@ -95,7 +95,7 @@ def _folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
 
 
-def _latest(root: Path) -> tuple[int, Path] | None:
+def find_latest(root: Path) -> tuple[int, Path] | None:
     try:
         data = (root / MARKER).read_bytes()
     except FileNotFoundError:
@@ -137,7 +137,7 @@ def _gather(value: T) -> list[T]:
     return values
 
 
-def _everywhere(work: Callable[[], T]) -> T:
+def everywhere(work: Callable[[], T]) -> T:
     """If it fails on any rank, raise on all."""
     fault = ""
     try:
@@ -149,12 +149,12 @@ def _everywhere(work: Callable[[], T]) -> T:
     return result
 
 
-def _on_rank_0(work: Callable[[], T]) -> T:
-    return cast(T, broadcast_object(_everywhere(lambda: None if torch.distributed.get_rank() else work())))
+def on_rank_0(work: Callable[[], T]) -> T:
+    return cast(T, broadcast_object(everywhere(lambda: None if torch.distributed.get_rank() else work())))
 
 
 @contextlib.contextmanager
-def _failing_as(title: str) -> Iterator[None]:
+def failing_as(title: str) -> Iterator[None]:
     from torch.distributed.checkpoint.api import CheckpointException
 
     try:

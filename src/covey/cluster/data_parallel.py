@@ -3,13 +3,13 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from covey.cluster.algorithms import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, as_algorithm
 from covey.cluster.bucket import Bucket
 from covey.cluster.engine import Engine
 from covey.cluster.groups import as_group
@@ -26,6 +26,8 @@ class DistributedDataParallel(nn.Module):
     Unused parameters are always found, and exchanges always overlap the backward pass. So `find_unused_parameters` and
     the arguments after `telemetry`, with which torch trades speed, are accepted and change nothing.
     """
+
+    engine_type: ClassVar[type[Engine]] = Engine
 
     def __init__(
         self,
@@ -86,7 +88,9 @@ class DistributedDataParallel(nn.Module):
     ) -> None:
         """Collective, between steps. The first rank's state is broadcast again, unless `init_sync` is off."""
         optimizers = self.inner.optimizers if optimizers is None else optimizers
-        self.inner: Engine = _start(self.module, optimizers, algorithm, self.process_group, self._options)
+        self.inner: Engine = self.engine_type(
+            self.module, listed(optimizers), as_algorithm(algorithm), self.process_group, self._options
+        )
         weakref.finalize(self, _detach, weakref.ref(self.inner))
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -144,7 +148,14 @@ def with_bagua(
 
     Call it again to switch algorithm. `options` are those of `DistributedDataParallel` that have an effect.
     """
-    engine = _start(module, optimizers, algorithm, process_group, Options.choose(flatten=do_flatten, **options))
+    chosen = Options.choose(flatten=do_flatten, **options)
+    attach(Engine(module, listed(optimizers), as_algorithm(algorithm), as_group(process_group), chosen))
+    return module
+
+
+def attach(engine: Engine) -> None:
+    """Make the forward passes of the engine's module drive it."""
+    module = engine.module
     if not hasattr(module, "bagua_ddp"):
         module.register_forward_pre_hook(_before_forward)
         module.register_forward_hook(_after_forward)
@@ -155,17 +166,10 @@ def with_bagua(
         bagua_buckets=engine.buckets,
         bagua_module_name=engine.name,
     )
-    return module
 
 
-def _start(
-    module: nn.Module, optimizers: Optimizer | Iterable[Optimizer], algorithm: object, group: Any, options: Options
-) -> Engine:
-    algorithm = Algorithm.init(algorithm) if isinstance(algorithm, str) else algorithm
-    if not isinstance(algorithm, Algorithm):
-        raise TypeError(f"algorithm must be an instance of Algorithm, or the name of one, not {algorithm!r}")
-    listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
-    return Engine(module, listed, algorithm, as_group(group), options)
+def listed(optimizers: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:
+    return [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
 
 
 def _detach(reference: weakref.ref[Engine]) -> None:

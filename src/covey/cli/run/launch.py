@@ -28,6 +28,8 @@ def launch(words: list[str], placement: dict[str, object] | None = None) -> None
     os.environ.update(
         {name: str(int(value)) for flag, name in VARIABLES.items() if (value := getattr(arguments, flag))}
     )
+    if arguments.rdzv_backend == "static":
+        os.environ["NODE_RANK"] = str(arguments.node_rank)
     if arguments.logdir:
         _log_to_files(arguments)
     # torchrun reads each argument as a template, and the script is one of Python's.

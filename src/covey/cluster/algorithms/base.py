@@ -32,6 +32,13 @@ class Algorithm(abc.ABC):
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
+def as_algorithm(algorithm: object) -> Algorithm:
+    algorithm = Algorithm.init(algorithm) if isinstance(algorithm, str) else algorithm
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(f"algorithm must be an instance of Algorithm, or the name of one, not {algorithm!r}")
+    return algorithm
+
+
 class AlgorithmImpl(LeftOutOfCopies):
     """As it stands, this puts gradients in buckets during backward, and waits for the buckets at its end.
 

@@ -9,9 +9,9 @@ import torch
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
 from covey.cluster.bucket import Bucket, BucketTensor
-from covey.cluster.communicator import Communicator
 from covey.cluster.engine import Engine
 from covey.cluster.groups import ProcessGroup
+from covey.cluster.teams import Teams
 from covey.utils.checks import check_count
 
 
@@ -38,14 +38,6 @@ class Periodic(AlgorithmImpl):
     def __init__(self, group: ProcessGroup, hierarchical: bool, interval: int) -> None:
         super().__init__(group)
         self.hierarchical, self._interval = hierarchical, interval
-
-    def teams(self) -> tuple[Communicator | None, Communicator, list[int]]:
-        """Return the ranks that act as one with us, if any; those who speak for the teams; and each team's size."""
-        group = self.process_group
-        if not self.hierarchical:
-            return None, group.get_global_communicator(), [1] * len(group.ranks)
-        team = group.get_intra_node_communicator()
-        return team if team.nranks() > 1 else None, group.get_inter_node_communicator(), list(map(len, group.nodes))
 
     def after_backward(self, engine: Engine, has_exchanged: bool) -> None:
         """Called at the end of every step."""
@@ -84,22 +76,24 @@ class Decentralized(Periodic):
         if not self._is_pairwise:
             bucket.append_centralized_synchronous_op(self.hierarchical)
             return
-        weights, (team, speakers, sizes) = bucket.flattened_tensor(), self.teams()
-        exchanges = itertools.count()
+        teams, exchanges = Teams.of(self.process_group, self.hierarchical), itertools.count()
 
         def average_with_partner(name: str) -> None:
-            partner = partner_of(speakers.rank(), len(sizes), next(exchanges))
-            if team:
-                team.start_reduce(weights.div_(team.nranks()), 0).wait()
-            if speakers.is_member and partner < len(sizes):
-                theirs = torch.empty_like(weights)
-                speakers.swap(weights, {partner: theirs})
-                ours, others = sizes[speakers.rank()], sizes[partner]
-                weights.mul_(ours / (ours + others)).add_(theirs.mul_(others / (ours + others)))
-            if team:
-                team.start_broadcast(weights, 0).wait()
+            average_in_pairs(teams, bucket.flattened_tensor(), next(exchanges))
 
         bucket.append_python_op(average_with_partner)
+
+
+def average_in_pairs(teams: Teams, weights: torch.Tensor, exchanges: int) -> None:
+    """Collective. The number of earlier `exchanges` chooses the partner."""
+    speakers, sizes = teams.speakers, teams.sizes
+    partner = partner_of(speakers.rank(), len(sizes), exchanges)
+    with teams.as_one(weights):
+        if speakers.is_member and partner < len(sizes):
+            theirs = torch.empty_like(weights)
+            speakers.swap(weights, {partner: theirs})
+            ours, others = sizes[speakers.rank()], sizes[partner]
+            weights.mul_(ours / (ours + others)).add_(theirs.mul_(others / (ours + others)))
 
 
 def partner_of(rank: int, ranks: int, exchanges: int) -> int:

@@ -19,6 +19,7 @@ from covey.cluster.flat import Flat, flats_of
 from covey.cluster.groups import ProcessGroup
 from covey.cluster.overflow import overflow_together
 from covey.cluster.replicas import parameters_of
+from covey.cluster.teams import Teams
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_count
 
@@ -88,7 +89,8 @@ class LowPrecisionDecentralized(Periodic):
                 raise ValueError(f"low_precision_decentralized cannot compress {name}, a complex parameter")
 
     def init_tensors(self, engine: Engine) -> list[BucketTensor]:
-        self._team, ring, sizes = self.teams()
+        self._teams = Teams.of(self.process_group, self.hierarchical)
+        ring, sizes = self._teams.speakers, self._teams.sizes
         self._flats: list[Flat] = list(flats_of(engine.parameters.values(), _PART_BYTES))
         is_on_ring = ring.is_member and len(sizes) > 1
         self.places = [RingPlace(flat.read(), ring, sizes) for flat in self._flats] if is_on_ring else []
@@ -109,8 +111,8 @@ class LowPrecisionDecentralized(Periodic):
 
     def after_backward(self, engine: Engine, has_exchanged: bool) -> None:
         self._is_due |= has_exchanged  # It stays due over skipped steps.
-        if self._is_due and self._team:  # The node meets after the optimizer's step, so all or none must take that.
-            overflow_together(self._team, engine.parameters.values(), engine.device)
+        if self._is_due and self._teams.own:  # The node meets after the optimizer's step, so all or none must take it.
+            overflow_together(self._teams.own, engine.parameters.values(), engine.device)
 
     def init_post_optimizer_step_hook(self, engine: Engine) -> Callable[[torch.optim.Optimizer], None]:
         def publish(optimizer: torch.optim.Optimizer) -> None:
@@ -125,11 +127,7 @@ class LowPrecisionDecentralized(Periodic):
 
     def _publish(self) -> None:
         for number, flat in enumerate(self._flats):
-            weights = flat.read()
-            if self._team:
-                self._team.start_reduce(weights.div_(self._team.nranks()), 0).wait()
-            if self.places:
-                self.places[number].publish(weights)
-            if self._team:
-                self._team.start_broadcast(weights, 0).wait()
+            with self._teams.as_one(weights := flat.read()):
+                if self.places:
+                    self.places[number].publish(weights)
             flat.write()
