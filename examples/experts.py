@@ -6,6 +6,7 @@ python examples/experts.py
 
 import argparse
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -24,9 +25,8 @@ def server(row, dht):
     """On another machine, this would be the same command with that machine's addresses."""
     words = ["--num_experts", GRID[1], "--expert_pattern", f"ffn.{row}.[0:{GRID[1]}]", "--hidden_dim", WIDTH]
     words += ["--initial_peers", dht.get_visible_maddrs()[0], "--host_maddrs", "127.0.0.1:0"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "covey", "server", *map(str, words)], stdout=subprocess.PIPE
-    ) as process:
+    command = [sys.executable, "-m", "covey", "server", *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
         try:
             yield process
         finally:
@@ -39,7 +39,7 @@ parser.add_argument("--steps", type=int, default=400)
 parser.add_argument("--kill_at", type=int, default=50, metavar="STEP")
 arguments = parser.parse_args()
 
-torch.set_num_threads(1)  # The servers share this machine.
+torch.set_num_threads(1)  # The trainer and the servers share this machine.
 torch.manual_seed(0)
 (images, labels), (test_images, test_labels) = read(arguments.data, "train", None), read(arguments.data, "t10k", 2000)
 

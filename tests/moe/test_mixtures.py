@@ -1,8 +1,10 @@
 """Beam search against exhaustive search, and mixtures against the same experts run locally."""
 
+import copy
 import itertools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from covey.moe import (
     declare_experts,
     get_experts,
 )
-from tests.moe.support import WIDTH, Expert, Turnstile, gradients_of, rows
+from tests.moe.support import WIDTH, Expert, Turnstile, gradients_of, queued, rows
 from tests.support import eventually
 
 GRID = (2, 3)
@@ -33,8 +35,10 @@ def test_beam_search_finds_what_exhaustive_search_does(swarm, grid, density):
     rng, servers, dht = random.Random(0), [swarm(), swarm()], swarm()
     cells = list(itertools.product(*map(range, grid)))
     owners = {cell: rng.choice(servers) for cell in rng.sample(cells, math.ceil(density * len(cells)))}
-    for cell, server in [*owners.items(), ((99,) * len(grid), servers[0]), ((0,) * (len(grid) + 1), servers[1])]:
-        assert declare_experts(server, [uid_at(cell)], covey.get_dht_time() + 600) == {uid_at(cell): True}
+    for server, stray in zip(servers, [(99,) * len(grid), (0,) * (len(grid) + 1)], strict=True):
+        for batch in ([cell for cell, owner in owners.items() if owner is server], [stray]):
+            uids = list(map(uid_at, batch))
+            assert declare_experts(server, uids, covey.get_dht_time() + 600) == dict.fromkeys(uids, True)
     scores, searcher = (
         [rows(40 * size, size).view(40, -1)[:, :size] for size in grid],
         MoEBeamSearcher(dht, "expert", grid),
@@ -137,12 +141,13 @@ def test_a_broken_expert_is_left_out_of_both_passes(swarm, experts, fault, caplo
 def test_a_slow_server_is_left_out_once_the_others_have_answered(swarm, serve):
     slow, cells = Expert(1), CELLS[:2]
     serve({uid_at(cells[0]): Expert(0)})
-    serve({uid_at(cells[1]): slow})
+    server = serve({uid_at(cells[1]): slow})
     slow.hook = turnstile = Turnstile()
     try:
         assert_equals_local(mixture(swarm(), k_best=2, timeout_after_k_min=0), 2, cells=cells, without=cells[1:])
         with pytest.raises(TimeoutError, match=r"fewer than 2 experts answer: .*did not answer in time"):
             mixture(swarm(), k_best=2, k_min=2, forward_timeout=0.2)(rows(1))
+        eventually(lambda: not queued(server))  # What nobody waits for is not kept.
     finally:
         turnstile.is_open.set()
 
@@ -158,6 +163,49 @@ def test_samples_whose_server_has_died_choose_again(swarm, experts):
     layer.k_min, layer.allow_zero_outputs, x = 0, True, rows(2).requires_grad_()
     output = layer(x)
     assert not any(tensor.any() for tensor in [output, *gradients_of(output, x, layer.proj.weight)])
+
+
+def test_samples_whose_server_is_still_leaving_choose_again(swarm, experts, monkeypatch):
+    layer, leaving, turnstile = mixture(swarm(), k_best=1), experts[0, 0].server, Turnstile()
+    layer(rows(16))
+    monkeypatch.setattr(leaving, "_save", lambda: turnstile([]))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(leaving.shutdown)
+        try:
+            assert turnstile.is_reached.wait(60)
+            assert_equals_local(layer, 1, cells=CELLS[3:])
+        finally:
+            turnstile.is_open.set()
+
+
+def test_a_deep_copy_has_its_own_gate_and_the_same_experts(swarm, experts):
+    layer, x = mixture(swarm(), RemoteSwitchMixtureOfExperts).eval(), rows(4)
+    expected, [expert] = layer(x), get_experts(layer.dht, ["expert.0.0"])
+    twin, twin_expert = copy.deepcopy([layer, expert])
+    torch.testing.assert_close([twin(x), twin_expert(x)], [expected, expert(x)])
+    twin.proj.reset_parameters()
+    torch.testing.assert_close(layer(x), expected)
+    twin.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(twin(x), expected)
+
+
+def test_under_autocast_inputs_take_the_experts_dtype(swarm, serve):
+    serve({"expert.0.0": torch.nn.Tanh()}, schema={"args_schema": [covey.moe.BatchTensorDescriptor(WIDTH)]})
+    layer, x = mixture(swarm(), k_best=1).float(), rows(3).bfloat16().requires_grad_()
+    expected = x.float().tanh()
+    expected = [expected, *gradients_of(expected, x)]
+    for remote in (layer, *get_experts(layer.dht, ["expert.0.0"])):
+        with torch.autocast("cpu", torch.bfloat16):
+            found = remote(x)
+        torch.testing.assert_close([found, *gradients_of(found, x)], expected)
+
+
+def test_an_empty_batch_and_an_input_that_is_no_tensor(swarm, experts):
+    layer = mixture(swarm(), RemoteSwitchMixtureOfExperts)
+    output, loss = layer(rows(0))
+    assert (output.shape, loss) == ((0, WIDTH), 0)
+    with pytest.raises(TypeError, match="must be a tensor, not list"):
+        layer([rows(1)])
 
 
 def test_an_expert_that_fails_in_the_backward_pass_is_stood_in_for(swarm, serve):

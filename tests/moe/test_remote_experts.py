@@ -87,6 +87,27 @@ def test_backward_trains_an_expert_whose_input_needs_no_gradient(swarm, serve):
     torch.testing.assert_close(served.layer.weight, local.layer.weight - local.layer.weight.grad)
 
 
+def test_an_expert_may_work_in_place_and_so_may_its_caller(swarm, serve):
+    serve({"expert.0": nn.Sequential(nn.ReLU(inplace=True), Expert())})
+    x = rows(3).requires_grad_()
+    found, expected = find(swarm())(x).mul_(2), 2 * Expert()(x.relu())
+    torch.testing.assert_close(*([y, *gradients_of(y, x)] for y in (found, expected)))
+
+
+@pytest.mark.parametrize("error", [StopIteration, SystemExit])
+def test_any_error_of_an_expert_reaches_its_caller(swarm, serve, error):
+    def fail(_):
+        raise error
+
+    module = Expert()
+    serve({"expert.0": module})
+    remote, module.hook = find(swarm()), fail
+    with pytest.raises(RemoteError, match=error.__name__):
+        remote(rows(1))
+    module.hook = None
+    torch.testing.assert_close(remote(rows(1)), Expert()(rows(1)))
+
+
 def test_a_codec_halves_the_bytes_and_64_mb_go_through():
     x, sent = torch.randn(4096, 4096, requires_grad=True), []
     for codec in (CompressionType.NONE, CompressionType.FLOAT16):

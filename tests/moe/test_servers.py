@@ -1,5 +1,6 @@
 """Replicas, checkpoints, the choice of UIDs, and `covey server`."""
 
+import functools
 import logging
 import signal
 import subprocess
@@ -11,9 +12,19 @@ from typer.testing import CliRunner
 import covey
 from covey.cli import app
 from covey.errors import CheckpointError, StateError
-from covey.moe import RemoteMixtureOfExperts, Server, get_experts, load_experts, replicas
+from covey.moe import (
+    BatchTensorDescriptor,
+    ModuleBackend,
+    RemoteMixtureOfExperts,
+    Server,
+    catalogue,
+    get_experts,
+    load_experts,
+    replicas,
+)
 from covey.moe.router import Router
-from tests.moe.support import WIDTH, Expert, rows
+from covey.net.circuits import Circuits
+from tests.moe.support import WIDTH, Expert, gradients_of, rows
 from tests.net.support import until
 from tests.support import ROOT, Child, eventually
 
@@ -27,17 +38,27 @@ def train_directly(server, seed):
     server.module_backends["expert.0"].backward(rows(3, seed), rows(3))
 
 
-def test_a_replica_starts_from_a_live_one_and_both_take_the_mean_of_what_they_learn(serve):
-    first = serve({"expert.0": Expert(0)}, rate=1.0, update_period=0.1, expiration=60)
-    train_directly(first, 0)
-    second = serve({"expert.0": Expert(1)}, rate=1.0, update_period=0.1, expiration=60)
-    assert torch.equal(weight_of(first), weight_of(second))
-    with first.module_backends["expert.0"].lock, second.module_backends["expert.0"].lock:
-        train_directly(first, 1)
-        train_directly(second, 2)
-        mean = (weight_of(first) + weight_of(second)) / 2
-    eventually(lambda: all(torch.allclose(weight_of(server), mean) for server in (first, second)))
+@pytest.mark.parametrize("updates", [(3, 1), (0, 2)])
+def test_a_replica_starts_from_a_live_one_and_each_counts_by_its_updates(serve, monkeypatch, updates):
+    async def not_yet(self):
+        """No round begins before both have learnt."""
 
+    review = replicas.Replicas.review
+    monkeypatch.setattr(replicas.Replicas, "review", not_yet)
+    servers = [serve({"expert.0": Expert(seed)}, rate=1.0, update_period=0.1, expiration=60) for seed in range(2)]
+    assert torch.equal(*map(weight_of, servers))
+    for seed, (server, count) in enumerate(zip(servers, updates, strict=True)):
+        for _ in range(count):
+            train_directly(server, seed)
+    mean = sum(count * weight_of(server) for server, count in zip(servers, updates, strict=True)) / sum(updates)
+    for server in servers:
+        server.dht.run_coroutine(lambda *_, server=server: review(server.replicas))
+    eventually(lambda: all(server.replicas.rounds for server in servers))
+    torch.testing.assert_close(list(map(weight_of, servers)), [mean, mean], atol=1e-4, rtol=0)
+
+
+def test_a_replica_must_be_the_same_kind_of_module(serve):
+    serve({"expert.0": Expert()})
     with pytest.raises(StateError, match=r"another kind of module as expert\.0"):
         serve({"expert.0": torch.nn.Linear(WIDTH, WIDTH).double()})
 
@@ -114,6 +135,9 @@ def test_uids_follow_the_pattern_and_avoid_those_that_are_claimed(swarm):
         ({"num_experts": 1, "expert_cls": "fnn"}, "choose from ffn"),
         ({"num_experts": 1, "scheduler": "linear"}, "num_warmup_steps"),
         ({"num_experts": 1, "client_mode": True}, "client mode"),
+        ({"num_experts": 1, "device": "cuda:99"}, "device 'cuda:99' cannot be used"),
+        ({"num_experts": 1, "compression": "FLOAT16"}, "must be a CompressionType"),
+        ({"num_experts": 1, "optim_cls": "adam"}, "optim_cls must make an optimizer"),
         ({"num_experts": 2, "expert_uids": ["a.0"]}, "conflicts"),
         ({}, "pass num_experts"),
     ]:
@@ -147,6 +171,46 @@ def test_checkpoints_are_restored_at_the_start_and_damage_is_named(tmp_path, cap
     older.write_text("junk")
     with pytest.raises(CheckpointError, match="no undamaged file"):
         load_experts({uid: unbroken}, tmp_path)
+
+
+def test_another_optimizer_or_schedule_takes_only_the_weights(tmp_path, caplog):
+    options = {"hidden_dim": 2, "checkpoint_dir": tmp_path, "start": True}
+    Server.create(1, scheduler="linear", num_warmup_steps=2, num_training_steps=9, **options).shutdown()
+    for kind in (torch.optim.Adam, torch.optim.SGD):
+        with Server.create(optim_cls=functools.partial(kind, lr=0.5), **options) as server:
+            backend = server.module_backends["expert.0"]
+            backend.backward(*torch.randn(2, 3, 2))
+            assert backend.optimizer.param_groups[0]["lr"] == 0.5
+        assert f"so its {kind.__name__} starts afresh" in caplog.text
+    assert backend.update_count == 2
+
+
+@pytest.mark.logs_errors
+def test_announcements_go_on_after_one_has_failed(serve, monkeypatch, caplog):
+    server, declare, turns = serve({"expert.0": Expert()}, update_period=0.05, expiration=60), catalogue.declare, []
+
+    async def fail_once(*arguments):
+        turns.append(arguments)
+        if len(turns) == 1:
+            raise OSError("out of luck")
+        return await declare(*arguments)
+
+    monkeypatch.setattr(catalogue, "declare", fail_once)
+    eventually(lambda: len(turns) > 1)
+    assert "out of luck" in caplog.text
+    assert server.is_alive()
+
+
+def test_a_server_behind_a_relay(swarm, monkeypatch):
+    monkeypatch.setattr(Circuits, "_may_try", lambda *_: False)
+    middle, hidden = swarm(), swarm()
+    hidden.run_coroutine(lambda _, node: node.host.circuits.reserve(node.host.link_to(middle.peer_id)))
+    backend = ModuleBackend("expert.0", torch.nn.Tanh(), args_schema=[BatchTensorDescriptor(512)])
+    Server(hidden, {"expert.0": backend}, start=True)
+    x = torch.randn(1024, 512, requires_grad=True)
+    found, expected = get_experts(swarm(client_mode=True), ["expert.0"])[0](x), x.tanh()
+    torch.testing.assert_close(*([y, *gradients_of(y, x)] for y in (found, expected)))
+    assert middle.node.host.relay.bytes_forwarded > 5 * x.nbytes
 
 
 def test_a_checkpoint_of_format_1():
@@ -199,7 +263,10 @@ def test_the_command_reads_a_config_and_a_class_of_ones_own_and_stops_cleanly(tm
     ("text", "cause"),
     [
         ("hiden_dim: 3", "unknown key 'hiden_dim'"),
-        ("hidden_dim: many", "invalid int value: 'many'"),
+        ("\nhidden_dim: many", "line 2 of config.yml: hidden_dim has an invalid int value: 'many'"),
+        ("hidden_dim: 3\nhidden_dim: 4", "sets hidden_dim a second time"),
+        ("no_relay: maybe", "must be true or false"),
+        ("expert_cls: 1.10\ndevice:\nno_relay: No", "no expert class '1.10'"),
         ("hidden_dim: [3]", "must be a single value"),
         ("a: b\n- c", "not valid YAML at line 2"),
         ("just words", "key: value"),

@@ -19,6 +19,7 @@ from covey.utils.text import printable
 
 _DEFAULT_CONFIG = Path("config.yml")
 _OPEN_FILES = 1 << 15
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LISTS = {
     "expert_uids": "these UIDs; one that another server has makes a replica",
     "initial_peers": "addresses, or an invitation",
@@ -96,40 +97,62 @@ def _words_in_config(parser: argparse.ArgumentParser, path: Path | None) -> list
     """As flags, so that they are checked alike, and so that those on the command line win."""
     if path is None and not _DEFAULT_CONFIG.exists():
         return []
-    path, words = (path or _DEFAULT_CONFIG).expanduser(), []
-    for key, value in _read_config(parser, path).items():
-        if key not in (*_LISTS, *_VALUES, *_SWITCHES, "optimizer"):
-            parser.error(f"{path} has the unknown key '{printable(str(key), 60)}'; see covey server --help")
-        if key in _SWITCHES and not isinstance(value, bool | None):
-            parser.error(f"{key} in {path} must be true or false")
-        if isinstance(value, dict) or (isinstance(value, list) and key not in _LISTS):
-            parser.error(f"{key} in {path} must be a single value; put quotes around one that has brackets")
-        if isinstance(value, list):
-            words += [f"--{key}", *map(str, value)]
-        elif key in _SWITCHES:
-            words += [f"--{key}"] * bool(value)
-        elif value is not None:
-            words.append(f"--{key}={value}")
-    return words
+    path, words = (path or _DEFAULT_CONFIG).expanduser(), dict[str, list[str]]()
+    for key, value in _read_config(parser, path):
+        name, where = printable(str(key.value), 60), f"line {key.start_mark.line + 1} of {path}"
+        if name in words:
+            parser.error(f"{where} sets {name} a second time")
+        try:
+            words[name] = _words_for(name, value)
+        except ValueError as error:
+            parser.error(f"{where}: {error}")
+    return [word for own in words.values() for word in own]
 
 
-def _read_config(parser: argparse.ArgumentParser, path: Path) -> dict[Any, Any]:
+def _words_for(name: str, node: Any) -> list[str]:
+    """From the text as it was typed. To YAML, a folder named 1.10 is the number 1.1, and 010 is 8."""
+    if name not in (*_LISTS, *_VALUES, *_SWITCHES, "optimizer"):
+        raise ValueError(f"unknown key '{name}'; see covey server --help")
+    if node.tag.endswith(":null"):
+        return []
+    if name in _LISTS and node.id == "sequence" and all(item.id == "scalar" for item in node.value):
+        return [f"--{name}", *(item.value for item in node.value)]
+    if node.id != "scalar":
+        kind = "a list of values" if name in _LISTS else "a single value"
+        raise ValueError(f"{name} must be {kind}; put quotes around one that has brackets")
+    if name in _SWITCHES:
+        if node.value.lower() not in _TRUTHS:
+            raise ValueError(f"{name} must be true or false")
+        return [f"--{name}"] * _TRUTHS[node.value.lower()]
+    if name in _VALUES:
+        convert, _ = _VALUES[name]
+        try:
+            convert(node.value)
+        except ValueError:
+            raise ValueError(f"{name} has an invalid {convert.__name__} value: '{printable(node.value, 60)}'") from None
+    return [f"--{name}={node.value}"]
+
+
+def _read_config(parser: argparse.ArgumentParser, path: Path) -> list[tuple[Any, Any]]:
+    """Return YAML's nodes for each key and its value."""
     try:
         text = read_small_text(path)
         yaml = import_extra("yaml", "config")
     except (OSError, ValueError, ImportError) as error:
         parser.error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
     try:
-        config = yaml.safe_load(text) or {}
+        config = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:  # Its own message would quote the line, which may hold an invitation.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         parser.error(
             f"{path} is not valid YAML{where}: {printable(str(getattr(error, 'problem', None) or 'odd characters'))}"
         )
-    if not isinstance(config, dict):
+    if config is None or config.tag.endswith(":null"):
+        return []
+    if config.id != "mapping" or any(key.id != "scalar" for key, _ in config.value):
         parser.error(f"{path} must hold lines of the form 'key: value'")
-    return config
+    return list(config.value)
 
 
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One expert on its server: a module, and the optimizer that its backward passes step."""
 
+import logging
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.reduction import is_finite
 from covey.averaging.snapshots import copy_to_cpu
+from covey.compression.registry import known_codecs
 from covey.errors import NonFiniteError
 from covey.moe.schema import BatchTensorDescriptor, Schema, map_leaves
 from covey.moe.uids import check_uid
 from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.utils.checks import check_amount, check_count
+
+logger = logging.getLogger(__name__)
 
 _PROBE_ROWS = 3
 
@@ -49,6 +53,10 @@ class ModuleBackend:
         self.lock, self.lineage, self.update_count = threading.RLock(), secrets.token_bytes(8), 0
         self.inputs = Schema((tuple(args_schema), dict(kwargs_schema or {})), "input")
         self.outputs = Schema(self._infer_outputs() if outputs_schema is None else outputs_schema, "output")
+        codecs = [codec.compression_type for codec in known_codecs()]
+        for descriptor in (*self.inputs.descriptors, *self.outputs.descriptors):
+            if (codec := descriptor.compression) not in codecs:
+                raise ValueError(f"compression must be a CompressionType or a registered number, not {codec!r}")
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +75,7 @@ class ModuleBackend:
         floats = [tensor for tensor in inputs if tensor.requires_grad]
         weights = [p for p in self.module.parameters() if p.requires_grad] if updates and self.optimizer else []
         with torch.enable_grad():
-            outputs = self._run(inputs)
+            outputs = self._run([tensor.clone() for tensor in inputs])  # Autograd lets no leaf be changed in place.
         pairs = [
             (outputs[i], gradient) for i, gradient in zip(self.outputs.differentiable(), tensors[count:], strict=True)
         ]
@@ -99,6 +107,7 @@ class ModuleBackend:
                 "model": dict(self.module.state_dict()),
                 "optimizer": self.optimizer and self.optimizer.state_dict(),
                 "scheduler": self.scheduler and {k: v for k, v in self.scheduler.state_dict().items() if is_plain(v)},
+                "method": self._method(),
                 "lineage": self.lineage,
                 "updates": self.update_count,
             }
@@ -117,11 +126,21 @@ class ModuleBackend:
                     raise ValueError(f"{name} is {here} here and {there} there")
             lineage, updates = bytes(state["lineage"]), check_count("updates", state["updates"], 0)
             if self.optimizer and state["optimizer"]:
-                self.optimizer.load_state_dict(state["optimizer"])
-            if self.scheduler and state["scheduler"]:
-                self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
+                self._load_optimizer(self.optimizer, state)
             self.module.load_state_dict(theirs)
             self.lineage, self.update_count = lineage, updates
+
+    def _method(self) -> str:
+        return " and ".join(type(part).__name__ for part in (self.optimizer, self.scheduler) if part)
+
+    def _load_optimizer(self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+        """Another optimizer's state would fail every step, and another schedule's last rate would stay for ever."""
+        if (saved := state.get("method", self._method())) != self._method():
+            logger.warning("Expert %s was trained by %s, so its %s starts afresh", self.name, saved, self._method())
+            return
+        optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler and state["scheduler"]:
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
 
     def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = self.inputs.rebuild(inputs)

@@ -68,6 +68,12 @@ class Blueprint:
     def __post_init__(self) -> None:
         find_expert_class(self.expert_cls)
         check_count("hidden_dim", self.hidden_dim)
+        if self.optim_cls is not None and not callable(self.optim_cls):
+            raise TypeError(f"optim_cls must make an optimizer, as torch.optim.Adam does, not be {self.optim_cls!r}")
+        try:
+            torch.empty(0, device=self.device)
+        except (AssertionError, ImportError, RuntimeError) as error:  # Which one depends on how torch was built.
+            raise ValueError(f"device {str(self.device)!r} cannot be used: {error}") from None
         if self.scheduler not in ("none", "linear"):
             raise ValueError(f"scheduler must be 'none' or 'linear', not {self.scheduler!r}")
         if self.scheduler == "linear":

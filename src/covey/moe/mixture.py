@@ -14,7 +14,7 @@ from covey.errors import ExpertNotFoundError, PeerError
 from covey.moe.beam_search import Choice, MoEBeamSearcher
 from covey.moe.consultation import Consultation, Patience, Share
 from covey.moe.passes import Signature
-from covey.moe.router import Router
+from covey.moe.remote_module import RemoteModule
 from covey.moe.schema import leaves_of
 from covey.utils.checks import check_count, check_timeout
 
@@ -25,7 +25,7 @@ _SIGNATURE_CANDIDATES = 8
 _REMEMBERED_COMPLAINTS = 1024
 
 
-class RemoteMixtureOfExperts(nn.Module):
+class RemoteMixtureOfExperts(RemoteModule):
     """The gate `proj` is its only parameter. All its experts must take and return the same. See `docs/experts.md`."""
 
     def __init__(
@@ -45,8 +45,8 @@ class RemoteMixtureOfExperts(nn.Module):
         allow_zero_outputs: bool = False,
         **search_options: Any,
     ) -> None:
-        super().__init__()
-        self.dht, self.beam_search = dht, MoEBeamSearcher(dht, uid_prefix, grid_size, **search_options)
+        super().__init__(dht)
+        self.beam_search = MoEBeamSearcher(dht, uid_prefix, grid_size, **search_options)
         self.k_best = check_count("k_best", k_best)
         self.k_min, self.backward_k_min = (
             check_count("k_min", k_min, 0),
@@ -68,6 +68,8 @@ class RemoteMixtureOfExperts(nn.Module):
         return mixture
 
     def _pooled(self, input: torch.Tensor) -> torch.Tensor:
+        if not isinstance(input, torch.Tensor):
+            raise TypeError(f"the gate scores the first input, so that must be a tensor, not {type(input).__name__}")
         if input.dim() < 2 or input.shape[-1] != self.proj.in_features:
             raise ValueError(f"input must be [batch, ..., {self.proj.in_features}], not {list(input.shape)}")
         return input.mean(list(range(1, input.dim() - 1))) if input.dim() > 2 else input
@@ -98,21 +100,22 @@ class RemoteMixtureOfExperts(nn.Module):
     def _consult(
         self, grid_scores: Sequence[torch.Tensor], arguments: Any
     ) -> tuple[Choice, Consultation, Sequence[torch.Tensor]]:
-        """If samples lack experts because a server has just gone down, they choose again without it."""
+        """If samples lack experts because a server has just died or left, they choose again without it."""
         least, grace = max(self.k_min, not self.allow_zero_outputs), self.timeout_after_k_min
         patience = (
             Patience(least, self.forward_timeout, grace),
             Patience(self.backward_k_min, self.backward_timeout, grace),
         )
+        choice = self.beam_search.choose(grid_scores, self.k_best)
         for tries_left in reversed(range(_ROUTINGS)):
-            losses, choice = self._count_losses(), self.beam_search.choose(grid_scores, self.k_best)
             signature, shape = self._find_signature(choice), choice.is_found.shape
             consultation = Consultation(self.dht, signature, self._shares(choice), shape, patience, self._complain)
             outputs = consultation.outputs(signature.inputs.flatten(arguments))
             counts = consultation.has_answered.sum(1)
             if (counts >= least).all():
                 break
-            if not tries_left or self._count_losses() == losses:
+            failed, choice = choice, self.beam_search.choose(grid_scores, self.k_best)
+            if not tries_left or all(map(torch.equal, choice, failed)) or (choice.is_found.sum(1) < least).any():
                 raise consultation.shortage(counts, least, "answer")
         return choice, consultation, outputs
 
@@ -143,12 +146,6 @@ class RemoteMixtureOfExperts(nn.Module):
             except PeerError as error:
                 failure = error
         raise failure
-
-    def _count_losses(self) -> int:
-        async def count(_: DHT, node: Any) -> int:
-            return Router.of(node).losses
-
-        return int(self.dht.run_coroutine(count))
 
     def _complain(self, reason: str) -> None:
         if reason not in self._complaints and len(self._complaints) < _REMEMBERED_COMPLAINTS:

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.function import once_differentiable
 
 from covey.dht import DHT, DHTNode
 from covey.moe.calls import Call, Dispatch, fetch_schemas
 from covey.moe.passes import Signature, anchor
+from covey.moe.remote_module import RemoteModule
 from covey.moe.router import Router
 from covey.moe.uids import ExpertInfo, check_uid
 
 
-class RemoteExpert(nn.Module):
+class RemoteExpert(RemoteModule):
     """Its backward pass trains the expert. Calls go to the fastest of the servers that have its UID."""
 
     def __init__(self, expert_info: ExpertInfo, dht: DHT) -> None:
-        super().__init__()
-        self.uid, self.peer_id, self.dht = check_uid(expert_info.uid), expert_info.peer_id, dht
+        super().__init__(dht)
+        self.uid, self.peer_id = check_uid(expert_info.uid), expert_info.peer_id
         self._signature: Signature | None = None
 
     @property
@@ -52,7 +52,8 @@ class _Pass(torch.autograd.Function):
     def forward(ctx: Any, _: torch.Tensor, expert: RemoteExpert, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.expert, ctx.call = expert, expert.signature.forward(expert.uid, inputs)
         ctx.save_for_backward(*inputs)  # The call shares their memory, so autograd must notice if they change.
-        return tuple(output.to(inputs[0].device) for output in expert._complete(ctx.call))
+        # Detached, since autograd would not let the caller change a view in place.
+        return tuple(output.detach().to(inputs[0].device) for output in expert._complete(ctx.call))
 
     @staticmethod
     @once_differentiable

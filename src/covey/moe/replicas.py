@@ -23,16 +23,21 @@ from covey.utils.text import describe, printable
 logger = logging.getLogger(__name__)
 
 _LEAST_SEARCH_SECONDS = 10.0
+_IDLE_WEIGHT = 1e-6  # Above zero, so that replicas that are all idle still have a mean.
 
 
 class Replicas:
-    """Only those of one lineage average. Of two that began apart, the less trained takes the other's state."""
+    """Only those of one lineage average. Of two that began apart, the less trained takes the other's state.
+
+    Each counts by its updates since its last round. Clients favour one, and the idle would undo most of its learning.
+    """
 
     def __init__(self, dht: DHT, backends: Mapping[str, ModuleBackend], period: float) -> None:
         self.rounds = 0
         self._dht, self._host, self._backends, self._period = dht, dht.node.host, backends, period
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._others: dict[str, list[PeerID]] = {}
+        self._shared_updates = {uid: backend.update_count for uid, backend in backends.items()}
         self._tasks = Tasks()
 
     async def aclose(self) -> None:
@@ -75,9 +80,11 @@ class Replicas:
         try:
             averager.run_in_background(await_ready=False)
             while await self._follow(backend, is_new=False) and backend.lineage == lineage:
-                await in_worker(_read, backend, sent, means)
-                await averager.step(timeout=3 * self._period + _LEAST_SEARCH_SECONDS, wait=False)
+                updates = await in_worker(_read, backend, sent, means)
+                weight = max(updates - self._shared_updates[backend.name], _IDLE_WEIGHT)
+                await averager.step(weight=weight, timeout=3 * self._period + _LEAST_SEARCH_SECONDS, wait=False)
                 await in_worker(_write, backend, sent, means)
+                self._shared_updates[backend.name] = updates
                 self.rounds += 1
                 await asyncio.sleep(self._period)
         finally:
@@ -111,6 +118,7 @@ class Replicas:
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             reason = printable(describe(error), 300)
             raise StateError(f"peer {peer} serves another kind of module as {backend.name}: {reason}") from None
+        self._shared_updates[backend.name] = backend.update_count
         logger.info("Expert %s starts from its replica on peer %s", backend.name, peer)
         return True
 
@@ -129,11 +137,13 @@ def _copy_weights(backend: ModuleBackend) -> list[torch.Tensor]:
         return list(map(copy_to_cpu, _weights(backend)))
 
 
-def _read(backend: ModuleBackend, *copies: Sequence[torch.Tensor]) -> None:
+def _read(backend: ModuleBackend, *copies: Sequence[torch.Tensor]) -> int:
+    """Return how many updates the copies hold."""
     with backend.lock:
         for weight, *own in zip(_weights(backend), *copies, strict=True):
             for copy in own:
                 copy.copy_(weight)
+        return backend.update_count
 
 
 def _write(backend: ModuleBackend, sent: Sequence[torch.Tensor], means: Sequence[torch.Tensor]) -> None:

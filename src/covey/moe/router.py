@@ -29,7 +29,6 @@ class Router:
 
     def __init__(self, node: DHTNode) -> None:
         self.node: DHTNode = weakref.proxy(node)
-        self.losses = 0  # How often a server has gone down.
         self._branches: dict[str, tuple[Branch, float]] = {}  # With when it was read.
         self._down: dict[PeerID, float] = {}  # When it is due for a probe.
         self._paces: dict[tuple[PeerID, str], tuple[float, float]] = {}  # Seconds a row, and when they were measured.
@@ -90,7 +89,6 @@ class Router:
 
     def note_down(self, server: PeerID) -> None:
         now = self._now()
-        self.losses += server not in self._down
         self._down = {other: due for other, due in self._down.items() if now - due < _FORGET_SECONDS}
         self._down[server] = now + _PROBE_SECONDS
 

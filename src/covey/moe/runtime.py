@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -60,6 +61,7 @@ class Runtime:
             key = backend.name, task, *(tensor.size[1:] for tensor in tensors)
             self._queues.setdefault(key, collections.deque()).append(job)
             self._changed.notify()
+        job.result.add_done_callback(functools.partial(self._drop_if_cancelled, key))
         return job.result
 
     def close(self, timeout: float) -> None:
@@ -73,6 +75,13 @@ class Runtime:
             self._queues.clear()
         if self._thread.is_alive():
             self._thread.join(timeout)
+
+    def _drop_if_cancelled(self, key: Hashable, result: Result) -> None:
+        """At once, or behind a slow batch the jobs of clients that gave up would pile up without limit."""
+        if result.cancelled():
+            with self._changed:
+                if rest := collections.deque(job for job in self._queues.pop(key, ()) if job.result is not result):
+                    self._queues[key] = rest
 
     def _work(self) -> None:
         while (batch := self._next_batch()) is not None:
@@ -105,6 +114,8 @@ class Runtime:
         backend, updates = batch[0].backend, batch[0].backend.update_count
         try:
             results = self._run(batch)
+        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # A future cannot carry these.
+            failure: Exception = RuntimeError(f"the expert raised {error!r}")
         except Exception as error:  # An expert is the user's code.
             failure = error.with_traceback(None)  # Its frames hold the batch's memory.
         else:

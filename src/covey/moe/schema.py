@@ -55,11 +55,12 @@ class Schema:
         self._outline = _outline(tree)
 
     def flatten(self, value: Any) -> list[torch.Tensor]:
-        """Raise `TypeError` for another structure, and `ValueError` for another shape or dtype."""
+        """Raise `TypeError` for another structure, and `ValueError` for another shape or, outside autocast, dtype."""
         tensors = leaves_of(value)
         if _outline(value) != self._outline or not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
             found = map_leaves(lambda leaf: type(leaf).__name__, value)
             raise TypeError(f"the expert's {self._noun}s must be {map_leaves(str, self.tree)}, not {found}")
+        tensors = list(map(_undo_autocast, tensors, self.descriptors))
         self.count_rows([(tensor.shape, tensor.dtype) for tensor in tensors])
         return tensors
 
@@ -95,6 +96,13 @@ def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return leaves
+
+
+def _undo_autocast(tensor: torch.Tensor, descriptor: BatchTensorDescriptor) -> torch.Tensor:
+    """Under autocast, the caller does not choose the precision of what an earlier layer returns."""
+    are_floats, device = tensor.is_floating_point() and descriptor.dtype.is_floating_point, tensor.device.type
+    is_cast = are_floats and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return tensor.to(descriptor.dtype) if is_cast else tensor
 
 
 def _outline(tree: Any) -> Any:

@@ -192,4 +192,7 @@ def background_server(*args: Any, **options: Any) -> Iterator[RunningServer]:
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
-        await chore()
+        try:
+            await chore()
+        except Exception:  # One bad turn must not end the announcements, or the saves, for good.
+            logger.exception("A periodic job of the server failed, and will be tried again in %g s", seconds)

@@ -58,7 +58,8 @@ class RemoteSwitchMixtureOfExperts(RemoteMixtureOfExperts):
         if self.training and choice.is_found.any():
             self.grid_utilization.lerp_(self._utilization(choice), 1 - self.utilization_alpha)
         used = torch.split(self.grid_utilization.clone(), list(self.beam_search.grid_size))
-        losses = [len(u) ** 2 * (p.exp().mean(0) * u).mean() for p, u in zip(log_probabilities, used, strict=True)]
+        means = [p.exp().sum(0) / max(len(p), 1) for p in log_probabilities]  # An empty batch has no loss.
+        losses = [len(u) ** 2 * (p * u).mean() for p, u in zip(means, used, strict=True)]
         return input + mixture, torch.stack(losses).sum()
 
     def _weights(self, scores: torch.Tensor, is_found: torch.Tensor, has_answered: torch.Tensor) -> torch.Tensor:
