@@ -6,13 +6,22 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test lint simulate soak bench bench-links bench-training bench-cluster bench-internet
+.PHONY: demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-cluster bench-internet
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+coverage: .venv/installed-dev
+	$(MAKE) test ARGS='--cov covey --cov-report term:skip-covered --cov-report html $(ARGS)'
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) .ci/oldest.py >.venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints.txt --editable '.[dev]'
+	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -48,6 +57,7 @@ bench: .venv-bench/installed-peers
 	$(BENCH).bootstrap
 	$(BENCH).faults
 	$(BENCH).experts
+	$(BENCH).adapters
 
 bench-links: .venv-bench/installed-peers
 	$(BENCH).links --plot docs/links.png

@@ -35,7 +35,7 @@ class Worker:
             )
         return addresses_of(self.nodes[0])
 
-    def measure(self, singles, many):
+    def measure(self, singles, many, name=""):
         """Write through one node and read through another. Return the seconds that a key takes, each way."""
         writer, reader, seconds = *self.nodes[-2:], {}
         expiration = time.time() + 600
@@ -43,7 +43,7 @@ class Worker:
         def check(keys, found):
             assert [result.value for result in found] == [key * 8 for key in keys], "a value was lost or changed"
 
-        keys = [f"single {index}" for index in range(singles)]
+        keys = [f"single{name} {index}" for index in range(singles)]
         times, stored = zip(*(timed(writer.store, key, key * 8, expiration) for key in keys), strict=True)
         seconds["store, one at a time"] = statistics.median(times)
         times, found = zip(*(timed(reader.get, key, latest=True) for key in keys), strict=True)
@@ -54,7 +54,7 @@ class Worker:
         def wait_for_all(calls):
             return [future.result() for future in [call(return_future=True) for call in calls]]
 
-        keys = [f"future {index}" for index in range(many)]
+        keys = [f"future{name} {index}" for index in range(many)]
         total, stored = timed(wait_for_all, [functools.partial(writer.store, key, key * 8, expiration) for key in keys])
         seconds[f"store, {many} futures at once"] = total / many
         total, found = timed(wait_for_all, [functools.partial(reader.get, key, latest=True) for key in keys])
@@ -62,7 +62,7 @@ class Worker:
         assert all(stored)
         check(keys, found)
 
-        keys = [f"bulk {index}" for index in range(many)]
+        keys = [f"bulk{name} {index}" for index in range(many)]
         latest = {"latest": True} if self.system == "covey" else {"sufficient_expiration_time": float("inf")}
         total, stored = timed(
             writer.run_coroutine, functools.partial(store_many, keys, [k * 8 for k in keys], expiration)

@@ -79,7 +79,7 @@ def measure_swarm(system, peers, epochs):
     last = max(set.intersection(*map(set, results)), key=int)
     losses = [ends[last][1] for ends in results]
     assert max(losses) < 0.25, f"{system} did not learn: {losses}"
-    assert max(losses) <= min(losses) * (1 if system == "covey" else 1.1), f"{system}'s peers differ: {losses}"
+    assert max(losses) <= min(losses) * (1.1 if system == "hivemind" else 1), f"{system}'s peers differ: {losses}"
     times = [[time for time, _ in ends.values()] for ends in results]
     return statistics.median(later - earlier for row in times for earlier, later in itertools.pairwise(row))
 

@@ -29,6 +29,8 @@ def workers(module, system, count, network=None):
         if network:
             options["prefix"] = network.prefix(host)
             options["env"] = {"BENCHMARK_ADDRESS": network.address(host), "GLOO_SOCKET_IFNAME": "eth0"}
+        if system == "adapters":  # Hivemind's code, on covey.
+            return Child("-m", "covey.compat", "-m", module, "--worker", "hivemind", env={"COVEY_LOGLEVEL": "ERROR"})
         return Child("-m", module, "--worker", system, **options)
 
     with contextlib.ExitStack() as stack:

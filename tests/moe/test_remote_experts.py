@@ -37,7 +37,7 @@ def test_a_built_in_expert_learns_as_a_local_one_does(swarm, kind, device):
         optimizer = sgd(local.parameters())
         for factor in (0, 0.5, 1, 0.5):
             sample = leaves_of(find_expert_class(kind).sample_input(2, 16))
-            x, *rest = (torch.rand(t.shape) < 0.5 if t.dtype == torch.bool else torch.rand_like(t) for t in sample)
+            x, *rest = (torch.rand_like(t) if t.is_floating_point() else torch.randint_like(t, 2) for t in sample)
             for mask in rest:
                 mask[:, :5] = 0
             optimizer.zero_grad()

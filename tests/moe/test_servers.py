@@ -217,7 +217,7 @@ def test_a_checkpoint_of_format_1():
     with Server.create(expert_uids=["ffn.0"], hidden_dim=2, start=False) as server:
         load_experts(server.module_backends, ROOT / "tests/moe/format-1")
         backend = server.module_backends["ffn.0"]
-    assert backend.update_count == backend.optimizer.state[backend.module.norm.bias]["step"] == 1
+    assert backend.update_count == backend.optimizer.state[backend.module.layer_norm.bias]["step"] == 1
 
 
 def test_statistics_are_logged(caplog):

@@ -8,11 +8,12 @@ from typing import Annotated
 import msgspec
 
 from covey.dht.routing import Contact
-from covey.errors import LimitError
+from covey.errors import LimitError, UnreachableError
 from covey.net import Host, PeerID
 from covey.net.address import heard_from
 from covey.net.link import Link
 from covey.net.linking import DIAL_SECONDS
+from covey.utils.text import printable
 
 MAX_PREFIX_LENGTH = 200
 MAX_MEMBERS_PER_PEER = 256
@@ -39,7 +40,14 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
         if self.is_client:
             return await host.accept_from(self.contact.peer_id, DIAL_SECONDS)
         # Anyone may have written these. Loopback ones count only from the DHT, which hears them first-hand.
-        return await host.connect(self.contact.peer_id, heard_from(False, self.contact.addresses))
+        addresses = heard_from(False, self.contact.addresses)
+        try:
+            return await host.connect(self.contact.peer_id, addresses)
+        except UnreachableError as error:
+            if not addresses:
+                listed = printable(", ".join(self.contact.addresses), 200)
+                raise type(error)(f"{error}. It lists only {listed}, which others cannot dial") from None
+            raise
 
     def moved_with(self, host: Host) -> "Member":
         """This host's member, at its present addresses."""

@@ -6,7 +6,7 @@ import logging
 import shlex
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -88,15 +88,26 @@ def dht(
     if home:
         options = home.complete(options, peers, has_port=bool(host_maddrs))
 
+    def invite(node: DHTNode) -> None:
+        if home:
+            print("To join this swarm, pass this line as initial_peers. Whoever has it can join:")
+            print(f"  {home.keep_invitation(node.host)}", flush=True)
+        else:
+            print("To join this swarm, pass any of these as initial_peers:")
+            addresses = node.host.get_visible_maddrs()
+            print(*(f"  {shlex.quote(str(address))}" for address in addresses), sep="\n", flush=True)
+
+    run_node(lambda: DHTNode.create(peers, **options), invite, refresh_period)
+
+
+def run_node(
+    create: Callable[[], Awaitable[DHTNode]], invite: Callable[[DHTNode], None], refresh_period: float
+) -> None:
+    """Until SIGINT or SIGTERM."""
+
     async def serve() -> None:
-        async with await DHTNode.create(peers, **options) as node:
-            if home:
-                print("To join this swarm, pass this line as initial_peers. Whoever has it can join:")
-                print(f"  {home.keep_invitation(node.host)}", flush=True)
-            else:
-                print("To join this swarm, pass any of these as initial_peers:")
-                addresses = node.host.get_visible_maddrs()
-                print(*(f"  {shlex.quote(str(address))}" for address in addresses), sep="\n", flush=True)
+        async with await create() as node:
+            invite(node)
             while True:
                 await asyncio.sleep(refresh_period)
                 keys = node.protocol.storage.keys(asyncio.get_running_loop().time())

@@ -1,24 +1,26 @@
 """`covey server`: hosts experts. Its flags are Hivemind's, of which several take a list, so argparse reads them."""
 
 import argparse
-import contextlib
 import functools
 import shlex
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from covey.cli.dht import split_addresses
 from covey.utils.extras import import_extra
-from covey.utils.files import read_small_text
+from covey.utils.files import increase_file_limit, read_small_text
 from covey.utils.text import printable
 
+if TYPE_CHECKING:
+    from covey.moe import Server
+
 _DEFAULT_CONFIG = Path("config.yml")
-_OPEN_FILES = 1 << 15
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LISTS = {
     "expert_uids": "these UIDs; one that another server has makes a replica",
@@ -60,15 +62,20 @@ _SWITCHES = {
 
 def server(context: typer.Context) -> None:
     """Host experts for others to call."""
+    serve(context.args)
+
+
+def serve(flags: list[str], create: Callable[..., "Server"] | None = None) -> None:
+    """Until SIGINT or SIGTERM."""
     parser = _parser()
-    words = [*_words_in_config(parser, parser.parse_args(context.args).config), *context.args]
+    words = [*_words_in_config(parser, parser.parse_args(flags).config), *flags]
     options = {name: value for name, value in vars(parser.parse_args(words)).items() if value is not None}
 
     from covey.moe import Server
 
     stopping = threading.Event()
     try:
-        running = Server.create(start=True, **_arguments(options))
+        running = (create or Server.create)(start=True, **_arguments(options))
     except (ValueError, TypeError, OSError, RuntimeError) as error:
         sys.exit(f"error: {printable(str(error))}")
     with running:
@@ -163,7 +170,7 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     options.pop("config", None)
     del options["use_auto_relay"]
     if options.pop("increase_file_limit"):
-        _increase_file_limit()
+        increase_file_limit()
     optimizers = {"adam": torch.optim.Adam, "sgd": functools.partial(torch.optim.SGD, lr=0.01), "none": None}
     if (codec := options.pop("compression", "NONE")) not in CompressionType.__members__:
         raise ValueError(f"compression must be one of {', '.join(CompressionType.__members__)}")
@@ -171,12 +178,3 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     chosen = {"optim_cls": optimizers[options.pop("optimizer")], "use_relay": not options.pop("no_relay")}
     defaults = {"max_batch_size": 16384, "host_maddrs": "0.0.0.0:0", "compression": CompressionType[codec]}
     return defaults | options | lists | chosen
-
-
-def _increase_file_limit() -> None:
-    with contextlib.suppress(ImportError):  # Windows has no such limit.
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

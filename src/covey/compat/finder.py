@@ -36,14 +36,14 @@ def resolve(home: str, name: str) -> Any:
 class _Finder(MetaPathFinder, Loader):
     def find_spec(self, path: str, _: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if path in _PATHS or path in _PARENTS:
-            return ModuleSpec(path, self, is_package=path in _PARENTS)
+            return ModuleSpec(path, self, origin=path, is_package=path in _PARENTS)
         if path.partition(".")[0] in _LIBRARIES:
             raise ModuleNotFoundError(f"covey has no counterpart of {path}; see its docs/migrating.md", name=path)
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
         """Each name loads on first use."""
-        path, homes = module.__name__, {}
+        path, homes = module.__name__, dict[str, tuple[str, str]]()
         for home, words in _PATHS.get(path, {}).items():
             homes |= {word.partition("=")[0]: (home, word.rpartition("=")[2]) for word in words.split()}
 
@@ -59,7 +59,7 @@ class _Finder(MetaPathFinder, Loader):
 
     def get_code(self, path: str) -> types.CodeType:
         """For `python -m`."""
-        return compile(f"from {path} import main; main()", path, "exec")
+        return compile(f"if __name__ == '__main__':\n    from {path} import main; main()", path, "exec")
 
 
 _finder = _Finder()

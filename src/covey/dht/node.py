@@ -91,6 +91,7 @@ class DHTNode:
         host_maddrs: Addresses | None = None,
         announce_maddrs: Addresses | None = None,
         identity_path: PathLike | None = None,
+        identity: Identity | None = None,
         client_mode: bool = False,
         limits: Limits | None = None,
         parallel_streams: int | None = None,
@@ -108,6 +109,8 @@ class DHTNode:
         **options: Any,
     ) -> Self:
         """Start a node and join the swarm. It takes over `host`, or makes one. `docs/dht.md` lists the options."""
+        if identity and identity_path is not None:
+            raise ValueError("pass identity or identity_path, not both")
         peers, invited_with = read_initial_peers(initial_peers)
         patience = math.inf if wait_for_swarm == math.inf else check_amount("wait_for_swarm", wait_for_swarm)
         gate = None
@@ -118,7 +121,7 @@ class DHTNode:
         if host_maddrs is None and gate and not all(peer.is_loopback for peer in peers):
             host_maddrs = "0.0.0.0:0"  # Strangers are kept out, so there is no reason to hide.
         host = host or await Host.create(
-            identity=None if identity_path is None else Identity.load_or_create(identity_path),
+            identity=identity if identity_path is None else Identity.load_or_create(identity_path),
             host_maddrs=host_maddrs,
             announce_maddrs=announce_maddrs,
             client_mode=client_mode,

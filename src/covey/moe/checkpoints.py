@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from covey.errors import CheckpointError
 from covey.moe.backend import ModuleBackend
@@ -15,8 +16,11 @@ _KEPT = 2
 def store_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:
     """Write `UID/epoch-N.safetensors` for each, where N counts its updates, and keep the one before."""
     for uid, backend in experts.items():
-        state = backend.state_dict()
-        checkpoint_files.write_numbered(Path(checkpoint_dir).expanduser() / uid, state["updates"], state, _KEPT)
+        store_state(checkpoint_dir, uid, backend.state_dict())
+
+
+def store_state(checkpoint_dir: str | os.PathLike[str], uid: str, state: dict[str, Any]) -> None:
+    checkpoint_files.write_numbered(Path(checkpoint_dir).expanduser() / uid, state["updates"], state, _KEPT)
 
 
 def load_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""The classes of experts that a server can make by name."""
+"""The classes of experts that a server can make by name. Their weights have Hivemind's names, and do the same."""
 
 import functools
 import importlib.util
@@ -59,6 +59,10 @@ def run_custom_module(path: Path) -> None:
     loader.exec_module(module)
 
 
+def _gelu(x: torch.Tensor) -> torch.Tensor:
+    return nn.functional.gelu(x, approximate="tanh")
+
+
 def _rows(batch_size: int, hidden_dim: int) -> torch.Tensor:
     return torch.empty(batch_size, hidden_dim)
 
@@ -67,11 +71,11 @@ def _rows(batch_size: int, hidden_dim: int) -> torch.Tensor:
 class FeedForward(nn.Module):
     def __init__(self, hidden_dim: int) -> None:
         super().__init__()
-        self.expand, self.contract = nn.Linear(hidden_dim, 4 * hidden_dim), nn.Linear(4 * hidden_dim, hidden_dim)
-        self.norm = nn.LayerNorm(hidden_dim, eps=1e-12)
+        self.ffn, self.ffn_output = nn.Linear(hidden_dim, 4 * hidden_dim), nn.Linear(4 * hidden_dim, hidden_dim)
+        self.layer_norm = nn.LayerNorm(hidden_dim, eps=1e-12)
 
     def forward(self, x: torch.Tensor) -> Any:
-        return self.norm(x + self.contract(nn.functional.gelu(self.expand(x))))
+        return self.layer_norm(x + self.ffn_output(_gelu(self.ffn(x))))
 
 
 def _sequences(batch_size: int, hidden_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,31 +83,28 @@ def _sequences(batch_size: int, hidden_dim: int) -> tuple[torch.Tensor, torch.Te
 
 
 @register_expert_class("transformer", _sequences)
-class Transformer(nn.Module):
+class Transformer(nn.TransformerEncoderLayer):
     """It has no dropout, since a backward pass runs it again."""
 
     def __init__(self, hidden_dim: int) -> None:
-        super().__init__()
         if hidden_dim % _HEADS:
             raise ValueError(f"a transformer expert has {_HEADS} heads, so hidden_dim must be a multiple of that")
-        self.layer = nn.TransformerEncoderLayer(hidden_dim, _HEADS, 4 * hidden_dim, 0.0, "gelu", batch_first=True)
+        super().__init__(hidden_dim, _HEADS, 4 * hidden_dim, 0.0, _gelu, batch_first=True)
 
-    def forward(self, x: torch.Tensor, is_padding: torch.Tensor) -> Any:
-        return self.layer(x, src_key_padding_mask=is_padding)
+    def forward(self, x: torch.Tensor, is_padding: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return super().forward(x, src_key_padding_mask=is_padding)
 
 
-@register_expert_class("det_dropout", lambda *sizes: (_rows(*sizes), _rows(*sizes)))
+@register_expert_class("det_dropout", lambda *sizes: (_rows(*sizes), torch.empty(sizes, dtype=torch.long)))
 class MaskedDropout(nn.Module):
-    """The caller draws the mask, at a rate of 0.2, so that both passes use the same one."""
+    """The caller draws the mask of whole numbers, at a rate of 0.2, so that both passes use the same one."""
 
     def __init__(self, hidden_dim: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            nn.Linear(hidden_dim, 2 * hidden_dim), nn.ReLU(), nn.Linear(2 * hidden_dim, hidden_dim)
-        )
+        self.linear_in, self.linear_out = nn.Linear(hidden_dim, 2 * hidden_dim), nn.Linear(2 * hidden_dim, hidden_dim)
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor) -> Any:
-        return self.layers(x * mask / 0.8)
+        return self.linear_out(self.linear_in(x * mask / 0.8).relu())
 
 
 @register_expert_class("nop", _rows)

@@ -35,6 +35,16 @@ def read_small_text(path: Path) -> str:
         return data.decode("cp1252", "replace")
 
 
+def increase_file_limit(wanted: int = 1 << 15) -> None:
+    """Let this process hold so many files and connections, or as many as the system allows."""
+    with contextlib.suppress(ImportError):  # Windows has no such limit.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
 def warn_unless_private(path: Path) -> None:
     if os.name == "posix" and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
         logger.warning("Other users can read the key in %s; run: chmod 600 %s", path, shlex.quote(str(path)))

@@ -53,7 +53,7 @@ def use_covey_log_handler(where: Literal["in_covey", "in_root_logger", "nowhere"
         logging.root.setLevel(_package_logger.level)
 
 
-def _set_level_from_environment() -> None:
+def set_level_from_environment() -> None:
     name = os.environ.get("COVEY_LOGLEVEL", "").strip().upper()
     if name in logging.getLevelNamesMapping():
         _package_logger.setLevel(name)
@@ -67,4 +67,4 @@ _package_logger = logging.getLogger("covey")
 _handler = _StderrHandler()
 _handler.setFormatter(_ShortFormatter())
 use_covey_log_handler("in_covey")
-_set_level_from_environment()
+set_level_from_environment()

@@ -88,7 +88,6 @@ def baguarun(words: Sequence[str] | None = None) -> None:
 
 def _parser(name: str, **settings: Any) -> argparse.ArgumentParser:
     """It takes no abbreviations, or a flag of the script's could be refused as an ambiguous one of ours."""
-    sys.argv[0] = sys.argv[0] or name  # `python -m` leaves None for a module without a file, and torchrun needs text.
     return argparse.ArgumentParser(name, allow_abbrev=False, **settings)
 
 

@@ -1,9 +1,11 @@
 """Hivemind's import paths and commands. This module loads without torch."""
 
-PATHS: dict[str, dict[str, str]] = {"hivemind": {"covey": "__version__"}}
+from covey.compat.hivemind.environment import prepare
+from covey.compat.hivemind.paths import PATHS
 
-COMMANDS: dict[str, tuple[str, str]] = {}
+__all__ = ["COMMANDS", "PATHS", "prepare"]
 
-
-def prepare() -> None:
-    """What `install` does beside the imports."""
+COMMANDS = {
+    "hivemind-dht": ("covey.compat.hivemind.commands", "run_dht"),
+    "hivemind-server": ("covey.compat.hivemind.commands", "run_server"),
+}
