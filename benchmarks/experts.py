@@ -111,7 +111,7 @@ class Worker:
                 module(x)
             module(x).backward(seed)
 
-        return rows / seconds_for(passes, 15)
+        return rows / seconds_for(passes, 31)
 
     def search(self):
         """Return the seconds of a new client's first search, and of later ones."""
