@@ -16,6 +16,7 @@ from benchmarks.systems import add_common_options, addresses_of, report, start_d
 
 WIDTH, EXPERTS, CLIENTS = 256, 8, 8
 GRID, NODES, SAMPLES = (64, 64), 16, 128
+GRID_UIDS = [f"grid.{i}.{j}" for i, j in itertools.product(*map(range, GRID))]
 UIDS = [f"ffn.{number}" for number in range(EXPERTS)]
 
 
@@ -113,13 +114,16 @@ class Worker:
 
         return rows / seconds_for(passes, 31)
 
+    def declare(self):
+        """This takes Hivemind many minutes."""
+        self.nodes = nodes = [start_dht(self.system)]
+        nodes += [start_dht(self.system, addresses_of(nodes[0])) for _ in range(NODES - 1)]
+        for number, node in enumerate(nodes):
+            self.moe.declare_experts(node, GRID_UIDS[number::NODES], time.time() + 7200)
+
     def search(self):
         """Return the seconds of a new client's first search, and of later ones."""
-        nodes = [start_dht(self.system)]
-        nodes += [start_dht(self.system, addresses_of(nodes[0])) for _ in range(NODES - 1)]
-        uids = [f"grid.{i}.{j}" for i, j in itertools.product(*map(range, GRID))]
-        for number, node in enumerate(nodes):
-            self.moe.declare_experts(node, uids[number::NODES], time.time() + 3600)
+        nodes, uids = self.nodes, GRID_UIDS
         module = "hivemind.moe.client.beam_search" if self.system == "hivemind" else "covey.moe"
         searcher_class, times = importlib.import_module(module).MoEBeamSearcher, []
         for client in range(3):
@@ -176,6 +180,7 @@ def search(systems):
     results = {}
     for system in systems:
         with workers("benchmarks.experts", system, 1) as [worker]:
+            worker.call("declare")
             *results[system], right = worker.call("search")
             print(f"{system} found the 4 best of 4,096 experts for {right} of {SAMPLES} samples")
     for index, title in enumerate(["A new client's first search", "Later searches"]):

@@ -25,6 +25,7 @@ __all__ = [
     "StateError",
     "TooFewExpertsError",
     "TooSlowError",
+    "UnknownRunError",
     "UnreachableError",
     "VersionError",
     "ZeroWeightError",
@@ -93,6 +94,10 @@ class RemoteError(PeerError):
 
 class StateError(PeerError):
     """No peer delivered the training state."""
+
+
+class UnknownRunError(PeerError, LookupError):
+    """No peer that we can find is in the run."""
 
 
 class ExpertNotFoundError(PeerError, RuntimeError):

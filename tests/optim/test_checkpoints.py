@@ -169,7 +169,7 @@ class Tied(nn.Module):
 def test_tied_and_frozen_weights_and_extra_state_pass_between_plain_and_compiled_models(alone, path, compiled, caplog):
     models = [Tied(0), Tied(1)]
     saved, restored = (alone(torch.compile(m, backend="eager") if i == compiled else m) for i, m in enumerate(models))
-    saved.opt.save_checkpoint(path)
+    saved.opt.save_checkpoint(path, frozen=True)
     restored.opt.load_checkpoint(path)
     assert_identical(*map(weights_of, models))
     assert models[1].vocabulary == {"seed": 0}

@@ -161,6 +161,13 @@ class Trainer:
         self.model = self.state[0].copy()
         return np.isfinite(self.state).all()
 
+    def conclude(self):
+        self.model = self.state[0].copy()
+        return _digest(self.state[0])
+
+    def snapshot_bytes(self):
+        return self.state.nbytes + self.options.state_bytes
+
     def restamp(self, stamp):
         self.stamp = stamp
         self.ledger.check_state(self)

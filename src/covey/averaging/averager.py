@@ -20,7 +20,7 @@ from covey.averaging.peer import AveragingPeer, PeerOptions
 from covey.averaging.report import RoundReport
 from covey.averaging.runner import RoundTimeouts
 from covey.averaging.sharing import Donor, Download, Snapshot
-from covey.averaging.snapshots import CopiedState, copy_to_cpu, decode_state, encode_state
+from covey.averaging.snapshots import CopiedState, decode_state, encode_state, spooled_copies
 from covey.averaging.step import Step
 from covey.averaging.tensors import TensorSource
 from covey.averaging.workload import Outcome
@@ -312,7 +312,7 @@ class DecentralizedAverager(Service):
         """Return `(metadata, tensors)` or `(metadata, tensors, infos)` for a joiner. Runs on a worker thread."""
         with self.get_tensors() as tensors:
             metadata = {"group_key": self.get_group_bits()}
-            return CopiedState(metadata, [copy_to_cpu(tensor) for tensor in tensors], self.tensor_infos)
+            return CopiedState(metadata, spooled_copies(tensors), self.tensor_infos)
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         """Download `(metadata, tensors)` without applying it. The result is None if no peer delivers them in time."""
@@ -354,7 +354,10 @@ class DecentralizedAverager(Service):
         return await self._take_snapshot() if self._is_sharing else None
 
     async def _take_snapshot(self) -> Snapshot:
-        return await in_worker(lambda: encode_state(self.get_current_state(), self.state_compression))
+        return await in_worker(lambda: encode_state(self.get_current_state(), self._snapshot_codec()))
+
+    def _snapshot_codec(self) -> CompressionBase:
+        return self.state_compression
 
     def _offer(self) -> float | None:
         return self._priority if self._is_sharing else None

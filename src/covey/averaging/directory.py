@@ -30,7 +30,7 @@ class Directory:
     """Each entry is signed by its one writer, whose versions keep rising even if its wall clock is set back."""
 
     def __init__(self, node: DHTNode, key: str, me: Member) -> None:
-        self._node, self._key, self._me = node, int(DHTID.generate(key)), me
+        self._node, self._name, self._key, self._me = node, key, int(DHTID.generate(key)), me
         self._version = -math.inf
 
     async def write(self, lifetime: float, priority: float | None = 0.0, status: object = None) -> None:
@@ -42,17 +42,21 @@ class Directory:
                 return
 
     async def read(self) -> list[tuple[Listing, float]]:
-        """Return every entry that its member signed, with its version."""
-        listings = []
-        for record in (await self._node.get_records([self._key], latest=True))[0]:
-            try:
-                listing = decode(record.value, Listing)
-                if record.subkey != _subkey(listing.member):
-                    raise ProtocolError("it is not under its member's own subkey")
-                listings.append((listing, record.version))
-            except ProtocolError as error:
-                logger.debug("Ignored an entry in the DHT: %s", error)
-        return listings
+        return await read_listings(self._node, self._name)
+
+
+async def read_listings(node: DHTNode, key: str) -> list[tuple[Listing, float]]:
+    """Return every entry that its member signed, with its version."""
+    listings = []
+    for record in (await node.get_records([int(DHTID.generate(key))], latest=True))[0]:
+        try:
+            listing = decode(record.value, Listing)
+            if record.subkey != _subkey(listing.member):
+                raise ProtocolError("it is not under its member's own subkey")
+            listings.append((listing, record.version))
+        except ProtocolError as error:
+            logger.debug("Ignored an entry in the DHT: %s", error)
+    return listings
 
 
 def _subkey(member: Member) -> bytes:

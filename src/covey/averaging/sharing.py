@@ -22,6 +22,7 @@ from covey.errors import PeerError, ProtocolError, StateError
 from covey.net import Host, Method, PeerID, Stream
 from covey.net.frames import Count, Message, Token
 from covey.utils.runtime import prompt_gil
+from covey.utils.spool import Spool
 from covey.utils.tasks import Signal, Tasks
 from covey.utils.text import describe
 
@@ -163,7 +164,7 @@ class Download:
         self._missing: dict[bytes, int] = {}  # The target's chunks that we lack, with their sizes.
         self._unasked = collections.OrderedDict[bytes, None]()
         self._failures: list[str] = []
-        self._changed = Signal()
+        self._changed, self._spool = Signal(), Spool(0)
 
     async def run(self) -> Snapshot | None:
         """Return a whole, verified snapshot; or None if no donor offers one. Raise `StateError` if they all fail."""
@@ -201,6 +202,7 @@ class Download:
             self._target = offers[0]
             sizes = dict(self._target.chunks)
             self._nbytes = sum(sizes.values())
+            self._spool = Spool(self._nbytes)
             self._received = {digest: data for digest, data in self._received.items() if digest in sizes}
             self._missing = {digest: size for digest, size in sizes.items() if digest not in self._received}
             self._unasked = collections.OrderedDict.fromkeys(self._missing)
@@ -253,7 +255,7 @@ class Download:
             received_bytes += sizes[digest] + _REQUEST_COST
             asked_bytes -= sizes[digest] + _REQUEST_COST
             if self._missing.pop(digest, None) is not None:
-                self._received[digest] = memoryview(answer.data)
+                self._received[digest] = self._spool.keep(answer.data)
                 self._unasked.pop(digest, None)
                 if not self._missing:
                     self._changed.notify()

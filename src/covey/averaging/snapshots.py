@@ -16,6 +16,7 @@ from covey.compression.registry import known_codecs
 from covey.errors import ProtocolError
 from covey.net.frames import Count, decode, encode
 from covey.utils.serialization import pack, unpack
+from covey.utils.spool import Spool
 from covey.utils.text import describe, printable
 
 _CHUNK_BYTES = 1 << 20
@@ -44,6 +45,17 @@ class _Header(msgspec.Struct, array_like=True):
 
 def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def spooled_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies on the CPU. If they are large they lie in temporary files, so that they take no memory from training."""
+    spool = Spool(sum(tensor.nbytes for tensor in tensors))
+    return [
+        torch.frombuffer(spool.allocate(t.nbytes), dtype=t.dtype).view(t.shape).copy_(t.detach())
+        if spool.uses_disk and t.numel()
+        else copy_to_cpu(t)
+        for t in tensors
+    ]
 
 
 def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:

@@ -11,6 +11,7 @@ from covey.cli.demo.command import demo
 from covey.cli.dht import dht
 from covey.cli.doctor import doctor
 from covey.cli.run import run
+from covey.cli.runs import export, status, stop
 from covey.cli.server import server
 from covey.errors import CoveyError
 from covey.utils.text import printable
@@ -20,6 +21,8 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(dht)
+for watcher in (status, stop, export):
+    app.command()(watcher)
 app.command()(doctor)
 app.add_typer(auth, name="auth")
 app.command()(bench)

@@ -1,7 +1,9 @@
-"""Feeding the ranks of a job: samplers that balance their load, and caches."""
+"""Feeding peers and ranks: a loader for a swarm, samplers that balance a cluster's load, and caches."""
 
 from covey.data.cache import CachedDataset, CacheLoader
 from covey.data.disk_store import DiskStore
+from covey.data.lanes import Shards
+from covey.data.loader import SwarmLoader
 from covey.data.redis_store import RedisStore
 from covey.data.samplers import LoadBalancingDistributedBatchSampler, LoadBalancingDistributedSampler
 from covey.data.store import ClusterStore, Store
@@ -14,5 +16,7 @@ __all__ = [
     "LoadBalancingDistributedBatchSampler",
     "LoadBalancingDistributedSampler",
     "RedisStore",
+    "Shards",
     "Store",
+    "SwarmLoader",
 ]

@@ -166,10 +166,15 @@ class DHTNode:
         """Check records with these too, and drop those already here that fail."""
         self._holdings.add_validators(record_validators, self._now())
 
-    async def store(self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None) -> bool:
-        """Store a value until `expiration_time`. Return False if it is expired, invalid or not the latest version."""
+    async def store(
+        self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None, *, everywhere: bool = False
+    ) -> bool:
+        """Store a value until `expiration_time`. Return False if it is expired, invalid or not the latest version.
+
+        With `everywhere`, all nodes that this one knows get it, and not only the nearest.
+        """
         record = self._record(value, expiration_time, subkey)
-        return (await self.store_records([(self._key(key), record)]))[0]
+        return _is_stored((await self.offer_records([(self._key(key), record)], everywhere=everywhere))[0])
 
     async def store_many(
         self,
@@ -214,7 +219,9 @@ class DHTNode:
         """Put each record on the nodes nearest to its key. It counts as stored if one took it and none had better."""
         return list(map(_is_stored, await self.offer_records(records)))
 
-    async def offer_records(self, unsigned: Sequence[tuple[int, Record]]) -> list[set[Verdict]]:
+    async def offer_records(
+        self, unsigned: Sequence[tuple[int, Record]], *, everywhere: bool = False
+    ) -> list[set[Verdict]]:
         """Sign and store records, and return what the nodes said of each."""
         started, records = self._now(), list(unsigned)
         verdicts: list[set[Verdict]] = [set() for _ in records]
@@ -229,10 +236,16 @@ class DHTNode:
         shares: dict[Contact, list[int]] = {}
         held_here: set[int] = set()
         async for lookup, contacts in self._search(list(indices_by_key)):
-            holders = lookup.nearest if self.host.client_mode else [*lookup.nearest, self.protocol.node_id]
-            for node in sorted(holders, key=lookup.target.__xor__)[: self._num_replicas]:
+            known = {**self.protocol.table.contacts, **contacts} if everywhere else contacts
+            holders = [
+                *(known if everywhere else lookup.nearest),
+                *[self.protocol.node_id] * (not self.host.client_mode),
+            ]
+            for node in (
+                set(holders) if everywhere else sorted(holders, key=lookup.target.__xor__)[: self._num_replicas]
+            ):
                 if node != self.protocol.node_id:
-                    shares.setdefault(contacts[node], []).extend(indices_by_key[lookup.target])
+                    shares.setdefault(known[node], []).extend(indices_by_key[lookup.target])
                     continue
                 # A second copy in the cache would not be displaced by others' writes.
                 held_here.add(lookup.target)

@@ -6,6 +6,7 @@ from covey.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from covey.optim.grad_averager import GradientAverager
+    from covey.optim.lifecycle import Left
     from covey.optim.optimizer import Optimizer
     from covey.optim.power_sgd_averager import PowerSGDGradientAverager
     from covey.optim.progress_tracker import ProgressTracker
@@ -30,6 +31,7 @@ __all__ = [
     "Exchange",
     "GradScaler",
     "GradientAverager",
+    "Left",
     "LocalUpdates",
     "Optimizer",
     "PowerSGD",
@@ -47,6 +49,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "grad_averager": ["GradientAverager"],
+        "lifecycle": ["Left"],
         "optimizer": ["Optimizer"],
         "power_sgd_averager": ["PowerSGDGradientAverager"],
         "progress_tracker": ["ProgressTracker"],

@@ -7,16 +7,21 @@ import torch
 
 from covey.averaging.group import MAX_GROUP_SIZE
 from covey.averaging.member import check_prefix
+from covey.averaging.sharing import Snapshot
+from covey.data.position import Position
 from covey.dht import DHT
 from covey.errors import LimitError
 from covey.optim.averagers import RunAverager, RunGradients, RunState
 from covey.optim.driver import RunTracker, run_here
 from covey.optim.epochs import Epochs
+from covey.optim.exporting import WITH_FROZEN, Export
 from covey.optim.modes import Mode, conflict, download_codec
 from covey.optim.roles import DEFAULT_GROUP_SIZE, EpochOptions
 from covey.optim.settings import run_settings
+from covey.optim.strategies import AverageGradients
 from covey.optim.trainee import TorchTrainee
 from covey.utils.checks import check_amount, check_count
+from covey.utils.runtime import in_worker
 
 
 class Timeouts(NamedTuple):
@@ -34,11 +39,13 @@ class Recipe(NamedTuple):
     training: dict[str, Any]
     averaging: dict[str, Any]
     tracking: dict[str, Any]
+    max_epochs: int | None
+    position: Position | None
 
 
 class Parts:
     def __init__(self, recipe: Recipe, make_trainee: Callable[..., TorchTrainee] = TorchTrainee) -> None:
-        dht, run_id, mode, timeouts, training, averaging, tracking = recipe
+        dht, run_id, mode, timeouts, training, averaging, tracking, max_epochs, position = recipe
         if dht is None:
             raise TypeError("dht must be a covey.DHT; only the ranks of a site after its first may pass None")
         self.mode = mode
@@ -55,7 +62,7 @@ class Parts:
         )
         self.state = state = self.run_state.state
         strategy = mode.strategy
-        state.inner_steps = strategy.inner_steps
+        state.inner_steps, state.position = strategy.inner_steps, position
         shared: dict[str, Any] = {
             "dht": dht,
             "prefix": f"{run_id}_grad_averager",
@@ -70,6 +77,7 @@ class Parts:
 
         self.options = EpochOptions(
             run_id=run_id,
+            max_epochs=None if max_epochs is None else check_count("max_epochs", max_epochs),
             target_batch_size=mode.target_batch_size,
             inner_steps=strategy.inner_steps,
             rounds_per_epoch=strategy.rounds_per_epoch,
@@ -88,6 +96,8 @@ class Parts:
             state,
             mode.description,
             target_batch_size=mode.target_batch_size,
+            max_epochs=max_epochs,
+            data=position and position.description,
             target_group_size=group_size,
             max_grad_norm=mode.max_grad_norm,
             average_state_every=mode.average_state_every,
@@ -100,16 +110,26 @@ class Parts:
         self.tracker = RunTracker(dht, self.options, self._settings, **tracking)
 
     def start(self) -> Epochs:
-        epochs = self.tracker.start_epochs(self.trainee)
+        epochs = self.tracker.start_epochs(self.trainee, self._give_export)
+        self.claims = epochs.company
         self.rounds.start_as(self.tracker.member_index, self._settings, self.trainee.release)
         self.run_state.start_as(self.tracker.member_index, self._settings)
         run_here(epochs.join(self.state.origin(), auxiliary=self.is_auxiliary))
         return epochs
 
+    async def _give_export(self, subject: bytes) -> Snapshot | None:
+        def take() -> Snapshot:
+            with self.run_state.get_tensors():
+                return Export.of_state(self.state, frozen=subject == WITH_FROZEN).snapshot()
+
+        return None if self.is_auxiliary else await in_worker(take)
+
     def _make_gradients(self, mode: Mode, options: dict[str, Any]) -> RunGradients:
         state = self.state
         means = [torch.zeros_like(weight) for weight in state.trained.values()] if mode.offloads else []
         options = {**options, **mode.gradient_options, "compression": mode.grad_codec}
+        is_plain = type(mode.strategy) is AverageGradients and not (mode.offloads or mode.delays_round)
+        options["in_place"] = is_plain and not mode.reuses_grad_buffers
         return RunGradients(
             state.parameters.values(), parameter_names=list(state.parameters), averaged_grads=means, **options
         )

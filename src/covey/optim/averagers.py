@@ -8,6 +8,7 @@ from covey.averaging.sharing import Snapshot
 from covey.averaging.step import Step
 from covey.averaging.terms import Terms
 from covey.averaging.workload import Outcome, Source
+from covey.compression import CompressionBase, NoCompression
 from covey.net.frames import encode
 from covey.optim.grad_averager import GradientAverager
 from covey.optim.progress import Stamp
@@ -37,7 +38,11 @@ class RunAverager(DecentralizedAverager):
 
 
 class RunGradients(GradientAverager, RunAverager):
-    pass
+    """`in_place` adds batches up in the round's own tensors. That saves a copy, if no batch comes during a round."""
+
+    def __init__(self, *args: Any, in_place: bool, **options: Any) -> None:
+        self._accumulates_in_place = in_place
+        super().__init__(*args, **options)
 
 
 class RunState(TrainingStateAverager, RunAverager):
@@ -51,6 +56,10 @@ class RunState(TrainingStateAverager, RunAverager):
 
     async def snapshot(self) -> Snapshot:
         return await self._take_snapshot()
+
+    def _snapshot_codec(self) -> CompressionBase:
+        """No later round would even out what a codec does to the final weights."""
+        return NoCompression() if self.stamp.is_final else self.state_compression
 
     def get_current_state(self) -> Sequence[Any]:
         with self.get_tensors():

@@ -16,7 +16,7 @@ from covey.optim.training_state import TrainingState, wide_dtype
 
 
 class Riders:
-    """What travels, uncompressed, in each epoch's last round: buffers, used flags and each member's fingerprint."""
+    """What rides along in an epoch's last round: buffers, used flags, fingerprints, and the data's position."""
 
     def __init__(self, state: TrainingState, used: torch.Tensor | None) -> None:
         self._state, self._used = state, used
@@ -36,6 +36,9 @@ class Riders:
             segment_of("buffer", floats, keeps_agreed=True),
             segment_of("integer buffer", integers, rule=Rule.MAXIMUM),
             segment_of("fingerprint", {"weights": self._fingerprint}, rule=Rule.GATHER),
+            segment_of(
+                "position", {"data": position.offered} if (position := self._state.position) else {}, rule=Rule.MAXIMUM
+            ),
         ]
 
     def read(self, fingerprint: bytes) -> None:

@@ -26,7 +26,7 @@ class Follower:
     """Make it on the loop."""
 
     def __init__(self, host: Host, company: Company, trainee: Trainee, options: EpochOptions, on_loop: OnLoop) -> None:
-        self.results = ResultLog(options.rounds_per_epoch)
+        self.results = ResultLog(options.rounds_per_epoch, trainee.snapshot_bytes)
         self._host, self._company, self._trainee = host, company, trainee
         self._options, self._on_loop = options, on_loop
         self._now = asyncio.get_running_loop().time

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from covey.utils.text import printable
 logger = logging.getLogger(__name__)
 
 _FORMAT, _VERSION = "covey-checkpoint", 1
-_NUMBERED = re.compile(r"epoch-(\d+)\.safetensors")
+_NUMBERED = re.compile(r"(?:generation-(\d+)-)?epoch-(\d+)\.safetensors")
 _INDEX = "index"
 _TORCH_SAVE_MARKS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 # Every version of safetensors knows these. Other tensors are stored as their bytes.
@@ -67,8 +67,12 @@ def read(path: Path) -> dict[str, Any]:
         raise _DamagedError(f"{path} is damaged, or not a covey checkpoint: {printable(str(error), 200)}") from None
 
 
+def read_any(path: Path) -> dict[str, Any]:
+    return read_newest(path) if os.path.isdir(path) else read(path)
+
+
 def read_newest(folder: Path) -> dict[str, Any]:
-    """Read the latest epoch's file that is whole."""
+    """Read the latest generation's latest file that is whole."""
     paths = numbered_files(folder)
     for path in reversed(paths):
         try:
@@ -78,9 +82,9 @@ def read_newest(folder: Path) -> dict[str, Any]:
     raise CheckpointError(f"{folder} holds no {'undamaged ' if paths else ''}file named epoch-N.safetensors")
 
 
-def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int) -> None:
-    """Older files go only once the new one is safe. Those of later epochs, from before a rollback, stay."""
-    path = folder / f"epoch-{epoch:08d}.safetensors"
+def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int, generation: int = 0) -> None:
+    """Older files go only once the new one is safe. Those of later epochs of its generation stay."""
+    path = folder / (f"generation-{generation}-" * bool(generation) + f"epoch-{epoch:08d}.safetensors")
     write(path, content)
     try:
         paths = numbered_files(folder)
@@ -95,7 +99,18 @@ def numbered_files(folder: Path) -> list[Path]:
         matches = filter(None, map(_NUMBERED.fullmatch, os.listdir(folder)))
     except OSError as error:
         raise CheckpointError(f"could not read {folder}: {error.strerror}") from None
-    return [folder / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+    return [folder / match[0] for match in sorted(matches, key=lambda match: (int(match[1] or 0), int(match[2])))]
+
+
+def storable(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """safetensors refuses those that are not contiguous, or that share memory."""
+    storages = {}
+    for tensor in tensors:
+        values = tensor.detach().resolve_conj().resolve_neg().cpu()
+        if values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes:
+            values = values.clone()
+        storages[values.untyped_storage().data_ptr()] = values = values.contiguous()
+        yield values
 
 
 def _to_stored(content: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -103,13 +118,9 @@ def _to_stored(content: dict[str, Any]) -> dict[str, torch.Tensor]:
     tensors: list[torch.Tensor] = []
     tree = flatten(content, tensors)
     names = {id(tensor): f"model/{name}" for name, tensor in content["model"].items()}
-    stored, table, storages = {}, [], set()
-    for number, tensor in enumerate(tensors):
-        key, values = names.pop(id(tensor), str(number)), tensor.detach().resolve_conj().resolve_neg().cpu()
-        if values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes:
-            values = values.clone()  # safetensors refuses tensors that share memory.
-        values = values.contiguous()
-        storages.add(values.untyped_storage().data_ptr())
+    stored, table = {}, []
+    for number, (tensor, values) in enumerate(zip(tensors, storable(tensors), strict=True)):
+        key = names.pop(id(tensor), str(number))
         stored[key] = values if values.dtype in _NATIVE_DTYPES else values.reshape(-1).view(torch.uint8)
         table.append([key, str(tensor.dtype), list(tensor.shape)])
     index = bytearray(pack({"tree": tree, "tensors": table}))

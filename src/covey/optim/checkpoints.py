@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ import torch
 
 from covey.errors import CheckpointError
 from covey.optim import checkpoint_files
-from covey.optim.saving import Saver
+from covey.optim.progress import Stamp
+from covey.optim.saving import Rollback, Saver
 from covey.utils.checks import check_count
 from covey.utils.text import printable
 
@@ -27,7 +27,7 @@ class _Habit:
     every: int
     keep: int
     scaler: Scaler | None
-    last_epoch: int
+    last: Stamp
 
 
 class Checkpoints:
@@ -35,50 +35,62 @@ class Checkpoints:
         self._saver = saver
         self._habit: _Habit | None = None
 
-    def save(self, path: Path, scaler: Scaler | None, extra: Any) -> None:
-        with self._content(_check_scaler(scaler), extra) as content:
+    def save(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
+        with self._content(_check_scaler(scaler), extra, frozen) as content:
             checkpoint_files.write(path.expanduser(), content)
 
-    def load(self, path: Path, scaler: Scaler | None) -> Any:
+    def load(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
         path, scaler = path.expanduser(), _check_scaler(scaler)
-        content = checkpoint_files.read_newest(path) if os.path.isdir(path) else checkpoint_files.read(path)
+        content = checkpoint_files.read_any(path)
         try:
-            self._saver.restore(content)
+            self._saver.restore(content, rollback)
         except (ValueError, TypeError, LookupError) as error:
             raise CheckpointError(f"{path} does not fit this run: {printable(str(error), 300)}") from error
         if scaler and content["scaler"]:
             scaler.load_state_dict(content["scaler"])
         elif scaler and scaler.is_enabled():
             logger.warning("%s was saved without a scaler, so the loss scale stays as it is", path)
-        if self._habit:
-            self._habit.last_epoch = self._saver.epoch
+        if self._habit and not rollback:
+            self._habit.last = self._saver.stamp
         return content["extra"]
 
-    def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None, epoch: int) -> None:
+    def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None) -> None:
         self._saver.check_has_state()
         folder = folder.expanduser().absolute()
-        habit = _Habit(folder, check_count("every", every), check_count("keep", keep), _check_scaler(scaler), epoch)
+        habit = _Habit(
+            folder, check_count("every", every), check_count("keep", keep), _check_scaler(scaler), self._saver.stamp
+        )
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CheckpointError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
         self._habit = habit
 
-    def save_if_due(self, epoch: int) -> None:
-        """A download may jump over a multiple of `every`, which still counts. A failure does not stop training."""
-        habit = self._habit
-        if habit is None or epoch // habit.every <= habit.last_epoch // habit.every:
-            return
-        habit.last_epoch = epoch
-        try:
-            with self._content(habit.scaler, None) as content:
-                checkpoint_files.write_numbered(habit.folder, self._saver.epoch, content, habit.keep)
-        except CheckpointError as error:
-            logger.error("Training goes on without a checkpoint of epoch %d: %s", epoch, error)
+    def has_any(self) -> bool:
+        return bool(self._habit and checkpoint_files.numbered_files(self._habit.folder))
+
+    def save_if_due(self) -> None:
+        """A download may jump over a multiple of `every`, which still counts. So do a rollback and the end."""
+        if habit := self._habit:
+            last, now = ((s.generation, s.epoch // habit.every, s.is_final) for s in (habit.last, self._saver.stamp))
+            if now > last:
+                self.save_now()
+
+    def save_now(self) -> None:
+        """Where periodic checkpoints go, if anywhere. A failure does not stop the peer."""
+        if habit := self._habit:
+            habit.last = stamp = self._saver.stamp
+            try:
+                with self._content(habit.scaler, None, False) as content:
+                    checkpoint_files.write_numbered(
+                        habit.folder, self._saver.epoch, content, habit.keep, stamp.generation
+                    )
+            except CheckpointError as error:
+                logger.error("Training goes on without a checkpoint of epoch %d: %s", stamp.epoch, error)
 
     @contextlib.contextmanager
-    def _content(self, scaler: Scaler | None, extra: Any) -> Iterator[dict[str, Any]]:
-        with self._saver.checkpoint() as content:
+    def _content(self, scaler: Scaler | None, extra: Any, frozen: bool) -> Iterator[dict[str, Any]]:
+        with self._saver.checkpoint(frozen) as content:
             yield content | {"scaler": scaler and scaler.state_dict(), "extra": extra}
 
 

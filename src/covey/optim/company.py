@@ -143,8 +143,9 @@ class Company:
 
     def lag(self) -> int:
         """In epochs, of which a begun one counts."""
-        epochs = (other.epoch + (other.stamp.phase > self.stamp.phase) for other in self.others())
-        return max(epochs, default=0) - self.stamp.epoch
+        ours = self.stamp
+        stamps = [other.stamp for other in self.others() if other.stamp.generation == ours.generation]
+        return max((stamp.epoch + (stamp.phase > ours.phase) for stamp in stamps), default=0) - ours.epoch
 
     def donors(self) -> list[list[Member]]:
         """The peers that outrank us, in tiers of equal history, the best first."""
@@ -157,7 +158,7 @@ class Company:
         return {
             id_: entry
             for id_, entry in self._entries().items()
-            if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY)
+            if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY, Activity.PAUSED)
             and (entry.status.is_auxiliary or self._idle.get(id_) != entry.updated_at)
         }
 
@@ -181,6 +182,20 @@ class Company:
         for id_ in entries.keys() & absent:
             logger.warning("Epoch %d ends without peer %s, which did not ask in time", self.stamp.epoch, id_)
             self._idle[id_] = entries[id_].updated_at
+
+    def is_needed(self) -> bool:
+        """Whether some who train on lack our state, and could get it from nobody else."""
+        ours = self.stamp
+        staying = [o.stamp for o in self.others() if o.activity is not Activity.PAUSED and not o.is_auxiliary]
+        return bool(staying) and all(map(ours.outranks, staying))
+
+    def claim_lanes(self, lanes: Collection[int]) -> None:
+        self.publish(lanes=tuple(sorted(lanes)))
+
+    def claimed_lanes(self) -> tuple[set[int], set[int]]:
+        entries, me = self._entries(), self.roster.me.id
+        contested = {lane for id_, entry in entries.items() if id_ < me for lane in entry.status.lanes}
+        return {lane for entry in entries.values() for lane in entry.status.lanes}, contested
 
     def check_settings(self) -> None:
         """The run's settings are those of its most senior peer. A peer that has trained is never turned out."""

@@ -1,18 +1,26 @@
 """Runs the epoch logic on the trainer's thread, with its waits on the background loop."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from covey.averaging.sharing import Donor, Provider
 from covey.averaging.terms import Terms
 from covey.dht import DHT
 from covey.optim.epochs import Epochs
-from covey.optim.progress import Progress
+from covey.optim.front_desk import FrontDesk, Milestone
+from covey.optim.progress import Progress, Stamp
 from covey.optim.progress_tracker import ProgressTracker
 from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.rotation import most_companions
+from covey.utils.runtime import background_loop
 
 T = TypeVar("T")
+
+
+class Overdue(Exception):
+    """The peer is leaving, and can wait no longer."""
 
 
 class RunTracker(ProgressTracker):
@@ -21,19 +29,46 @@ class RunTracker(ProgressTracker):
     def __init__(self, dht: DHT, options: EpochOptions, settings: Terms, **tracker_options: Any) -> None:
         super().__init__(dht, options.run_id, options.target_batch_size or 1, start=False, **tracker_options)
         self._options, self._terms, self._sample_above = options, settings, most_companions(options.group_size)
+        self._loop = background_loop()
+        self._deadline: float | None = None
+        self._timeout: asyncio.Timeout | None = None
 
     @property
     def member_index(self) -> int:
         return self._running_roster.me.index
 
-    def start_epochs(self, trainee: Trainee) -> Epochs:
+    def start_epochs(self, trainee: Trainee, give_export: Provider) -> Epochs:
         async def make() -> Epochs:
-            epochs = Epochs(self.dht.node.host, self._running_roster, trainee, self._options, self._block_on_loop)
-            self._resources.push_async_callback(epochs.aclose)
+            node, roster, options, resources = self.dht.node, self._running_roster, self._options, self._resources
+            epochs = Epochs(node.host, roster, trainee, options, self._block_on_loop)
+            resources.push_async_callback(epochs.aclose)
+            resources.callback(Donor(node.host, f"{options.run_id}/export", roster.me, give_export).close)
+            self._desk = FrontDesk(node, roster, options.run_id, options.max_epochs, epochs.ending.hear)
+            resources.push_async_callback(self._desk.aclose)
+            epochs.ending.announce = self._desk.announce
+            await self._desk.read()
             return epochs
 
         self.run_in_background()
         return self._call(make)
+
+    @property
+    def milestone(self) -> Milestone:
+        return self._desk.milestone
+
+    def read_milestone(self) -> Milestone:
+        return self._call(self._desk.read)
+
+    def announce(self, stamp: Stamp) -> None:
+        self._call(lambda: self._desk.announce(stamp))
+
+    def cut_waits_short(self, deadline: float | None) -> None:
+        """Make the epoch logic's waits raise `Overdue` at this time of the loop's. It takes no lock."""
+        self._deadline = deadline
+        self._loop.call_soon_threadsafe(self._reschedule)
+
+    def now(self) -> float:
+        return self._loop.time()
 
     def await_news(self, timeout: float) -> None:
         self._call(lambda: self._running_roster.changed.wait(timeout))
@@ -46,7 +81,23 @@ class RunTracker(ProgressTracker):
         return max(round(inner_steps * len(fellows) * (samples / steps if steps else 1)), 1)
 
     async def _block_on_loop(self, work: Callable[[], Awaitable[T]]) -> T:
-        return self._call(work)
+        return self._call(lambda: self._until_the_deadline(work))
+
+    async def _until_the_deadline(self, work: Callable[[], Awaitable[T]]) -> T:
+        self._timeout = timeout = asyncio.timeout_at(self._deadline)
+        try:
+            async with timeout:
+                return await work()
+        except TimeoutError:
+            if timeout.expired():
+                raise Overdue from None
+            raise
+        finally:
+            self._timeout = None
+
+    def _reschedule(self) -> None:
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(self._deadline)
 
 
 def run_here(coroutine: Coroutine[Any, Any, object]) -> None:

@@ -16,6 +16,7 @@ from covey.optim.auxiliary import assist
 from covey.optim.catching_up import Follower
 from covey.optim.closer import Closer
 from covey.optim.company import Company
+from covey.optim.ending import Ending
 from covey.optim.errand import OnLoop
 from covey.optim.progress import Activity, Progress, Stamp
 from covey.optim.roles import EpochOptions, Trainee
@@ -34,11 +35,12 @@ class Epochs:
         self._roster, self._trainee, self._options, self._on_loop = roster, trainee, options, on_loop
         self._now = asyncio.get_running_loop().time
         self._tasks = Tasks()
-        self._company = Company(roster, options)
+        self.company = self._company = Company(roster, options)
         self._publish = self._company.publish
         self._timing = Timing(self._company, options)
         self._follower = Follower(host, self._company, trainee, options, on_loop)
         self._closer = Closer(self._company, trainee, options, self._follower.results, self._tasks, on_loop)
+        self.ending = Ending(self._company, self._closer, self._follower, trainee, options, on_loop)
         self._away_until = -math.inf
 
     async def aclose(self) -> None:
@@ -85,11 +87,15 @@ class Epochs:
         await self._closer.visit_buckets()
         self._closer.become(Stamp(0, history, 0, max(arrivals, default=-1) + 1))
 
-    async def start_over(self, epoch: int, history: bytes, *, steps: int = 0, samples: int = 0) -> None:
+    async def start_over(
+        self, epoch: int, history: bytes, *, generation: int | None = None, steps: int = 0, samples: int = 0
+    ) -> None:
         """The state was set from outside, as from a checkpoint that was taken some steps into an epoch."""
         await self.abandon()
-        total = epoch * (self._options.target_batch_size or 0)
-        self._closer.become(Stamp(epoch, history, total, self.stamp.arrival, self.stamp.revision + 1))
+        total, before = epoch * (self._options.target_batch_size or 0), self.stamp
+        generation = before.generation if generation is None else generation
+        history += generation.to_bytes(8) if generation else b""
+        self._closer.become(Stamp(epoch, history, total, before.arrival, before.revision + 1, generation=generation))
         self._publish(steps=steps, samples_accumulated=samples)
 
     async def step(self, batch_size: int, samples_per_second: float) -> None:
@@ -100,12 +106,12 @@ class Epochs:
             return
         batch_seconds = batch_size / samples_per_second
         try:
-            if not await self.catch_up():
+            if not await self._collect_interrupted_round() and not await self.catch_up() and not self.ending.is_over:
                 self._trainee.accumulate(batch_size)
                 self._company.count(batch_size, samples_per_second)
                 await self._advance(batch_seconds)
             await self._closer.visit_buckets()
-            if self._closer.is_idle and self._timing.should_ask_ahead(batch_seconds):
+            if self._closer.is_idle and not self.ending.is_over and self._timing.should_ask_ahead(batch_seconds):
                 await self._closer.ask(self._timing.patience(batch_seconds))
         except (NonFiniteError, TooSlowError) as error:
             await self._recover(error)
@@ -115,13 +121,30 @@ class Epochs:
         self._publish(samples_accumulated=0, steps=0)
 
     async def catch_up(self) -> bool:
-        """Reach the best state in the swarm, and return whether ours changed."""
-        if not self.is_behind:
-            return False
-        await self.abandon()
+        """Reach the best state in the swarm, or the run's end, and return whether ours changed."""
         before = self.stamp
-        await self._follower.catch_up(self._closer.replay, self._closer.become)
+        if self.is_behind and not self.ending.is_due:
+            await self.abandon()
+            await self._follower.catch_up(self._closer.replay, self._closer.become)
+        if self._roster.status.activity is Activity.PAUSED:
+            self._publish(activity=Activity.TRAINING)
+        await self.end_if_due()
         return self.stamp != before
+
+    async def end_if_due(self) -> None:
+        if self.ending.is_due and not (self.ending.is_over and self.stamp.is_final):
+            await self.flush()
+            await self.abandon()
+            await self.ending.conclude()
+
+    async def pause(self) -> None:
+        await self.flush()
+        await self.abandon()
+        self._publish(activity=Activity.PAUSED)
+
+    async def hand_over(self) -> None:
+        """Once paused: stay for as long as the others need us."""
+        await self._on_loop(lambda: self._roster.changed.until(lambda: not self._company.is_needed()))
 
     async def flush(self) -> None:
         """Wait for whatever runs in the background, and apply it."""
@@ -136,12 +159,23 @@ class Epochs:
 
     async def _advance(self, batch_seconds: float) -> None:
         await self._closer.collect()
-        if not self._timing.is_due():
-            return
-        await self._closer.flush()
-        if self._timing.is_due() and not self.is_behind and await self._has_company(batch_seconds):
-            await self._closer.send()
-        await self.catch_up()
+        if self._timing.is_due():
+            await self._closer.flush()
+            is_open = self._timing.is_due() and not self.is_behind and not self.ending.is_due
+            if is_open and await self._has_company(batch_seconds):
+                await self._closer.send()
+                if self.stamp.epoch + 1 == self._options.max_epochs:  # No later batch would count.
+                    await self._closer.flush()
+            await self.catch_up()
+        else:
+            await self.end_if_due()
+
+    async def _collect_interrupted_round(self) -> bool:
+        """Ctrl-C has left it behind, and it may share its tensors with the next batch. Return whether it counted."""
+        before = self.stamp
+        if self.is_exchanging and not self._options.overlaps:
+            await self._closer.flush()
+        return self.stamp != before
 
     async def _has_company(self, batch_seconds: float) -> bool:
         """Local steps lose nothing by going on, so they do while a straggler finishes its batch."""
@@ -161,7 +195,7 @@ class Epochs:
         """Following the run would take the slow link as long as being in it, so we wait until it may have changed."""
         if self._roster.status.activity is not Activity.AWAY:
             return False
-        if self._now() < self._away_until and self._company.others():
+        if self._now() < self._away_until and self._company.others() and not self.ending.is_due:
             return True
         self._publish(activity=Activity.TRAINING)
         return False

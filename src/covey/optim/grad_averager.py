@@ -31,6 +31,8 @@ class GradientAverager(DecentralizedAverager):
     Other keyword arguments are those of `DecentralizedAverager`.
     """
 
+    _accumulates_in_place = False
+
     def __init__(
         self,
         parameters: Iterable[torch.Tensor],
@@ -57,12 +59,15 @@ class GradientAverager(DecentralizedAverager):
                 raise ValueError(f"parameter {index} is {parameter.dtype}, but gradients must be floating-point")
         self.local_samples_accumulated = self.local_times_accumulated = 0
         self._last_step: StepControl | None = None
-        self._accumulators = RunningMeans([] if reuse_grad_buffers else self.parameters, accumulate_grads_on)
         self.used_flags = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
         gradients = list(averaged_grads) or [wide_like(p, accumulate_grads_on).zero_() for p in self.parameters]
         if [gradient.shape for gradient in gradients] != [parameter.shape for parameter in self.parameters]:
             raise ValueError("averaged_grads must have one tensor of each parameter's shape, in order")
         self.mean_gradients = gradients
+        accumulated = [] if reuse_grad_buffers else self.parameters
+        self._accumulators = RunningMeans(
+            accumulated, accumulate_grads_on, gradients if self._accumulates_in_place else ()
+        )
         keys: Sequence[int | str] = range(len(gradients)) if parameter_names is None else parameter_names
         infos = [
             CompressionInfo.from_tensor(g, key, TensorRole.GRADIENT) for g, key in zip(gradients, keys, strict=True)
@@ -113,7 +118,8 @@ class GradientAverager(DecentralizedAverager):
                 if source is None:
                     gradient.zero_()
                     continue
-                gradient.copy_(source.to_dense())
+                if source is not gradient:
+                    gradient.copy_(source.to_dense())
                 if self.reuse_grad_buffers:
                     gradient.div_(max(self.local_times_accumulated, 1) * self.loss_scale)
             self.used_flags.copy_(torch.tensor([source is not None for source in sources], device="cpu"))

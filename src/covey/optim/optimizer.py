@@ -1,9 +1,8 @@
 """The optimizer that turns a training loop into a peer."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.report import RoundReport
 from covey.compression import CompressionBase
+from covey.data.loader import Seat, SwarmLoader
 from covey.dht import DHT
 from covey.net import PeerID
 from covey.optim.assembly import Parts, Recipe, Timeouts
@@ -19,6 +19,7 @@ from covey.optim.averagers import RunGradients, RunState
 from covey.optim.checkpoints import Scaler
 from covey.optim.driver import RunTracker
 from covey.optim.inner_optimizer import OptimizerSpec, Params, has_narrow_weights, listed
+from covey.optim.lifecycle import Lifecycle
 from covey.optim.modes import Mode, Switches
 from covey.optim.peer import Peer
 from covey.optim.progress import Progress
@@ -37,7 +38,7 @@ T = TypeVar("T")
 _AUXILIARY_STEP_SECONDS = 0.1
 
 
-class Optimizer(ScaledOptimizer):
+class Optimizer(Lifecycle, ScaledOptimizer):
     """Trains one model together with every peer that has the same `run_id`.
 
     Call `step` after each backward pass. By default, gradients accumulate until the swarm has `target_batch_size`
@@ -90,10 +91,14 @@ class Optimizer(ScaledOptimizer):
         extra_tensors: Sequence[torch.Tensor] = (),
         grad_averager_factory: Callable[..., Any] | None = None,
         process_group: Any = None,
+        max_epochs: int | None = None,
+        data: SwarmLoader | None = None,
     ) -> None:
         self.batch_size_per_step, self.verbose = batch_size_per_step, verbose
         if batch_size_per_step is not None:
             check_count("batch_size_per_step", batch_size_per_step)
+        if not isinstance(data, SwarmLoader | None):
+            raise TypeError(f"data must be a covey.data.SwarmLoader, not a {type(data).__name__}")
         params = listed(params)
         mode = Mode(
             Switches(
@@ -146,6 +151,8 @@ class Optimizer(ScaledOptimizer):
                 "performance_ema_alpha": performance_ema_alpha,
                 **(tracker_opts or {}),
             },
+            max_epochs=max_epochs,
+            position=data.position if data else None,
         )
         self.run_id, self.target_batch_size = run_id, mode.target_batch_size
         self.strategy, self.reuse_grad_buffers = mode.strategy, mode.reuses_grad_buffers
@@ -153,9 +160,12 @@ class Optimizer(ScaledOptimizer):
         self._peer = _join(recipe, process_group)
 
         self._is_built = False
-        super().__init__(self.opt.param_groups, self.opt.defaults)
+        Lifecycle.__init__(self)
+        ScaledOptimizer.__init__(self, self.opt.param_groups, self.opt.defaults)
         self._is_built = True
         self._mirror_inner_optimizer()
+        if data:
+            data.attach(self._seat())
 
     @property
     def opt(self) -> torch.optim.Optimizer:
@@ -227,12 +237,12 @@ class Optimizer(ScaledOptimizer):
         batch_size = self._check_batch_size(batch_size)
         if grad_scaler is not None and not isinstance(grad_scaler, GradScaler):
             raise TypeError("grad_scaler must be a covey.GradScaler; with torch's, call scaler.step(optimizer)")
-        with self._changing_state():
+        with self._training():
             with torch.enable_grad():
                 loss = closure() if closure else None
             has_overflowed = self._peer.step(batch_size, grad_scaler.admit_gradients(self) if grad_scaler else 1.0)
-        if grad_scaler:
-            grad_scaler.conclude_step(has_overflowed, self.reuse_grad_buffers and self.local_progress.steps > 0)
+            if grad_scaler:
+                grad_scaler.conclude_step(has_overflowed, self.reuse_grad_buffers and self.local_progress.steps > 0)
         if self.verbose:
             self._peer.report_if_due()
         return loss
@@ -246,12 +256,12 @@ class Optimizer(ScaledOptimizer):
 
     def load_state_from_peers(self) -> None:
         """Catch up with the swarm now, which otherwise the next `step` does at the cost of its batch."""
-        with self._changing_state():
+        with self._training():
             self._peer.catch_up()
 
     def wait_for_delayed_updates(self) -> None:
         """Wait for a round or an update that runs in the background, and apply it to the model."""
-        with self._changing_state():
+        with self._training():
             self._peer.flush()
 
     def is_synchronized_with_peers(self) -> bool:
@@ -264,17 +274,25 @@ class Optimizer(ScaledOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict`, and move the scheduler to its epoch. Load the model's weights first."""
-        with self._changing_state():
+        with self._training():
             self._peer.load_state_dict(state_dict)
+            self._reported = self._place()
 
-    def save_checkpoint(self, path: str | os.PathLike[str], *, scaler: Scaler | None = None, extra: Any = None) -> None:
-        """Write all that this peer needs to resume, and any `extra` data of yours, to one file, whole or not at all."""
-        self._peer.save_checkpoint(Path(path), scaler, extra)
+    def save_checkpoint(
+        self, path: str | os.PathLike[str], *, scaler: Scaler | None = None, extra: Any = None, frozen: bool = False
+    ) -> None:
+        """Write all that this peer needs to resume, and any `extra` data of yours, to one file, whole or not at all.
+
+        Of frozen weights it has only hashes, unless `frozen` asks for them.
+        """
+        self._peer.save_checkpoint(Path(path), scaler, extra, frozen)
 
     def load_checkpoint(self, path: str | os.PathLike[str], *, scaler: Scaler | None = None) -> Any:
         """Restore the model and this Optimizer from a file, or a folder's newest whole one. Return `extra`."""
-        with self._changing_state():
-            return self._peer.load_checkpoint(Path(path), scaler)
+        with self._training():
+            extra = self._peer.load_checkpoint(Path(path), scaler, None)
+            self._reported = self._place()
+        return extra
 
     def save_periodically(
         self, folder: str | os.PathLike[str], *, every: int = 10, keep: int = 3, scaler: Scaler | None = None
@@ -293,7 +311,11 @@ class Optimizer(ScaledOptimizer):
 
     def shutdown(self) -> None:
         """Leave the run. The others do not wait for this peer. Safe to repeat."""
-        self._peer.shutdown()
+        try:
+            if isinstance(self._peer, Peer) and self._peer.is_alive():
+                self._peer.leave_if_asked()  # The signal may have ended the loop by killing its workers.
+        finally:
+            self._peer.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -319,18 +341,13 @@ class Optimizer(ScaledOptimizer):
             raise ValueError("an auxiliary peer trains nothing, so its step() takes no closure and no batch_size")
         self._peer.check_alive()
         self.tracker.await_news(_AUXILIARY_STEP_SECONDS)
+        with self._training():
+            self._peer.run("step", Peer.leave_if_asked)
 
-    @contextlib.contextmanager
-    def _changing_state(self) -> Iterator[None]:
-        self._peer.check_alive()
-        try:
-            yield
-        finally:
-            self._mirror_inner_optimizer()
-
-    def _mirror_inner_optimizer(self) -> None:
-        """Loading a state replaces these objects."""
-        self.state, self.param_groups = self.opt.state, self._peer.param_groups
+    def _seat(self) -> Seat:
+        peer, (rank, ranks) = self._peer, self._peer.place
+        claims = None if rank else peer.parts.claims
+        return Seat(rank, ranks, claims, lambda work: peer.run("next", lambda _: work()), lambda: self.finished)
 
 
 def _join(recipe: Recipe, process_group: Any) -> "Peer | Site":

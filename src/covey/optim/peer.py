@@ -3,27 +3,32 @@
 import contextlib
 import logging
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.report import RoundReport
-from covey.errors import NotRunningError
+from covey.errors import AveragingError, CheckpointError, NotRunningError
 from covey.net import PeerID
 from covey.optim.assembly import Parts
 from covey.optim.checkpoints import Checkpoints, Scaler
-from covey.optim.driver import run_here
+from covey.optim.driver import Overdue, run_here
+from covey.optim.exporting import Export
 from covey.optim.groups import model_groups
 from covey.optim.progress import Progress
-from covey.optim.saving import Saver
+from covey.optim.saving import Rollback, Saver
 from covey.utils.clock import get_dht_time
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _REPORT_SECONDS = 2.0
+# After a request to leave. Clouds give 30 s, and shutting down may take 5.
+_LAST_ROUND_SECONDS, _HAND_OVER_SECONDS = 10.0, 17.0
 
 
 class Standing(NamedTuple):
@@ -35,20 +40,28 @@ class Standing(NamedTuple):
     last_round: dict[PeerID, int]
     last_report: RoundReport | None
     fingerprint: str
+    generation: int
+    is_finished: bool
+    has_left: bool
 
 
 class Peer:
     """Making one joins the run."""
 
+    place = 0, 1  # Its rank, and how many there are.
+
     def __init__(self, parts: Parts) -> None:
         self.parts, self._tracker, self._trainee, self._state = parts, parts.tracker, parts.trainee, parts.state
         self._reported_at = -_REPORT_SECONDS
+        self._asked_to_leave_at: float | None = None
+        self._has_left, self._warned_of_epoch = False, -1
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
             self._epochs = parts.start()
+            self._saver = Saver(parts.mode, parts.run_state, self._trainee, self._epochs)
+            self._checkpoints = Checkpoints(self._saver)
+            self.end_if_due()
             on_failure.pop_all()
-        self._saver = Saver(parts.mode, parts.run_state, self._trainee, self._epochs)
-        self._checkpoints = Checkpoints(self._saver)
         self._tracker.performance_ema.reset_timer()
 
     @property
@@ -70,26 +83,102 @@ class Peer:
         if self.parts.is_auxiliary:
             epoch, report = self._tracker.global_epoch, rounds.last_report
         progress, fingerprint = self._tracker.local_progress, self._trainee.fingerprint.hex()
-        return Standing(epoch, progress, rounds.peer_id, epochs.last_round, report, fingerprint)
+        is_finished = epochs.ending.is_due if self.parts.is_auxiliary else epochs.ending.is_over
+        course = epochs.stamp.generation, is_finished, self._has_left
+        return Standing(epoch, progress, rounds.peer_id, epochs.last_round, report, fingerprint, *course)
+
+    def run(self, call: str, work: Callable[["Peer"], T]) -> T:
+        """A site does this on its first rank, once all have made the `call`."""
+        return work(self)
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
         """`loss_scale` is the factor in the gradients, or None if they have overflowed. Return whether they have."""
         self._state.check_still_frozen()
         self._saver.notice_changes()
-        if self._admit_gradients(loss_scale):
-            speed = self._tracker.performance_ema.update(batch_size)
-            self._synchronize(self._epochs.step(batch_size, speed))
-        self._checkpoints.save_if_due(self.standing.local_epoch)
+        if self._asked_to_leave_at is None and not self._epochs.ending.is_over:
+            if self._admit_gradients(loss_scale):
+                speed = self._tracker.performance_ema.update(batch_size)
+                self._synchronize(self._epochs.step(batch_size, speed))
+            else:
+                self._synchronize(self._epochs.end_if_due())
+        self._follow_up()
         return loss_scale is None
 
     def catch_up(self) -> None:
         if not self.parts.is_auxiliary:
             self._saver.notice_changes()
-        self._synchronize(self._epochs.catch_up())
+            self._synchronize(self._epochs.catch_up())
+
+    def finish(self) -> None:
+        stamp = max([self._epochs.stamp, *(peer.stamp for peer in self._epochs.company.others())], key=lambda s: s.rank)
+        self._epochs.ending.hear(stamp.generation)
+        if self.parts.is_auxiliary:
+            self._tracker.announce(stamp.ended(b""))
+        self.end_if_due()
+
+    def end_if_due(self) -> None:
+        if not self.parts.is_auxiliary and self._epochs.ending.is_due:
+            self._saver.notice_changes()
+            self._synchronize(self._epochs.end_if_due())
+            self._follow_up()
+
+    def pause(self) -> None:
+        self._trainee.collect()
+        self._synchronize(self._epochs.pause())
+        self.leave_if_asked()
+
+    def go_on(self) -> None:
+        """After a pause, whose time is no part of this peer's speed."""
+        if self._asked_to_leave_at is None:
+            self.catch_up()
+        self._tracker.performance_ema.reset_timer()
+        self._follow_up()
+
+    def show_shared_weights(self) -> None:
+        self._saver.check_has_state()
+        self._saver.notice_changes()
+        self.flush()
+        self._trainee.show_shared_weights()
+
+    def hide_shared_weights(self) -> None:
+        self._trainee.hide_shared_weights()
+
+    def export(self, output: Path, frozen: bool) -> list[Path]:
+        self._saver.check_has_state()
+        if self.is_alive():
+            self.flush()
+        if (final := self._tracker.milestone).is_end and (self._epochs.stamp.generation, self._state.epoch) < final:
+            raise CheckpointError(
+                f"the run finished at epoch {final.epoch}, and this peer has only epoch {self._state.epoch}"
+            )
+        with self.parts.run_state.get_tensors():
+            return Export.of_state(self._state, frozen=frozen).write(output)
+
+    def request_leave(self) -> None:
+        if self._asked_to_leave_at is None:
+            self._asked_to_leave_at = self._tracker.now()
+            self._tracker.cut_waits_short(self._asked_to_leave_at + _LAST_ROUND_SECONDS)
+
+    def leave_if_asked(self) -> None:
+        """Saving comes before handing over, since the others may be leaving too."""
+        if self._asked_to_leave_at is None or self._has_left:
+            return
+        self._has_left = True
+        with contextlib.suppress(AveragingError):
+            self.flush()
+        self._tracker.cut_waits_short(None)
+        self._synchronize(self._epochs.abandon())
+        self._synchronize(self._epochs.pause())
+        self._checkpoints.save_now()
+        self._tracker.cut_waits_short(self._asked_to_leave_at + _HAND_OVER_SECONDS)
+        self._synchronize(self._epochs.hand_over())
+        logger.info("Leaving run '%s' at epoch %d", self.parts.options.run_id, self._state.epoch)
 
     def flush(self) -> None:
         self._trainee.stepper.finish()
         self._synchronize(self._epochs.flush())
+        if self._asked_to_leave_at is None:
+            self._checkpoints.save_if_due()
 
     def is_behind(self) -> bool:
         return self._epochs.is_behind
@@ -101,15 +190,27 @@ class Peer:
         with self._restoring():
             self._saver.load_state_dict(state_dict)
 
-    def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any) -> None:
-        self._checkpoints.save(path, scaler, extra)
+    def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
+        self._checkpoints.save(path, scaler, extra, frozen)
 
-    def load_checkpoint(self, path: Path, scaler: Scaler | None) -> Any:
+    def load_checkpoint(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
+        if rollback:
+            rollback.changes_for(self._state.hyperparameters())  # A mistake here is not the file's.
+            stamps = [self._epochs.stamp, *(peer.stamp for peer in self._epochs.company.others())]
+            generations = [self._tracker.read_milestone().generation, *(stamp.generation for stamp in stamps)]
+            rollback = rollback._replace(after_generation=max(generations))
         with self._restoring():
-            return self._checkpoints.load(path, scaler)
+            extra = self._checkpoints.load(path, scaler, rollback)
+        if rollback:
+            self._tracker.announce(self._epochs.stamp)
+            self._checkpoints.save_if_due()
+        return extra
 
     def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None) -> None:
-        self._checkpoints.save_periodically(folder, every, keep, scaler, self.standing.local_epoch)
+        self._checkpoints.save_periodically(folder, every, keep, scaler)
+
+    def has_checkpoint(self) -> bool:
+        return self._checkpoints.has_any()
 
     def report_if_due(self) -> None:
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
@@ -137,6 +238,15 @@ class Peer:
         for service in (self._tracker, self.parts.rounds, self.parts.run_state):
             service.shutdown()
 
+    def _follow_up(self) -> None:
+        final = self._tracker.milestone
+        if self._epochs.ending.is_over and self._epochs.stamp.epoch < final.epoch != self._warned_of_epoch:
+            self._warned_of_epoch = final.epoch
+            logger.warning("The run finished at epoch %d, but no peer with those weights remains", final.epoch)
+        if self._asked_to_leave_at is None:
+            self._checkpoints.save_if_due()
+        self.leave_if_asked()
+
     def _admit_gradients(self, scale: float | None) -> bool:
         reuses_buffers, stepper = self.parts.mode.reuses_grad_buffers, self._trainee.stepper
         if reuses_buffers and self._tracker.local_progress.steps and scale != stepper.loss_scale:
@@ -148,7 +258,7 @@ class Peer:
 
     def _synchronize(self, work: Coroutine[Any, Any, object]) -> None:
         try:
-            with self._tracker.pause_updates():
+            with self._tracker.pause_updates(), contextlib.suppress(Overdue):
                 run_here(work)
         finally:
             if self._trainee.is_torn and not self._epochs.is_exchanging:

@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import math
+from typing import Annotated
 
 import msgspec
 
@@ -22,6 +23,8 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
     arrival: Count | None = None  # Its founder's place in the queue of those who joined. None while joining.
     revision: Count = 0  # How often the founder has replaced its weights before any training.
     phase: Count = 0  # The rounds of this epoch that lie behind it, where an epoch has several.
+    generation: Count = 0  # Each rollback starts a higher one, which outranks any amount of training.
+    is_final: bool = False  # The run has ended.
 
     @property
     def key(self) -> bytes:
@@ -42,12 +45,19 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
         history = link.digest() if is_chained else self.history
         if self.phase + 1 < rounds_per_epoch:
             return msgspec.structs.replace(self, history=history, phase=self.phase + 1)
-        return Stamp(self.epoch + 1, history, self.samples + round(sum(outcome.weights)), self.arrival)
+        samples = self.samples + round(sum(outcome.weights))
+        return Stamp(self.epoch + 1, history, samples, self.arrival, generation=self.generation)
+
+    def ended(self, digest: bytes) -> "Stamp":
+        """`digest` is of the state, so that equal final states have one history, whatever led to them."""
+        history = hashlib.blake2b(encode([digest, self.epoch, self.generation]), digest_size=16).digest()
+        return msgspec.structs.replace(self, history=history, phase=0, is_final=True)
 
     @property
-    def rank(self) -> tuple[int, int, int, tuple[float, ...], bytes]:
+    def rank(self) -> tuple[int, int, bool, int, int, tuple[float, ...], bytes]:
         # Before any training, the first to come wins: its weights may be pretrained, and a joiner's random.
-        return self.epoch, self.phase, self.samples, () if self.epoch else (self.seniority, self.revision), self.history
+        precedence = () if self.epoch else (self.seniority, self.revision)
+        return self.generation, self.epoch, self.is_final, self.phase, self.samples, precedence, self.history
 
 
 class Activity(enum.IntEnum):
@@ -57,6 +67,7 @@ class Activity(enum.IntEnum):
     DOWNLOADING = 3  # Nobody waits for it.
     CATCHING_UP = 4  # It is close behind, and worth a window's wait.
     AWAY = 5  # It was left out for its slow link, and does not even try to keep up.
+    PAUSED = 6  # Nobody waits for it, or counts its samples. It will want the results that it has missed.
 
 
 class Progress(msgspec.Struct, array_like=True, frozen=True):
@@ -68,6 +79,7 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     has_offered: bool = False  # This epoch's batches are set aside, and the counts are already for the next.
     is_auxiliary: bool = False
     population: Count = 0  # The peers that it knows to be training.
+    lanes: Annotated[tuple[Count, ...], msgspec.Meta(max_length=1 << 16)] = ()  # Of the data, which it is reading.
 
     @property
     def epoch(self) -> int:
@@ -76,4 +88,5 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     def is_in_step_with(self, other: "Progress") -> bool:
         """Whether both count for the same round."""
         is_one_run = self.stamp.history == other.stamp.history or self.has_offered != other.has_offered
+        is_one_run &= self.stamp.generation == other.stamp.generation and self.activity is not Activity.PAUSED
         return is_one_run and self.epoch + self.has_offered == other.epoch + other.has_offered

@@ -1,6 +1,7 @@
 """The results of recent rounds, kept so that a peer close behind can apply them in place of a download."""
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Callable, Collection
 
 import msgspec
 
@@ -11,6 +12,7 @@ from covey.averaging.workload import Outcome
 from covey.net.frames import Amount, decode, encode
 from covey.optim.progress import Activity, Progress
 from covey.utils.runtime import in_worker
+from covey.utils.spool import Spool
 
 # While someone joins, keep a few large results or many small ones.
 _FEW_RESULTS, _FEW_RESULTS_BYTES = 8, 4 << 30
@@ -30,32 +32,47 @@ class _Header(msgspec.Struct, array_like=True):
 
 
 class ResultLog:
-    """Outcomes, each under the key of the state that it follows."""
+    """Outcomes, each under the key of the state that it follows. `download_bytes` is the size of the whole state."""
 
-    def __init__(self, rounds_per_epoch: int) -> None:
-        self._rounds_per_epoch = rounds_per_epoch
+    def __init__(self, rounds_per_epoch: int, download_bytes: Callable[[], int]) -> None:
+        self._rounds_per_epoch, self._download_bytes = rounds_per_epoch, download_bytes
         self._outcomes: dict[bytes, Outcome] = {}
+        self._unspooled: set[bytes] = set()
 
     def add(self, key: bytes, outcome: Outcome) -> None:
         self._outcomes[key] = outcome
+        self._unspooled.add(key)
 
     def get(self, key: bytes) -> Outcome | None:
         return self._outcomes.get(key)
 
     def trim(self, others: Collection[Progress]) -> None:
-        """Drop what nobody will ask for, so that the next result can reuse the memory."""
-        if not self._outcomes:
-            return
-        last = next(reversed(self._outcomes))
+        """Drop what nobody will ask for, and spool the rest, so that the next result can reuse the memory."""
+        keys = list(self._outcomes)
+        keep = self._worth_keeping(keys, others) if keys else 0
+        for key in keys[: max(len(keys) - keep, 0)]:
+            del self._outcomes[key]
+        while self._unspooled:
+            if outcome := self._outcomes.get(key := self._unspooled.pop()):
+                chunks = list(map(Spool(sum(map(len, outcome.chunks))).keep, outcome.chunks))
+                self._outcomes[key] = dataclasses.replace(outcome, chunks=chunks)
+
+    def _worth_keeping(self, keys: list[bytes], others: Collection[Progress]) -> int:
+        nbytes = max(sum(map(len, self._outcomes[keys[-1]].chunks)), 1)
         if any(other.activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) for other in others):
-            nbytes = max(sum(map(len, self._outcomes[last].chunks)), 1)
             few = min(_FEW_RESULTS, _FEW_RESULTS_BYTES // nbytes)
-            keep = max(self._rounds_per_epoch, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
-        else:
-            last_epoch = list(self._outcomes)[-self._rounds_per_epoch :]
-            keep = len(last_epoch) if any(other.stamp.key in last_epoch for other in others) else 0
-        while len(self._outcomes) > keep:
-            del self._outcomes[next(iter(self._outcomes))]
+            return max(self._rounds_per_epoch, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
+        counts = [0]
+        for other in others:
+            if other.stamp.key in self._outcomes:
+                missed = len(keys) - keys.index(other.stamp.key)
+                if missed <= self._rounds_per_epoch:
+                    counts.append(self._rounds_per_epoch)
+                elif other.activity is Activity.PAUSED and missed < min(
+                    self._download_bytes() // nbytes, _MANY_RESULTS
+                ):
+                    counts.append(missed)
+        return max(counts)
 
 
 async def snapshot_of(outcome: Outcome) -> Snapshot:

@@ -15,6 +15,7 @@ DEFAULT_GROUP_SIZE = 256
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EpochOptions:
     run_id: str
+    max_epochs: int | None = None
     target_batch_size: int | None = None  # An epoch is this many samples,
     inner_steps: int | None = None  # or this many steps for each peer.
     rounds_per_epoch: int = 1
@@ -73,7 +74,13 @@ class Trainee(Protocol):
     def recover(self) -> bool:
         """Drop whatever local work held NaN or infinity, and return whether the shared weights are sound."""
 
+    def conclude(self) -> bytes:
+        """Drop whatever is this peer's alone, and return a hash of the shared state."""
+
     def restamp(self, stamp: Stamp) -> None: ...
+
+    def snapshot_bytes(self) -> int:
+        """Roughly."""
 
     async def snapshot(self) -> Snapshot | None: ...
 

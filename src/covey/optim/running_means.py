@@ -8,8 +8,10 @@ import torch
 class RunningMeans:
     """Means rather than sums: a single batch then passes through bit for bit. A missing gradient counts as zeros."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor], device: torch.device | str | None) -> None:
-        self._means = [wide_like(parameter, device) for parameter in parameters]
+    def __init__(
+        self, parameters: Iterable[torch.Tensor], device: torch.device | str | None, means: Sequence[torch.Tensor] = ()
+    ) -> None:
+        self._means = list(means) or [wide_like(parameter, device) for parameter in parameters]
         self.clear()
 
     def clear(self) -> None:

@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from covey.averaging.group import AveragingMode
@@ -14,16 +15,38 @@ from covey.errors import CheckpointError
 from covey.optim.averagers import RunState
 from covey.optim.driver import run_here
 from covey.optim.epochs import Epochs
+from covey.optim.exporting import Packaging
 from covey.optim.modes import Mode
 from covey.optim.nesting import is_plain
+from covey.optim.progress import Stamp
+from covey.optim.schedule import Overrides
 from covey.optim.strategies import AverageGradients
 from covey.optim.trainee import TorchTrainee
 from covey.optim.training_state import LOCAL_OPTIONS, hash_tensors, plain_name
-from covey.utils.checks import check_count
+from covey.utils.checks import check_amount, check_count
 
 logger = logging.getLogger(__name__)
 
-_OWN_PART = "covey"
+_OWN_PART, _RUN_PART = "covey", "covey_run"
+
+
+class Rollback(NamedTuple):
+    hyperparameters: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+    after_generation: int = 0  # The highest that the swarm knows of.
+
+    def changes_for(self, groups: Sequence[Mapping[str, Any]]) -> Overrides:
+        given = self.hyperparameters or {}
+        changes = [dict(each) for each in ([given] * len(groups) if isinstance(given, Mapping) else given)]
+        if len(changes) != len(groups):
+            raise ValueError(f"hyperparameters has {len(changes)} entries, for {len(groups)} parameter groups")
+        for group, new in zip(groups, changes, strict=True):
+            for name, value in new.items():
+                if name not in group:
+                    raise ValueError(f"the optimizer has no hyperparameter {name!r}, only {', '.join(group)}")
+                for number in value if isinstance(value, tuple | list) else [value]:
+                    if not isinstance(number, bool):
+                        check_amount(name, number, allow_zero=name != "lr")
+        return changes
 
 
 class Saver:
@@ -36,6 +59,10 @@ class Saver:
     @property
     def epoch(self) -> int:
         return self._state.epoch
+
+    @property
+    def stamp(self) -> Stamp:
+        return self._epochs.stamp
 
     def check_has_state(self) -> None:
         if self._run_state.mode is AveragingMode.AUX:
@@ -55,14 +82,20 @@ class Saver:
                     "samples": samples,
                     "model": self._hash_model().hex(),
                 }
+            if run := self._run_part():
+                state_dict[_RUN_PART] = run
             return copy.deepcopy(state_dict) if self._mode.delays_update else state_dict
 
     def load_state_dict(
-        self, state_dict: dict[str, Any], weights: Mapping[str, torch.Tensor] | None = None, precision: object = None
+        self,
+        state_dict: dict[str, Any],
+        weights: Mapping[str, torch.Tensor] | None = None,
+        precision: object = None,
+        rollback: Rollback | None = None,
     ) -> None:
         """Load all of it, or raise and change nothing. Without our own part, the model's weights are a fresh start."""
         state, own = self._state, state_dict.get(_OWN_PART, {})
-        inner = {key: value for key, value in state_dict.items() if key != _OWN_PART} | {
+        inner = {key: value for key, value in state_dict.items() if key not in (_OWN_PART, _RUN_PART)} | {
             "state": dict(state_dict["state"])
         }
         epoch = check_count("local_epoch", inner["state"].pop("local_epoch", state.epoch), 0)
@@ -77,12 +110,20 @@ class Saver:
             name: t for name, t in self._own_tensors().items() if name in saved or not name.startswith("offloaded/")
         }
         own_pairs = _matched(targets, saved, "strategy") if saved else []
-        model_pairs = _matched(self._model_tensors(), weights, "model") if weights is not None else []
+        model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else []
+        run = state_dict.get(_RUN_PART, {})
+        generation = check_count("generation", run.get("generation", 0), 0)
+        changes = rollback.changes_for(state.hyperparameters()) if rollback else []
+        if rollback:
+            generation = max(generation, rollback.after_generation) + 1
 
         run_here(self._epochs.abandon())
         self._trainee.collect()
         with self._run_state.get_tensors(), torch.no_grad():
-            state.restore_optimizer(inner, epoch)
+            state.restore_optimizer(inner, epoch, run.get("overrides", []))
+            if any(changes):
+                state.override(changes)
+            self._restore_position(run.get("data", {}))
             if precision is not None:
                 state.keep_precision(inner, precision)
             for target, source in model_pairs:
@@ -92,11 +133,15 @@ class Saver:
                 tensor.zero_()
             for target, source in own_pairs:
                 target.copy_(source)
-            self.start_over(**counts if self._mode.strategy.takes_local_steps else {})
+            if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
+                state.restart_from_shared_weights()
+            self.start_over(
+                generation=generation, **counts if self._mode.strategy.takes_local_steps and not rollback else {}
+            )
         self._expected_weights = bytes.fromhex(own["model"]) if saved and weights is None else self._hash_model()
 
     @contextlib.contextmanager
-    def checkpoint(self) -> Iterator[dict[str, Any]]:
+    def checkpoint(self, frozen: bool) -> Iterator[dict[str, Any]]:
         """Yield the live tensors, which no background update changes during the block."""
         self.check_has_state()
         self._settle()
@@ -104,7 +149,7 @@ class Saver:
             for name, weight in self._state.trained.items():
                 if not is_finite(weight.detach()):  # It must not take a good checkpoint's place.
                     raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
-            yield self._content()
+            yield self._content(frozen)
 
     def _settle(self) -> None:
         """Bring the model and our copies of its weights into agreement."""
@@ -113,8 +158,9 @@ class Saver:
             self.notice_changes()
             self._expected_weights = self._hash_model()
 
-    def _content(self) -> dict[str, Any]:
-        state_dict, weights = self.state_dict(), self._model_tensors()
+    def _content(self, frozen: bool) -> dict[str, Any]:
+        state_dict, frozen_terms = self.state_dict(), self._state.frozen_terms()
+        weights = self._model_tensors(frozen_terms if frozen else ())
         state_dict["param_groups"] = [
             {key: value for key, value in group.items() if is_plain(value)} for group in state_dict["param_groups"]
         ]
@@ -122,6 +168,8 @@ class Saver:
             weights |= {plain_name(n): t.to(self._state.parameters[n].dtype) for n, t in self._state.trained.items()}
         return {
             "model": weights,
+            "frozen": frozen_terms,
+            "packaging": msgspec.to_builtins(Packaging.of(self._state.model)),
             "modules": {name: module.get_extra_state() for name, module in self._state.modules_with_state().items()},
             "optimizer": state_dict,
             "order": self._order(),
@@ -129,10 +177,15 @@ class Saver:
             "precision": self._state.precision,
         }
 
-    def restore(self, content: dict[str, Any]) -> None:
+    def restore(self, content: dict[str, Any], rollback: Rollback | None) -> None:
         if content["method"] != self._method():
             raise ValueError(f"it was saved with {content['method']}, and this Optimizer has {self._method()}")
-        _matched(self._model_tensors(), content["model"], "model")
+        _matched(self._model_tensors(content["model"]), content["model"], "model")
+        frozen = self._state.frozen_terms()
+        for name in [*frozen, *content.get("frozen", ())]:
+            here, there = frozen.get(name, "absent"), content.get("frozen", {}).get(name, "absent")
+            if here != there and name not in content["model"]:
+                raise ValueError(f"it was trained on another frozen base: {name} is {here} here and {there} there")
         if content["order"] != self._order():
             raise ValueError("its optimizer has other parameters, or has them in other groups or another order")
         modules = self._state.modules_with_state()
@@ -140,7 +193,7 @@ class Saver:
             raise ValueError(
                 f"the model's {odd[0]} exists only {'here' if odd[0] in modules else 'in the saved state'}"
             )
-        state_dict, frozen = content["optimizer"], hash_tensors(self._state.frozen.values())
+        state_dict = content["optimizer"]
         groups = zip(self._state.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
         state_dict["param_groups"] = [
             ours | {key: value for key, value in saved.items() if key not in LOCAL_OPTIONS} for ours, saved in groups
@@ -149,9 +202,9 @@ class Saver:
             for name, module in modules.items():
                 on_failure.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
                 module.set_extra_state(content["modules"][name])
-            self.load_state_dict(state_dict, content["model"], content["precision"])
+            self.load_state_dict(state_dict, content["model"], content["precision"], rollback)
             on_failure.pop_all()
-        if frozen != hash_tensors(self._state.frozen.values()):
+        if frozen.keys() & content["model"] and frozen != self._state.frozen_terms():
             logger.warning(
                 "The checkpoint has changed this model's frozen weights. Peers never download those, so each of them "
                 "must load it too"
@@ -187,9 +240,25 @@ class Saver:
     def _hash_model(self) -> bytes:
         return hash_tensors(self._state.parameters.values())
 
-    def _model_tensors(self) -> dict[str, torch.Tensor]:
+    def _model_tensors(self, wanted_frozen: Container[str]) -> dict[str, torch.Tensor]:
         state = self._state
-        return {plain_name(name): t.detach() for name, t in (state.parameters | state.frozen | state.buffers).items()}
+        frozen = {name: weight for name, weight in state.frozen.items() if plain_name(name) in wanted_frozen}
+        return {plain_name(name): t.detach() for name, t in (state.parameters | frozen | state.buffers).items()}
+
+    def _run_part(self) -> dict[str, Any]:
+        position = self._state.position
+        data = position and {"description": position.description, "position": position.shared.clone()}
+        parts = {"generation": self.stamp.generation, "overrides": self._state.overrides, "data": data}
+        return {name: part for name, part in parts.items() if part}
+
+    def _restore_position(self, saved: Mapping[str, Any]) -> None:
+        if position := self._state.position:
+            is_same = saved.get("description") == position.description
+            position.shared.copy_(saved["position"] if is_same else torch.zeros_like(position.shared))
+            if not is_same:
+                logger.warning(
+                    "The saved run had other data than %s, which starts from its beginning", position.description
+                )
 
     def _own_tensors(self) -> dict[str, torch.Tensor]:
         state = self._state

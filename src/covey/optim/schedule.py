@@ -1,17 +1,24 @@
 """A learning-rate scheduler that follows the swarm's epochs, or its inner steps."""
 
+import contextlib
 import copy
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 SchedulerSpec = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler]
+Overrides = list[dict[str, Any]]
 
 
 class Schedule:
-    """A scheduler's state is a function of its position, so it is replayed here and never sent."""
+    """A scheduler's state is a function of its position, so it is replayed here and never sent.
+
+    An `lr` among a group's `overrides` scales its whole schedule. The scheduler itself never sees that.
+    """
 
     def __init__(self, spec: SchedulerSpec, optimizer: torch.optim.Optimizer) -> None:
         self.scheduler = spec if isinstance(spec, LRScheduler) else spec(optimizer)
@@ -27,6 +34,7 @@ class Schedule:
                 "which load_state_dict() moves to a checkpoint's epoch"
             )
         self.position = 0
+        self.overrides: Overrides = []
         self._optimizer = optimizer
         self._first_state = copy.deepcopy(self.scheduler.state_dict())
         self._first_groups = [
@@ -38,20 +46,39 @@ class Schedule:
         if position < self.position:
             self.jump_to(position)
         elif position > self.position:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
-                for _ in range(position - self.position):
-                    self.scheduler.step()
+            with self._unscaled():
+                self._replay(position - self.position)
             self.position = position
 
     def step(self) -> None:
-        self.scheduler.step()
+        with self._unscaled():
+            self.scheduler.step()
         self.position += 1
 
     def jump_to(self, position: int) -> None:
         """Replay from the start, since many schedulers build each rate on the last."""
         self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
-        for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
-            group.update(copy.deepcopy(first))
-        self.position = 0
-        self.move_to(position)
+        for group, first, new in itertools.zip_longest(
+            self._optimizer.param_groups, self._first_groups, self.overrides
+        ):
+            group.update(copy.deepcopy(first | {key: value for key, value in (new or {}).items() if key != "lr"}))
+        self._replay(position)
+        self._scale(1)
+        self.position = position
+
+    def _replay(self, steps: int) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
+            for _ in range(steps):
+                self.scheduler.step()
+
+    @contextlib.contextmanager
+    def _unscaled(self) -> Iterator[None]:
+        self._scale(-1)
+        yield
+        self._scale(1)
+
+    def _scale(self, power: int) -> None:
+        for group, first, new in zip(self._optimizer.param_groups, self._first_groups, self.overrides, strict=False):
+            if "lr" in new and (base := first.get("max_lr", first.get("initial_lr", first["lr"]))):
+                group["lr"] = group["lr"] * (new["lr"] / base) ** power

@@ -9,7 +9,7 @@ import torch
 from covey.averaging.tensors import describe_tensor
 from covey.averaging.terms import Terms
 from covey.compression import TensorDescriptor
-from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, hash_tensors, plain_name, wide_dtype
+from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, plain_name, wide_dtype
 
 # Where a scheduler stands says nothing about the schedule.
 _SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i"})
@@ -41,13 +41,7 @@ def run_settings(state: TrainingState, strategy: str, **options: object) -> Term
         terms.append(
             (f"buffer {plain_name(name)}", describe_tensor(TensorDescriptor(buffer.shape, wide_dtype(buffer))))
         )
-    for name, tensor in state.frozen.items():
-        terms.append(
-            (
-                f"frozen weight {plain_name(name)}",
-                f"{describe_tensor(tensor)} with hash {hash_tensors([tensor]).hex()[:16]}",
-            )
-        )
+    terms += [(f"frozen weight {name}", text) for name, text in state.frozen_terms().items()]
     return [*terms, ("the sizes of the parameter groups", str([len(group["params"]) for group in groups]))]
 
 

@@ -8,7 +8,7 @@ import torch
 
 from covey.averaging.reduction import is_finite
 from covey.averaging.sharing import Snapshot
-from covey.averaging.snapshots import decode_state
+from covey.averaging.snapshots import decode_state, spooled_copies
 from covey.averaging.step import Step
 from covey.averaging.tensors import TensorSource
 from covey.averaging.workload import Outcome
@@ -23,6 +23,7 @@ from covey.optim.replica import Replica
 from covey.optim.statistics import Statistics
 from covey.optim.stepper import Stepper
 from covey.optim.strategies import Result
+from covey.optim.training_state import hash_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class TorchTrainee:
         # Our donor had changed its weights since its last step, or a codec has changed them on the way.
         self._has_doubtful_weights = self._has_drifted = False
         self._contribution: Stamp | None = None  # The state for which we last made one.
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []  # Local values, while the shared ones are shown.
         self.is_torn = False  # The state has begun to change, and the epoch logic has not yet named the result.
 
         if strategy.takes_local_steps:
@@ -78,23 +80,55 @@ class TorchTrainee:
     def start_over(self) -> None:
         """The state has been set from outside."""
         self.refresh_fingerprint()
+        self.riders.read(self.fingerprint)
+
+    @torch.no_grad()
+    def show_shared_weights(self) -> None:
+        state = self._state
+        self.collect()
+        own = [*state.buffers.values(), *(state.trained.values() if self._strategy.takes_local_steps else ())]
+        self._hidden = list(zip(own, spooled_copies(own), strict=True))
+        self._return_to_shared_state()
+
+    @torch.no_grad()
+    def hide_shared_weights(self) -> None:
+        with self._run_state.get_tensors():
+            for tensor, copy in self._hidden:
+                tensor.copy_(copy)
+            self._state.update_model()
+        self._hidden = []
+
+    def conclude(self) -> bytes:
+        self.collect()
+        self._return_to_shared_state()
+        return hash_tensors([*self._state.shared_weights.values(), *self.riders.buffers.values()])
+
+    def _return_to_shared_state(self) -> None:
+        with self._run_state.get_tensors(), torch.no_grad():
+            self._state.restart_from_shared_weights()
+            self.riders.write()
 
     def release(self) -> None:
         for source in self._sources:
             source.release()
 
     def accumulate(self, batch_size: int) -> None:
-        self.stepper.take_batch(batch_size)
+        self._take_batch(batch_size)
+        if self._state.position:
+            self._state.position.count()
 
     def discard(self) -> None:
         if self._gradients:
             self._gradients.reset_accumulated_grads_()
+        if self._state.position:
+            self._state.position.discard()
 
     @torch.no_grad()
     def set_aside(self) -> None:
-        if self._gradients:
-            self._gradients.load_accumulators_into_averager_()
+        self._set_gradients_aside()
         self.riders.read(self.fingerprint)
+        if self._state.position:
+            self._state.position.set_aside()
 
     @torch.no_grad()
     def contribute(self, stamp: Stamp) -> None:
@@ -134,6 +168,8 @@ class TorchTrainee:
                 self._riding_statistics.write()
             if not after.phase:
                 self._state.advance()
+                if self._state.position:
+                    self._state.position.take_result()
                 self._run_state.state_sharing_priority = after.epoch
                 self.refresh_fingerprint()
                 first, *others = gathered["fingerprint"]
@@ -176,6 +212,14 @@ class TorchTrainee:
 
     def restamp(self, stamp: Stamp) -> None:
         self._run_state.stamp, self.is_torn = stamp, False
+        if self._state.position and not stamp.phase:
+            self._state.position.settle()
+
+    def snapshot_bytes(self) -> int:
+        state = self._state
+        statistics = [value for own in list(state.optimizer.state.values()) for value in list(own.values())]
+        tensors = [*state.shared_weights.values(), *state.strategy_state.values(), *filter(torch.is_tensor, statistics)]
+        return sum(tensor.nbytes for tensor in tensors)
 
     async def snapshot(self) -> Snapshot:
         return await self._run_state.snapshot()
@@ -201,8 +245,16 @@ class TorchTrainee:
             tensor.zero_()
         self._run_state.state_sharing_priority = stamp.epoch
         self.refresh_fingerprint()
+        self.riders.read(self.fingerprint)
         self._has_doubtful_weights = self.fingerprint != metadata.get("fingerprint")
         return stamp
+
+    def _take_batch(self, batch_size: int) -> None:
+        self.stepper.take_batch(batch_size)
+
+    def _set_gradients_aside(self) -> None:
+        if self._gradients:
+            self._gradients.load_accumulators_into_averager_()
 
     def _drop_spoilt_steps(self) -> bool:
         """Nothing has checked the latest local steps, and NaN in them would stop an update halfway."""

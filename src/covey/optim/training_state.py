@@ -3,24 +3,37 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 import torch
 import xxhash
 
 from covey.averaging.arguments import is_expanded
 from covey.averaging.reduction import is_finite
-from covey.averaging.snapshots import CopiedState, copy_to_cpu
+from covey.averaging.snapshots import CopiedState, spooled_copies
+from covey.averaging.tensors import describe_tensor
 from covey.compression import CompressionInfo, TensorRole
 from covey.compression.raw import to_bytes
+from covey.data.position import Position
 from covey.errors import StateError
 from covey.optim.inner_optimizer import OptimizerSpec, Params, build_optimizer, offload_to_cpu, wide_copy, wide_dtype
 from covey.optim.nesting import flatten, is_plain, unflatten
-from covey.optim.schedule import Schedule, SchedulerSpec
+from covey.optim.schedule import Overrides, Schedule, SchedulerSpec
 from covey.utils.text import describe, printable
 
-__all__ = ["LOCAL_OPTIONS", "OptimizerSpec", "Params", "TrainingState", "hash_tensors", "plain_name", "wide_dtype"]
+__all__ = [
+    "EXTRA_TENSOR",
+    "LOCAL_OPTIONS",
+    "OptimizerSpec",
+    "Params",
+    "TrainingState",
+    "hash_tensors",
+    "plain_name",
+    "wide_dtype",
+]
 
 # These choose a kernel or name things, and change no result beyond rounding. Each peer keeps its own.
 LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+EXTRA_TENSOR = "extra tensor"
 
 
 def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
@@ -63,6 +76,8 @@ class TrainingState:
         self.epoch = 0
         self.inner_steps: int | None = None  # If set, the schedule counts these, not epochs.
         self.strategy_state: dict[str, torch.Tensor] = {}
+        self.position: Position | None = None
+        self.overrides: Overrides = []  # The hyperparameters that rollbacks have replaced, for each group.
         self._extra_tensors = _check_extra_tensors(extra_tensors)
         self.model = model = torch.nn.Module() if model is None else model
 
@@ -108,6 +123,13 @@ class TrainingState:
             {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and is_plain(value)}
             for group in self.optimizer.param_groups
         ]
+
+    def frozen_terms(self) -> dict[str, str]:
+        """Frozen weights are neither sent nor saved, only compared."""
+        return {
+            plain_name(name): f"{describe_tensor(tensor)} with hash {hash_tensors([tensor]).hex()[:16]}"
+            for name, tensor in self.frozen.items()
+        }
 
     def modules_with_state(self) -> dict[str, torch.nn.Module]:
         return {
@@ -161,7 +183,9 @@ class TrainingState:
             for _, value in sorted(self.optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
             if isinstance(value, torch.Tensor)
         ]
-        rest = hash_tensors([*statistics, *self.strategy_state.values()])
+        rest = hash_tensors(
+            [*statistics, *self.strategy_state.values(), *([self.position.shared] if self.position else [])]
+        )
         return xxhash.xxh3_128_digest(self.epoch.to_bytes(8) + self.fingerprint() + rest)
 
     def check_still_frozen(self) -> None:
@@ -187,18 +211,28 @@ class TrainingState:
         if self.schedule and self.inner_steps:
             self.schedule.move_to(epoch * self.inner_steps + min(steps, self.inner_steps))
 
-    def restore_optimizer(self, state_dict: dict[str, Any], epoch: int) -> None:
+    def restore_optimizer(self, state_dict: dict[str, Any], epoch: int, overrides: Overrides) -> None:
         """Load all of `state_dict`, or raise and change nothing."""
         optimizer = self.optimizer
         before = optimizer.state, optimizer.param_groups
         try:
             optimizer.load_state_dict(state_dict)
-            self._move_schedule(epoch)
+            self._move_schedule(epoch, overrides)
         except Exception:
             optimizer.state, optimizer.param_groups = before  # Loading replaces these, and leaves the old ones whole.
-            self._move_schedule(self.epoch)
+            self._move_schedule(self.epoch, self.overrides)
             raise
-        self.epoch = epoch
+        self.epoch, self.overrides = epoch, overrides
+
+    def override(self, changes: Overrides) -> None:
+        """Replace hyperparameters, as if the optimizer had been made with the new ones."""
+        self.overrides = [old | new for old, new in zip(self.overrides or [{}] * len(changes), changes, strict=True)]
+        kept = self.hyperparameters()
+        if self.schedule:
+            self.schedule.overrides = self.overrides
+            self.schedule.jump_to(self.schedule.position)
+        for group, old, new in zip(self.optimizer.param_groups, kept, changes, strict=True):
+            group.update(old | new | ({"lr": group["lr"]} if self.schedule and "lr" in new else {}))
 
     def keep_precision(self, state_dict: dict[str, Any], precision: object) -> None:
         """torch casts statistics to their parameter's dtype, so we would step unlike a donor of our `precision`."""
@@ -211,8 +245,10 @@ class TrainingState:
                     if is_narrowed and (is_alike or not value.dim()):
                         self.optimizer.state[parameter][key] = value.to(cast.device, copy=True)
 
-    def _move_schedule(self, epoch: int) -> None:
+    def _move_schedule(self, epoch: int, overrides: Overrides) -> None:
         """The optimizer's own hyperparameters stay, since someone may have set them by hand."""
+        if self.schedule:
+            self.schedule.overrides = overrides
         if self.schedule and self.inner_steps:  # Those were saved at some inner step, so they cannot stay.
             self.schedule.jump_to(epoch * self.inner_steps)
         elif self.schedule:
@@ -231,8 +267,13 @@ class TrainingState:
         roles += [TensorRole.OPTIMIZER] * (len(tensors) - len(roles))
         keys = [*(name for name, _ in named), *range(len(named), len(tensors))]
         infos = [CompressionInfo.from_tensor(*details) for details in zip(tensors, keys, roles, strict=True)]
-        metadata = {"epoch": self.epoch, "optimizer": optimizer, "precision": self.precision}
-        return CopiedState(metadata, [copy_to_cpu(tensor) for tensor in tensors], infos)
+        metadata = {
+            "epoch": self.epoch,
+            "optimizer": optimizer,
+            "precision": self.precision,
+            "overrides": self.overrides,
+        }
+        return CopiedState(metadata, spooled_copies(tensors), infos)
 
     def load(self, metadata: Any, tensors: Sequence[torch.Tensor]) -> None:
         """Take a state that `export` made on another peer. If it does not fit, raise and change nothing."""
@@ -248,8 +289,8 @@ class TrainingState:
                 raise ValueError("its epoch is not a count")
             groups = zip(self.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
             state_dict["param_groups"] = [ours | theirs for ours, theirs in groups]
-            self.restore_optimizer(state_dict, epoch)
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            self.restore_optimizer(state_dict, epoch, msgspec.convert(metadata.get("overrides", []), Overrides))
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, msgspec.ValidationError) as error:
             raise StateError(f"the donor's state does not fit this model: {printable(describe(error), 300)}") from error
         self.keep_precision(state_dict, metadata.get("precision"))
         with torch.no_grad():
@@ -260,7 +301,8 @@ class TrainingState:
                 self.forget_spoilt_statistics()
 
     def _shared_tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [*self.shared_weights.items(), *self.buffers.items(), *self.strategy_state.items()]
+        position = [("the position in the data", self.position.shared)] if self.position else []
+        return [*self.shared_weights.items(), *self.buffers.items(), *self.strategy_state.items(), *position]
 
 
 def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:
@@ -271,7 +313,7 @@ def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) ->
 def _check_extra_tensors(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
     if isinstance(tensors, torch.Tensor):
         raise TypeError("extra_tensors must be a list of tensors, not one tensor")
-    named = {f"extra tensor {index}": tensor for index, tensor in enumerate(tensors)}
+    named = {f"{EXTRA_TENSOR} {index}": tensor for index, tensor in enumerate(tensors)}
     for name, tensor in named.items():
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or is_expanded(tensor):
             raise ValueError(f"{name} must be a dense tensor that can be written in place")

@@ -28,6 +28,12 @@ class Call(enum.IntEnum):
     load_state_dict = enum.auto()
     save_checkpoint = enum.auto()
     load_checkpoint = enum.auto()
+    finish = enum.auto()
+    paused = enum.auto()
+    shared_weights = enum.auto()
+    resume = enum.auto()
+    export = enum.auto()
+    next = enum.auto()
 
 
 class _Kind(enum.Enum):

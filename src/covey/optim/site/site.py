@@ -17,6 +17,7 @@ from covey.optim.checkpoints import Scaler
 from covey.optim.groups import model_groups
 from covey.optim.inner_optimizer import is_sharded
 from covey.optim.peer import Peer, Standing
+from covey.optim.saving import Rollback
 from covey.optim.site import models
 from covey.optim.site.orders import Call, Orders
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
@@ -40,7 +41,7 @@ class Site:
         if not group.is_member:
             raise ValueError("this rank is not in process_group; make the Optimizer on its members only")
         self._peer: Peer | None = None
-        self._is_alive, self._has_warned = True, False
+        self._is_alive, self._has_warned, self._is_leaving = True, False, False
         self._orders = Orders(group.duplicate(), self._obey)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
@@ -72,6 +73,19 @@ class Site:
             self._check_batches(sizes, digests)
         return self._lead(lambda peer: peer.step(sum(sizes), None if any(overflows) else loss_scale))
 
+    def run(self, call: str, work: Callable[[Peer], T]) -> T:
+        return self._call(Call[call], work)
+
+    def request_leave(self) -> None:
+        """The other ranks hear of it in the next call."""
+        self._is_leaving = True
+        if self._peer:
+            self._peer.request_leave()
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self._orders.comm.rank(), self._orders.comm.nranks()
+
     def catch_up(self) -> None:
         self._call(Call.load_state_from_peers, Peer.catch_up)
 
@@ -94,14 +108,14 @@ class Site:
 
         self._call(Call.load_state_dict, load)
 
-    def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any) -> None:
-        self._save(Call.save_checkpoint, lambda peer: peer.save_checkpoint(path, scaler, extra))
+    def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
+        self._save(Call.save_checkpoint, lambda peer: peer.save_checkpoint(path, scaler, extra, frozen))
 
-    def load_checkpoint(self, path: Path, scaler: Scaler | None) -> Any:
+    def load_checkpoint(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
         modules = self._rank.own.modules_with_state()
 
         def load(peer: Peer) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-            extra = peer.load_checkpoint(path, scaler)
+            extra = peer.load_checkpoint(path, scaler, rollback)
             self._trainee.owe(Part.FROZEN)
             return extra, scaler.state_dict() if scaler else {}, {n: m.get_extra_state() for n, m in modules.items()}
 
@@ -175,7 +189,12 @@ class Site:
 
     def _meet(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
         with self._leaving_if_broken():
-            return list(zip(*self._orders.meet(call, [batch_size, has_overflowed, digest]), strict=True))
+            leaving, *rest = zip(
+                *self._orders.meet(call, [self._is_leaving, batch_size, has_overflowed, digest]), strict=True
+            )
+        if any(leaving):
+            self.request_leave()
+        return rest
 
     def _lead(self, work: Callable[[Peer], T]) -> T:
         def run() -> tuple[T, Standing, Hyperparameters]:

@@ -14,6 +14,7 @@ class StandIn(nn.Module):
         super().__init__()
         self._wholes = {name: wholes[id(parameter)] for name, parameter in model.named_parameters()}
         self._model = model
+        self.config, self.peft_config = getattr(model, "config", None), getattr(model, "peft_config", None)
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return iter(self._wholes.items())

@@ -32,9 +32,18 @@ class SiteTrainee(TorchTrainee):
         if owed:
             self._orders.give("take", owed)
 
-    def accumulate(self, batch_size: int) -> None:
-        self._step_ranks()
-        super().accumulate(batch_size)
+    def show_shared_weights(self) -> None:
+        super().show_shared_weights()
+        self.owe(Part.WEIGHTS | Part.BUFFERS)
+
+    def hide_shared_weights(self) -> None:
+        self.owe(Part.WEIGHTS | Part.BUFFERS)
+        super().hide_shared_weights()
+
+    def conclude(self) -> bytes:
+        digest = super().conclude()
+        self.owe(Part.WEIGHTS | Part.BUFFERS)
+        return digest
 
     def update(self, outcome: Outcome, stamp: Stamp, after: Stamp) -> None:
         if self._strategy.takes_local_steps:  # Otherwise this may be a worker thread, and the model is left alone.
@@ -74,6 +83,10 @@ class SiteTrainee(TorchTrainee):
         self.owe(_STATE if has_dropped else _NOTHING)
         return has_dropped
 
+    def _take_batch(self, batch_size: int) -> None:
+        self._step_ranks()
+        super()._take_batch(batch_size)
+
     def _step_ranks(self) -> None:
         if self._strategy.takes_local_steps:
             self.settle()
@@ -99,7 +112,7 @@ class ShardedTrainee(SiteTrainee):
                 self._orders.give("give_state")
         self._is_stale = False
 
-    def accumulate(self, batch_size: int) -> None:
+    def _take_batch(self, batch_size: int) -> None:
         if self._strategy.takes_local_steps:
             self._step_ranks()
             self._is_stale = True
@@ -111,10 +124,9 @@ class ShardedTrainee(SiteTrainee):
         self._samples = 0
         super().discard()
 
-    def set_aside(self) -> None:
+    def _set_gradients_aside(self) -> None:
         if self._gradients and self._samples:
             with self._gradients.get_tensors():
                 self._orders.give("give_gradients")
-            self.riders.read(self.fingerprint)
         else:
-            super().set_aside()
+            super()._set_gradients_aside()

@@ -1,0 +1,155 @@
+"""`covey status`, `covey stop` and `covey export`: a run as seen from outside."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from covey.cli.dht import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
+from covey.dht import DHTNode
+
+if TYPE_CHECKING:
+    from covey.optim.front_desk import Milestone, Overview
+
+T = TypeVar("T")
+
+PeersOption = Annotated[
+    list[str] | None,
+    typer.Option("--initial_peers", metavar="ADDRESS", help="Addresses in the swarm, or an invitation."),
+]
+RunOption = Annotated[str | None, typer.Option("--run_id", help="The Optimizer's.")]
+
+
+def status(
+    initial_peers: PeersOption = None,
+    run_id: RunOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    identity_path: IdentityOption = None,
+    secret_path: SecretOption = None,
+    token_path: TokenOption = None,
+    proxy: ProxyOption = None,
+) -> None:
+    """Print a run's epoch, speed and peers."""
+    from covey.optim.front_desk import look_up
+
+    found = _visit(look_up, initial_peers, run_id, identity_path, secret_path, token_path, proxy)
+    summary = {"run_id": run_id, **_summary(*found)}
+    print(json.dumps(summary, indent=2) if as_json else _table(summary))
+
+
+def stop(
+    initial_peers: PeersOption = None,
+    run_id: RunOption = None,
+    identity_path: IdentityOption = None,
+    secret_path: SecretOption = None,
+    token_path: TokenOption = None,
+    proxy: ProxyOption = None,
+) -> None:
+    """End a run for all its peers."""
+    from covey.optim.front_desk import Milestone, look_up, proclaim
+
+    async def end(node: DHTNode, run_id: str) -> str:
+        overview, milestone = await look_up(node, run_id)
+        summary = _summary(overview, milestone)
+        if summary["finished"] or overview is None:
+            return f"The run has already finished, at epoch {summary['epoch']}."
+        members = [member for member, _ in overview.peers if not member.is_client]
+        await proclaim(node, run_id, Milestone(summary["generation"], summary["epoch"]), members)
+        return (
+            f"Stopped the run at epoch {summary['epoch']}. Its {len(overview.peers)} peers finish at their next step."
+        )
+
+    print(_visit(end, initial_peers, run_id, identity_path, secret_path, token_path, proxy))
+
+
+def export(
+    output: Annotated[Path, typer.Argument(help="A folder for Transformers or PEFT, or a file named *.safetensors.")],
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A checkpoint or a folder of them, in place of a live run.")
+    ] = None,
+    initial_peers: PeersOption = None,
+    run_id: RunOption = None,
+    frozen: Annotated[bool, typer.Option("--frozen", help="Add the weights that are not trained.")] = False,
+    identity_path: IdentityOption = None,
+    secret_path: SecretOption = None,
+    token_path: TokenOption = None,
+    proxy: ProxyOption = None,
+) -> None:
+    """Write a run's shared weights as safetensors."""
+    if bool(checkpoint) == bool(initial_peers or run_id):
+        raise typer.BadParameter("pass either --checkpoint, or --initial_peers and --run_id")
+
+    from covey.optim.exporting import Export, refuse_existing
+
+    output = output.expanduser()
+    refuse_existing([output] if output.suffix == ".safetensors" else [])  # Before a long download.
+    if checkpoint:
+        found = Export.of_checkpoint(checkpoint.expanduser(), frozen=frozen)
+    else:
+        access = identity_path, secret_path, token_path, proxy
+        found = _visit(lambda node, run: Export.of_run(node, run, frozen=frozen), initial_peers, run_id, *access)
+    print(f"Wrote {len(found.weights)} tensors of epoch {found.epoch}: {', '.join(map(str, found.write(output)))}")
+
+
+def _visit(
+    work: Callable[[DHTNode, str], Awaitable[T]], initial_peers: list[str] | None, run_id: str | None, *access: Any
+) -> T:
+    if not (initial_peers and run_id):
+        raise typer.BadParameter("pass --initial_peers and --run_id")
+    options = dict(zip(["identity_path", "secret_path", "token_path", "proxy"], access, strict=True))
+
+    async def visit() -> T:
+        async with await DHTNode.create(split_addresses(initial_peers), client_mode=True, **options) as node:
+            return await work(node, run_id)
+
+    return asyncio.run(visit())
+
+
+def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, Any]:
+    peers = [
+        {
+            "peer_id": str(member.id),
+            "activity": "auxiliary"
+            if own.is_auxiliary
+            else "finished"
+            if own.stamp.is_final
+            else own.activity.name.lower(),
+            "client_mode": member.is_client,
+            "generation": own.stamp.generation,
+            "epoch": own.epoch,
+            "samples": own.samples_accumulated,
+            "samples_per_second": own.samples_per_second,
+        }
+        for member, own in (overview.furthest_first() if overview else ())
+    ]
+    generation, epoch = max(
+        [(milestone.generation, max(milestone.epoch, 0)), *((p["generation"], p["epoch"]) for p in peers)]
+    )
+    working = [peer for peer in peers if peer["activity"] in ("training", "closing", "averaging")]
+    return {
+        "finished": milestone.is_end and milestone.generation == generation,
+        "generation": generation,
+        "epoch": epoch,
+        "max_epochs": overview and overview.max_epochs,
+        "samples_per_second": sum(peer["samples_per_second"] for peer in working),
+        "peers": peers,
+    }
+
+
+def _table(summary: dict[str, Any]) -> str:
+    facts = [
+        f"epoch {summary['epoch']}" + (f" of {summary['max_epochs']}" if summary["max_epochs"] else ""),
+        *[f"generation {summary['generation']}"] * bool(summary["generation"]),
+        "finished" if summary["finished"] else f"{summary['samples_per_second']:,.1f} samples/s",
+        f"{len(summary['peers'])} peers",
+    ]
+    rows = [
+        f"{peer['peer_id']:53} {peer['activity']:12} {peer['epoch']:7} {peer['samples']:9,} "
+        f"{peer['samples_per_second']:11,.1f}" + "  client" * peer["client_mode"]
+        for peer in summary["peers"]
+    ]
+    header = [f"{'peer':53} {'activity':12} {'epoch':>7} {'samples':>9} {'samples/s':>11}"] * bool(rows)
+    return "\n".join([f"{summary['run_id']}: {', '.join(facts)}", *header, *rows])

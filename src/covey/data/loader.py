@@ -1,0 +1,91 @@
+"""A DataLoader for peers that come and go."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from torch.utils.data import DataLoader, default_collate
+
+from covey.data.dealer import Claims, Dealer, Plan
+from covey.data.lanes import Batches, lanes_of
+from covey.data.position import Position
+from covey.utils.checks import check_count
+
+_ORDERING_OPTIONS = ("shuffle", "sampler", "batch_sampler", "drop_last", "in_order")
+
+
+class Lead(Protocol):
+    def __call__(self, work: Callable[[], Any], /) -> Any:
+        """Run it where the peer is, and give all ranks its result."""
+
+
+class Seat(NamedTuple):
+    """A loader's place in a run. Only the first rank has `claims`."""
+
+    rank: int
+    ranks: int
+    claims: Claims | None
+    lead: Lead
+    is_finished: Callable[[], bool]
+
+
+class SwarmLoader:
+    """Gives each peer of a run other samples, pass after pass, until the run has finished.
+
+    Pass it to the Optimizer as `data`. `dataset` is indexed, or `Shards`. Other options go to torch's DataLoader.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        prefetch_factor: int = 2,
+        **options: Any,
+    ) -> None:
+        if clash := next((name for name in _ORDERING_OPTIONS if name in options), None):
+            raise TypeError(f"a SwarmLoader chooses and shuffles the samples itself, so it takes no {clash}")
+        self.batch_size, workers = check_count("batch_size", batch_size), check_count("num_workers", num_workers, 0)
+        self._lanes, self._collate = lanes_of(dataset, seed, workers + 1), collate_fn or default_collate
+        self._ahead = workers * check_count("prefetch_factor", prefetch_factor)
+        self._options: dict[str, Any] = options | (
+            {"num_workers": workers, "prefetch_factor": prefetch_factor} if workers else {}
+        )
+        # Workers take turns, so with a shard for each, none has to read past another's samples.
+        self._tracks = 1 if self._lanes.lengths else max(workers, 1)
+        self.position = Position(self._lanes.number, self._lanes.description)
+        self.passes = 0  # That the run has completed, as of the last batch.
+        self._seat: Seat | None = None
+        self._iteration: object = None
+
+    def attach(self, seat: Seat) -> None:
+        """The Optimizer calls this."""
+        self._seat = seat
+
+    def __iter__(self) -> Iterator[Any]:
+        if (seat := self._seat) is None:
+            raise RuntimeError("a SwarmLoader needs its run; pass it to the Optimizer as data=")
+        self._iteration = this_iteration = object()
+        size, todo = self.batch_size * seat.ranks, collections.deque[Plan]()
+        dealer = seat.claims and Dealer(self.position, self._lanes.lengths, size, self._tracks, seat.claims)
+        batches: Any = Batches(self._lanes, self._collate, seat.rank, seat.ranks)
+        loaded, sampler = None, iter(todo.popleft, None)
+        while not seat.is_finished():
+            if self._iteration is not this_iteration:
+                raise RuntimeError("a SwarmLoader can be read by only one loop at a time")
+            wanted, plans, self.passes = seat.lead(lambda: dealer and (*dealer.plan(self._ahead), self.position.passes))
+            todo.extend(plans)
+            if loaded is None:  # Only now, since it begins to prefetch.
+                loaded = iter(DataLoader(batches, None, sampler=sampler, collate_fn=_as_it_is, **self._options))
+            total, batch = next((total, batch) for serial, total, batch in loaded if serial == wanted)
+            if dealer:
+                dealer.deliver(total)
+            if total:
+                yield batch
+
+
+def _as_it_is(item: Any) -> Any:
+    return item

@@ -1,0 +1,156 @@
+"""A run's weights as named safetensors, from a checkpoint or from a live peer, without the model's code."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+
+from covey.averaging.sharing import Download, Snapshot
+from covey.averaging.snapshots import CopiedState, decode_state, encode_state, spooled_copies
+from covey.compression import NoCompression
+from covey.dht import DHTNode
+from covey.errors import CheckpointError, ProtocolError, StateError
+from covey.optim import checkpoint_files
+from covey.optim.front_desk import look_up
+from covey.optim.training_state import EXTRA_TENSOR, TrainingState, plain_name
+from covey.utils.files import replacing
+from covey.utils.runtime import in_worker
+
+logger = logging.getLogger(__name__)
+
+WITH_FROZEN = b"with frozen weights"
+
+_STALL_SECONDS = 600.0
+
+
+class Packaging(msgspec.Struct):
+    """What Transformers and PEFT need beside the weights. `config` is JSON: the adapter's, if there is one."""
+
+    config: str | None = None
+    adapter: str | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        model = getattr(model, "_orig_mod", model)
+        if len(adapters := getattr(model, "peft_config", None) or {}) == 1:
+            [(name, config)] = adapters.items()
+            return cls(json.dumps(config.to_dict(), indent=2, default=_as_json), name)
+        config = getattr(model, "config", None)
+        return cls(config.to_json_string()) if config is not None and hasattr(config, "to_json_string") else cls()
+
+
+class Export(NamedTuple):
+    weights: Mapping[str, torch.Tensor]
+    epoch: int
+    left_out: int  # How many frozen weights.
+    packaging: Packaging
+
+    @classmethod
+    def of_state(cls, state: TrainingState, *, frozen: bool) -> Self:
+        """It has the state's own tensors, or casts of them."""
+        weights = {
+            name: weight.detach().to(state.parameters[name].dtype) for name, weight in state.shared_weights.items()
+        }
+        weights |= {name: buffer for name, buffer in state.buffers.items() if not name.startswith(EXTRA_TENSOR)}
+        named = {plain_name(name): tensor for name, tensor in (weights | (state.frozen if frozen else {})).items()}
+        return cls(named, state.epoch, 0 if frozen else len(state.frozen), Packaging.of(state.model))
+
+    @classmethod
+    def of_checkpoint(cls, path: Path, *, frozen: bool) -> Self:
+        content = checkpoint_files.read_any(path)
+        try:
+            own, stored = content["optimizer"].get("covey", {}).get("tensors", {}), content["model"]
+            left_out = {name for name in content.get("frozen", {}) if not frozen or name not in stored}
+            if frozen and left_out:
+                raise CheckpointError(f"{path} was saved without its frozen weights; export them from a live run")
+            weights = {
+                name: own.get(f"outer/{name}", tensor).to(tensor.dtype)
+                for name, tensor in stored.items()
+                if name not in left_out and not name.startswith(EXTRA_TENSOR)
+            }
+            packaging = msgspec.convert(content.get("packaging", {}), Packaging)
+            return cls(weights, content["optimizer"]["state"]["local_epoch"], len(left_out), packaging)
+        except (LookupError, msgspec.ValidationError):
+            raise CheckpointError(f"{path} is not the checkpoint of an Optimizer") from None
+
+    @classmethod
+    async def of_run(cls, node: DHTNode, run_id: str, *, frozen: bool) -> Self:
+        overview, milestone = await look_up(node, run_id)
+        least = milestone if milestone.is_end else (milestone.generation, 0)
+        tiers: dict[bytes, list[Any]] = {}
+        for member, peer in overview.furthest_first() if overview else ():
+            if not (member.is_client or peer.is_auxiliary) and (peer.stamp.generation, peer.epoch) >= least:
+                tiers.setdefault(peer.stamp.key, []).append(member)
+        subject = WITH_FROZEN if frozen else b""
+        download = Download(
+            node.host, f"{run_id}/export", [*tiers.values()], subject=subject, stall_timeout=_STALL_SECONDS
+        )
+        if (snapshot := await download.run()) is None:
+            raise StateError(
+                f"no peer that can be dialled has the latest weights of run '{run_id}'; export a checkpoint"
+            )
+        header, tensors = await in_worker(decode_state, snapshot, NoCompression(), node.host.limits.state_bytes)
+        try:
+            names, epoch, left_out, packaging = msgspec.convert(header, tuple[list[str], int, int, Packaging])
+            return cls(dict(zip(names, tensors, strict=True)), epoch, left_out, packaging)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise ProtocolError(f"the peer's export is malformed: {error}") from None
+
+    def snapshot(self) -> Snapshot:
+        header = [list(self.weights), self.epoch, self.left_out, msgspec.to_builtins(self.packaging)]
+        return encode_state(CopiedState(header, spooled_copies([*self.weights.values()]), ()), NoCompression())
+
+    def write(self, output: Path) -> list[Path]:
+        """Return the files, which appear all or not at all. Nothing is replaced."""
+        weights, (path, *config) = self.weights, files_for(output, self.packaging)
+        if self.packaging.adapter and config:
+            weights = _as_peft_saves_them(weights, self.packaging.adapter)
+        elif self.left_out:
+            logger.warning("The export lacks the model's %d frozen tensors; --frozen adds them", self.left_out)
+        refuse_existing([path, *config])
+        try:
+            with contextlib.ExitStack() as on_failure:
+                for config_path in config:
+                    with replacing(config_path) as draft:
+                        draft.write_text(self.packaging.config or "", encoding="utf-8")
+                    on_failure.callback(config_path.unlink)
+                with replacing(path) as draft:
+                    tensors = dict(zip(weights, checkpoint_files.storable(weights.values()), strict=True))
+                    safetensors.torch.save_file(tensors, draft, {"format": "pt", "covey_epoch": str(self.epoch)})
+                on_failure.pop_all()
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise CheckpointError(f"could not write {output}: {error}") from error
+        return [path, *config]
+
+
+def files_for(output: Path, packaging: Packaging) -> list[Path]:
+    """A name that ends in `.safetensors` is one file. Any other is a folder, as Hugging Face lays them out."""
+    if output.suffix == ".safetensors":
+        return [output]
+    prefix = "adapter_" if packaging.adapter else ""
+    return [output / f"{prefix}model.safetensors", *([output / f"{prefix}config.json"] if packaging.config else [])]
+
+
+def refuse_existing(paths: list[Path]) -> None:
+    if existing := next(filter(os.path.lexists, paths), None):
+        raise CheckpointError(f"{existing} exists, and an export replaces nothing; choose another place")
+
+
+def _as_peft_saves_them(weights: Mapping[str, torch.Tensor], adapter: str) -> dict[str, torch.Tensor]:
+    """Its files do not name the adapter."""
+    return {
+        f"{name}.".replace(f".modules_to_save.{adapter}.", ".").replace(f".{adapter}.", ".")[:-1]: weight
+        for name, weight in weights.items()
+    }
+
+
+def _as_json(value: object) -> object:
+    return sorted(value) if isinstance(value, set) else str(value)

@@ -1,0 +1,195 @@
+"""The Optimizer's calls for a long run: evaluating, leaving and resuming, rolling back, finishing and exporting."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from covey.optim.checkpoints import Scaler
+from covey.optim.peer import Peer
+from covey.optim.saving import Rollback
+from covey.utils.checks import check_count
+
+if TYPE_CHECKING:
+    from covey.optim.site import Site
+
+EpochCallback = Callable[[int, int], object]
+
+
+class Left(SystemExit):
+    """This peer has handed over, saved and left, as it was asked to. Uncaught, it ends the program as SIGTERM would."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
+
+class Lifecycle:
+    """A part of `Optimizer`. `docs/long-runs.md` describes it."""
+
+    _peer: "Peer | Site"
+
+    def __init__(self) -> None:
+        self._callbacks: list[tuple[EpochCallback, int]] = []
+        self._reported = self._place()
+        self._is_reporting = self._shows_shared_weights = False
+        self._pauser: threading.Thread | None = None
+        self._calls = 0  # That are under way.
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has ended. `step` then does nothing."""
+        return self._peer.standing.is_finished
+
+    @property
+    def generation(self) -> int:
+        """It grows with each rollback."""
+        return self._peer.standing.generation
+
+    def finish(self) -> None:
+        """End the run for all peers, at its last whole epoch. Return once those that are live have the same weights."""
+        with self._training():
+            self._peer.run("finish", Peer.finish)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nobody waits for this peer during the block. At its end, the peer catches up."""
+        if self._pauser:
+            yield
+            return
+        with self._changing_state():
+            self._peer.run("paused", Peer.pause)
+        self._raise_if_left()
+        self._pauser = threading.current_thread()
+        try:
+            yield
+        except _Dismissal:
+            pass
+        finally:
+            self._pauser = None
+        with self._changing_state():
+            self._peer.run("paused", Peer.go_on if not self._shows_shared_weights else Peer.leave_if_asked)
+        self._conclude_call()
+
+    @contextlib.contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """During the block the model has the weights and buffers that the peers last agreed on, not its local ones."""
+        if self._shows_shared_weights or self.finished:
+            yield
+            return
+        with self._changing_state():
+            self._peer.run("shared_weights", Peer.show_shared_weights)
+        self._shows_shared_weights = True
+        try:
+            yield
+        finally:
+            self._shows_shared_weights = False
+            if self._peer.is_alive():
+                with self._changing_state():
+                    self._peer.run("shared_weights", Peer.hide_shared_weights)
+
+    def add_epoch_callback(self, callback: EpochCallback, every: int = 1) -> None:
+        """Call `callback(previous, epoch)` on reaching or jumping a multiple of `every`, and after a rollback."""
+        self._callbacks.append((callback, check_count("every", every)))
+
+    def request_leave(self) -> None:
+        """Make the present or the next `step` hand over, save, shut down and raise `Left`. Safe in a signal handler."""
+        self._peer.request_leave()
+
+    def leave_on_signal(self, *numbers: int) -> None:
+        """From now on, answer these signals, by default SIGTERM, with `request_leave`. Call it on the main thread."""
+
+        def handle(*_: object) -> None:
+            self.request_leave()
+            # An evaluation could take longer than we have. A site's ranks would be stopped at different places.
+            if self._pauser is threading.current_thread() and not self._calls and isinstance(self._peer, Peer):
+                self._pauser = None
+                raise _Dismissal
+
+        for number in numbers or [signal.SIGTERM]:
+            signal.signal(number, handle)
+
+    def resume(
+        self, folder: str | os.PathLike[str], *, every: int = 10, keep: int = 3, scaler: Scaler | None = None
+    ) -> None:
+        """Load the folder's newest checkpoint, if any. Then save there periodically, on leaving, and at the end."""
+        with self._training():
+            self._peer.save_periodically(Path(folder), every, keep, scaler)
+            if self._peer.run("resume", Peer.has_checkpoint):
+                self._peer.load_checkpoint(Path(folder), scaler, None)
+                self._reported = self._place()
+                self._peer.run("resume", Peer.end_if_due)
+
+    def roll_back(
+        self,
+        path: str | os.PathLike[str],
+        hyperparameters: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        scaler: Scaler | None = None,
+    ) -> Any:
+        """Restore a checkpoint as a new generation, which all peers adopt. Return its `extra`.
+
+        `hyperparameters`, for all groups or for each, replace the optimizer's. A new `lr` rescales a schedule.
+        """
+        with self._training():
+            return self._peer.load_checkpoint(Path(path), scaler, Rollback(hyperparameters))
+
+    def export(self, output: str | os.PathLike[str], *, frozen: bool = False) -> list[Path]:
+        """Write the shared weights as `covey export` does, and return the files."""
+        return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen))
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        """Around a call that may move the run on."""
+        if self._shows_shared_weights:
+            raise RuntimeError("inside shared_weights() the model lacks its local steps, so it cannot train or load")
+        with self._changing_state():
+            yield
+        self._conclude_call()
+
+    @contextlib.contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        self._peer.check_alive()
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._mirror_inner_optimizer()
+
+    def _mirror_inner_optimizer(self) -> None:
+        """Loading a state replaces these objects."""
+        self.state, self.param_groups = self._peer.optimizer.state, self._peer.param_groups
+
+    def _raise_if_left(self) -> None:
+        if self._peer.standing.has_left:
+            self._peer.shutdown()
+            raise Left
+
+    def _conclude_call(self) -> None:
+        self._raise_if_left()
+        if not self._is_reporting:  # A callback may pause, and so move on. That is reported after it.
+            self._is_reporting = True
+            try:
+                self._report_epochs()
+            finally:
+                self._is_reporting = False
+
+    def _report_epochs(self) -> None:
+        """A pause that takes longer than its period must not keep this peer from ever training."""
+        (generation, previous), self._reported = self._reported, self._place()
+        new_generation, epoch = self._reported
+        for callback, every in list(self._callbacks):
+            if new_generation != generation or epoch // every != previous // every:
+                callback(previous, epoch)
+        if self.finished and self._reported != self._place():  # No later step would report this.
+            self._report_epochs()
+
+    def _place(self) -> tuple[int, int]:
+        return self._peer.standing.generation, self._peer.standing.local_epoch
+
+
+class _Dismissal(Left):
+    """Ends a pause from a signal handler."""
