@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-cluster bench-internet
+.PHONY: demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-long-runs bench-cluster bench-internet
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -35,6 +35,7 @@ simulate: .venv/installed
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000
 	for mode in $(MODES); do $(SIMULATE) random_training_faults --seeds 300 --option "mode='$$mode'" --option guests=True || exit; done
+	for mode in $(MODES); do $(SIMULATE) ending_under_faults --seeds 200 --option "mode='$$mode'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
 	$(SIMULATE) every_crash
 	for size in 100 1000; do $(SIMULATE) dht_under_loss --seed 0 --quiet --option size=$$size || exit; done
@@ -68,6 +69,11 @@ bench-training: .venv-bench/installed-peers
 	$(BENCH).training --steps 4800 --modes alone --tasks images --try '{"lr": 0.0025}'
 	$(BENCH).training --steps 4800 --modes diloco sparse --tasks images --try '{"lr": 0.005}'
 	$(BENCH).overlap
+
+bench-long-runs: .venv/installed-dev
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.memory --millions 302 --modes default
+	$(BIN)/python -m benchmarks.long_runs
 
 bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster

@@ -49,8 +49,7 @@ def parse():
 def read_blocks(path, tokenizer, length):
     """Sequences for training, of which the last may be short; and some that are held out."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+        text = path.read_text("utf-16" if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"cannot read {path} as UTF-8 or UTF-16 text: {error}")
     pieces = (text[start : start + CHARACTERS_AT_ONCE] for start in range(0, len(text), CHARACTERS_AT_ONCE))

@@ -8,11 +8,10 @@ import runpy
 import sys
 import types
 
-import huggingface_hub
 import pytest
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError
 
+from tests import support
 from tests.cluster.ranks import run
 from tests.support import ROOT
 
@@ -29,10 +28,7 @@ def squad():
 
 @pytest.fixture(scope="module")
 def pretrained():
-    try:
-        return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    except LocalEntryNotFoundError as error:
-        pytest.skip(f"cannot reach the Hugging Face Hub: {error}")
+    return support.pretrained(MODEL)
 
 
 def paragraph(context, question, answer, **changes):

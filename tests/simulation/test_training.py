@@ -21,6 +21,11 @@ def test_random_faults_break_no_promise_in_any_mode_with_clients_and_auxiliaries
     simulate(training.random_training_faults, 2 * list(training.MODES).index(mode) + seed, mode=mode, guests=True)
 
 
+@pytest.mark.parametrize("mode", training.MODES)
+def test_a_run_ends_with_one_model_under_faults(seed, mode):
+    simulate(training.ending_under_faults, 2 * list(training.MODES).index(mode) + seed, mode=mode)
+
+
 @pytest.mark.parametrize("seconds_apart", [0, 120])
 def test_a_split_swarm_is_one_model_within_three_epochs_of_reunion(seed, seconds_apart):
     epochs, _ = simulate(training.split_and_heal, seed, seconds_apart=seconds_apart)

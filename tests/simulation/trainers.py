@@ -84,10 +84,10 @@ class Trainer:
             self.roster.close()
             await self.peer.aclose(5)
             if not (self.task.cancelled() or self.machine.is_dead):
-                raise self.task.exception()
+                self.task.result()
 
     async def _train(self):
-        while not self.machine.is_dead:
+        while not (self.machine.is_dead or self.epochs.ending.is_over):
             self._batch = self.model + self.noise.normal(size=self.model.shape), self.model.tobytes()
             if self.poisons_next_batch:
                 self._batch[0][-1, -1], self.poisons_next_batch = np.nan, False

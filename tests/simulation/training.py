@@ -121,6 +121,32 @@ async def random_training_faults(world, mode="plain", guests=False):
     await run.unite(120)
 
 
+async def ending_under_faults(world, mode="plain"):
+    """One peer ends the run, or it reaches its last epoch, while one joins and others are lost. All that live agree."""
+    rng, last = world.rng, world.rng.choice([None, 12])
+    run = await started(world, rng.randint(3, 5), max_epochs=last, step_seconds=rng.choice([0.5, 2]), **MODES[mode])
+    await world.until(lambda: run.epoch >= (last or 4) - 1, 300, "the last epoch")
+    finisher = rng.choice(run.live)
+    await run.add()
+    await asyncio.sleep(rng.uniform(0, 2))
+    if last is None:
+        finisher.epochs.ending.hear(0)
+    reached = finisher.stamp.epoch
+    for _ in range(2):
+        await asyncio.sleep(rng.choice([0.01, 0.3, 2]) * rng.random())
+        victim = rng.choice([trainer for trainer in run.live if trainer is not finisher])
+        match rng.choice(["kill", "vanish", "reset"]):
+            case "reset":
+                world.network.reset(victim.machine, finisher.machine)
+            case kind:
+                victim.machine.crash(silently=kind == "vanish")
+    for trainer in (survivors := run.live):  # As a program does, each exits as soon as it has finished.
+        trainer.task.add_done_callback(lambda _, machine=trainer.machine: machine.crash())
+    await world.until(lambda: not run.live, 120, "the end")
+    check(len({trainer.model.tobytes() for trainer in survivors}) == 1, "the run ended with different weights")
+    check(finisher.stamp.epoch >= reached and last in (None, finisher.stamp.epoch), "it ended at the wrong epoch")
+
+
 async def split_and_heal(world, seconds_apart=0.0):
     """Split 2 + 2 for ten epochs or more. Return the epochs from the DHT's reunion to one model, and the seconds."""
     run = await started(world, 4)
