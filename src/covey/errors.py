@@ -15,6 +15,7 @@ __all__ = [
     "LimitError",
     "ListenError",
     "MismatchError",
+    "MissingExtraError",
     "NonFiniteError",
     "NotRunningError",
     "PeerError",
@@ -58,6 +59,10 @@ class ListenError(CoveyError, OSError):
 
 class LimitError(CoveyError, ValueError):
     """What the caller wants to send is past a documented limit."""
+
+
+class MissingExtraError(CoveyError, ImportError):
+    """A feature needs a package that is not installed. The message has the command."""
 
 
 class NotRunningError(CoveyError, RuntimeError):

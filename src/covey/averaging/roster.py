@@ -5,6 +5,7 @@ sees the other. The DHT only introduces: a member is live for exactly as long as
 """
 
 import asyncio
+import collections
 import dataclasses
 import hashlib
 import heapq
@@ -35,6 +36,7 @@ _RELIST_SECONDS = 5.0
 _FIRST_READ_GAP, _LONGEST_READ_GAP = 0.25, 5.0
 _FIRST_GREETINGS_SECONDS = 3.0
 _REMEMBERED_OUTSIDERS = 64
+_REMEMBERED_FAREWELLS = 16
 _SAMPLE_SIZE = 4
 
 
@@ -125,6 +127,7 @@ class Roster(Generic[Status]):
         self.members: dict[PeerID, Entry[Status]] = {}
         self._strangers: dict[PeerID, Stranger[Status]] = {}
         self.absentees: dict[PeerID, Absentee] = {}
+        self.farewells = collections.deque[PeerID](maxlen=_REMEMBERED_FAREWELLS)  # Who left in good order.
         self.changed = Signal()
         self.is_synced = False  # Everyone who was listed when we came has been greeted.
         self._loop = asyncio.get_running_loop()
@@ -252,6 +255,7 @@ class Roster(Generic[Status]):
             case Bye():
                 self._drop(id_ := link.peer_id.derive(message.index))
                 self._end_greeting(id_)
+                self.farewells.append(id_)
         self.changed.notify()
 
     def _admit(self, link: Link, here: Here) -> None:
@@ -264,6 +268,8 @@ class Roster(Generic[Status]):
                 link.post(topic, Bye(self.me.index))
                 return
             self.last_arrival = self._now()
+            while id_ in self.farewells:
+                self.farewells.remove(id_)
             for entry in self.members.values():
                 if entry.member.is_client and not member.is_client:
                     entry.watch.link.post(entry.watch.topic, Introduce(member))

@@ -21,6 +21,7 @@ from covey.averaging.member import Member
 from covey.errors import PeerError, ProtocolError, StateError
 from covey.net import Host, Method, PeerID, Stream
 from covey.net.frames import Count, Message, Token
+from covey.utils.progress_bar import ProgressBar
 from covey.utils.runtime import prompt_gil
 from covey.utils.spool import Spool
 from covey.utils.tasks import Signal, Tasks
@@ -164,13 +165,14 @@ class Download:
         self._missing: dict[bytes, int] = {}  # The target's chunks that we lack, with their sizes.
         self._unasked = collections.OrderedDict[bytes, None]()
         self._failures: list[str] = []
+        self._bar, self._missing_bytes = ProgressBar("Downloading the state"), 0
         self._changed, self._spool = Signal(), Spool(0)
 
     async def run(self) -> Snapshot | None:
         """Return a whole, verified snapshot; or None if no donor offers one. Raise `StateError` if they all fail."""
         tasks = Tasks()
         try:
-            with prompt_gil():
+            with prompt_gil(), self._bar:
                 while self._target is None or self._missing:
                     for donor in self._recruits():
                         self._offers[donor] = None
@@ -206,6 +208,7 @@ class Download:
             self._received = {digest: data for digest, data in self._received.items() if digest in sizes}
             self._missing = {digest: size for digest, size in sizes.items() if digest not in self._received}
             self._unasked = collections.OrderedDict.fromkeys(self._missing)
+            self._missing_bytes = sum(self._missing.values())
         self._changed.notify()
 
     async def _draw_on(self, donor: Member) -> None:
@@ -257,6 +260,8 @@ class Download:
             if self._missing.pop(digest, None) is not None:
                 self._received[digest] = self._spool.keep(answer.data)
                 self._unasked.pop(digest, None)
+                self._missing_bytes -= sizes[digest]
+                self._bar.update(self._nbytes - self._missing_bytes, self._nbytes)
                 if not self._missing:
                     self._changed.notify()
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.dht import ProxyOption, split_addresses
+from covey.cli.bootstrap import ProxyOption, split_addresses
 from covey.errors import CredentialError, PeerError, UnreachableError
 from covey.net import Authority, Host, Identity, PeerID
 from covey.net.address import Multiaddr, parse_addresses

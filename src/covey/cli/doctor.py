@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.dht import HostOption, IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
+from covey.cli.bootstrap import HostOption, IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
 from covey.errors import AdmissionError, IdentityInUseError, PeerError, UnreachableError, VersionError
 from covey.net import Host, Identity, Limits, Multiaddr, speed_test
 from covey.net.gates import choose_gate

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from covey.cli.dht import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
+from covey.cli.bootstrap import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
 from covey.dht import DHTNode
 
 if TYPE_CHECKING:
@@ -112,11 +112,7 @@ def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, A
     peers = [
         {
             "peer_id": str(member.id),
-            "activity": "auxiliary"
-            if own.is_auxiliary
-            else "finished"
-            if own.stamp.is_final
-            else own.activity.name.lower(),
+            "activity": own.occupation,
             "client_mode": member.is_client,
             "generation": own.stamp.generation,
             "epoch": own.epoch,

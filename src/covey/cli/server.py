@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from covey.cli.dht import split_addresses
+from covey.cli.bootstrap import split_addresses
 from covey.utils.extras import import_extra
 from covey.utils.files import increase_file_limit, read_small_text
 from covey.utils.text import printable

@@ -7,21 +7,19 @@ import torch
 
 from covey.averaging.group import MAX_GROUP_SIZE
 from covey.averaging.member import check_prefix
-from covey.averaging.sharing import Snapshot
+from covey.averaging.sharing import Provider
 from covey.data.position import Position
 from covey.dht import DHT
 from covey.errors import LimitError
 from covey.optim.averagers import RunAverager, RunGradients, RunState
 from covey.optim.driver import RunTracker, run_here
 from covey.optim.epochs import Epochs
-from covey.optim.exporting import WITH_FROZEN, Export
 from covey.optim.modes import Mode, conflict, download_codec
 from covey.optim.roles import DEFAULT_GROUP_SIZE, EpochOptions
 from covey.optim.settings import run_settings
 from covey.optim.strategies import AverageGradients
 from covey.optim.trainee import TorchTrainee
 from covey.utils.checks import check_amount, check_count
-from covey.utils.runtime import in_worker
 
 
 class Timeouts(NamedTuple):
@@ -41,11 +39,12 @@ class Recipe(NamedTuple):
     tracking: dict[str, Any]
     max_epochs: int | None
     position: Position | None
+    peer_name: str | None
 
 
 class Parts:
     def __init__(self, recipe: Recipe, make_trainee: Callable[..., TorchTrainee] = TorchTrainee) -> None:
-        dht, run_id, mode, timeouts, training, averaging, tracking, max_epochs, position = recipe
+        dht, run_id, mode, timeouts, training, averaging, tracking, max_epochs, position, self._name = recipe
         if dht is None:
             raise TypeError("dht must be a covey.DHT; only the ranks of a site after its first may pass None")
         self.mode = mode
@@ -109,20 +108,13 @@ class Parts:
         self._settings = [*settings, ("the number of buffers that start out non-finite", str(len(unshared)))]
         self.tracker = RunTracker(dht, self.options, self._settings, **tracking)
 
-    def start(self) -> Epochs:
-        epochs = self.tracker.start_epochs(self.trainee, self._give_export)
+    def start(self, give_export: Provider) -> Epochs:
+        epochs = self.tracker.start_epochs(self.trainee, give_export, self._name, lambda: self.trainee.fingerprint)
         self.claims = epochs.company
         self.rounds.start_as(self.tracker.member_index, self._settings, self.trainee.release)
         self.run_state.start_as(self.tracker.member_index, self._settings)
         run_here(epochs.join(self.state.origin(), auxiliary=self.is_auxiliary))
         return epochs
-
-    async def _give_export(self, subject: bytes) -> Snapshot | None:
-        def take() -> Snapshot:
-            with self.run_state.get_tensors():
-                return Export.of_state(self.state, frozen=subject == WITH_FROZEN).snapshot()
-
-        return None if self.is_auxiliary else await in_worker(take)
 
     def _make_gradients(self, mode: Mode, options: dict[str, Any]) -> RunGradients:
         state = self.state

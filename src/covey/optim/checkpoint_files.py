@@ -16,6 +16,7 @@ from covey.compression.raw import parse_dtype, to_bytes
 from covey.errors import CheckpointError, ProtocolError
 from covey.optim.nesting import find_unplain, flatten, unflatten
 from covey.utils.files import replacing
+from covey.utils.progress_bar import with_progress
 from covey.utils.serialization import pack, unpack
 from covey.utils.text import printable
 
@@ -57,7 +58,8 @@ def read(path: Path) -> dict[str, Any]:
         with safetensors.safe_open(path, "pt") as file:
             metadata, keys = file.metadata() or {}, file.keys()
             _check_format(path, metadata)
-            stored = {key: file.get_tensor(key).clone() for key in keys}  # Or they would be views of the file.
+            views = {key: file.get_tensor(key) for key in keys}
+            stored = {key: view.clone() for key, view in with_progress("Reading the checkpoint", views)}
         if _checksum(stored) != metadata["checksum"]:
             raise ValueError("its content does not match its checksum")
         return _from_stored(stored)
@@ -82,7 +84,7 @@ def read_newest(folder: Path) -> dict[str, Any]:
     raise CheckpointError(f"{folder} holds no {'undamaged ' if paths else ''}file named epoch-N.safetensors")
 
 
-def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int, generation: int = 0) -> None:
+def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int, generation: int = 0) -> Path:
     """Older files go only once the new one is safe. Those of later epochs of its generation stay."""
     path = folder / (f"generation-{generation}-" * bool(generation) + f"epoch-{epoch:08d}.safetensors")
     write(path, content)
@@ -92,6 +94,7 @@ def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int,
             old.unlink(missing_ok=True)
     except (OSError, ValueError, CheckpointError) as error:
         logger.warning("Could not remove old checkpoints from %s: %s", folder, error)
+    return path
 
 
 def numbered_files(folder: Path) -> list[Path]:
@@ -165,7 +168,7 @@ def _check_format(path: Path, metadata: dict[str, str]) -> None:
 
 def _checksum(stored: Mapping[str, torch.Tensor]) -> str:
     digest = xxhash.xxh3_128()
-    for key in sorted(stored):
-        digest.update(f"{key} {stored[key].dtype}{list(stored[key].shape)}".encode())
-        digest.update(to_bytes(stored[key]))
+    for key, tensor in with_progress("Hashing the checkpoint", {key: stored[key] for key in sorted(stored)}):
+        digest.update(f"{key} {tensor.dtype}{list(tensor.shape)}".encode())
+        digest.update(to_bytes(tensor))
     return f"{_VERSION}:{digest.hexdigest()}"

@@ -21,6 +21,7 @@ from covey.optim.closing import Closing
 from covey.optim.company import Company
 from covey.optim.drift import DriftRepair
 from covey.optim.errand import OnLoop
+from covey.optim.journal import Journal
 from covey.optim.progress import Activity, Progress, Stamp
 from covey.optim.results import ResultLog
 from covey.optim.roles import EpochOptions, Trainee
@@ -44,6 +45,7 @@ class Closer:
     ) -> None:
         self.last_round: dict[PeerID, int] = {}
         self.last_report: RoundReport | None = None
+        self.journal = Journal()
         self.offered = Progress()  # Its counts are those of the batches that are set aside.
         self._company, self._trainee, self._options = company, trainee, options
         self._results, self._tasks, self._on_loop = results, tasks, on_loop
@@ -183,6 +185,8 @@ class Closer:
                 self._closing = None
             if closing.is_triggered:
                 self.last_report = closing.step.report or self.last_report
+            if closing.is_triggered and closing.errand.is_done and closing.step.report:
+                self.journal.add_round(closing.stamp, closing.step.report, closing.absent(outcome) if outcome else ())
             if outcome is None:
                 self._publish(activity=Activity.TRAINING)
         return outcome

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from covey.averaging.sharing import Donor, Provider
 from covey.averaging.terms import Terms
 from covey.dht import DHT
+from covey.optim.bulletins import Reporter
 from covey.optim.epochs import Epochs
 from covey.optim.front_desk import FrontDesk, Milestone
 from covey.optim.progress import Progress, Stamp
@@ -37,12 +38,16 @@ class RunTracker(ProgressTracker):
     def member_index(self) -> int:
         return self._running_roster.me.index
 
-    def start_epochs(self, trainee: Trainee, give_export: Provider) -> Epochs:
+    def start_epochs(
+        self, trainee: Trainee, give_export: Provider, name: str | None, fingerprint: Callable[[], bytes]
+    ) -> Epochs:
         async def make() -> Epochs:
             node, roster, options, resources = self.dht.node, self._running_roster, self._options, self._resources
             epochs = Epochs(node.host, roster, trainee, options, self._block_on_loop)
             resources.push_async_callback(epochs.aclose)
             resources.callback(Donor(node.host, f"{options.run_id}/export", roster.me, give_export).close)
+            self._reporter = Reporter(node.host, roster, options, epochs.journal, name, fingerprint)
+            resources.callback(self._reporter.close)
             self._desk = FrontDesk(node, roster, options.run_id, options.max_epochs, epochs.ending.hear)
             resources.push_async_callback(self._desk.aclose)
             epochs.ending.announce = self._desk.announce
@@ -61,6 +66,9 @@ class RunTracker(ProgressTracker):
 
     def announce(self, stamp: Stamp) -> None:
         self._call(lambda: self._desk.announce(stamp))
+
+    async def await_keepers(self) -> None:
+        await self._block_on_loop(self._reporter.await_keepers)
 
     def cut_waits_short(self, deadline: float | None) -> None:
         """Make the epoch logic's waits raise `Overdue` at this time of the loop's. It takes no lock."""

@@ -41,6 +41,7 @@ class Epochs:
         self._follower = Follower(host, self._company, trainee, options, on_loop)
         self._closer = Closer(self._company, trainee, options, self._follower.results, self._tasks, on_loop)
         self.ending = Ending(self._company, self._closer, self._follower, trainee, options, on_loop)
+        self.journal = self._closer.journal
         self._away_until = -math.inf
 
     async def aclose(self) -> None:

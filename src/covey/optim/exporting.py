@@ -13,22 +13,13 @@ import safetensors
 import safetensors.torch
 import torch
 
-from covey.averaging.sharing import Download, Snapshot
-from covey.averaging.snapshots import CopiedState, decode_state, encode_state, spooled_copies
-from covey.compression import NoCompression
 from covey.dht import DHTNode
-from covey.errors import CheckpointError, ProtocolError, StateError
-from covey.optim import checkpoint_files
-from covey.optim.front_desk import look_up
+from covey.errors import CheckpointError, ProtocolError
+from covey.optim import checkpoint_files, fetching
 from covey.optim.training_state import EXTRA_TENSOR, TrainingState, plain_name
 from covey.utils.files import replacing
-from covey.utils.runtime import in_worker
 
 logger = logging.getLogger(__name__)
-
-WITH_FROZEN = b"with frozen weights"
-
-_STALL_SECONDS = 600.0
 
 
 class Packaging(msgspec.Struct):
@@ -65,12 +56,15 @@ class Export(NamedTuple):
 
     @classmethod
     def of_checkpoint(cls, path: Path, *, frozen: bool) -> Self:
-        content = checkpoint_files.read_any(path)
+        return cls.of_content(checkpoint_files.read_any(path), str(path), frozen=frozen)
+
+    @classmethod
+    def of_content(cls, content: dict[str, Any], source: str, *, frozen: bool) -> Self:
         try:
             own, stored = content["optimizer"].get("covey", {}).get("tensors", {}), content["model"]
             left_out = {name for name in content.get("frozen", {}) if not frozen or name not in stored}
             if frozen and left_out:
-                raise CheckpointError(f"{path} was saved without its frozen weights; export them from a live run")
+                raise CheckpointError(f"{source} was saved without its frozen weights; export them from a live run")
             weights = {
                 name: own.get(f"outer/{name}", tensor).to(tensor.dtype)
                 for name, tensor in stored.items()
@@ -78,35 +72,19 @@ class Export(NamedTuple):
             }
             packaging = msgspec.convert(content.get("packaging", {}), Packaging)
             return cls(weights, content["optimizer"]["state"]["local_epoch"], len(left_out), packaging)
-        except (LookupError, msgspec.ValidationError):
-            raise CheckpointError(f"{path} is not the checkpoint of an Optimizer") from None
+        except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
+            raise CheckpointError(f"{source} is not the checkpoint of an Optimizer") from None
 
     @classmethod
     async def of_run(cls, node: DHTNode, run_id: str, *, frozen: bool) -> Self:
-        overview, milestone = await look_up(node, run_id)
-        least = milestone if milestone.is_end else (milestone.generation, 0)
-        tiers: dict[bytes, list[Any]] = {}
-        for member, peer in overview.furthest_first() if overview else ():
-            if not (member.is_client or peer.is_auxiliary) and (peer.stamp.generation, peer.epoch) >= least:
-                tiers.setdefault(peer.stamp.key, []).append(member)
-        subject = WITH_FROZEN if frozen else b""
-        download = Download(
-            node.host, f"{run_id}/export", [*tiers.values()], subject=subject, stall_timeout=_STALL_SECONDS
-        )
-        if (snapshot := await download.run()) is None:
-            raise StateError(
-                f"no peer that can be dialled has the latest weights of run '{run_id}'; export a checkpoint"
-            )
-        header, tensors = await in_worker(decode_state, snapshot, NoCompression(), node.host.limits.state_bytes)
+        found = await fetching.fetch(node, run_id, fetching.WITH_FROZEN if frozen else fetching.WEIGHTS)
         try:
-            names, epoch, left_out, packaging = msgspec.convert(header, tuple[list[str], int, int, Packaging])
-            return cls(dict(zip(names, tensors, strict=True)), epoch, left_out, packaging)
-        except (msgspec.ValidationError, ValueError) as error:
+            return cls(*msgspec.convert(found, tuple[dict[str, torch.Tensor], int, int, Packaging]))
+        except msgspec.ValidationError as error:
             raise ProtocolError(f"the peer's export is malformed: {error}") from None
 
-    def snapshot(self) -> Snapshot:
-        header = [list(self.weights), self.epoch, self.left_out, msgspec.to_builtins(self.packaging)]
-        return encode_state(CopiedState(header, spooled_copies([*self.weights.values()]), ()), NoCompression())
+    def plain(self) -> list[Any]:
+        return [dict(self.weights), self.epoch, self.left_out, msgspec.to_builtins(self.packaging)]
 
     def write(self, output: Path) -> list[Path]:
         """Return the files, which appear all or not at all. Nothing is replaced."""

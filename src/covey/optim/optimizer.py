@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -19,6 +19,7 @@ from covey.optim.averagers import RunGradients, RunState
 from covey.optim.checkpoints import Scaler
 from covey.optim.driver import RunTracker
 from covey.optim.inner_optimizer import OptimizerSpec, Params, has_narrow_weights, listed
+from covey.optim.journal import check_label
 from covey.optim.lifecycle import Lifecycle
 from covey.optim.modes import Mode, Switches
 from covey.optim.peer import Peer
@@ -93,6 +94,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         process_group: Any = None,
         max_epochs: int | None = None,
         data: SwarmLoader | None = None,
+        peer_name: str | None = None,
     ) -> None:
         self.batch_size_per_step, self.verbose = batch_size_per_step, verbose
         if batch_size_per_step is not None:
@@ -153,6 +155,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             },
             max_epochs=max_epochs,
             position=data.position if data else None,
+            peer_name=None if peer_name is None else check_label("peer_name", peer_name),
         )
         self.run_id, self.target_batch_size = run_id, mode.target_batch_size
         self.strategy, self.reuse_grad_buffers = mode.strategy, mode.reuses_grad_buffers
@@ -253,6 +256,13 @@ class Optimizer(Lifecycle, ScaledOptimizer):
                 "with reuse_grad_buffers=True, gradients add up in .grad; the Optimizer clears them itself"
             )
         super().zero_grad(set_to_none)
+
+    def publish_metrics(self, *, weight: float | None = None, **metrics: SupportsFloat) -> None:
+        """Offer numbers to the run's monitors, which show their weighted means. It never waits for the network.
+
+        `weight` is by default the size of the last step's batch.
+        """
+        self._peer.publish_metrics(metrics, weight)
 
     def load_state_from_peers(self) -> None:
         """Catch up with the swarm now, which otherwise the next `step` does at the cost of its batch."""

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.report import RoundReport
+from covey.averaging.sharing import Snapshot
 from covey.errors import AveragingError, CheckpointError, NotRunningError
 from covey.net import PeerID
+from covey.optim import fetching
 from covey.optim.assembly import Parts
 from covey.optim.checkpoints import Checkpoints, Scaler
 from covey.optim.driver import Overdue, run_here
@@ -21,6 +23,7 @@ from covey.optim.groups import model_groups
 from covey.optim.progress import Progress
 from covey.optim.saving import Rollback, Saver
 from covey.utils.clock import get_dht_time
+from covey.utils.runtime import in_worker
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +60,7 @@ class Peer:
         self._has_left, self._warned_of_epoch = False, -1
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
-            self._epochs = parts.start()
+            self._epochs = parts.start(self._give)
             self._saver = Saver(parts.mode, parts.run_state, self._trainee, self._epochs)
             self._checkpoints = Checkpoints(self._saver)
             self.end_if_due()
@@ -96,6 +99,7 @@ class Peer:
         self._state.check_still_frozen()
         self._saver.notice_changes()
         if self._asked_to_leave_at is None and not self._epochs.ending.is_over:
+            self._epochs.journal.count(batch_size)
             if self._admit_gradients(loss_scale):
                 speed = self._tracker.performance_ema.update(batch_size)
                 self._synchronize(self._epochs.step(batch_size, speed))
@@ -103,6 +107,9 @@ class Peer:
                 self._synchronize(self._epochs.end_if_due())
         self._follow_up()
         return loss_scale is None
+
+    def publish_metrics(self, metrics: Mapping[str, SupportsFloat], weight: float | None) -> None:
+        self._epochs.journal.add_metrics(metrics, weight)
 
     def catch_up(self) -> None:
         if not self.parts.is_auxiliary:
@@ -245,7 +252,20 @@ class Peer:
             logger.warning("The run finished at epoch %d, but no peer with those weights remains", final.epoch)
         if self._asked_to_leave_at is None:
             self._checkpoints.save_if_due()
+        if self._epochs.ending.is_over:
+            self._synchronize(self._tracker.await_keepers())
         self.leave_if_asked()
+
+    async def _give(self, subject: bytes) -> Snapshot | None:
+        def take() -> Snapshot:
+            with self.parts.run_state.get_tensors():
+                if subject == fetching.CHECKPOINT:
+                    return fetching.snapshot_of(self._saver.shared_content() | {"scaler": None, "extra": None})
+                return fetching.snapshot_of(
+                    Export.of_state(self._state, frozen=subject == fetching.WITH_FROZEN).plain()
+                )
+
+        return None if self.parts.is_auxiliary else await in_worker(take)
 
     def _admit_gradients(self, scale: float | None) -> bool:
         reuses_buffers, stepper = self.parts.mode.reuses_grad_buffers, self._trainee.stepper

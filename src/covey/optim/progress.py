@@ -85,6 +85,12 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     def epoch(self) -> int:
         return self.stamp.epoch
 
+    @property
+    def occupation(self) -> str:
+        if self.is_auxiliary:
+            return "auxiliary"
+        return "finished" if self.stamp.is_final else self.activity.name.lower()
+
     def is_in_step_with(self, other: "Progress") -> bool:
         """Whether both count for the same round."""
         is_one_run = self.stamp.history == other.stamp.history or self.has_offered != other.has_offered

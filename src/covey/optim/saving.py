@@ -71,19 +71,7 @@ class Saver:
     def state_dict(self) -> dict[str, Any]:
         self._settle()
         with self._run_state.get_tensors():
-            state_dict = self._state.optimizer.state_dict()
-            state_dict["state"]["local_epoch"] = self._state.epoch
-            if self._mode.offloads or type(self._mode.strategy) is not AverageGradients:
-                steps, samples = self._epochs.open_counts if self._mode.strategy.takes_local_steps else (0, 0)
-                tensors = {name: tensor.detach() for name, tensor in self._own_tensors().items()}
-                state_dict[_OWN_PART] = {
-                    "tensors": tensors,
-                    "steps": steps,
-                    "samples": samples,
-                    "model": self._hash_model().hex(),
-                }
-            if run := self._run_part():
-                state_dict[_RUN_PART] = run
+            state_dict = self._state_dict(self._own_part())
             return copy.deepcopy(state_dict) if self._mode.delays_update else state_dict
 
     def load_state_dict(
@@ -107,7 +95,9 @@ class Saver:
             if self._mode.offloads or not name.startswith("offloaded/")
         }
         targets = {
-            name: t for name, t in self._own_tensors().items() if name in saved or not name.startswith("offloaded/")
+            name: t
+            for name, t in self._own_tensors(state.trained).items()
+            if name in saved or not name.startswith("offloaded/")
         }
         own_pairs = _matched(targets, saved, "strategy") if saved else []
         model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else []
@@ -149,7 +139,19 @@ class Saver:
             for name, weight in self._state.trained.items():
                 if not is_finite(weight.detach()):  # It must not take a good checkpoint's place.
                     raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
-            yield self._content(frozen)
+            state, weights = self._state, self._model_tensors(self._state.frozen_terms() if frozen else ())
+            if self._mode.delays_update:  # The model may be an update behind the copies that the optimizer steps.
+                weights |= self._as_model_weights(state.trained)
+            yield self._content(weights, self._own_part())
+
+    def shared_content(self) -> dict[str, Any]:
+        """A checkpoint of what a joiner would get, without our local steps. Any thread that holds the state may ask."""
+        weights = self._model_tensors(()) | self._as_model_weights(self._state.shared_weights)
+        tensors = {
+            name: torch.zeros_like(tensor) if name.startswith("private/") else tensor.detach()
+            for name, tensor in self._own_tensors(self._state.shared_weights).items()
+        }
+        return self._content(weights, {"tensors": tensors} if tensors else {})
 
     def _settle(self) -> None:
         """Bring the model and our copies of its weights into agreement."""
@@ -158,17 +160,29 @@ class Saver:
             self.notice_changes()
             self._expected_weights = self._hash_model()
 
-    def _content(self, frozen: bool) -> dict[str, Any]:
-        state_dict, frozen_terms = self.state_dict(), self._state.frozen_terms()
-        weights = self._model_tensors(frozen_terms if frozen else ())
+    def _own_part(self) -> dict[str, Any]:
+        if not self._mode.offloads and type(self._mode.strategy) is AverageGradients:
+            return {}
+        steps, samples = self._epochs.open_counts if self._mode.strategy.takes_local_steps else (0, 0)
+        tensors = {name: tensor.detach() for name, tensor in self._own_tensors(self._state.trained).items()}
+        return {"tensors": tensors, "steps": steps, "samples": samples, "model": self._hash_model().hex()}
+
+    def _state_dict(self, own_part: dict[str, Any]) -> dict[str, Any]:
+        state_dict = self._state.optimizer.state_dict()
+        state_dict["state"]["local_epoch"] = self._state.epoch
+        return state_dict | {key: part for key, part in [(_OWN_PART, own_part), (_RUN_PART, self._run_part())] if part}
+
+    def _as_model_weights(self, copies: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {plain_name(name): t.detach().to(self._state.parameters[name].dtype) for name, t in copies.items()}
+
+    def _content(self, weights: dict[str, torch.Tensor], own_part: dict[str, Any]) -> dict[str, Any]:
+        state_dict = self._state_dict(own_part)
         state_dict["param_groups"] = [
             {key: value for key, value in group.items() if is_plain(value)} for group in state_dict["param_groups"]
         ]
-        if self._mode.delays_update:  # The model may be an update behind the copies that the optimizer steps.
-            weights |= {plain_name(n): t.to(self._state.parameters[n].dtype) for n, t in self._state.trained.items()}
         return {
             "model": weights,
-            "frozen": frozen_terms,
+            "frozen": self._state.frozen_terms(),
             "packaging": msgspec.to_builtins(Packaging.of(self._state.model)),
             "modules": {name: module.get_extra_state() for name, module in self._state.modules_with_state().items()},
             "optimizer": state_dict,
@@ -248,7 +262,7 @@ class Saver:
     def _run_part(self) -> dict[str, Any]:
         position = self._state.position
         data = position and {"description": position.description, "position": position.shared.clone()}
-        parts = {"generation": self.stamp.generation, "overrides": self._state.overrides, "data": data}
+        parts = {"generation": self._run_state.stamp.generation, "overrides": self._state.overrides, "data": data}
         return {name: part for name, part in parts.items() if part}
 
     def _restore_position(self, saved: Mapping[str, Any]) -> None:
@@ -260,10 +274,10 @@ class Saver:
                     "The saved run had other data than %s, which starts from its beginning", position.description
                 )
 
-    def _own_tensors(self) -> dict[str, torch.Tensor]:
+    def _own_tensors(self, offloaded: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         state = self._state
         parts = {
-            "offloaded": state.trained if self._mode.offloads else {},
+            "offloaded": offloaded if self._mode.offloads else {},
             "outer": state.shared_weights if state.shared_weights is not state.trained else {},
             "shared": state.strategy_state,
             "private": self._mode.strategy.private_state(),

@@ -18,6 +18,7 @@ from covey.errors import StateError
 from covey.optim.inner_optimizer import OptimizerSpec, Params, build_optimizer, offload_to_cpu, wide_copy, wide_dtype
 from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.optim.schedule import Overrides, Schedule, SchedulerSpec
+from covey.utils.progress_bar import with_progress
 from covey.utils.text import describe, printable
 
 __all__ = [
@@ -128,7 +129,7 @@ class TrainingState:
         """Frozen weights are neither sent nor saved, only compared."""
         return {
             plain_name(name): f"{describe_tensor(tensor)} with hash {hash_tensors([tensor]).hex()[:16]}"
-            for name, tensor in self.frozen.items()
+            for name, tensor in with_progress("Hashing the frozen weights", self.frozen)
         }
 
     def modules_with_state(self) -> dict[str, torch.nn.Module]:

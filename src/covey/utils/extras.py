@@ -3,9 +3,11 @@
 import importlib
 from types import ModuleType
 
+from covey.errors import MissingExtraError
+
 
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"{extra} needs {module}. In covey's folder, run: pip install '.[{extra}]'") from error
+        raise MissingExtraError(f"{extra} needs {module}. In covey's folder, run: pip install '.[{extra}]'") from error

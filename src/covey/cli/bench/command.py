@@ -8,7 +8,7 @@ import typer
 
 from covey.averaging.group import MAX_GROUP_SIZE
 from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Wishes
-from covey.cli.dht import AnnounceOption, HostOption, split_addresses
+from covey.cli.bootstrap import AnnounceOption, HostOption, split_addresses
 from covey.dht import DHT
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}

@@ -38,6 +38,7 @@ def demo(
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the final weights as safetensors.")
     ] = None,
+    monitor: Annotated[bool, typer.Option("--monitor", help="Show the run on a local web page too.")] = False,
 ) -> None:
     """Train a small transformer on four peers, kill one, add another, and compare their weights."""
     # Imported here, so that the other commands start without them.
@@ -58,6 +59,9 @@ def demo(
     corpus = load_corpus(data)
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
-    are_identical = host_demo(corpus, method, seconds, listen, save) if join is None else join_demo(corpus, join, save)
+    if join is None:
+        are_identical = host_demo(corpus, method, seconds, listen, save, monitor)
+    else:
+        are_identical = join_demo(corpus, join, save, monitor)
     if not are_identical:
         raise typer.Exit(1)

@@ -34,7 +34,7 @@ def main() -> None:
     try:
         from covey.cli.demo.training import Trainer  # Slow, so the pipe is watched first.
 
-        Trainer(report, time_is_up).run(assignments.get())
+        Trainer(sys.argv[1], report, time_is_up).run(assignments.get())
     except Exception as error:
         print(error if isinstance(error, CoveyError | OSError) else traceback.format_exc(), file=sys.stderr, flush=True)
         os._exit(1)

@@ -1,8 +1,10 @@
 """The demo's plot. It starts and stops peers; the training needs nothing from it."""
 
+import contextlib
 import math
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from covey.cli.demo import noticeboard
@@ -13,22 +15,27 @@ from covey.cli.demo.messages import Assignment, Finish
 from covey.cli.demo.methods import DEFAULT_METHOD, METHODS
 from covey.cli.demo.process import PeerProcess
 from covey.cli.demo.verdict import give_verdict
+from covey.dht import DHT
+from covey.monitor.watching import watch
+from covey.monitor.web import WebServer
 from covey.net import Multiaddr
 
 _PEERS = 4
 _KILL_AT_FRACTION = 0.35  # Early enough for a slow machine to start the newcomer in time.
 
 
-def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: Path | None) -> bool:
+def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: Path | None, monitor: bool) -> bool:
     """Run the whole demo, and return whether the peers end with identical weights."""
     display, listen_on = Display(), "0.0.0.0:0" if listen else "127.0.0.1:0"
     display.say(f"{_PEERS} peers train a byte-level transformer on {_describe(corpus)}.")
     _introduce(display, method)
-    with Flock(display, seconds) as flock:
+    with Flock(display, seconds) as flock, contextlib.ExitStack() as page:
         first, contact, *others = [flock.start(f"peer {number + 1}") for number in range(_PEERS)]
         display.say(f"Their process IDs: {' '.join(str(peer.pid) for peer in flock.peers)}")
         first.tell(Assignment(corpus, method, [], listen_on))
         flock.watch_until(lambda: first.joined, f"{first.name} to start")
+        if monitor:
+            page.enter_context(_page(display, _loopback(first)))
         contact.tell(Assignment(corpus, method, _loopback(first), listen_on, os.fsencode(save) if save else None))
         for peer in others:
             peer.tell(Assignment(corpus, method, _loopback(first), listen_on))
@@ -53,7 +60,7 @@ def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: P
     return give_verdict(display, first, survivors, method)
 
 
-def join_demo(corpus: Corpus, address: str, save: Path | None) -> bool:
+def join_demo(corpus: Corpus, address: str, save: Path | None, monitor: bool) -> bool:
     """Add one peer to a demo until that ends, and return whether all its peers end with identical weights."""
     digest, method = noticeboard.ask_about_demo(address)
     display = Display()
@@ -61,7 +68,7 @@ def join_demo(corpus: Corpus, address: str, save: Path | None) -> bool:
     _introduce(display, method)
     if digest != corpus.digest:
         display.say("The other peers have another text, so the model learns from both.")
-    with Flock(display, seconds=None) as flock:
+    with Flock(display, seconds=None) as flock, _page(display, [address]) if monitor else contextlib.nullcontext():
         guest = flock.start("guest")
         guest.tell(Assignment(corpus, method, [address], None, os.fsencode(save) if save else None))
         flock.watch_until(lambda: guest.samples_counted or guest.result, "the guest to train")
@@ -79,6 +86,17 @@ def invitation(addresses: list[Multiaddr], file_name: str | None) -> list[str]:
         "To join from another machine, run:" if outward else "To join from another terminal on this machine, run:",
         *(f"  {shlex.join(['covey', 'demo', '--join', str(address), *data])}" for address in outward or addresses),
     ]
+
+
+@contextlib.contextmanager
+def _page(display: Display, initial_peers: list[str]) -> Iterator[None]:
+    with WebServer("127.0.0.1", 0) as server, DHT(initial_peers, client_mode=True, start=True) as dht:
+        watching = dht.run_coroutine(lambda _, node: watch(node, noticeboard.RUN_ID, [server], 1.0), return_future=True)
+        display.say(f"Watch the run at {server.url}")
+        try:
+            yield
+        finally:
+            watching.cancel()
 
 
 def _introduce(display: Display, method: str) -> None:

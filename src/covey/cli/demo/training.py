@@ -23,10 +23,10 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 10.0, 0.1
 
 
 class Trainer:
-    def __init__(self, report: Callable[[Report], None], time_is_up: threading.Event) -> None:
+    def __init__(self, name: str, report: Callable[[Report], None], time_is_up: threading.Event) -> None:
         torch.set_num_threads(1)
         torch.seed()  # Its own weights and its own order of data.
-        self._report, self._time_is_up = report, time_is_up
+        self._name, self._report, self._time_is_up = name, report, time_is_up
         self._model = ByteTransformer()
         # A round takes the maximum of an integer buffer, so one peer's proposal binds all. Zero is no proposal.
         self._final_epoch = torch.tensor(0)
@@ -52,6 +52,7 @@ class Trainer:
                     adam, lambda position: _learning_rate_factor(position * method.schedule_pace)
                 ),
                 batch_size_per_step=_BATCH_SIZE,
+                peer_name=self._name,
                 **method.options(),
             ) as opt,
         ):
@@ -94,6 +95,7 @@ class Trainer:
                 opt.wait_for_delayed_updates()  # A round under way would overwrite our proposal before it is sent.
 
             losses.append(loss.item())
+            opt.publish_metrics(loss=losses[-1])
             self._count_round(opt)
             if opt.local_epoch // period != epoch // period or opt.local_epoch >= self._last_epoch:
                 status = Status(

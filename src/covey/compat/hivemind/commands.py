@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from covey.cli.dht import run_node
+from covey.cli.bootstrap import run_node
 from covey.compat.finder import install
 from covey.compat.hivemind.addresses import log_visible_maddrs
 from covey.compat.hivemind.dht import DHTNode, NodeOptions

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, SupportsFloat, TypeVar, cast
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -129,6 +129,10 @@ class Site:
     def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None) -> None:
         if self._peer:
             self._peer.save_periodically(folder, every, keep, scaler)
+
+    def publish_metrics(self, metrics: Mapping[str, SupportsFloat], weight: float | None) -> None:
+        if self._peer:
+            self._peer.publish_metrics(metrics, weight)
 
     def report_if_due(self) -> None:
         if self._peer:

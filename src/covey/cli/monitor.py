@@ -1,0 +1,81 @@
+"""`covey monitor`: watch a run, and keep its checkpoints."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from covey.cli import bootstrap
+
+if TYPE_CHECKING:
+    from covey.monitor.keeper import Keeper
+
+
+def monitor(
+    run_id: Annotated[str, typer.Option("--run_id", help="The Optimizer's.")],
+    initial_peers: bootstrap.SwarmOption = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Of the web page; 0 takes a free one.")] = 8642,
+    host: Annotated[str, typer.Option(help="Where the page listens. It has no login.")] = "127.0.0.1",
+    refresh_period: Annotated[
+        float, typer.Option("--refresh_period", min=0.05, max=10, help="Seconds between readings.")
+    ] = 2.0,
+    tensorboard: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Log to TensorBoard.")] = None,
+    wandb_project: Annotated[str | None, typer.Option("--wandb_project", help="Log to Weights & Biases.")] = None,
+    checkpoints: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Save the run's checkpoints.")] = None,
+    hub_repo: Annotated[
+        str | None, typer.Option("--hub_repo", metavar="USER/NAME", help="Upload the model to the Hugging Face Hub.")
+    ] = None,
+    save_every: Annotated[int, typer.Option("--save_every", min=1, metavar="EPOCHS", help="And at the end.")] = 10,
+    keep: Annotated[int, typer.Option(min=1, help="How many checkpoints.")] = 3,
+    host_maddrs: bootstrap.HostOption = None,
+    announce_maddrs: bootstrap.AnnounceOption = None,
+    private: bootstrap.PrivateOption = False,
+    folder: bootstrap.FolderOption = None,
+    identity_path: bootstrap.IdentityOption = None,
+    secret_path: bootstrap.SecretOption = None,
+    token_path: bootstrap.TokenOption = None,
+    proxy: bootstrap.ProxyOption = None,
+    wait_for_swarm: bootstrap.WaitOption = 0.0,
+    further: bootstrap.FurtherAddresses = None,
+) -> None:
+    """Watch a run in the terminal and on a web page. Without --initial_peers, be its bootstrap node."""
+    from covey.averaging.member import check_prefix
+    from covey.monitor import loggers
+    from covey.monitor.terminal import Terminal
+    from covey.monitor.watching import Outlet, watch
+    from covey.monitor.web import WebServer
+
+    try:
+        check_prefix("--run_id", run_id)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    addresses = initial_peers, host_maddrs, announce_maddrs
+    access = {"identity_path": identity_path, "secret_path": secret_path, "token_path": token_path, "proxy": proxy}
+    only_watches = bool(initial_peers) and not (host_maddrs or announce_maddrs or private)
+    setup = bootstrap.Bootstrap(
+        addresses, further, private, folder, wait_for_swarm=wait_for_swarm, client_mode=only_watches, **access
+    )
+    with contextlib.ExitStack() as resources:
+        server = resources.enter_context(WebServer(host, port))
+        keeper = _keeper(checkpoints, hub_repo, save_every, keep) if checkpoints or hub_repo else None
+        outlets: list[Outlet] = [server]
+        if tensorboard:
+            outlets.append(resources.enter_context(loggers.TensorBoard(tensorboard.expanduser())))
+        if wandb_project:
+            outlets.append(resources.enter_context(loggers.WeightsAndBiases(wandb_project, run_id)))
+        outlets.append(resources.enter_context(Terminal()))
+
+        async def serve() -> None:
+            async with await setup.create() as node:
+                setup.invite(node)
+                print(f"Watch the run at {server.url}", flush=True)
+                await watch(node, run_id, outlets, refresh_period, keeper)
+
+        bootstrap.run_until_signalled(serve())
+
+
+def _keeper(folder: Path | None, repository: str | None, every: int, keep: int) -> "Keeper":
+    from covey.monitor.keeper import Hub, Keeper  # It loads torch.
+
+    return Keeper(folder and folder.expanduser(), every, keep, Hub(repository) if repository else None)

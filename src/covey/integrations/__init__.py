@@ -1,0 +1,3 @@
+"""covey in other training frameworks. Each module needs the extra of its name."""
+
+__all__: list[str] = []

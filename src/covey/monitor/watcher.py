@@ -1,0 +1,104 @@
+"""Finds a run's peers, and asks each for its bulletin, again and again."""
+
+import asyncio
+import dataclasses
+import math
+import secrets
+from collections.abc import Callable
+
+from covey.averaging.directory import read_listings
+from covey.averaging.member import Member
+from covey.dht import DHTNode
+from covey.errors import PeerError, ProtocolError, RemoteError
+from covey.monitor.chronicle import Chronicle
+from covey.net import PeerID
+from covey.optim.bulletins import Inquiry, inquire
+from covey.optim.front_desk import read_milestone
+from covey.utils.tasks import Tasks
+
+_ANSWER_SECONDS = 15.0
+_REREAD_SECONDS = 5.0
+_MISSES = 2  # The first gives the others time to say whether it took its leave.
+
+
+@dataclasses.dataclass
+class _Source:
+    member: Member
+    via: Member
+    serial: int | None = None
+    misses: int = 0
+    asking: asyncio.Task[None] | None = None
+
+
+class Watcher:
+    """`keeps` says whether peers should await this monitor at the run's end."""
+
+    def __init__(self, node: DHTNode, run_id: str, chronicle: Chronicle, keeps: Callable[[], bool]) -> None:
+        self._node, self._run_id, self._chronicle, self._keeps = node, run_id, chronicle, keeps
+        self._now = asyncio.get_running_loop().time
+        self._sources: dict[PeerID, _Source] = {}
+        self._versions: dict[PeerID, float] = {}  # Of the listings. A peer that is gone stays listed for a while.
+        self._tasks, self._read_at = Tasks(), -math.inf
+        self._reading: asyncio.Task[None] | None = None
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def poll(self, patience: float) -> None:
+        """Whoever takes longer than `patience` answers in the background, and holds up nobody."""
+        is_due = self._now() >= self._read_at + _REREAD_SECONDS or not self._sources
+        if is_due and (self._reading is None or self._reading.done()):
+            is_first, self._reading = self._reading is None, self._tasks.spawn(self._read_the_dht())
+            await asyncio.wait([self._reading], timeout=_ANSWER_SECONDS if is_first else patience / 2)
+        idle = [source for source in self._sources.values() if source.asking is None or source.asking.done()]
+        for source in idle:
+            source.asking = self._tasks.spawn(self._ask(source))
+        if asking := [source.asking for source in idle if source.asking]:
+            await asyncio.wait(asking, timeout=patience / 2)
+
+    async def _read_the_dht(self) -> None:
+        self._read_at, node = self._now(), self._node
+        listings = (await read_listings(node, f"{self._run_id}_progress"))[: node.host.limits.members]
+        for listing, version in listings:
+            if version != self._versions.get(listing.member.id) and not listing.member.is_client:
+                self._meet(listing.member, listing.member)
+        self._versions = {listing.member.id: version for listing, version in listings}
+        self._chronicle.reach(await read_milestone(node, self._run_id))
+
+    def _meet(self, member: Member, via: Member) -> None:
+        if source := self._sources.get(member.id):
+            source.member, source.via = member, via
+        elif len(self._sources) < self._node.host.limits.members:
+            self._sources[member.id] = _Source(member, via)
+
+    async def _ask(self, source: _Source) -> None:
+        member, id_ = source.member, str(source.member.id)
+        inquiry = Inquiry(member, secrets.token_bytes(16), source.serial, self._keeps() and not member.is_client)
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                bulletin = await inquire(self._node.host, self._run_id, inquiry, source.via)
+        except ProtocolError as error:
+            self._chronicle.note("warning", f"Ignored a malformed bulletin of {self._chronicle.name_of(id_)}: {error}")
+            source.serial = None
+        except (PeerError, TimeoutError) as error:
+            await self._miss(source, error)
+        else:
+            source.misses = 0
+            source.serial = bulletin.pages[-1].serial if bulletin.pages else source.serial or 0
+            self._chronicle.hear(id_, bulletin)
+            for client in bulletin.clients if not member.is_client else ():
+                if client.is_client:
+                    self._meet(client, member)
+
+    async def _miss(self, source: _Source, error: PeerError | TimeoutError) -> None:
+        source.misses, source.serial, id_ = source.misses + 1, None, source.member.id
+        if source.misses < _MISSES:
+            return
+        self._chronicle.reach(await read_milestone(self._node, self._run_id))
+        del self._sources[id_]
+        if isinstance(error, TimeoutError):
+            self._chronicle.lose(str(id_), f"it has not answered for {_MISSES * _ANSWER_SECONDS:.0f} s")
+        else:
+            self._chronicle.lose(
+                str(id_), "it is no longer in the run" if isinstance(error, RemoteError) else str(error)
+            )
