@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-long-runs bench-cluster bench-internet
+.PHONY: docs demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-cluster bench-internet
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -28,6 +28,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 simulate: MODES := plain delayed_round delayed_update delayed_both two_rounds two_delayed_rounds local_steps \
 	overlapping_local_steps
@@ -59,6 +62,9 @@ bench: .venv-bench/installed-peers
 	$(BENCH).faults
 	$(BENCH).experts
 	$(BENCH).adapters
+
+bench-frameworks: .venv/installed-dev
+	for name in lightning_overhead trainer_overhead monitor; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-links: .venv-bench/installed-peers
 	$(BENCH).links --plot docs/links.png

@@ -110,6 +110,7 @@ def main():
         def evaluate(previous, epoch):
             with opt.paused(), opt.shared_weights():
                 loss = held_out_loss(model, held_out)
+                opt.publish_metrics(held_out_loss=loss)
                 print(f"epoch {opt.local_epoch}  pass {loader.passes + 1}  held-out loss {loss:.4f}", flush=True)
 
         opt.leave_on_signal()
@@ -124,6 +125,7 @@ def main():
             loss, tokens = loss_and_tokens(model.train(), labels)
             loss.backward()
             opt.step(batch_size=tokens)  # So every token in the swarm counts equally.
+            opt.publish_metrics(loss=loss)  # For `covey monitor`.
 
         print("Wrote", *opt.export(arguments.output))
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 import safetensors.torch
@@ -110,7 +111,8 @@ def is_running(pid):
 
 def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_path, inject):
     env = inject("peer", HIDE_OTHER_INTERFACES)
-    with Demo("--listen", "--strategy", "streaming", "--seconds", 1, "--save", tmp_path / "weights", env=env) as host:
+    words = ["--listen", "--monitor", "--strategy", "streaming", "--seconds", 1, "--save", tmp_path / "weights"]
+    with Demo(*words, env=env) as host:
         newcomer = int(host.expect(r"Started peer 5 \(process (\d+)\)")[1])
         first, *others = host.first_pids()
         assert [is_running(pid) for pid in (first, *others)] == [False, True, True, True]
@@ -118,6 +120,8 @@ def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_pa
         with Demo("--join", host.address()) as guest:
             with frozen(newcomer):  # The demo lasts until its newcomer has trained.
                 guest.expect("counts the samples of the guest")
+                metrics = host.expect(r"Watch the run at (\S+)")[1] + "metrics"
+                eventually(lambda: re.search(b'(?s)name="loss".*name="guest"', urllib.request.urlopen(metrics).read()))
             assert guest.finish() == 0, guest.output
         assert host.finish() == 0, host.output
 

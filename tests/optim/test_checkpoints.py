@@ -179,7 +179,7 @@ def test_tied_and_frozen_weights_and_extra_state_pass_between_plain_and_compiled
 
 
 def test_extra_state_is_put_back_when_the_rest_does_not_fit(alone, path):
-    alone(Tied(0)).opt.save_checkpoint(path)
+    alone(Tied(0)).opt.save_checkpoint(path, frozen=True)
     content = checkpoint_files.read(path)
     content["optimizer"]["state"]["local_epoch"] = -1
     checkpoint_files.write(path, content)

@@ -120,9 +120,10 @@ class Chronicle:
                 del metrics[name]
         return metrics
 
-    def _charge(self, id_: str, seconds: float) -> None:
+    def _charge(self, id_: str, seconds: float) -> bool:
         if peer := self._peers.get(id_):
             peer.held_up_seconds += seconds
+        return peer is not None
 
     def _trainers(self) -> list[WatchedPeer]:
         return [peer for peer in self._peers.values() if not peer.progress.is_auxiliary]

@@ -18,6 +18,7 @@ class _Round:
     failed: bool = False
     notes: int = 0
     slowest: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    charged: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def delays(self) -> dict[str, float]:
         """Every member waits most for someone, so a link counts as slow only if nearly all others name it."""
@@ -29,24 +30,27 @@ class _Round:
 
 
 class RoundLog:
-    """`charge` gets a peer's ID, and each change in the seconds by which it has held rounds up."""
+    """`charge` gets a peer's ID, and each change in the seconds by which it has held rounds up.
 
-    def __init__(self, charge: Callable[[str, float], None]) -> None:
+    It returns whether it knows that peer.
+    """
+
+    def __init__(self, charge: Callable[[str, float], bool]) -> None:
         self._charge = charge
         self._rounds: dict[tuple[int, int, int, bool], _Round] = {}
 
     def add(self, time: float, note: RoundNote) -> None:
         stamp = note.stamp
         key = stamp.generation, stamp.epoch, stamp.phase, note.error is None
-        if known := self._rounds.get(key):
-            self._charge_for(known, -1)
         known = self._rounds.setdefault(key, _Round(time, note))
         known.longest_wait = max(known.longest_wait, note, key=lambda own: own.grouping_seconds)
         known.transfer_seconds = max(known.transfer_seconds, note.transfer_seconds)
         known.failed |= bool(note.error or note.lost)
         known.notes += 1
         known.slowest.update([note.slowest] if note.slowest else [])
-        self._charge_for(known, 1)
+        for id_, seconds in known.charged.items():
+            self._charge(id_, -seconds)
+        known.charged = {id_: seconds for id_, seconds in known.delays().items() if self._charge(id_, seconds)}
         if len(self._rounds) > MOST_ROUNDS:
             del self._rounds[min(self._rounds)]
 
@@ -63,7 +67,3 @@ class RoundLog:
             )
             for (_, epoch, *_), known in sorted(self._rounds.items())
         ]
-
-    def _charge_for(self, known: _Round, sign: int) -> None:
-        for id_, seconds in known.delays().items():
-            self._charge(id_, sign * seconds)

@@ -15,6 +15,7 @@ from covey.net import PeerID
 from covey.optim.bulletins import Inquiry, inquire
 from covey.optim.front_desk import read_milestone
 from covey.utils.tasks import Tasks
+from covey.utils.text import describe
 
 _ANSWER_SECONDS = 15.0
 _REREAD_SECONDS = 5.0
@@ -38,6 +39,7 @@ class Watcher:
         self._now = asyncio.get_running_loop().time
         self._sources: dict[PeerID, _Source] = {}
         self._versions: dict[PeerID, float] = {}  # Of the listings. A peer that is gone stays listed for a while.
+        self._unreached: set[PeerID] = set()
         self._tasks, self._read_at = Tasks(), -math.inf
         self._reading: asyncio.Task[None] | None = None
 
@@ -63,6 +65,7 @@ class Watcher:
             if version != self._versions.get(listing.member.id) and not listing.member.is_client:
                 self._meet(listing.member, listing.member)
         self._versions = {listing.member.id: version for listing, version in listings}
+        self._unreached &= self._versions.keys()
         self._chronicle.reach(await read_milestone(node, self._run_id))
 
     def _meet(self, member: Member, via: Member) -> None:
@@ -86,6 +89,9 @@ class Watcher:
             source.misses = 0
             source.serial = bulletin.pages[-1].serial if bulletin.pages else source.serial or 0
             self._chronicle.hear(id_, bulletin)
+            self._unreached.discard(member.id)
+            if bulletin.progress.population > len(self._sources):
+                self._read_at = -math.inf
             for client in bulletin.clients if not member.is_client else ():
                 if client.is_client:
                     self._meet(client, member)
@@ -96,9 +102,8 @@ class Watcher:
             return
         self._chronicle.reach(await read_milestone(self._node, self._run_id))
         del self._sources[id_]
-        if isinstance(error, TimeoutError):
-            self._chronicle.lose(str(id_), f"it has not answered for {_MISSES * _ANSWER_SECONDS:.0f} s")
-        else:
-            self._chronicle.lose(
-                str(id_), "it is no longer in the run" if isinstance(error, RemoteError) else str(error)
-            )
+        is_in_swarm, chronicle = isinstance(error, RemoteError), self._chronicle
+        chronicle.lose(str(id_), "it is no longer in the run" if is_in_swarm else "it does not answer")
+        if id_ in self._unreached and not is_in_swarm:  # It has renewed its listing since, so it lives.
+            chronicle.note("warning", f"This monitor cannot reach {chronicle.name_of(str(id_))}. {describe(error)}")
+        self._unreached.add(id_)

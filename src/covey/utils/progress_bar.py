@@ -29,7 +29,7 @@ class ProgressBar:
             return
         self._due = now + (_REDRAW_SECONDS if self._draws else _LOG_SECONDS)
         if self._draws:
-            self._bar = self._bar or self._start()
+            self._bar = self._bar or self._start(done, total)
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=True)
         else:
             logger.info(
@@ -43,7 +43,7 @@ class ProgressBar:
         if self._bar:
             self._bar.stop()
 
-    def _start(self) -> "Progress":
+    def _start(self, done: int, total: int) -> "Progress":
         from rich import console, progress  # Most processes never show a bar.
 
         bar = progress.Progress(
@@ -58,7 +58,7 @@ class ProgressBar:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        bar.add_task(self._description)
+        bar.add_task(self._description, completed=done, total=total)
         bar.start()
         return bar
 

@@ -1,0 +1,74 @@
+import msgspec
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from covey.monitor import prometheus
+from covey.monitor.series import MOST_POINTS, Series
+from covey.monitor.terminal import Terminal
+from covey.optim.journal import Mean
+from tests.monitor.support import Story, bulletin
+
+HOSTILE = '\x1b[2J[red]"\\\n'
+
+
+def test_a_view_is_bounded_though_peers_and_metrics_keep_changing():
+    story = Story()
+    for epoch in range(1, 1001):
+        story.seconds += 600
+        story.hear(str(epoch), bulletin(f"spot {epoch}", epoch, {f"metric {epoch}": 1}))
+        story.lose(str(epoch - 3), "pre-empted")
+        run = story.view()
+    assert [len(part) for part in (run.peers, run.metrics, run.rounds, run.events, run.series)] == [
+        3,
+        32,
+        120,
+        200,
+        250,
+    ]
+
+
+def test_merged_points_keep_the_weighted_mean_of_the_whole_run():
+    series, count = Series(), 16 * MOST_POINTS
+    for reading in range(count):
+        series.add(reading, reading, reading % 2, {"loss": Mean(reading, 1 + 2 * (reading % 2))})
+    points = series.points()
+    assert [point.epoch for point in points] == list(range(15, count, 16))
+    assert [point.samples_per_second for point in points] == pytest.approx([0.5] * MOST_POINTS)
+    assert [point.metrics["loss"] for point in points] == pytest.approx([7.75 + n for n in range(0, count, 16)])
+
+
+def test_rates_delays_and_an_odd_fingerprint():
+    story = Story()
+    for epoch in range(1, 5):
+        story.seconds += 2
+        for name in "abc":
+            slowest, fingerprint = "a" if name == "c" else "c", b"odd" if name == "b" else b"same"
+            story.hear(name, bulletin(name, epoch, late=["a"], slowest=slowest, fingerprint=fingerprint))
+        run = story.view()
+    assert run.samples_per_second == 3 * 16 / 2
+    assert [(peer.held_up_seconds, peer.differs, peer.sent_per_second) for peer in run.peers] == [
+        (4 * 2.0, False, 500),
+        (0, True, 500),
+        (4 * 0.5, False, 500),
+    ]
+    assert [(own.epoch, own.held_up_by) for own in run.rounds] == [(epoch, ["a", "c"]) for epoch in range(1, 5)]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("COLUMNS", "200")
+    story = Story()
+    story.hear("id", bulletin(HOSTILE, 7, {HOSTILE: 1e300}))
+    run, shown = story.view(), r'\x1b[2J[red]"\\n'
+    with Terminal() as terminal:
+        terminal.show(run)
+    printed = capsys.readouterr().out
+    assert f"{shown} joined at epoch 7" in printed
+    assert f"{shown} 1e+300" in printed
+    assert "\x1b[2J" not in printed
+    families = text_string_to_metric_families(prometheus.render(run))
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    assert (samples["covey_epoch"].value, samples["covey_peers"].value) == (7, 1)
+    assert samples["covey_metric"].labels == {"run_id": "run", "name": shown}
+    assert msgspec.json.decode(msgspec.json.encode(run))["peers"][0]["name"] == shown

@@ -1,0 +1,154 @@
+"""A monitor of real peers."""
+
+import math
+import threading
+
+import msgspec
+import pytest
+import torch
+
+from covey.errors import LimitError
+from covey.monitor.keeper import Keeper
+from covey.optim import bulletins
+from tests.monitor.support import peer_named, watched
+from tests.optim.helpers import Peer, assert_identical, train, weights_of
+from tests.optim.runs import METHODS, Member, net, start
+from tests.optim.runs import train as train_members
+from tests.support import eventually, together
+
+
+@pytest.fixture(autouse=True)
+def eager_watcher(monkeypatch):
+    monkeypatch.setattr("covey.monitor.watcher._REREAD_SECONDS", 0.05)
+
+
+def test_it_shows_a_run_from_before_its_start_to_its_end(swarm):
+    with watched(swarm()) as screen:
+        assert screen.until_event("No run is named 'run'").kind == "warning"
+        home = Peer(swarm(), peer_name="home", batch_size=3)
+        laptop = Peer(swarm(client_mode=True), peer_name="laptop", batch_size=1)
+        train([home, laptop], 2)
+        for peer in (home, laptop):
+            peer.step()
+        run = screen.until(lambda run: (run.epoch, run.epoch_progress) == (2, 4 / 16))
+        assert [(peer.id, peer.reachability, peer.fingerprint, peer.differs) for peer in run.peers] == [
+            (str(home.opt.peer_id), "direct", home.opt.fingerprint[:8], False),
+            (str(laptop.opt.peer_id), "client", home.opt.fingerprint[:8], False),
+        ]
+        assert 0 < run.peers[1].bytes_sent <= laptop.opt.dht.node.host.bytes_sent
+
+        laptop.opt.publish_metrics(loss=torch.tensor(0.25, requires_grad=True))
+        assert screen.until(lambda run: run.metrics).peers[1].metrics == {"loss": 0.25}
+        together(lambda peer: peer.opt.finish(), [home, laptop])
+        assert screen.until(lambda run: run.state == "finished").events[-1].text == "The run has finished, at epoch 2"
+
+
+def test_metrics_are_weighted_by_batch_size_and_bad_ones_are_left_out(swarm):
+    peer = Peer(swarm(), peer_name="home", target_batch_size=99)
+    for peer.batch_size, loss in [(3, 1.0), (1, 5.0), (2, math.nan), (2, -math.inf)]:
+        peer.step()
+        peer.opt.publish_metrics(loss=loss)
+    peer.opt.publish_metrics(loss=7, weight=1)
+    for metrics, error, cause in [
+        ({"loss": "low"}, TypeError, "loss must be one number, not this str"),
+        ({"loss": torch.ones(2)}, TypeError, "loss must be one number"),
+        ({"loss": 9, "weight": 0}, ValueError, "weight must be a positive number"),
+        ({"x" * 65: 1}, ValueError, "1 to 64 characters"),
+        ({f"loss{number or ''}": 9 for number in range(33)}, LimitError, "at most 32"),
+    ]:
+        with pytest.raises(error, match=cause):
+            peer.opt.publish_metrics(**metrics)
+    with watched(swarm(client_mode=True)) as screen:
+        assert screen.until(lambda run: run.metrics).metrics == {"loss": pytest.approx((3 * 1 + 5 + 7) / 5)}
+        assert screen.until_event("NaN").text == "home published NaN or infinity as loss, which is left out"
+
+
+def test_it_names_the_peer_that_holds_the_run_up(swarm, monkeypatch):
+    monkeypatch.setattr("covey.monitor.chronicle._NOTABLE_WAIT_SECONDS", 0)
+    with watched(swarm()) as screen:
+        quick, slow = peers = [Peer(swarm(), peer_name=name) for name in ("quick", "slow")]
+        train(peers, 1)
+        screen.until(lambda run: [peer.epoch for peer in run.peers] == [1, 1])
+        (waiting := threading.Thread(target=quick.train_until, args=[2])).start()
+        screen.until(lambda run: run.waiting_for == ["slow"])
+        slow.train_until(2)
+        waiting.join()
+        seconds = quick.opt.last_report.grouping_seconds
+        run = screen.until(lambda run: run.rounds and run.rounds[-1].grouping_seconds == seconds)
+        assert (run.rounds[-1].epoch, run.rounds[-1].members, run.rounds[-1].held_up_by) == (2, 2, ["slow"])
+        assert peer_named(run, "slow").held_up_seconds >= seconds - 1e-9
+
+
+def test_it_tells_a_departure_from_a_failure(swarm, monkeypatch):
+    monkeypatch.setattr("covey.monitor.watcher._MISSES", 10)  # Its readings are a hundred times as frequent here.
+    with watched(swarm()) as screen:
+        _, polite, unlucky = [Peer(swarm(), peer_name=name) for name in ("stays", "polite", "unlucky")]
+        screen.until(lambda run: len(run.peers) == 3)
+        with monkeypatch.context() as silence:
+            silence.setattr("covey.averaging.roster.Roster._broadcast", lambda *_: None)
+            unlucky.opt.dht.shutdown()
+        assert screen.until_event("unlucky is gone").kind == "failure"
+        polite.opt.shutdown()
+        assert screen.until_event("polite left").kind == "leave"
+        assert [peer.name for peer in screen.seen[-1].peers] == ["stays"]
+
+
+@pytest.mark.parametrize("fault", ["garbage", "NaN", "forgery", "replay"])
+def test_a_bad_bulletin_is_reported_and_ignored(swarm, monkeypatch, fault):
+    honest, faulty = Peer(swarm(), peer_name="honest"), Peer(swarm(client_mode=True), peer_name="faulty")
+    sign = bulletins.sign
+
+    def sign_badly(host, run_id, inquiry, content):
+        if host is faulty.opt.dht.node.host:
+            with_nan = msgspec.msgpack.decode(content)
+            with_nan[10] = [[1, {"loss": [math.nan, 1.0]}, [], None]]
+            content = {"garbage": b"\xc1", "NaN": msgspec.msgpack.encode(with_nan)}.get(fault, content)
+            host = honest.opt.dht.node.host if fault == "forgery" else host
+            inquiry = msgspec.structs.replace(inquiry, nonce=b"old") if fault == "replay" else inquiry
+        return sign(host, run_id, inquiry, content)
+
+    monkeypatch.setattr(bulletins, "sign", sign_badly)
+    with watched(swarm()) as screen:
+        assert ("signature" in screen.until_event("malformed").text) == (fault in ("forgery", "replay"))
+        honest.opt.publish_metrics(loss=1)
+        run = screen.until(lambda run: run.metrics)
+        assert ([peer.name for peer in run.peers], run.metrics) == (["honest"], {"loss": 1})
+
+
+def test_an_outlet_that_fails_stops_nothing(swarm):
+    class FullDisk:
+        def show(self, run):
+            raise OSError(28, "No space left on device")
+
+    with watched(swarm(), FullDisk()) as screen:
+        assert screen.until_event("No space left").text.startswith("FullDisk failed")
+
+
+@pytest.mark.parametrize("name", ["default", "delayed averaging", "PowerSGD", "DiLoCo, offloaded", "sparse"])
+def test_a_saved_checkpoint_is_what_a_joiner_gets_and_the_last_one_is_awaited(swarm, tmp_path, name):
+    with watched(swarm(), keeper=Keeper(tmp_path, 2, 5, None)) as screen:
+        members = start(swarm, METHODS[name], sizes=(3, 4))
+        for member in members:
+            member.step()
+        train_members(members, 1)
+        screen.until(lambda run: [peer.epoch for peer in run.peers] == [1, 1])
+        train_members(members, 2)
+        for member in members:
+            member.step()
+        screen.until_event("Saved")
+
+        joiner = Member(swarm(), METHODS[name], net(1))
+        eventually(lambda: not joiner.opt.is_synchronized_with_peers())
+        joiner.opt.load_state_from_peers()
+        joiner.opt.shutdown()
+        restored = Member(swarm(), METHODS[name], net(2), run_id="another")
+        restored.opt.load_checkpoint(tmp_path / "epoch-00000002.safetensors")
+        assert_identical(weights_of(joiner.model), weights_of(restored.model))
+        assert restored.opt.fingerprint == joiner.opt.fingerprint
+        assert restored.opt.state_dict()["state"].keys() == joiner.opt.state_dict()["state"].keys()
+
+        train_members(members, 3)
+        together(lambda member: (member.opt.finish(), member.opt.dht.shutdown()), members)
+        restored.opt.load_checkpoint(tmp_path)
+        assert restored.opt.local_epoch == 3
+        assert_identical(weights_of(members[0].model), weights_of(restored.model))
