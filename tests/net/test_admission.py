@@ -232,6 +232,18 @@ async def test_a_first_peer_is_warned_that_its_token_is_unfit(authority, tmp_pat
         assert "will refuse this one: the token was issued to another key" in caplog.text
 
 
+def test_a_token_that_cannot_be_recorded(authority):
+    (authority.folder / "issued").touch()
+    with pytest.raises(CredentialError, match="cannot record the token"):
+        authority.issue(Identity().peer_id, DAY)
+
+
+@pytest.mark.parametrize("name", ["/", "x" * 300])
+def test_a_token_path_that_cannot_name_a_file(name, tmp_path):
+    with pytest.raises(CredentialError, match="cannot use"):
+        choose_gate(token_path=tmp_path / name)
+
+
 def test_an_authoritys_folder_with_stray_files(authority):
     token = authority.issue(Identity().peer_id, DAY)
     (authority.folder / "issued" / f"._{token.serial.hex()}.token").write_bytes(b"\0\5\26\7")

@@ -54,10 +54,7 @@ def issue(
     if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhd])", valid_for.strip().lower(), re.ASCII)):
         raise typer.BadParameter("--valid_for must be a number and a unit, such as 90s, 45m, 12h or 30d")
     authority, holder = Authority(folder), PeerID.from_base58(peer.strip())
-    try:
-        print(authority.issue(holder, float(match[1]) * _UNITS[match[2]], name))
-    except OSError as error:
-        raise CredentialError(f"cannot record the token in {authority.folder}: {error.strerror}") from None
+    print(authority.issue(holder, float(match[1]) * _UNITS[match[2]], name))
 
 
 @auth.command()

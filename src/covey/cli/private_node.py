@@ -11,6 +11,7 @@ from covey.net.gates import choose_gate
 from covey.net.invitation import read_initial_peers
 from covey.net.shared_secret import SecretGate
 from covey.utils.files import create_private_file, read_small_text, replacing, warn_unless_private
+from covey.utils.text import reason_for
 
 DEFAULT_FOLDER = "~/.covey/private-node"
 
@@ -48,7 +49,7 @@ class PrivateNode:
                 with replacing(self._path) as draft:
                     draft.write_text(f"{invitation}\n")
         except OSError as error:
-            raise CredentialError(f"cannot keep the invitation in {self._path}: {error.strerror or error}") from None
+            raise CredentialError(f"cannot keep the invitation in {self._path}: {reason_for(error)}") from None
         return invitation
 
     def _read(self) -> Invitation | None:
@@ -58,5 +59,5 @@ class PrivateNode:
             warn_unless_private(self._path)
             return Invitation.parse(read_small_text(self._path))
         except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
+            reason = reason_for(error)
             raise CredentialError(f"cannot use {self._path}: {reason} (deleting it makes a new secret)") from None

@@ -15,7 +15,7 @@ import typer
 from covey.cli.bootstrap import split_addresses
 from covey.utils.extras import import_extra
 from covey.utils.files import increase_file_limit, read_small_text
-from covey.utils.text import printable
+from covey.utils.text import printable, reason_for
 
 if TYPE_CHECKING:
     from covey.moe import Server
@@ -146,7 +146,7 @@ def _read_config(parser: argparse.ArgumentParser, path: Path) -> list[tuple[Any,
         text = read_small_text(path)
         yaml = import_extra("yaml", "config")
     except (OSError, ValueError, ImportError) as error:
-        parser.error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+        parser.error(f"cannot read {path}: {reason_for(error)}")
     try:
         config = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:  # Its own message would quote the line, which may hold an invitation.

@@ -9,24 +9,24 @@ from typing import Self
 
 from covey.errors import CredentialError, LimitError
 from covey.net.identity import Identity, PeerID
-from covey.net.tokens import LAST_SECOND, MOST_REVOKED, Revocations, Token
+from covey.net.tokens import LAST_SECOND, LONGEST_NAME, MOST_REVOKED, Revocations, Token
 from covey.utils.files import create_private_file, replacing
+from covey.utils.text import reason_for
 
 _KEY, _ISSUED, _REVOKED = "authority.key", "issued", "revoked"
 _SERIAL_BYTES = 8
-_LONGEST_NAME = 200
 _CLOCK_SLACK_SECONDS = 86_400
 
 
 class Authority:
-    """Only issuing and revoking need it, so it can stay on a laptop that is mostly off."""
+    """A folder with the key that issues and revokes a swarm's tokens. Peers do not need it, so it can stay offline."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         try:
             is_there = (self.folder / _KEY).exists()
         except OSError as error:
-            raise CredentialError(f"cannot use the authority in {self.folder}: {error.strerror}") from None
+            raise CredentialError(f"cannot use the authority in {self.folder}: {reason_for(error)}") from None
         if not is_there:
             raise CredentialError(f"there is no authority in {self.folder}; make one with `covey auth create`")
         self._identity = Identity.load_or_create(self.folder / _KEY)
@@ -44,15 +44,19 @@ class Authority:
         """Make a token, and keep no record of it."""
         if not 0 < seconds < LAST_SECOND - time.time():
             raise CredentialError("a token must be valid for a positive time that ends before the year 10000")
-        if len(name) > _LONGEST_NAME or not name.isprintable():
-            raise CredentialError(f"a token's name must have at most {_LONGEST_NAME} printable characters")
+        if len(name) > LONGEST_NAME or not name.isprintable():
+            raise CredentialError(f"a token's name must have at most {LONGEST_NAME} printable characters")
         serial, expires = secrets.token_bytes(_SERIAL_BYTES), round(time.time() + seconds)
         token = Token(authority=self.id.to_bytes(), serial=serial, holder=holder.to_bytes(), name=name, expires=expires)
         return token.signed_by(self._identity)
 
     def issue(self, holder: PeerID, seconds: float, name: str = "") -> Token:
+        """Make a token that holds for `seconds`, and record it, so that it can be found and revoked."""
         token = self.sign(holder, seconds, name)
-        create_private_file(self.folder / _ISSUED / f"{token.serial.hex()}.token", f"{token}\n".encode())
+        try:
+            create_private_file(self.folder / _ISSUED / f"{token.serial.hex()}.token", f"{token}\n".encode())
+        except OSError as error:
+            raise CredentialError(f"cannot record the token in {self.folder}: {reason_for(error)}") from None
         return token
 
     def issued(self) -> list[Token]:
@@ -77,5 +81,5 @@ class Authority:
             with replacing(self.folder / _REVOKED) as draft:
                 draft.write_text(f"{revocations}\n")
         except OSError as error:
-            raise CredentialError(f"cannot record the revocation in {self.folder}: {error.strerror or error}") from None
+            raise CredentialError(f"cannot record the revocation in {self.folder}: {reason_for(error)}") from None
         return revocations

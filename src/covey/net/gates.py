@@ -13,6 +13,7 @@ from covey.net.shared_secret import SecretGate
 from covey.net.token_gate import TokenFileGate
 from covey.utils import environment
 from covey.utils.files import read_small_text, warn_unless_private
+from covey.utils.text import reason_for
 
 PathLike = str | os.PathLike[str]
 
@@ -67,9 +68,7 @@ def _read_secret(path: Path) -> str:
     try:
         text = read_small_text(path)
     except (OSError, ValueError) as error:
-        raise CredentialError(
-            f"cannot read the secret in {path}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        raise CredentialError(f"cannot read the secret in {path}: {reason_for(error)}") from None
     if not text.strip():
         raise CredentialError(f"cannot read the secret in {path}: it is empty")
     warn_unless_private(path)

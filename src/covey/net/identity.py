@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from covey.errors import AddressError, IdentityError
 from covey.utils.files import create_private_file, warn_unless_private
-from covey.utils.text import printable
+from covey.utils.text import printable, reason_for
 
 # libp2p's multihashes, so that IDs look as users know them: an inlined Ed25519 key, or a SHA-256 digest.
 _KEY_PREFIX = bytes.fromhex("002408011220")
@@ -105,7 +105,7 @@ class Identity:
             warn_unless_private(path)
             return identity
         except OSError as error:
-            raise IdentityError(f"cannot use the identity file {path}: {error.strerror or error}") from error
+            raise IdentityError(f"cannot use the identity file {path}: {reason_for(error)}") from error
 
     def _save_unless_present(self, path: Path) -> None:
         text = f"{_FILE_MAGIC} {_FILE_VERSION}\npeer {self.peer_id}\nsecret {self._key.private_bytes_raw().hex()}\n"

@@ -10,6 +10,7 @@ from covey.net.address import is_direct, parse_addresses
 from covey.net.frames import MAX_ADDRESSES
 from covey.net.identity import PeerID
 from covey.utils.files import read_small_text, replacing
+from covey.utils.text import reason_for
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class KnownPeers:
         try:
             words = read_small_text(path).split() if path.exists() else []
         except (OSError, ValueError) as error:
-            raise AddressError(f"cannot read the peers in {path}: {error}") from None
+            raise AddressError(f"cannot read the peers in {path}: {reason_for(error)}") from None
         if words and words[:2] != [_FILE_MAGIC, _FILE_VERSION]:
             raise AddressError(f"{path} is no file of peers: it should start with '{_FILE_MAGIC} {_FILE_VERSION}'")
         try:
@@ -75,4 +76,4 @@ def _write(path: Path, text: str) -> None:
         with replacing(path) as draft:
             draft.write_text(text)
     except OSError as error:
-        logger.warning("Cannot keep the peers' addresses in %s: %s", path, error.strerror or error)
+        logger.warning("Cannot keep the peers' addresses in %s: %s", path, reason_for(error))

@@ -10,7 +10,7 @@ from covey.net.frames import decode, encode
 from covey.net.identity import PeerID
 from covey.net.tokens import Revocations, Token, show_time
 from covey.utils.files import replacing
-from covey.utils.text import printable
+from covey.utils.text import printable, reason_for
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +70,10 @@ class TokenFileGate(TokenGate):
     """A new token in the file takes over without a restart. Revocations are kept beside it, and so outlive one."""
 
     def __init__(self, path: Path) -> None:
+        token = Token.load(path)  # First, since it explains a path that cannot be used.
         self._path, self._revocations_path = path, path.with_name(f"{path.name}.revoked")
         saved = Revocations.load(self._revocations_path) if self._revocations_path.exists() else None
-        super().__init__(Token.load(path), saved)
+        super().__init__(token, saved)
 
     async def renew(self) -> bool:
         if (token := Token.load(self._path)) == self.token:
@@ -89,7 +90,7 @@ class TokenFileGate(TokenGate):
             with replacing(self._revocations_path) as draft:
                 draft.write_text(f"{self._revocations}\n")
         except OSError as error:
-            logger.warning("Revocations cannot be kept in %s: %s", self._revocations_path, error.strerror or error)
+            logger.warning("Revocations cannot be kept in %s: %s", self._revocations_path, reason_for(error))
         return True
 
 

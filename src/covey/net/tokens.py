@@ -10,8 +10,10 @@ from covey.errors import AddressError, CredentialError
 from covey.net import armour, frames
 from covey.net.identity import Identity, PeerID
 from covey.utils.files import read_small_text
+from covey.utils.text import reason_for
 
 MOST_REVOKED = 10_000
+LONGEST_NAME = 200
 LAST_SECOND = 253_402_300_799  # Of the year 9999.
 
 Time = Annotated[int, msgspec.Meta(ge=0, le=LAST_SECOND)]
@@ -35,7 +37,7 @@ class Signed(msgspec.Struct, array_like=True, frozen=True, kw_only=True):
         try:
             return cls.parse(read_small_text(path))
         except (OSError, ValueError) as error:
-            raise CredentialError(f"cannot use {path}: {getattr(error, 'strerror', None) or error}") from None
+            raise CredentialError(f"cannot use {path}: {reason_for(error)}") from None
 
     def signed_by(self, authority: Identity) -> Self:
         return msgspec.structs.replace(self, signature=authority.sign(self._statement()))
@@ -60,7 +62,7 @@ class Token(Signed, frozen=True, kw_only=True):
 
     serial: frames.Token
     holder: frames.Token
-    name: Annotated[str, msgspec.Meta(max_length=200)]
+    name: Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
     expires: Time
 
 

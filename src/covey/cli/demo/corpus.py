@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from covey.cli.demo.errors import DemoError
+from covey.utils.text import reason_for
 
 MIN_BYTES = 10_000
 MAX_BYTES = 50_000_000
@@ -63,7 +64,7 @@ def _read_text(path: Path) -> bytes:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)  # A pipe or a device has no size to ask for.
     except OSError as error:
-        raise DemoError(f"cannot read --data {path}: {error.strerror}. Name a readable text file") from None
+        raise DemoError(f"cannot read --data {path}: {reason_for(error)}. Name a readable text file") from None
     if len(raw) > MAX_BYTES:
         raise DemoError(f"--data {path} is larger than {MAX_BYTES:,} bytes; pass a part of it")
     text = _decode(raw)

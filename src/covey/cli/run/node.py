@@ -8,7 +8,7 @@ import threading
 
 from covey.cli.run.ssh import Job
 from covey.errors import CoveyError
-from covey.utils.text import printable
+from covey.utils.text import printable, reason_for
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     try:
         os.chdir(job.folder)
     except OSError as error:
-        sys.exit(f"error: this host needs the folder {printable(job.folder)}: {error.strerror}")
+        sys.exit(f"error: this host needs the folder {printable(job.folder)}: {reason_for(error)}")
 
     from covey.cli.run.launch import launch  # Only now, since torch reads some variables as it loads.
 

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from covey.errors import ClusterError
+from covey.utils.text import reason_for
 
 _HOST = re.compile(r"(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[\w:.%]+)\])(?::(?P<port>\d{1,5}))?")
 _OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]
@@ -74,7 +75,7 @@ def _connect(host: Host, ssh: list[str], python: str) -> subprocess.Popen[bytes]
     try:  # In a session of its own, Ctrl-C does not cut off what the nodes say as they stop.
         return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     except OSError as error:
-        raise ClusterError(f"cannot run {command[0]}: {error.strerror}") from error
+        raise ClusterError(f"cannot run {command[0]}: {reason_for(error)}") from error
 
 
 def _attend(node: int, session: subprocess.Popen[bytes], job: Job, ends: queue.SimpleQueue[tuple[int, int]]) -> None:
