@@ -136,6 +136,26 @@ def test_a_silent_sender_is_left_out(swarm, tensors, option):
     assert values(tensors) == [4, 4, 100]
 
 
+@pytest.mark.parametrize(
+    ("options", "sender", "reducer"),
+    [
+        ({"next_chunk_timeout": 3}, 3, 6),
+        ({"next_chunk_timeout": 3, "sender_timeout": float("inf")}, None, None),
+        ({"sender_timeout": 3, "reducer_timeout": float("inf")}, 3, None),
+    ],
+)
+def test_an_infinite_timeout_takes_no_default(swarm, options, sender, reducer):
+    [peer] = group_of(swarm, [torch.zeros(3)], min_group_size=1, start=False, **options)
+    assert (peer._options.timeouts.sender, peer._options.timeouts.reducer) == (sender, reducer)
+
+
+def test_a_deadline_can_be_lifted(swarm, tensors):
+    control = group_of(swarm, tensors)[0].step(wait=False, timeout=PATIENCE)
+    control.deadline = float("inf")
+    assert control.deadline == float("inf")
+    assert control.cancel()
+
+
 def test_a_silent_reducer_is_left_out(swarm, tensors):
     released = threading.Event()
 

@@ -9,7 +9,14 @@ from typing import Any, Literal, overload
 
 import torch
 
-from covey.averaging.arguments import check_alpha, check_codec, check_infos, check_slowdown, check_tensors
+from covey.averaging.arguments import (
+    check_alpha,
+    check_codec,
+    check_infos,
+    check_slowdown,
+    check_tensors,
+    check_timeouts,
+)
 from covey.averaging.control import StepControl
 from covey.averaging.donors import DonorList
 from covey.averaging.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
@@ -18,7 +25,6 @@ from covey.averaging.matchmaking import GroupingOptions, check_group_bits
 from covey.averaging.member import Member, check_prefix, discharge, enlist
 from covey.averaging.peer import AveragingPeer, PeerOptions
 from covey.averaging.report import RoundReport
-from covey.averaging.runner import RoundTimeouts
 from covey.averaging.sharing import Donor, Download, Snapshot
 from covey.averaging.snapshots import CopiedState, decode_state, encode_state, spooled_copies
 from covey.averaging.step import Step
@@ -103,8 +109,6 @@ class DecentralizedAverager(Service):
         min_group_size = check_count("min_group_size", min_group_size)
         if target_group_size is not None:
             target_group_size = check_count("target_group_size", target_group_size, min_group_size)
-        sender_timeout = check_timeout("sender_timeout", sender_timeout)
-        sender_timeout = sender_timeout or check_timeout("next_chunk_timeout", next_chunk_timeout)
         self._options = PeerOptions(
             grouping=GroupingOptions(
                 target_size=target_group_size,
@@ -113,11 +117,7 @@ class DecentralizedAverager(Service):
                 request_timeout=check_amount("request_timeout", request_timeout),
                 max_slowdown=check_slowdown(max_slowdown),
             ),
-            timeouts=RoundTimeouts(
-                total=check_timeout("allreduce_timeout", allreduce_timeout),
-                sender=sender_timeout,
-                reducer=check_timeout("reducer_timeout", reducer_timeout) or (sender_timeout and 2 * sender_timeout),
-            ),
+            timeouts=check_timeouts(allreduce_timeout, next_chunk_timeout, sender_timeout, reducer_timeout),
             auxiliary=auxiliary,
             bandwidth=None if bandwidth is None else min(check_amount("bandwidth", bandwidth), 1e299),
             min_slice=check_count("min_vector_size", min_vector_size, 0),

@@ -78,7 +78,7 @@ class StepControl(Future[dict[PeerID, Any]]):
 
     @deadline.setter
     def deadline(self, time: float) -> None:
-        self._step.deadline = check_amount("deadline", time) - self._clock_offset
+        self._step.deadline = time if time == math.inf else check_amount("deadline", time) - self._clock_offset
         self._notify()
 
     @property
