@@ -6,10 +6,11 @@ from covey.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from covey.averaging.averager import DecentralizedAverager
-    from covey.averaging.control import AveragingStage, StepControl
+    from covey.averaging.control import StepControl
     from covey.averaging.group import AveragingMode
     from covey.averaging.load_balancing import load_balance_peers
     from covey.averaging.report import MemberReport, RoundReport
+    from covey.averaging.step import AveragingStage
 
 __all__ = [
     "AveragingMode",
@@ -25,9 +26,10 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "averager": ["DecentralizedAverager"],
-        "control": ["AveragingStage", "StepControl"],
+        "control": ["StepControl"],
         "group": ["AveragingMode"],
         "load_balancing": ["load_balance_peers"],
         "report": ["MemberReport", "RoundReport"],
+        "step": ["AveragingStage"],
     },
 )

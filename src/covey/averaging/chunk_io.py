@@ -59,9 +59,8 @@ class ChunkIO:
     def encode(self, chunk: Chunk, values: torch.Tensor) -> memoryview:
         if chunk.device_codec:
             return self.to_host(chunk.device_codec.encode(values))
-        return memoryview(chunk.codec.compress(values, chunk.info or CompressionInfo.from_tensor(values)).buffer).cast(
-            "B"
-        )
+        serialized = chunk.codec.compress(values, chunk.info or CompressionInfo.from_tensor(values))
+        return memoryview(serialized.buffer).cast("B")
 
     def decode(self, chunk: Chunk, data: memoryview) -> torch.Tensor:
         """The result is on the tensor's device if the codec can work there, and otherwise on the host."""

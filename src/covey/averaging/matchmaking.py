@@ -91,13 +91,12 @@ class Matchmaker:
         search = _Search(step, self._options, self._now)
         dropped_bits = 0
         while True:
-            bucket = self._enter(self.bits[dropped_bits:])
+            bits = self.bits[dropped_bits:]
+            bucket = self._enter(bits)
             with contextlib.ExitStack() as unless_grouped:
                 mailbox = Mailbox(self._node.host, search.changed)
                 unless_grouped.callback(mailbox.close)
-                if group := await self._ask(
-                    bucket, mailbox, search, seat_for(mailbox.ticket), self.bits[dropped_bits:]
-                ):
+                if group := await self._ask(bucket, mailbox, search, seat_for(mailbox.ticket), bits):
                     unless_grouped.pop_all()
                     self._rotate(group, mailbox.ticket)
                     return group, mailbox
@@ -138,13 +137,17 @@ class Matchmaker:
                 settled_at = self._settled_at(bucket, step)
                 if bucket.roster.is_synced:
                     awaited = self._awaited(bucket, step)
-                    ids, target = [id_.to_bytes() for id_ in awaited[:MAX_GROUP_SIZE]], self._options.target_size
-                    is_settled, is_overdue, limit = (
-                        now >= settled_at,
-                        now >= search.window_end,
-                        self._options.max_slowdown,
+                    ask = Ask(
+                        seat=seat,
+                        tag=step.tag,
+                        target_size=self._options.target_size,
+                        awaited=[id_.to_bytes() for id_ in awaited[:MAX_GROUP_SIZE]],
+                        is_settled=now >= settled_at,
+                        is_overdue=now >= search.window_end,
+                        is_update=False,
+                        max_slowdown=self._options.max_slowdown,
                     )
-                    petition.update(Ask(seat, step.tag, target, ids, is_settled, is_overdue, False, limit))
+                    petition.update(ask)
                 moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
                 await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
 

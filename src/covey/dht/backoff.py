@@ -40,9 +40,8 @@ class Backoff:
 
     def take_due(self, now: float, count: int, *, may_forget: bool) -> list[Contact]:
         """Pick the nodes to probe now, and put off their next turn."""
-        due = sorted((entry for entry in self._entries.values() if entry.due <= now), key=lambda entry: entry.due)[
-            :count
-        ]
+        overdue = [entry for entry in self._entries.values() if entry.due <= now]
+        due = sorted(overdue, key=lambda entry: entry.due)[:count]
         for entry in due:
             entry.delay = min(entry.delay * self._rate, max(_MAX_DELAY, self._first_delay))
             entry.due = now + entry.delay

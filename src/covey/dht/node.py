@@ -237,13 +237,9 @@ class DHTNode:
         held_here: set[int] = set()
         async for lookup, contacts in self._search(list(indices_by_key)):
             known = {**self.protocol.table.contacts, **contacts} if everywhere else contacts
-            holders = [
-                *(known if everywhere else lookup.nearest),
-                *[self.protocol.node_id] * (not self.host.client_mode),
-            ]
-            for node in (
-                set(holders) if everywhere else sorted(holders, key=lookup.target.__xor__)[: self._num_replicas]
-            ):
+            own = [] if self.host.client_mode else [self.protocol.node_id]
+            nearest = sorted([*lookup.nearest, *own], key=lookup.target.__xor__)[: self._num_replicas]
+            for node in {*known, *own} if everywhere else nearest:
                 if node != self.protocol.node_id:
                     shares.setdefault(known[node], []).extend(indices_by_key[lookup.target])
                     continue
@@ -255,9 +251,8 @@ class DHTNode:
 
         async def deliver(contact: Contact, indices: list[int]) -> None:
             share = [(records[index][0], records[index][1].aged(self._now() - started)) for index in indices]
-            for index, verdict in zip(
-                indices, await self.protocol.store_at(contact, share, to_cache=False), strict=False
-            ):
+            answers = await self.protocol.store_at(contact, share, to_cache=False)
+            for index, verdict in zip(indices, answers, strict=False):
                 verdicts[index].add(verdict)
 
         await asyncio.gather(*map(deliver, shares, shares.values()))

@@ -26,20 +26,20 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 BATCH_KEYS = 512
+MAX_NEIGHBOURS = 256
 _BATCH_BYTES = 1 << 20
 _MAX_BATCH_RECORDS = 4096  # More than `_BATCH_BYTES` can hold.
 _MAX_CONTACTS = 1 << 14
-_MAX_NEIGHBOURS = 256
 _PARALLEL_HAND_OVERS = 4
 _MAX_TIMEOUTS_WHILE_TALKING = 20
 
 Key = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
-Neighbours = Annotated[list[Count], msgspec.Meta(max_length=_MAX_NEIGHBOURS)]
+Neighbours = Annotated[list[Count], msgspec.Meta(max_length=MAX_NEIGHBOURS)]
 
 
 class Find(Message):
     keys: Annotated[list[Key], msgspec.Meta(max_length=BATCH_KEYS)]
-    neighbours: Annotated[int, msgspec.Meta(ge=0, le=_MAX_NEIGHBOURS)]
+    neighbours: Annotated[int, msgspec.Meta(ge=0, le=MAX_NEIGHBOURS)]
     with_records: bool
 
 

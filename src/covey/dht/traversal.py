@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from covey.dht.holdings import Approved
 from covey.dht.lookup import Lookup
-from covey.dht.protocol import FIND, DHTProtocol, Find, Found
+from covey.dht.protocol import FIND, MAX_NEIGHBOURS, DHTProtocol, Find, Found
 from covey.dht.routing import ID_BYTES, Contact
 from covey.utils.tasks import Tasks
 
@@ -31,7 +31,7 @@ class Traversal:
             for target in targets
         }
         self._protocol, self._with_records = protocol, with_records
-        self._neighbours = min(2 * width, 256)  # Twice what we need, since some may be dead.
+        self._neighbours = min(2 * width, MAX_NEIGHBOURS)  # Twice what we need, since some may be dead.
         self._advanced = dict(self.lookups)
         self._approved = collections.defaultdict[int, Approved](set)
         self._wake = asyncio.Event()

@@ -20,7 +20,7 @@ from covey.net.punching import punch
 from covey.net.relay import CallMe, Circuit, Issued, Joined
 from covey.net.sockets import adopt, closed_on_failure, hang_up, near_end
 from covey.net.tcp import TcpTransport
-from covey.net.transport import Way
+from covey.net.transport import Way, most_telling
 from covey.utils.tasks import Signal, Tasks
 
 if TYPE_CHECKING:
@@ -79,8 +79,7 @@ class Circuits:
             may_punch = self._may_try(target, Way.PUNCHED) and not self._transport.dialler.proxy
             return await self._through(link, link.dialled or address.of_relay(), target, may_punch)
         except (PeerError, NotRunningError) as error:
-            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
-            raise kind(f"its relay failed: {error}") from None
+            raise most_telling([error])(f"its relay failed: {error}") from None
 
     async def _ask_to_be_called(self, link: Link, target: PeerID) -> socket.socket | None:
         if not (self._host.is_dialable and self._may_try(target, Way.REVERSED)):

@@ -25,7 +25,7 @@ from covey.net.proxy import Proxy
 from covey.net.reachability import Reachability
 from covey.net.relay import Relay
 from covey.net.tcp import TcpTransport
-from covey.net.transport import Transport
+from covey.net.transport import Transport, most_telling
 from covey.utils.checks import check_count
 from covey.utils.tasks import settle
 
@@ -245,8 +245,7 @@ class Host:
         except (UnreachableError, AddressError) as error:
             if link := self.link_to(peer_id):
                 return link
-            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
-            raise kind(f"cannot reach peer {peer_id}: {error}") from None
+            raise most_telling([error])(f"cannot reach peer {peer_id}: {error}") from None
 
     async def accept_from(self, peer_id: PeerID, timeout: float) -> Link:
         """Wait for a peer that cannot be dialled to connect to us."""

@@ -38,9 +38,8 @@ class Lanes:
         self._loop = asyncio.get_running_loop()
         self._count = LaneCount()
         self._receipt_timer: asyncio.TimerHandle | None = None
-        self._stretch: tuple[Receipt, int] | None = (
-            None  # The last receipt and our total then, if data has waited since.
-        )
+        # The last receipt and our total then, if data has waited since.
+        self._stretch: tuple[Receipt, int] | None = None
 
     @property
     def count(self) -> int:

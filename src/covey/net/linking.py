@@ -13,7 +13,7 @@ from covey.net.admission import Doorkeeper, Gate
 from covey.net.frames import Hello, Moved, Refusal, Welcome, decode, encode
 from covey.net.identity import PeerID
 from covey.net.link import Link, Switchboard
-from covey.net.transport import Channel, EchoChannel, Payload, Transport
+from covey.net.transport import Channel, EchoChannel, Payload, Transport, most_telling
 from covey.utils.tasks import Signal, settle
 from covey.utils.text import printable
 
@@ -271,12 +271,6 @@ class LinkTable:
     def _remove_if_ended(self, link: Link) -> None:
         if link.error and self.links.get(link.peer_id) is link:
             del self.links[link.peer_id]
-
-
-def most_telling(errors: Sequence[Exception]) -> type[UnreachableError]:
-    """Choose the type for a summary of failed dials: a refusal says more than silence."""
-    kinds = [type(error) for error in errors if isinstance(error, UnreachableError)]
-    return next((kind for kind in kinds if kind is not UnreachableError), UnreachableError)
 
 
 @contextlib.contextmanager

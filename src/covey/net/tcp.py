@@ -19,7 +19,7 @@ from covey.net.proxy import Proxy
 from covey.net.refusals import RefusalLog
 from covey.net.secure import MAGIC, PREAMBLE, PROTOCOL_VERSION, Credentials, Handshake
 from covey.net.sockets import Dialler, closed_on_failure, explain, hang_up, receive_exactly
-from covey.net.transport import Channel, Route, Way
+from covey.net.transport import Channel, Route, Way, most_telling
 from covey.utils.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -89,8 +89,7 @@ class TcpTransport:
                     continue
             return await self.greet(await self.dialler.connect(last), way)
         except (OSError, ProtocolError) as error:
-            kind = type(error) if isinstance(error, UnreachableError) else UnreachableError
-            raise kind(f"{address}: {explain(error)}") from None
+            raise most_telling([error])(f"{address}: {explain(error)}") from None
 
     async def greet(self, sock: socket.socket, way: Way) -> Channel:
         """Start the handshake."""

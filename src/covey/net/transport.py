@@ -3,9 +3,10 @@
 import asyncio
 import collections
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from covey.errors import UnreachableError
 from covey.net.address import Multiaddr
 from covey.net.identity import PeerID
 
@@ -117,6 +118,12 @@ class Transport(Protocol):
         """Connect to whoever is at `address`, or raise `UnreachableError`."""
 
     async def aclose(self) -> None: ...
+
+
+def most_telling(errors: Sequence[Exception]) -> type[UnreachableError]:
+    """Choose the type for a summary of failed dials: a refusal says more than silence."""
+    kinds = [type(error) for error in errors if isinstance(error, UnreachableError)]
+    return next((kind for kind in kinds if kind is not UnreachableError), UnreachableError)
 
 
 class PlainPayload:

@@ -5,13 +5,14 @@ import os
 import sys
 from typing import Literal
 
+from covey.utils import environment
 from covey.utils.text import printable
 
 _COLOURS = {logging.DEBUG: 90, logging.INFO: 34, logging.WARNING: 33, logging.ERROR: 31, logging.CRITICAL: 31}
 
 
 def _wants_colour() -> bool:
-    if choice := os.environ.get("COVEY_COLORS", "").strip():
+    if choice := environment.text("COVEY_COLORS"):
         return choice.lower() in ("1", "true", "yes")
     return not os.environ.get("NO_COLOR") and sys.stderr.isatty()
 
@@ -54,7 +55,7 @@ def use_covey_log_handler(where: Literal["in_covey", "in_root_logger", "nowhere"
 
 
 def set_level_from_environment() -> None:
-    name = os.environ.get("COVEY_LOGLEVEL", "").strip().upper()
+    name = environment.text("COVEY_LOGLEVEL").upper()
     if name in logging.getLevelNamesMapping():
         _package_logger.setLevel(name)
     elif _package_logger.level == logging.NOTSET:
