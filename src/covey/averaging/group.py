@@ -17,6 +17,8 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class AveragingMode(enum.Enum):
+    """What a member does in a round: contribute and reduce, only contribute, or only reduce."""
+
     NODE = 0
     CLIENT = 1  # Contributes, but only dials out, so it owns no slice.
     AUX = 2  # Owns a slice, but contributes nothing and gets no result.

@@ -22,7 +22,7 @@ class MemberReport:
 
 @dataclasses.dataclass(kw_only=True)
 class RoundReport:
-    """The four times follow one another, except that sending and waiting take turns."""
+    """Where a round's time and bytes went. The four times follow one another, but sending and waiting take turns."""
 
     members: dict[PeerID, MemberReport]
     last_to_ask: PeerID | None = None  # Whom grouping waited for. None if it waited out its window.

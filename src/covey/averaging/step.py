@@ -11,6 +11,8 @@ from covey.utils.tasks import Signal
 
 
 class AveragingStage(enum.Enum):
+    """How far a step has come."""
+
     IDLE = 0
     LOOKING_FOR_GROUP = 1
     AWAITING_TRIGGER = 2

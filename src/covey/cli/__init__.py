@@ -46,6 +46,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the `covey` command. An error of covey's own ends it with one line, and status 1."""
     try:
         app(prog_name="covey")
     except CoveyError as error:

@@ -10,6 +10,8 @@ import torch
 
 
 class CompressionType(enum.IntEnum):
+    """The number by which a `SerializedTensor` names its built-in codec."""
+
     NONE = 0
     MEANSTD_16BIT = 1
     FLOAT16 = 2
@@ -22,6 +24,8 @@ class CompressionType(enum.IntEnum):
 
 
 class TensorRole(enum.Enum):
+    """What a tensor is for, by which `RoleAdaptiveCompression` chooses its codec."""
+
     ACTIVATION = enum.auto()
     PARAMETER = enum.auto()
     GRADIENT = enum.auto()

@@ -108,7 +108,7 @@ class RSASignatureValidator(_SignatureValidator):
 
 
 class Ed25519SignatureValidator(_SignatureValidator):
-    """The same, with a peer ID as the owner. Every node has one for its own identity."""
+    """Only a peer can write under a subkey that contains its `subkey_of`. Every node has one for its own identity."""
 
     _OWNER, _SIGNATURE = b"[owner-id:", b"[id-signature:"
 

@@ -13,7 +13,10 @@ from covey.utils.text import describe, printable
 
 
 class AccessToken(msgspec.Struct, array_like=True):
-    """`public_key` is the holder's, from `RSAPublicKey.to_bytes`. The other fields mean what your authorizer says."""
+    """The token of a `TokenAuthorizerBase`.
+
+    `public_key` is the holder's, from `RSAPublicKey.to_bytes`. The other fields mean what your authorizer says.
+    """
 
     username: str = ""
     public_key: bytes = b""
@@ -22,7 +25,10 @@ class AccessToken(msgspec.Struct, array_like=True):
 
 
 class TokenAuthorizerBase(abc.ABC):
-    """covey checks that a peer holds the key in its token. Its methods run on covey's loop, so they must be brief."""
+    """Admits peers by tokens of your own design.
+
+    covey checks that a peer holds the key in its token. The methods run on covey's loop, so they must be brief.
+    """
 
     def __init__(self, local_private_key: RSAPrivateKey | None = None) -> None:
         self._local_private_key = local_private_key or RSAPrivateKey.process_wide()

@@ -15,7 +15,7 @@ _MOST_ADDRESSES = 4
 
 @dataclasses.dataclass(frozen=True)
 class Invitation:
-    """`str` gives the line to pass on. `repr` leaves the secret out."""
+    """A private swarm's addresses and secret. `str` gives the line to pass on. `repr` leaves the secret out."""
 
     addresses: tuple[Multiaddr, ...]  # Of one peer, each with its ID.
     secret: str = dataclasses.field(repr=False)

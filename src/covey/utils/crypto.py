@@ -16,6 +16,8 @@ _MOST_EXPONENT_BITS = 32
 
 
 class RSAPublicKey:
+    """Checks the signatures of an `RSAPrivateKey`."""
+
     def __init__(self, public_key: rsa.RSAPublicKey) -> None:
         self._key = public_key
 
@@ -44,7 +46,7 @@ class RSAPublicKey:
 
 
 class RSAPrivateKey:
-    """A new key, unless one of `cryptography`'s is given."""
+    """Signs for authorizers and `RSASignatureValidator`. It is a new key, unless one of `cryptography`'s is given."""
 
     def __init__(self, private_key: rsa.RSAPrivateKey | None = None) -> None:
         self._key = private_key or rsa.generate_private_key(65537, _KEY_BITS)
