@@ -17,9 +17,12 @@ test: .venv/installed-dev
 coverage: .venv/installed-dev
 	$(MAKE) test ARGS='--cov covey --cov-report term:skip-covered --cov-report html $(ARGS)'
 
+test-oldest: EXTRAS := autotune c config examples hub lightning proxy redis schema telemetry tensorboard transformers wandb
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	$(PYTHON) .ci/oldest.py >.venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-emit-package covey \
+		$(EXTRAS:%=--extra %) pyproject.toml >.venv-oldest/constraints.txt
 	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints.txt --editable '.[dev]'
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
