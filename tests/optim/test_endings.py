@@ -1,5 +1,6 @@
 """The end of a run, in every mode."""
 
+import os
 import threading
 
 import pytest
@@ -110,3 +111,40 @@ def test_a_peer_that_is_waiting_for_its_group_is_released_by_the_end(swarm):
     second.opt.finish()
     waiting.join()
     assert_identical(weights_of(first.model), weights_of(second.model))
+
+
+def test_an_older_checkpoint_does_not_replace_the_final_weights(swarm, tmp_path):
+    swarm()
+    peer = Peer(swarm())
+    peer.train_until(1)
+    peer.opt.save_checkpoint(tmp_path / "epoch-00000001.safetensors")
+    peer.train_until(2)
+    peer.opt.finish()
+    late = Peer(swarm(), mlp(1))
+    peer.opt.shutdown()
+    eventually(lambda: late.opt.tracker.global_progress.num_peers == 1)
+    late.opt.resume(tmp_path)
+    assert_identical(weights_of(peer.model), weights_of(late.model))
+    assert "epoch-00000002.safetensors" in os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_a_peer_that_has_missed_a_rollback_is_warned_if_nobody_has_its_state(swarm, tmp_path, caplog, has_finished):
+    swarm()
+    peer = Peer(swarm())
+    peer.opt.save_checkpoint(tmp_path / "start")
+    peer.train_until(2)
+    peer.opt.save_checkpoint(tmp_path / "abandoned")
+    peer.opt.roll_back(tmp_path / "start")
+    if has_finished:
+        peer.opt.finish()
+    peer.opt.dht.shutdown()
+
+    late = Peer(swarm())
+    late.opt.load_checkpoint(tmp_path / "abandoned")
+    late.step()
+    late.step()
+    assert caplog.text.count("was rolled back") == 1
+    if has_finished:
+        with pytest.raises(CheckpointError, match="was rolled back"):
+            late.opt.export(tmp_path / "abandoned.safetensors")

@@ -1,10 +1,14 @@
 """Evaluating, leaving and resuming, and rolling back."""
 
+import io
+import multiprocessing
 import os
 import signal
 import threading
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from covey.errors import CheckpointError
@@ -12,6 +16,7 @@ from covey.optim import Left
 from covey.optim.trainee import TorchTrainee
 from covey.utils import spool
 from tests.optim.helpers import Odd, Peer, assert_identical, loss_of, mlp, rejoin, train, warm_up, weights_of
+from tests.optim.readers import Reader, numbers
 from tests.optim.runs import METHODS, Member, assert_equals_reference, net, start
 from tests.optim.runs import train as train_members
 from tests.support import eventually, together
@@ -27,6 +32,15 @@ def downloads(monkeypatch):
         lambda self, snapshot, instead_of: epochs.append(instead_of.epoch) or load(self, snapshot, instead_of),
     )
     return epochs
+
+
+@pytest.fixture
+def handlers():
+    """Put the signal handlers back afterwards."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGCHLD)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize("name", ["default", "local", "DiLoCo", "DiLoCo, offloaded", "streaming", "sparse"])
@@ -145,8 +159,14 @@ def test_the_only_peer_with_the_state_stays_until_another_has_it(swarm):
     assert_identical(first.weights[3], weights_of(second.model))
 
 
-def test_a_signal_cuts_an_evaluation_short_and_the_local_steps_are_saved(swarm, tmp_path):
-    member, before = Member(swarm(), METHODS["DiLoCo"]), signal.getsignal(signal.SIGTERM)
+@pytest.mark.usefixtures("handlers")
+@pytest.mark.parametrize("comes_early", [False, True])
+def test_a_signal_cuts_an_evaluation_short_and_the_local_steps_are_saved(swarm, tmp_path, monkeypatch, comes_early):
+    member, show = Member(swarm(), METHODS["DiLoCo"]), TorchTrainee.show_shared_weights
+    if comes_early:
+        monkeypatch.setattr(
+            TorchTrainee, "show_shared_weights", lambda self: signal.raise_signal(signal.SIGTERM) or show(self)
+        )
     member.opt.resume(tmp_path)
     member.train_until(1)
     member.step()
@@ -154,18 +174,88 @@ def test_a_signal_cuts_an_evaluation_short_and_the_local_steps_are_saved(swarm, 
 
     def evaluate():
         with member.opt.paused(), member.opt.shared_weights():
-            signal.raise_signal(signal.SIGTERM)
+            if not comes_early:
+                signal.raise_signal(signal.SIGTERM)
             pytest.fail("the evaluation went on")
 
     member.opt.leave_on_signal()
-    try:
-        with pytest.raises(Left):
-            evaluate()
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with pytest.raises(Left):
+        evaluate()
     resumed = Member(swarm(), METHODS["DiLoCo"], net(1))
     resumed.opt.resume(tmp_path)
     assert_identical(own, weights_of(resumed.model))
+
+
+@pytest.mark.usefixtures("handlers")
+def test_a_signal_that_also_ends_the_loaders_workers_still_saves(swarm, tmp_path):
+    others = set(multiprocessing.active_children())
+    reader = Reader(swarm(), numbers(99), 4, {"num_workers": 1}, target_batch_size=4)
+    reader.opt.resume(tmp_path)
+    reader.opt.leave_on_signal()
+    reader.step()
+    [worker] = set(multiprocessing.active_children()) - others
+    signal.raise_signal(signal.SIGTERM)
+    worker.kill()
+    os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    signal.raise_signal(signal.SIGCHLD)  # The system's own may still be on its way.
+    with pytest.raises(Left):
+        reader.opt.step(batch_size=4)
+    worker.join()
+    assert os.listdir(tmp_path) == ["epoch-00000001.safetensors"]
+
+
+def test_a_peer_that_is_to_leave_saves_though_its_loader_fails(swarm, tmp_path):
+    samples = list(range(99))
+    reader = Reader(swarm(), samples, target_batch_size=4)
+    reader.opt.resume(tmp_path)
+    reader.step()
+    samples.clear()
+    reader.opt.request_leave()
+    assert step_until_left(reader) == 143
+    assert os.listdir(tmp_path) == ["epoch-00000001.safetensors"]
+
+
+@pytest.mark.usefixtures("handlers")
+def test_after_a_shutdown_a_signal_goes_to_its_earlier_handler(swarm):
+    heard = []
+    signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
+    with Peer(swarm()).opt as opt:
+        opt.leave_on_signal()
+    signal.raise_signal(signal.SIGTERM)
+    assert heard == [signal.SIGTERM]
+
+
+def test_a_rollback_refuses_what_would_break_every_peer_and_takes_any_kind_of_number(swarm, tmp_path):
+    peer = Peer(swarm())
+    peer.opt.save_checkpoint(path := tmp_path / "start")
+    for bad in [{"betas": 0.9}, {"betas": [0.9]}, {"lr": [0.1]}]:
+        with pytest.raises(ValueError, match="must be like its present value"):
+            peer.opt.roll_back(path, bad)
+    for bad in [0.1, "lr", [0.1]]:
+        with pytest.raises(TypeError, match="hyperparameters must be a dict"):
+            peer.opt.roll_back(path, bad)
+    peer.opt.roll_back(path, {"lr": torch.tensor(0.5), "betas": [np.float32(0.5), 0.75]})
+    joiner = Peer(swarm(), mlp(1))
+    joiner.opt.load_state_from_peers()
+    assert [joiner.opt.param_groups[0][name] for name in ("lr", "betas")] == [0.5, (0.5, 0.75)]
+
+
+def test_an_export_has_weights_that_were_loaded_late_and_never_a_joiners_untrained_ones(swarm, tmp_path):
+    member = Member(swarm(), METHODS["DiLoCo"])
+    member.model.load_state_dict(pretrained := weights_of(net(1)))
+    assert_identical(pretrained, safetensors.torch.load_file(*member.opt.export(tmp_path / "start.safetensors")))
+    member.train_until(1)
+    with pytest.raises(CheckpointError, match="call load_state_from_peers"):
+        Member(swarm(), METHODS["DiLoCo"]).opt.export(tmp_path / "untrained.safetensors")
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_saving_needs_no_real_stderr(swarm, tmp_path, monkeypatch, is_closed):
+    peer, closed = Peer(swarm()), io.StringIO()
+    closed.close()
+    with monkeypatch.context() as redirected:
+        redirected.setattr("sys.stderr", closed if is_closed else object())
+        peer.opt.save_checkpoint(tmp_path / "file")
 
 
 @pytest.mark.parametrize("name", ["default", "delayed averaging", "PowerSGD", "local, delayed", "DiLoCo", "sparse"])

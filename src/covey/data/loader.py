@@ -27,6 +27,7 @@ class Seat(NamedTuple):
     claims: Claims | None
     lead: Lead
     is_finished: Callable[[], bool]
+    leave_if_asked: Callable[[], None]
 
 
 class SwarmLoader:
@@ -80,7 +81,11 @@ class SwarmLoader:
             todo.extend(plans)
             if loaded is None:  # Only now, since it begins to prefetch.
                 loaded = iter(DataLoader(batches, None, sampler=sampler, collate_fn=_as_it_is, **self._options))
-            total, batch = next((total, batch) for serial, total, batch in loaded if serial == wanted)
+            try:
+                total, batch = next((total, batch) for serial, total, batch in loaded if serial == wanted)
+            except Exception:
+                seat.leave_if_asked()  # The signal may have killed the workers, and then no step will come.
+                raise
             if dealer:
                 dealer.deliver(total)
             if total:

@@ -10,9 +10,10 @@ from covey.averaging.reduction import is_finite
 from covey.averaging.snapshots import copy_to_cpu
 from covey.averaging.tensors import TensorSource
 from covey.compression import CompressionBase, CompressionInfo, TensorRole
+from covey.optim.inner_optimizer import wide_dtype
 from covey.optim.statistics import Statistics
 from covey.optim.strategies import Exchange
-from covey.optim.training_state import TrainingState, wide_dtype
+from covey.optim.training_state import TrainingState
 
 
 class Riders:

@@ -99,10 +99,23 @@ def write_numbered(folder: Path, epoch: int, content: dict[str, Any], keep: int,
 
 def numbered_files(folder: Path) -> list[Path]:
     try:
-        matches = filter(None, map(_NUMBERED.fullmatch, os.listdir(folder)))
+        paths = [folder / name for name in os.listdir(folder) if _NUMBERED.fullmatch(name)]
     except OSError as error:
         raise CheckpointError(f"could not read {folder}: {error.strerror}") from None
-    return [folder / match[0] for match in sorted(matches, key=lambda match: (int(match[1] or 0), int(match[2])))]
+    return sorted(paths, key=place_of)
+
+
+def place_of(path: Path) -> tuple[int, int]:
+    """A numbered file's generation and epoch."""
+    [(generation, epoch)] = _NUMBERED.findall(path.name)
+    return int(generation or 0), int(epoch)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
 
 
 def storable(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -12,7 +12,8 @@ import torch
 from covey.errors import CheckpointError
 from covey.optim import checkpoint_files
 from covey.optim.progress import Stamp
-from covey.optim.saving import Rollback, Saver
+from covey.optim.rollback import Rollback
+from covey.optim.saving import Saver
 from covey.utils.checks import check_count
 from covey.utils.text import printable
 
@@ -60,14 +61,18 @@ class Checkpoints:
         habit = _Habit(
             folder, check_count("every", every), check_count("keep", keep), _check_scaler(scaler), self._saver.stamp
         )
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CheckpointError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+        checkpoint_files.make_folder(folder)
         self._habit = habit
 
-    def has_any(self) -> bool:
-        return bool(self._habit and checkpoint_files.numbered_files(self._habit.folder))
+    def prepare_to_resume(self) -> bool:
+        """Return whether to load the newest. A final state that came with joining is kept: its donors may be gone."""
+        paths, stamp = checkpoint_files.numbered_files(self._habit.folder) if self._habit else [], self._saver.stamp
+        if not (stamp.is_final and stamp.epoch):
+            return bool(paths)
+        ours, newest = (stamp.generation, stamp.epoch), max(map(checkpoint_files.place_of, paths), default=(0, 0))
+        if ours > newest:
+            self.save_now()
+        return ours < newest
 
     def save_if_due(self) -> None:
         """A download may jump over a multiple of `every`, which still counts. So do a rollback and the end."""

@@ -114,6 +114,10 @@ class Company:
     def others(self) -> list[Progress]:
         return [entry.status for entry in self._entries().values()]
 
+    def stamps(self) -> list[Stamp]:
+        """Ours, and the others'."""
+        return [self.stamp, *(other.stamp for other in self.others())]
+
     def fellows(self) -> list[Progress]:
         """Those whose gradients belong in the same round as ours."""
         return [other for other in self.others() if other.is_in_step_with(self.roster.status)]

@@ -44,8 +44,7 @@ class Ending:
 
     @property
     def is_due(self) -> bool:
-        ours, last = self._company.stamp, self._options.max_epochs
-        stamps = [ours, *(other.stamp for other in self._company.others())]
+        stamps, last = self._company.stamps(), self._options.max_epochs
         for stamp in stamps:
             if stamp.is_final or (last is not None and stamp.epoch >= last):
                 self.hear(stamp.generation)

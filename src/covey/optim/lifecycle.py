@@ -6,11 +6,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from covey.optim.checkpoints import Scaler
 from covey.optim.peer import Peer
-from covey.optim.saving import Rollback
+from covey.optim.rollback import Rollback
 from covey.utils.checks import check_count
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Lifecycle:
     def __init__(self) -> None:
         self._callbacks: list[tuple[EpochCallback, int]] = []
         self._reported = self._place()
-        self._is_reporting = self._shows_shared_weights = False
+        self._is_reporting = self._shows_shared_weights = self._is_signalled = False
         self._pauser: threading.Thread | None = None
         self._calls = 0  # That are under way.
 
@@ -83,15 +84,19 @@ class Lifecycle:
             self._peer.run("shared_weights", Peer.show_shared_weights)
         self._shows_shared_weights = True
         try:
+            self._dismiss_if_signalled()
             yield
         finally:
             self._shows_shared_weights = False
             if self._peer.is_alive():
                 with self._changing_state():
                     self._peer.run("shared_weights", Peer.hide_shared_weights)
+        self._dismiss_if_signalled()
 
     def add_epoch_callback(self, callback: EpochCallback, every: int = 1) -> None:
         """Call `callback(previous, epoch)` on reaching or jumping a multiple of `every`, and after a rollback."""
+        if not callable(callback):
+            raise TypeError(f"callback must be a function of (previous, epoch), not {callback!r}")
         self._callbacks.append((callback, check_count("every", every)))
 
     def request_leave(self) -> None:
@@ -100,15 +105,20 @@ class Lifecycle:
 
     def leave_on_signal(self, *numbers: int) -> None:
         """From now on, answer these signals, by default SIGTERM, with `request_leave`. Call it on the main thread."""
+        earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers or [signal.SIGTERM]}
 
-        def handle(*_: object) -> None:
+        def handle(number: int, _: object) -> None:
+            if not self._is_signalled:
+                if not self._peer.is_alive():  # No step will answer it, and the program must not become deaf.
+                    signal.signal(number, earlier[number])
+                    signal.raise_signal(number)
+                    return
+                self._is_signalled = True
+                _tolerate_dead_workers()
             self.request_leave()
-            # An evaluation could take longer than we have. A site's ranks would be stopped at different places.
-            if self._pauser is threading.current_thread() and not self._calls and isinstance(self._peer, Peer):
-                self._pauser = None
-                raise _Dismissal
+            self._dismiss_if_signalled()
 
-        for number in numbers or [signal.SIGTERM]:
+        for number in earlier:
             signal.signal(number, handle)
 
     def resume(
@@ -117,7 +127,7 @@ class Lifecycle:
         """Load the folder's newest checkpoint, if any. Then save there periodically, on leaving, and at the end."""
         with self._training():
             self._peer.save_periodically(Path(folder), every, keep, scaler)
-            if self._peer.run("resume", Peer.has_checkpoint):
+            if self._peer.run("resume", Peer.prepare_to_resume):
                 self._peer.load_checkpoint(Path(folder), scaler, None)
                 self._reported = self._place()
                 self._peer.run("resume", Peer.end_if_due)
@@ -163,6 +173,19 @@ class Lifecycle:
         """Loading a state replaces these objects."""
         self.state, self.param_groups = self._peer.optimizer.state, self._peer.param_groups
 
+    def _dismiss_if_signalled(self) -> None:
+        """An evaluation could take longer than we have. A site's ranks would be stopped at different places."""
+        is_evaluating = self._pauser is threading.current_thread() and not self._calls
+        if self._is_signalled and is_evaluating and isinstance(self._peer, Peer):
+            self._pauser = None
+            raise _Dismissal
+
+    def _leave_if_asked(self) -> None:
+        """Outside a step, where a site's ranks could not agree on it."""
+        if isinstance(self._peer, Peer) and self._peer.is_alive():
+            self._peer.leave_if_asked()
+            self._raise_if_left()
+
     def _raise_if_left(self) -> None:
         if self._peer.standing.has_left:
             self._peer.shutdown()
@@ -193,3 +216,14 @@ class Lifecycle:
 
 class _Dismissal(Left):
     """Ends a pause from a signal handler."""
+
+
+def _tolerate_dead_workers() -> None:
+    """Schedulers signal a DataLoader's workers too. torch then raises wherever we are, which may be in the save."""
+    if hasattr(signal, "SIGCHLD") and callable(earlier := signal.getsignal(signal.SIGCHLD)):
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            with contextlib.suppress(RuntimeError):
+                earlier(number, frame)
+
+        signal.signal(signal.SIGCHLD, handle)

@@ -1,5 +1,6 @@
 """The optimizer that turns a training loop into a peer."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from covey.optim.checkpoints import Scaler
 from covey.optim.driver import RunTracker
 from covey.optim.inner_optimizer import OptimizerSpec, Params, has_narrow_weights, listed
 from covey.optim.journal import check_label
-from covey.optim.lifecycle import Lifecycle
+from covey.optim.lifecycle import Left, Lifecycle
 from covey.optim.modes import Mode, Switches
 from covey.optim.peer import Peer
 from covey.optim.progress import Progress
@@ -322,8 +323,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     def shutdown(self) -> None:
         """Leave the run. The others do not wait for this peer. Safe to repeat."""
         try:
-            if isinstance(self._peer, Peer) and self._peer.is_alive():
-                self._peer.leave_if_asked()  # The signal may have ended the loop by killing its workers.
+            with contextlib.suppress(Left):
+                self._leave_if_asked()  # The signal may have ended the loop by killing its workers.
         finally:
             self._peer.shutdown()
 
@@ -357,7 +358,11 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     def _seat(self) -> Seat:
         peer, (rank, ranks) = self._peer, self._peer.place
         claims = None if rank else peer.parts.claims
-        return Seat(rank, ranks, claims, lambda work: peer.run("next", lambda _: work()), lambda: self.finished)
+
+        def lead(work: Callable[[], T]) -> T:
+            return peer.run("next", lambda _: work())
+
+        return Seat(rank, ranks, claims, lead, lambda: self.finished, self._leave_if_asked)
 
 
 def _join(recipe: Recipe, process_group: Any) -> "Peer | Site":

@@ -19,9 +19,11 @@ from covey.optim.assembly import Parts
 from covey.optim.checkpoints import Checkpoints, Scaler
 from covey.optim.driver import Overdue, run_here
 from covey.optim.exporting import Export
+from covey.optim.front_desk import Milestone
 from covey.optim.groups import model_groups
 from covey.optim.progress import Progress
-from covey.optim.saving import Rollback, Saver
+from covey.optim.rollback import Rollback
+from covey.optim.saving import Saver
 from covey.utils.clock import get_dht_time
 from covey.utils.runtime import in_worker
 
@@ -57,7 +59,8 @@ class Peer:
         self.parts, self._tracker, self._trainee, self._state = parts, parts.tracker, parts.trainee, parts.state
         self._reported_at = -_REPORT_SECONDS
         self._asked_to_leave_at: float | None = None
-        self._has_left, self._warned_of_epoch = False, -1
+        self._has_left = False
+        self._warned_of: Milestone | None = None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
             self._epochs = parts.start(self._give)
@@ -117,7 +120,7 @@ class Peer:
             self._synchronize(self._epochs.catch_up())
 
     def finish(self) -> None:
-        stamp = max([self._epochs.stamp, *(peer.stamp for peer in self._epochs.company.others())], key=lambda s: s.rank)
+        stamp = max(self._epochs.company.stamps(), key=lambda stamp: stamp.rank)
         self._epochs.ending.hear(stamp.generation)
         if self.parts.is_auxiliary:
             self._tracker.announce(stamp.ended(b""))
@@ -153,11 +156,15 @@ class Peer:
     def export(self, output: Path, frozen: bool) -> list[Path]:
         self._saver.check_has_state()
         if self.is_alive():
+            self._saver.notice_changes()
             self.flush()
-        if (final := self._tracker.milestone).is_end and (self._epochs.stamp.generation, self._state.epoch) < final:
-            raise CheckpointError(
-                f"the run finished at epoch {final.epoch}, and this peer has only epoch {self._state.epoch}"
-            )
+        final, generation, epoch = self._tracker.milestone, self._epochs.stamp.generation, self._state.epoch
+        if final.is_end and generation < final.generation:
+            raise CheckpointError("the run was rolled back before it finished, and this peer has the abandoned weights")
+        if final.is_end and (generation, epoch) < final:
+            raise CheckpointError(f"the run finished at epoch {final.epoch}, and this peer has only epoch {epoch}")
+        if not epoch and self.is_alive() and self.is_behind() and self._epochs.company.lag() > 0:
+            raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
         with self.parts.run_state.get_tensors():
             return Export.of_state(self._state, frozen=frozen).write(output)
 
@@ -203,7 +210,7 @@ class Peer:
     def load_checkpoint(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
         if rollback:
             rollback.changes_for(self._state.hyperparameters())  # A mistake here is not the file's.
-            stamps = [self._epochs.stamp, *(peer.stamp for peer in self._epochs.company.others())]
+            stamps = self._epochs.company.stamps()
             generations = [self._tracker.read_milestone().generation, *(stamp.generation for stamp in stamps)]
             rollback = rollback._replace(after_generation=max(generations))
         with self._restoring():
@@ -216,8 +223,8 @@ class Peer:
     def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None) -> None:
         self._checkpoints.save_periodically(folder, every, keep, scaler)
 
-    def has_checkpoint(self) -> bool:
-        return self._checkpoints.has_any()
+    def prepare_to_resume(self) -> bool:
+        return self._checkpoints.prepare_to_resume()
 
     def report_if_due(self) -> None:
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
@@ -246,15 +253,27 @@ class Peer:
             service.shutdown()
 
     def _follow_up(self) -> None:
-        final = self._tracker.milestone
-        if self._epochs.ending.is_over and self._epochs.stamp.epoch < final.epoch != self._warned_of_epoch:
-            self._warned_of_epoch = final.epoch
-            logger.warning("The run finished at epoch %d, but no peer with those weights remains", final.epoch)
+        self._warn_if_stranded()
         if self._asked_to_leave_at is None:
             self._checkpoints.save_if_due()
         if self._epochs.ending.is_over:
             self._synchronize(self._tracker.await_keepers())
         self.leave_if_asked()
+
+    def _warn_if_stranded(self) -> None:
+        """The DHT knows of a state that no peer here has."""
+        known, stamp = self._tracker.milestone, self._epochs.stamp
+        if (stamp.generation, stamp.epoch) >= known or known == self._warned_of or self._epochs.company.is_behind():
+            return
+        if self._epochs.ending.is_over and known.is_end:
+            course = "was rolled back, and finished" if stamp.generation < known.generation else "finished"
+            logger.warning("The run %s at epoch %d, but no peer with those weights remains", course, known.epoch)
+            self._warned_of = known
+        elif stamp.generation < known.generation:
+            logger.warning(
+                "The run was rolled back. This peer's training will be lost once one with that state is back"
+            )
+            self._warned_of = known
 
     async def _give(self, subject: bytes) -> Snapshot | None:
         def take() -> Snapshot:

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
 
 import msgspec
 import torch
@@ -19,34 +19,15 @@ from covey.optim.exporting import Packaging
 from covey.optim.modes import Mode
 from covey.optim.nesting import is_plain
 from covey.optim.progress import Stamp
-from covey.optim.schedule import Overrides
+from covey.optim.rollback import Rollback
 from covey.optim.strategies import AverageGradients
 from covey.optim.trainee import TorchTrainee
 from covey.optim.training_state import LOCAL_OPTIONS, hash_tensors, plain_name
-from covey.utils.checks import check_amount, check_count
+from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
 
 _OWN_PART, _RUN_PART = "covey", "covey_run"
-
-
-class Rollback(NamedTuple):
-    hyperparameters: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-    after_generation: int = 0  # The highest that the swarm knows of.
-
-    def changes_for(self, groups: Sequence[Mapping[str, Any]]) -> Overrides:
-        given = self.hyperparameters or {}
-        changes = [dict(each) for each in ([given] * len(groups) if isinstance(given, Mapping) else given)]
-        if len(changes) != len(groups):
-            raise ValueError(f"hyperparameters has {len(changes)} entries, for {len(groups)} parameter groups")
-        for group, new in zip(groups, changes, strict=True):
-            for name, value in new.items():
-                if name not in group:
-                    raise ValueError(f"the optimizer has no hyperparameter {name!r}, only {', '.join(group)}")
-                for number in value if isinstance(value, tuple | list) else [value]:
-                    if not isinstance(number, bool):
-                        check_amount(name, number, allow_zero=name != "lr")
-        return changes
 
 
 class Saver:
@@ -136,9 +117,7 @@ class Saver:
         self.check_has_state()
         self._settle()
         with self._run_state.get_tensors():
-            for name, weight in self._state.trained.items():
-                if not is_finite(weight.detach()):  # It must not take a good checkpoint's place.
-                    raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
+            _check_finite(self._state.trained)
             state, weights = self._state, self._model_tensors(self._state.frozen_terms() if frozen else ())
             if self._mode.delays_update:  # The model may be an update behind the copies that the optimizer steps.
                 weights |= self._as_model_weights(state.trained)
@@ -146,6 +125,7 @@ class Saver:
 
     def shared_content(self) -> dict[str, Any]:
         """A checkpoint of what a joiner would get, without our local steps. Any thread that holds the state may ask."""
+        _check_finite(self._state.shared_weights)
         weights = self._model_tensors(()) | self._as_model_weights(self._state.shared_weights)
         tensors = {
             name: torch.zeros_like(tensor) if name.startswith("private/") else tensor.detach()
@@ -283,6 +263,13 @@ class Saver:
             "private": self._mode.strategy.private_state(),
         }
         return {f"{kind}/{plain_name(name)}": t for kind, tensors in parts.items() for name, t in tensors.items()}
+
+
+def _check_finite(weights: Mapping[str, torch.Tensor]) -> None:
+    """Spoilt weights must not take a good checkpoint's place."""
+    for name, weight in weights.items():
+        if not is_finite(weight.detach()):
+            raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
 
 
 def _matched(

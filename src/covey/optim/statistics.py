@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from covey.averaging.layout import Segment, segment_of
-from covey.optim.training_state import TrainingState, wide_dtype
+from covey.optim.inner_optimizer import wide_dtype
+from covey.optim.training_state import TrainingState
 
 
 class Statistics:

@@ -20,7 +20,7 @@ class ProgressBar:
 
     def __init__(self, description: str) -> None:
         self._description, self._started = description, time.monotonic()
-        self._draws = sys.stderr is not None and sys.stderr.isatty()
+        self._draws = _has_terminal()
         self._due = self._started + (_QUIET_SECONDS if self._draws else _LOG_SECONDS)
         self._bar: Progress | None = None
 
@@ -71,3 +71,10 @@ def with_progress(description: str, arrays: Mapping[str, Any]) -> Iterator[tuple
             yield name, array
             done += array.nbytes
             bar.update(done, total)
+
+
+def _has_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # It is missing, closed, or a program's stand-in that can only write.
+        return False

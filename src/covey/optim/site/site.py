@@ -17,7 +17,7 @@ from covey.optim.checkpoints import Scaler
 from covey.optim.groups import model_groups
 from covey.optim.inner_optimizer import is_sharded
 from covey.optim.peer import Peer, Standing
-from covey.optim.saving import Rollback
+from covey.optim.rollback import Rollback
 from covey.optim.site import models
 from covey.optim.site.orders import Call, Orders
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
