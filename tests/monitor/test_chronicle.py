@@ -5,7 +5,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from covey.monitor import prometheus
 from covey.monitor.series import MOST_POINTS, Series
 from covey.monitor.terminal import Terminal
-from covey.optim.journal import Mean
+from covey.optim.front_desk import Milestone
+from covey.optim.journal import Journal, Mean
+from covey.optim.progress import Progress, Stamp
 from tests.monitor.support import Story, bulletin
 
 HOSTILE = '\x1b[2J[red]"\\\n'
@@ -72,3 +74,21 @@ def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
     assert (samples["covey_epoch"].value, samples["covey_peers"].value) == (7, 1)
     assert samples["covey_metric"].labels == {"run_id": "run", "name": shown}
     assert msgspec.json.decode(msgspec.json.encode(run))["peers"][0]["name"] == shown
+
+
+def test_a_finished_run_is_rolled_back_and_finishes_earlier():
+    story = Story()
+    story.reach(Milestone(0, 50))
+    for stamp in [Stamp(50, is_final=True), Stamp(10, generation=1), Stamp(20, generation=1, is_final=True)]:
+        story.hear("id", bulletin("peer", stamp.epoch, progress=Progress(stamp)))
+        run = story.view()
+    assert [event.text for event in run.events[-2:]] == [
+        "The run was rolled back, and is at epoch 10",
+        "The run has finished, at epoch 20",
+    ]
+
+
+def test_a_peer_that_has_restarted_between_two_readings_is_still_heard():
+    journal = Journal()
+    journal.add_metrics({"loss": 1}, None)
+    assert [page.metrics for page in journal.read(after=500)] == [{"loss": Mean(1, 1)}]

@@ -1,13 +1,14 @@
 """A monitor of real peers."""
 
 import math
+import os
 import threading
 
 import msgspec
 import pytest
 import torch
 
-from covey.errors import LimitError
+from covey.errors import CoveyError, LimitError
 from covey.monitor.keeper import Keeper
 from covey.optim import bulletins
 from tests.monitor.support import peer_named, watched
@@ -152,3 +153,48 @@ def test_a_saved_checkpoint_is_what_a_joiner_gets_and_the_last_one_is_awaited(sw
         restored.opt.load_checkpoint(tmp_path)
         assert restored.opt.local_epoch == 3
         assert_identical(weights_of(members[0].model), weights_of(restored.model))
+
+
+def test_the_end_is_saved_though_a_peer_from_before_a_rollback_still_says_finished(swarm, tmp_path):
+    idle, peer = peers = [Peer(swarm()) for _ in range(2)]
+    train(peers, 1)
+    peer.opt.save_checkpoint(tmp_path / "good")
+    together(lambda peer: peer.opt.finish(), peers)
+    peer.opt.roll_back(tmp_path / "good")
+    with watched(swarm(), keeper=Keeper(tmp_path, 10, 3, None)) as screen:
+        screen.until_event("Saved")
+        idle.opt.shutdown()
+        peer.train_until(2)
+        peer.opt.finish()
+        assert "generation-1-epoch-00000002.safetensors" in os.listdir(tmp_path)
+
+
+def test_a_final_save_and_a_final_upload_that_fail_are_tried_again(swarm, tmp_path, monkeypatch):
+    class Hub:
+        repository, is_down = "user/model", True
+
+        def upload(self, export):
+            if self.is_down:
+                raise CoveyError("it is down")
+
+    monkeypatch.setattr("covey.monitor.keeper._RETRY_SECONDS", 0)
+    peer, hub = Peer(swarm(), max_epochs=1), Hub()
+    peer.train_until(1)
+    (obstacle := tmp_path / "epoch-00000001.safetensors").mkdir()
+    with watched(swarm(), keeper=Keeper(tmp_path, 10, 3, hub)) as screen:
+        screen.until_event("Could not save")
+        obstacle.rmdir()
+        screen.until_event("Could not upload")
+        peer.opt.dht.shutdown()
+        hub.is_down = False
+        screen.until_event("Uploaded the model of epoch 1")
+
+
+def test_weights_that_hold_nan_are_not_saved(swarm, tmp_path):
+    peer = Peer(swarm())
+    peer.train_until(1)
+    peer.model[0].bias.data[0] = math.nan
+    with watched(swarm(), keeper=Keeper(tmp_path, 1, 1, None)) as screen:
+        run = screen.until(lambda run: run.events[-1].kind != "join" and "No run" not in run.events[-1].text)
+    assert "0.bias holds NaN" in run.events[-1].text
+    assert not os.listdir(tmp_path)

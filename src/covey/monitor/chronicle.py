@@ -81,7 +81,8 @@ class Chronicle:
         fresh, self._fresh, now = self._fresh, {}, self._time()
         self._metrics |= values_of(fresh)
         speed = sum(peer.rates()[0] for peer in self._peers.values()) if self._state == "training" else 0.0
-        epoch = max(self._stamp.epoch, self._milestone.epoch) if self._is_finished() else self._stamp.epoch
+        place = self._stamp.generation, self._stamp.epoch
+        _, epoch = max(place, self._milestone) if self._is_finished() else place
         if self._state == "training" or fresh:
             self._series.add(now, epoch, speed, fresh)
         return RunView(
@@ -131,7 +132,7 @@ class Chronicle:
     def _follow_the_furthest(self) -> None:
         if furthest := max(self._trainers(), key=lambda peer: peer.progress.stamp.rank, default=None):
             stamp = furthest.progress.stamp
-            if stamp.generation > self._stamp.generation and self._state == "training":
+            if stamp.generation > self._stamp.generation and self._stamp != Stamp():
                 self.note("milestone", f"The run was rolled back, and is at epoch {stamp.epoch}")
             if stamp != self._stamp:
                 self._closing_since = math.inf
@@ -139,11 +140,8 @@ class Chronicle:
 
     def _is_finished(self) -> bool:
         milestone, stamp = self._milestone, self._stamp
-        return (
-            milestone.generation >= stamp.generation
-            if milestone.is_end
-            else (stamp.is_final and stamp.generation >= milestone.generation)
-        )
+        is_recorded = milestone.is_end and milestone.generation >= stamp.generation
+        return is_recorded or (stamp.is_final and stamp.generation >= milestone.generation)
 
     def _update_state(self, epoch: int) -> State:
         state: State = "finished" if self._is_finished() else "training" if self._peers else "waiting"

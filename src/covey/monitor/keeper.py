@@ -4,10 +4,10 @@ import asyncio
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey.dht import DHTNode
-from covey.errors import CheckpointError, CoveyError
+from covey.errors import CoveyError
 from covey.monitor.chronicle import Chronicle
 from covey.monitor.view import RunView
 from covey.optim import checkpoint_files, fetching
@@ -41,56 +41,82 @@ class Hub:
                 raise CoveyError(describe(error)) from error
 
 
+class _Place(NamedTuple):
+    generation: int
+    period: int  # Of `every` epochs.
+    is_final: bool
+
+
 class Keeper:
     """It works in the background, on one checkpoint at a time. A failure is reported, and later tried again."""
 
     def __init__(self, folder: Path | None, every: int, keep: int, hub: Hub | None) -> None:
         self._folder, self._every, self._keep, self._hub = folder, every, keep, hub
-        self._tasks = Tasks()
-        self._saved, self._retry_at = (0, 0, False), -math.inf
-        self.awaits_the_end = True
-        try:
-            if folder:
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CheckpointError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+        self._tasks, self._now = Tasks(), 0.0
+        self._saved = _Place(0, 0, False)
+        self._unsent: Export | None = None
+        self._save_at = self._upload_at = -math.inf
+        self._generation, self._released = 0, -1  # The run's, and the last at whose end the peers may go.
+        if folder:
+            checkpoint_files.make_folder(folder)
+
+    @property
+    def awaits_the_end(self) -> bool:
+        return self._released < self._generation
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
 
     def follow(self, node: DHTNode, run_id: str, run: RunView, chronicle: Chronicle) -> None:
-        """At the end it waits for the first peer that has the final weights."""
-        is_final = any(peer.activity == "finished" and peer.reachability != "client" for peer in run.peers)
-        place = run.generation, run.epoch // self._every, is_final
-        self.awaits_the_end = not (self._saved[2] and self._saved[0] == run.generation)
-        is_due = place > self._saved and (is_final or (run.state == "training" and run.time >= self._retry_at))
-        if is_due and not self._tasks:
-            self._tasks.spawn(self._save(node, run_id, place, run.time, chronicle))
+        self._now, self._generation = run.time, run.generation
+        if self._tasks:
+            return
+        place = self._offered(run)
+        if place and ((place.is_final and self.awaits_the_end) or (place > self._saved and run.time >= self._save_at)):
+            self._tasks.spawn(self._save(node, run_id, place, chronicle))
+        elif self._unsent:
+            self._tasks.spawn(self._upload(chronicle))
 
-    async def _save(
-        self, node: DHTNode, run_id: str, place: tuple[int, int, bool], now: float, chronicle: Chronicle
-    ) -> None:
+    def _offered(self, run: RunView) -> _Place | None:
+        """What the peers that can be dialled have. One may still say "finished" after a rollback."""
+        donors = [peer for peer in run.peers if peer.reachability != "client" and peer.activity != "auxiliary"]
+        if run.state == "training":
+            epoch = min(run.epoch, max((peer.epoch for peer in donors), default=run.epoch))
+            return _Place(run.generation, epoch // self._every, False)
+        if any(peer.activity == "finished" for peer in donors):
+            return _Place(run.generation, run.epoch // self._every, True)
+        return None
+
+    async def _save(self, node: DHTNode, run_id: str, place: _Place, chronicle: Chronicle) -> None:
         try:
             content = await fetching.fetch(node, run_id, fetching.CHECKPOINT)
             export = Export.of_content(content, "the peer's state", frozen=False)
             if self._folder:
-                path = await asyncio.shield(in_worker(self._write, self._folder, content, export.epoch, place[0]))
-                chronicle.note("milestone", f"Saved {path}")
+                writing = in_worker(self._write, self._folder, content, export.epoch, place.generation)
+                chronicle.note("milestone", f"Saved {await asyncio.shield(writing)}")
         except CoveyError as error:
             chronicle.note("warning", f"Could not save a checkpoint: {error}")
-            self._retry_at = now + _RETRY_SECONDS
-            self._saved = place if place[2] else self._saved  # The peers must not wait for us in vain.
-            return
-        self._saved, self.awaits_the_end = (place[0], export.epoch // self._every, place[2]), not place[2]
-        if self._hub:
-            await self._upload(self._hub, export, chronicle)
+            self._save_at = self._now + _RETRY_SECONDS
+        else:
+            self._saved = place._replace(period=export.epoch // self._every)
+            self._save_at = self._now + _RETRY_SECONDS if self._saved < place else -math.inf
+            self._unsent, self._upload_at = export if self._hub else None, -math.inf
+        if place.is_final:  # Also after a failure, since the peers must not wait for us in vain.
+            self._released = place.generation
+        await self._upload(chronicle)
 
     def _write(self, folder: Path, content: dict[str, Any], epoch: int, generation: int) -> Path:
         return checkpoint_files.write_numbered(folder, epoch, content, self._keep, generation)
 
-    async def _upload(self, hub: Hub, export: Export, chronicle: Chronicle) -> None:
+    async def _upload(self, chronicle: Chronicle) -> None:
+        """A model that fails stays with us, since its peers may be gone by the next try."""
+        if not (self._hub and (export := self._unsent)) or self._now < self._upload_at:
+            return
         try:
-            await in_worker(hub.upload, export)
-            chronicle.note("milestone", f"Uploaded the model of epoch {export.epoch} to {hub.repository}")
-        except CoveyError as error:
+            await in_worker(self._hub.upload, export)
+        except (CoveyError, OSError) as error:
             chronicle.note("warning", f"Could not upload the model of epoch {export.epoch}: {error}")
+            self._upload_at = self._now + _RETRY_SECONDS
+        else:
+            chronicle.note("milestone", f"Uploaded the model of epoch {export.epoch} to {self._hub.repository}")
+            self._unsent = None

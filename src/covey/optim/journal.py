@@ -106,11 +106,13 @@ class Journal:
             self._end_page(note)
 
     def read(self, after: int | None) -> list[Page]:
-        """The pages after a serial. A new reader gets the last one."""
+        """The pages after a serial. A new reader gets the last one, as does one who knew us before a restart."""
         with self._lock:
             if self._metrics or self._non_finite:
                 self._end_page(None)
-            return list(self._pages)[-1:] if after is None else [page for page in self._pages if page.serial > after]
+            if after is None or (self._pages and after > self._pages[-1].serial):
+                return list(self._pages)[-1:]
+            return [page for page in self._pages if page.serial > after]
 
     def _end_page(self, note: RoundNote | None) -> None:
         self._pages.append(Page(next(self._serials), self._metrics, sorted(self._non_finite), note))
