@@ -28,7 +28,7 @@ def tokenizer(base):
 
 @pytest.fixture(scope="module")
 def example():
-    return types.SimpleNamespace(**runpy.run_path(EXAMPLE))
+    return types.SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
 def logbook(lines=200):

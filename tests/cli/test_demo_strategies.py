@@ -30,7 +30,7 @@ class ThreadPeer:
         self.time_is_up = threading.Event()
         addresses = eventually(lambda: contact.joined).addresses if contact else []
         assignment = Assignment(CORPUS, method, addresses, None if is_guest else "127.0.0.1:0")
-        self.ended = pool.submit(training.Trainer(self.record, self.time_is_up).run, assignment)
+        self.ended = pool.submit(training.Trainer("peer", self.record, self.time_is_up).run, assignment)
 
     def record(self, report):
         if self.must_leave:

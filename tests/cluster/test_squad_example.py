@@ -23,7 +23,7 @@ FILLER = "It rained all day, and the wind was cold. Nobody went out, for the roa
 
 @pytest.fixture(scope="module")
 def squad():
-    return types.SimpleNamespace(**runpy.run_path(EXAMPLE))
+    return types.SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def stories(count, names, cities):
 def printed_by(words):
     sys.argv[1:] = map(str, words)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(EXAMPLE, run_name="__main__")
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
     return output.getvalue().splitlines()
 
 

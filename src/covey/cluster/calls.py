@@ -42,7 +42,7 @@ def reduce_op(op: Any) -> ReduceOp:
     raise ValueError(f"op must be one of ReduceOp's {', '.join(ReduceOp.__members__)}, not {op!r}")
 
 
-def describe(tensor: torch.Tensor, count: int | None = None) -> str:
+def describe_values(tensor: torch.Tensor, count: int | None = None) -> str:
     return f"{tensor.numel() if count is None else count} x {tensor.dtype} on {tensor.device.type}"
 
 
@@ -74,7 +74,7 @@ class Call:
             self._fault = fault
 
     def moves(self, tensor: torch.Tensor, count: int | None = None) -> None:
-        self._terms.append(describe(tensor, count))
+        self._terms.append(describe_values(tensor, count))
         self.require(tensor.layout is torch.strided, "the tensor must be dense")
 
     def moves_parts_of(self, tensor: torch.Tensor) -> None:
@@ -83,7 +83,7 @@ class Call:
         self.require(tensor.numel() % ranks == 0, f"{tensor.numel()} values do not divide among {ranks} ranks")
 
     def fits(self, name: str, tensor: torch.Tensor, like: torch.Tensor, count: int) -> None:
-        found, wanted = describe(tensor), describe(like, count)
+        found, wanted = describe_values(tensor), describe_values(like, count)
         self.require(found == wanted, f"{name} must hold {wanted}, not {found}")
 
     def has_root(self, root: int) -> None:

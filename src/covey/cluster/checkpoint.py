@@ -1,6 +1,5 @@
 """Checkpoints of a cluster job, on torch.distributed.checkpoint. All ranks must see the same folder."""
 
-import codecs
 import contextlib
 import importlib
 import os
@@ -18,7 +17,7 @@ from covey.cluster.collectives import broadcast_object
 from covey.cluster.data_parallel import DistributedDataParallel
 from covey.errors import CheckpointError
 from covey.utils.checks import check_count
-from covey.utils.files import replacing
+from covey.utils.files import read_small_text, replacing
 from covey.utils.text import describe
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
@@ -97,12 +96,9 @@ def _folder(root: Path, iteration: int) -> Path:
 
 def find_latest(root: Path) -> tuple[int, Path] | None:
     try:
-        data = (root / MARKER).read_bytes()
+        text = read_small_text(root / MARKER).strip()  # People edit it to go back to an earlier checkpoint.
     except FileNotFoundError:
         return None
-    # People edit it to go back to an earlier checkpoint.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
     if not text.isdecimal():
         raise CheckpointError(f"{MARKER} must hold the number of an iteration, not {text[:40]!r}")
     folder = _folder(root, int(text))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from covey.cluster.calls import describe, filling, flat
+from covey.cluster.calls import describe_values, filling, flat
 from covey.cluster.collectives import on_members
 from covey.cluster.communicator import Communicator, as_bytes
 from covey.errors import RankMismatchError
@@ -15,7 +15,7 @@ _HEADER_BYTES = 96
 @on_members
 def send(tensor: torch.Tensor, dst: int, comm: Any = None) -> None:
     _check_peer(dst, comm)
-    header = bytearray(f"{tensor.nbytes} {describe(tensor)}".ljust(_HEADER_BYTES), "ascii")
+    header = bytearray(f"{tensor.nbytes} {describe_values(tensor)}".ljust(_HEADER_BYTES), "ascii")
     for part in (torch.frombuffer(header, dtype=torch.uint8), as_bytes(flat(tensor))):
         _transfer("send", part, dst, comm)
 
@@ -26,9 +26,13 @@ def recv(tensor: torch.Tensor, src: int, comm: Any = None) -> None:
     header = bytearray(_HEADER_BYTES)
     _transfer("recv", torch.frombuffer(header, dtype=torch.uint8), src, comm)
     nbytes, sent = header.decode().strip().split(maxsplit=1)
-    if sent != describe(tensor):  # Take it all the same, so that the sender goes on and the communicator stays usable.
+    if sent != describe_values(
+        tensor
+    ):  # Take it all the same, so that the sender goes on and the communicator stays usable.
         _transfer("recv", torch.empty(int(nbytes), dtype=torch.uint8, device=sent.split()[-1]), src, comm)
-        raise RankMismatchError(f"recv: rank {comm.members[src]} sent {sent}, but the tensor holds {describe(tensor)}")
+        raise RankMismatchError(
+            f"recv: rank {comm.members[src]} sent {sent}, but the tensor holds {describe_values(tensor)}"
+        )
     with filling(tensor) as values:
         _transfer("recv", as_bytes(values), src, comm)
 
