@@ -1,0 +1,61 @@
+"""What a Trainer or a module may ask for that a swarm cannot do. Each would otherwise train wrongly, in silence."""
+
+import inspect
+
+from lightning.pytorch import LightningModule, Trainer, callbacks
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+_CALLBACKS = {
+    callbacks.BatchSizeFinder: "its trial steps would count in the run; use it without SwarmStrategy",
+    callbacks.LearningRateFinder: "its trial steps would count in the run; use it without SwarmStrategy",
+    callbacks.BaseFinetuning: "a run's trained parameters are fixed; give the late ones a rate of 0 until their time",
+    callbacks.ModelPruning: "it changes the weights of one peer alone",
+    callbacks.StochasticWeightAveraging: "it changes the schedule and the weights of one peer alone",
+}
+_HOOKS = {
+    "configure_gradient_clipping": "it sees one peer's batch, not the swarm's gradient; use gradient_clip_val",
+    "lr_scheduler_step": "the swarm steps the scheduler itself, and replays it for a joiner; use a torch LRScheduler",
+}
+
+
+def check_trainer(trainer: Trainer, steps_per_epoch: int) -> None:
+    module = trainer.lightning_module
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        raise _refusal("fast_dev_run", "it would end the run for all peers; try the module without SwarmStrategy")
+    if trainer.max_steps > 0 and trainer.max_steps % steps_per_epoch:
+        raise _refusal(f"max_steps={trainer.max_steps}", f"it must be a multiple of inner_steps={steps_per_epoch}")
+    for kind, reason in _CALLBACKS.items():
+        if any(isinstance(callback, kind) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            raise _refusal(kind.__name__, reason)
+    for hook, reason in _HOOKS.items():
+        if is_overridden(hook, module, LightningModule):
+            raise _refusal(f"a module's own {hook}", reason)
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise _refusal("training_step(dataloader_iter)", "it must see each batch, to weigh it")
+
+
+def check_optimizers(trainer: Trainer) -> None:
+    """After `configure_optimizers`."""
+    configs = trainer.lr_scheduler_configs
+    if len(trainer.optimizers) != 1:
+        raise _refusal(f"{len(trainer.optimizers)} optimizers", "a run has one; give it several parameter groups")
+    if len(configs) > 1:
+        raise _refusal(f"{len(configs)} schedulers", "a run has one; join them with torch's ChainedScheduler")
+    for config in configs:
+        if config.reduce_on_plateau:
+            raise _refusal("ReduceLROnPlateau", "peers measure different metrics; use a schedule that follows steps")
+        if (config.interval, config.frequency) != ("step", 1):
+            raise _refusal(
+                f"a scheduler with interval={config.interval!r} and frequency={config.frequency}",
+                "the swarm steps it at each of its own steps, since peers pass over their data at different speeds. "
+                'Write it in steps, and return it as {"scheduler": scheduler, "interval": "step"}',
+            )
+        # Only the estimate makes Lightning load the data this early.
+        if trainer.train_dataloader is not None and trainer.estimated_stepping_batches != trainer.max_steps:
+            raise _refusal(
+                "estimated_stepping_batches with max_epochs", "it counts one peer's batches; set only max_steps"
+            )
+
+
+def _refusal(what: str, reason: str) -> ValueError:
+    return ValueError(f"SwarmStrategy cannot train with {what}: {reason}")

@@ -1,0 +1,232 @@
+"""The strategy that makes a Lightning Trainer a peer."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import operator
+import random
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, SupportsIndex, cast
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch.utils.data import DataLoader, SequentialSampler
+
+from covey.dht import DHT
+from covey.errors import NotRunningError
+from covey.integrations.lightning import refusals
+from covey.integrations.lightning.gradients import Window, swarm_clipping
+from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler
+from covey.net.invitation import InitialPeers
+from covey.optim import Optimizer
+from covey.utils.checks import check_count
+
+logger = logging.getLogger(__name__)
+
+_NOT_OPTIONS = {
+    "model": "it is the LightningModule",
+    "params": "configure_optimizers chooses them",
+    "optimizer": "configure_optimizers makes it",
+    "scheduler": "configure_optimizers makes it",
+    "max_epochs": "set the Trainer's max_steps",
+    "batch_size_per_step": "each batch is measured; pass batch_size, a function of the batch, to say how",
+    "reuse_grad_buffers": "Lightning zeroes the gradients",
+    "auxiliary": "an auxiliary peer trains nothing, so it needs no Trainer",
+    "process_group": "a Trainer is a peer with one device",
+}
+
+
+class SwarmStrategy(SingleDeviceStrategy):
+    """Makes `Trainer.fit` train with every peer that has the same `run_id`. `global_step` counts the swarm's steps.
+
+    It joins through `initial_peers`, or through a `dht` of yours. `batch_size` gives a batch's weight, such as its
+    tokens, and by default its first dimension. `reseed` gives this peer random numbers of its own, so that peers with
+    one seed shuffle differently. `options` go to `covey.Optimizer`.
+    """
+
+    strategy_name = "covey_swarm"
+
+    def __init__(
+        self,
+        *,
+        run_id: str,
+        initial_peers: InitialPeers | None = None,
+        dht: DHT | None = None,
+        batch_size: Callable[[Any], SupportsIndex] | None = None,
+        reseed: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if dht is not None and initial_peers:
+            raise ValueError("dht conflicts with initial_peers: a DHT has joined its swarm already")
+        if batch_size is not None and not callable(batch_size):
+            raise TypeError(f"batch_size must be a function of the batch, not {batch_size!r}")
+        if name := next((name for name in options if name in _NOT_OPTIONS), None):
+            raise TypeError(f"SwarmStrategy takes no {name}: {_NOT_OPTIONS[name]}")
+        inspect.signature(Optimizer).bind_partial(**options)  # A misspelt name fails now, and not in `fit`.
+        self._run_id, self._initial_peers, self._dht, self._options = run_id, initial_peers, dht, options
+        self._measure, self._reseeds = batch_size or _first_dimension, reseed
+        self._steps_per_epoch: int = getattr(options.get("strategy"), "inner_steps", None) or 1
+        self._window, self._batch_size = Window(), 0
+        self._optimizer: Optimizer | None = None
+        self._exits = contextlib.ExitStack()
+        # The Trainer fills these in.
+        self.parallel_devices: list[torch.device] = []
+        self.num_nodes = 1
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """This peer's `covey.Optimizer`, from the start of `fit`."""
+        if self._optimizer is None:
+            raise NotRunningError("this peer joins its run in Trainer.fit")
+        return self._optimizer
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else super().root_device
+
+    def setup_environment(self) -> None:
+        if (devices := len(self.parallel_devices) * self.num_nodes) > 1:
+            raise ValueError(
+                f"SwarmStrategy makes a peer of one device, and this Trainer has {devices}; "
+                "start a peer for each, with devices=[0], devices=[1] and so on"
+            )
+        super().setup_environment()
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            super().setup(trainer)
+            return
+        refusals.check_trainer(trainer, self._steps_per_epoch)
+        if self._reseeds:  # By now the model has been made, and the data has been split.
+            random.seed()
+            np.random.seed()
+            torch.seed()
+        super().setup(trainer)
+        refusals.check_optimizers(trainer)
+        self._optimizer = optimizer = self._join(trainer)
+        self.optimizers = [optimizer]
+        self.lr_scheduler_configs = [
+            dataclasses.replace(config, scheduler=cast("Any", SwarmScheduler(config.scheduler, optimizer)))
+            for config in self.lr_scheduler_configs
+        ]
+        self._window.close()
+        trainer.fit_loop.epoch_loop = self._loop = SwarmLoop(trainer, optimizer, self._window)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self.optimizer.finished and self.optimizer.local_epoch:  # A peer has just given it the run's final state.
+            return
+        (saved,) = checkpoint["optimizer_states"]
+        # Another strategy's checkpoint has only Lightning's count.
+        state = {"local_epoch": checkpoint["global_step"] // self._steps_per_epoch} | saved["state"]
+        self.optimizer.load_state_dict(saved | {"state": state})
+        self._loop.start_periods()
+
+    def process_dataloader(self, dataloader: object) -> object:
+        if isinstance(dataloader, DataLoader) and self._module.trainer.training and _has_a_fixed_order(dataloader):
+            logger.warning(
+                "The training data comes in a fixed order, so peers that have the same data compute the same batches. "
+                "Give each peer other data, shuffle without a generator, or use a covey.data.SwarmLoader"
+            )
+        return dataloader
+
+    def on_train_start(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._leave_on_sigterm()
+        self.optimizer.load_state_from_peers()  # Or the first batch would be dropped.
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._batch_size = check_count("a batch's size", operator.index(self._measure(batch)), minimum=0)
+        if not self._module.automatic_optimization:
+            self._window.add(self._batch_size)
+        elif batch_idx % self._module.trainer.accumulate_grad_batches == 0:  # Lightning is about to zero the gradients.
+            self._window.close()
+
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: torch.optim.Optimizer | None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        if not self._batch_size:  # Its loss is a mean over nothing.
+            return closure_loss.detach()
+        loss = closure_loss.detach().mean().item() * self._module.trainer.accumulate_grad_batches
+        self.optimizer.publish_metrics(loss=loss, weight=self._batch_size)
+        if self._module.automatic_optimization and (factor := self._window.add(self._batch_size)) != 1:
+            closure_loss = closure_loss * factor
+        return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    def optimizer_step(
+        self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        result = closure()  # It comes first, since a batch that it skips must not count.
+        if self._module.automatic_optimization:
+            self._window.make_mean(optimizer, self._module.trainer.accumulate_grad_batches)
+            size = self._window.close()
+        else:  # The module may step more than once on a batch.
+            size = self._window.close() or self._batch_size
+        if not size:
+            return result
+        return super().optimizer_step(optimizer, lambda: result, model, **{"batch_size": size} | kwargs)
+
+    def on_train_end(self) -> None:
+        """`max_steps` is the run's end, and a peer that stops sooner only leaves. Without it, any stop is the end."""
+        trainer = self._module.trainer
+        if not self.optimizer.finished and trainer.global_step >= trainer.max_steps:
+            self.optimizer.finish()
+
+    def teardown(self) -> None:
+        try:
+            self._exits.close()
+        finally:
+            super().teardown()
+
+    @property
+    def _module(self) -> LightningModule:
+        return cast("LightningModule", self.lightning_module)
+
+    def _join(self, trainer: Trainer) -> Optimizer:
+        (inner,), options = self.optimizers, dict(self._options)
+        max_grad_norm = self._exits.enter_context(swarm_clipping(trainer, options.pop("max_grad_norm", None)))
+        if (dht := self._dht) is None:
+            dht = DHT(self._initial_peers, start=True, client_mode=bool(options.get("client_mode")))
+            self._exits.callback(dht.shutdown)
+            if addresses := dht.get_visible_maddrs():
+                logger.info("Other peers can join through %s", " ".join(map(str, addresses)))
+        optimizer = Optimizer(
+            dht=dht,
+            run_id=self._run_id,
+            model=self._module,
+            optimizer=lambda _: inner,  # As a function, it may be offloaded.
+            scheduler=next((config.scheduler for config in self.lr_scheduler_configs), None),
+            max_grad_norm=max_grad_norm,
+            max_epochs=None if trainer.max_steps < 0 else trainer.max_steps // self._steps_per_epoch,
+            **options,
+        )
+        return self._exits.enter_context(optimizer)
+
+    def _leave_on_sigterm(self) -> None:
+        """Lightning's handler, which calls the user's, goes first. Lightning removes ours when `fit` ends."""
+        theirs = signal.getsignal(signal.SIGTERM)
+        self.optimizer.leave_on_signal()
+        handlers = [handler for handler in (theirs, signal.getsignal(signal.SIGTERM)) if callable(handler)]
+        signal.signal(signal.SIGTERM, lambda *event: [handle(*event) for handle in handlers])
+
+
+def _first_dimension(batch: Any) -> int:
+    try:
+        return extract_batch_size(batch)
+    except MisconfigurationException as error:
+        raise ValueError(
+            f"cannot tell the size of a batch that is a {type(batch).__name__} without tensors; "
+            "pass batch_size, a function of the batch, to SwarmStrategy"
+        ) from error
+
+
+def _has_a_fixed_order(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.sampler, SequentialSampler) or getattr(loader.sampler, "generator", None) is not None
