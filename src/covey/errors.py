@@ -8,6 +8,7 @@ __all__ = [
     "ClusterError",
     "CoveyError",
     "CredentialError",
+    "EvictedError",
     "ExpertNotFoundError",
     "GroupingError",
     "IdentityError",
@@ -129,6 +130,10 @@ class TooSlowError(GroupingError):
     """The group went on without this peer, because its link is past a member's `max_slowdown`."""
 
     retry_after: float = 0.0  # Seconds until the link is given another chance.
+
+
+class EvictedError(AveragingError):
+    """The others went on without us, because one of them could not reach us."""
 
 
 class NonFiniteError(AveragingError, ValueError):

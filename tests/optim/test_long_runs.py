@@ -61,13 +61,14 @@ def test_shared_weights_are_the_same_on_all_peers_and_training_goes_on_untouched
     assert_equals_reference(members, METHODS[name].reference)
 
 
-def test_shared_weights_include_the_agreed_buffers(swarm):
+def test_shared_weights_and_exports_have_the_agreed_buffers(swarm, tmp_path):
     peer = Peer(swarm(), mlp(norm=True))
     peer.train_until(1)
     peer.step()
     own = weights_of(peer.model)
     with peer.opt.shared_weights():
         assert_identical(peer.weights[1], weights_of(peer.model))
+    assert_identical(dict(peer.weights[1]), safetensors.torch.load_file(*peer.opt.export(tmp_path)))
     assert_identical(own, weights_of(peer.model))
 
 

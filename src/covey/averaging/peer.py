@@ -11,12 +11,12 @@ from covey.averaging.matchmaking import GroupingOptions, Matchmaker
 from covey.averaging.member import Member
 from covey.averaging.pace import Pace
 from covey.averaging.report import RoundReport
-from covey.averaging.runner import EvictedError, RoundRunner, RoundTimeouts
+from covey.averaging.runner import RoundRunner, RoundTimeouts
 from covey.averaging.step import AveragingStage, Step
 from covey.averaging.terms import Terms
 from covey.averaging.workload import Outcome, Source, Workload
 from covey.dht import DHTNode
-from covey.errors import AveragingError, GroupingError, TooSlowError, ZeroWeightError
+from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError, ZeroWeightError
 from covey.utils.tasks import Signal
 
 logger = logging.getLogger(__name__)

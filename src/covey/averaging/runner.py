@@ -13,7 +13,7 @@ from covey.averaging.messages import Envelope, Input, Leave, Present, Published,
 from covey.averaging.meter import Meter
 from covey.averaging.round import Phase, Round
 from covey.averaging.workload import Outcome, Workload
-from covey.errors import AveragingError, CoveyError, ProtocolError
+from covey.errors import AveragingError, CoveyError, EvictedError, ProtocolError
 from covey.net import Host
 from covey.net.link import SMALL_PAYLOAD_BYTES, Link, Watch
 from covey.net.transport import Payload
@@ -238,7 +238,3 @@ class RoundRunner:
         self._watches.clear()
         self._unlinked.clear()
         self._resources.close()
-
-
-class EvictedError(AveragingError):
-    """The others went on without us, because one of them could not reach us."""

@@ -17,6 +17,7 @@ import msgspec
 from covey.errors import ListenError
 from covey.monitor import prometheus
 from covey.monitor.view import RunView
+from covey.utils.text import reason_for
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class WebServer(socketserver.ThreadingTCPServer):
         try:
             super().__init__((host, port), _Handler)
         except (OSError, TypeError) as error:
-            reason = getattr(error, "strerror", None) or error
+            reason = reason_for(error)
             raise ListenError(f"cannot serve the page at {host}, port {port}: {reason}. Choose another") from None
         self.is_local = _is_loopback(self.socket.getsockname()[0])
 

@@ -51,6 +51,10 @@ class Riders:
             if is_finite(live[name]):  # Otherwise the last agreed value stands in, and so repairs it.
                 shared.copy_(live[name])
 
+    def agreed_buffers(self) -> dict[str, torch.Tensor]:
+        """All the model's, with the values of the last round. While one is under way, those that we have sent."""
+        return {name: self.buffers.get(name, own).to(own.dtype) for name, own in self._state.buffers.items()}
+
     def write(self) -> None:
         for name, buffer in self._state.buffers.items():
             if name in self.buffers:

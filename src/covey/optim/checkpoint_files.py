@@ -18,7 +18,7 @@ from covey.optim.nesting import find_unplain, flatten, unflatten
 from covey.utils.files import replacing
 from covey.utils.progress_bar import with_progress
 from covey.utils.serialization import pack, unpack
-from covey.utils.text import printable
+from covey.utils.text import printable, reason_for
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError("its content does not match its checksum")
         return _from_stored(stored)
     except OSError as error:
-        raise CheckpointError(f"could not read {path}: {error.strerror or error}") from None
+        raise CheckpointError(f"could not read {path}: {reason_for(error)}") from None
     except (safetensors.SafetensorError, ProtocolError, ValueError, LookupError, TypeError) as error:
         raise _DamagedError(f"{path} is damaged, or not a covey checkpoint: {printable(str(error), 200)}") from None
 
@@ -101,7 +101,7 @@ def numbered_files(folder: Path) -> list[Path]:
     try:
         paths = [folder / name for name in os.listdir(folder) if _NUMBERED.fullmatch(name)]
     except OSError as error:
-        raise CheckpointError(f"could not read {folder}: {error.strerror}") from None
+        raise CheckpointError(f"could not read {folder}: {reason_for(error)}") from None
     return sorted(paths, key=place_of)
 
 
@@ -115,7 +115,7 @@ def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise CheckpointError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+        raise CheckpointError(f"cannot keep checkpoints in {folder}: {reason_for(error)}") from None
 
 
 def storable(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

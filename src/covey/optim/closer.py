@@ -13,9 +13,8 @@ After a failed round the epoch stays open, and keeps its batches.
 import logging
 
 from covey.averaging.report import RoundReport
-from covey.averaging.runner import EvictedError
 from covey.averaging.workload import Outcome
-from covey.errors import AveragingError, GroupingError, TooSlowError
+from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError
 from covey.net import PeerID
 from covey.optim.closing import Closing
 from covey.optim.company import Company

@@ -45,12 +45,12 @@ class Export(NamedTuple):
     packaging: Packaging
 
     @classmethod
-    def of_state(cls, state: TrainingState, *, frozen: bool) -> Self:
+    def of_state(cls, state: TrainingState, buffers: Mapping[str, torch.Tensor], *, frozen: bool) -> Self:
         """It has the state's own tensors, or casts of them."""
         weights = {
             name: weight.detach().to(state.parameters[name].dtype) for name, weight in state.shared_weights.items()
         }
-        weights |= {name: buffer for name, buffer in state.buffers.items() if not name.startswith(EXTRA_TENSOR)}
+        weights |= {name: buffer for name, buffer in buffers.items() if not name.startswith(EXTRA_TENSOR)}
         named = {plain_name(name): tensor for name, tensor in (weights | (state.frozen if frozen else {})).items()}
         return cls(named, state.epoch, 0 if frozen else len(state.frozen), Packaging.of(state.model))
 
@@ -93,6 +93,8 @@ class Export(NamedTuple):
             weights = _as_peft_saves_them(weights, self.packaging.adapter)
         elif self.left_out:
             logger.warning("The export lacks the model's %d frozen tensors; --frozen adds them", self.left_out)
+        if any(name.startswith("#") for name in weights):
+            logger.warning("Some tensors have only numbers for names; pass model= to the Optimizer")
         refuse_existing([path, *config])
         try:
             with contextlib.ExitStack() as on_failure:

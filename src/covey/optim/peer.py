@@ -166,7 +166,7 @@ class Peer:
         if not epoch and self.is_alive() and self.is_behind() and self._epochs.company.lag() > 0:
             raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
         with self.parts.run_state.get_tensors():
-            return Export.of_state(self._state, frozen=frozen).write(output)
+            return self._export(frozen).write(output)
 
     def request_leave(self) -> None:
         if self._asked_to_leave_at is None:
@@ -178,6 +178,8 @@ class Peer:
         if self._asked_to_leave_at is None or self._has_left:
             return
         self._has_left = True
+        if self._trainee.hides_own_weights:  # The save would lack our local steps.
+            self._trainee.hide_shared_weights()
         with contextlib.suppress(AveragingError):
             self.flush()
         self._tracker.cut_waits_short(None)
@@ -275,14 +277,15 @@ class Peer:
             )
             self._warned_of = known
 
+    def _export(self, frozen: bool) -> Export:
+        return Export.of_state(self._state, self._trainee.riders.agreed_buffers(), frozen=frozen)
+
     async def _give(self, subject: bytes) -> Snapshot | None:
         def take() -> Snapshot:
             with self.parts.run_state.get_tensors():
                 if subject == fetching.CHECKPOINT:
                     return fetching.snapshot_of(self._saver.shared_content() | {"scaler": None, "extra": None})
-                return fetching.snapshot_of(
-                    Export.of_state(self._state, frozen=subject == fetching.WITH_FROZEN).plain()
-                )
+                return fetching.snapshot_of(self._export(subject == fetching.WITH_FROZEN).plain())
 
         return None if self.parts.is_auxiliary else await in_worker(take)
 

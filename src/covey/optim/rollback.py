@@ -35,6 +35,8 @@ def _checked(name: str, value: object, group: Mapping[str, Any]) -> Any:
 
     def plain(number: object) -> object:
         amount = number if isinstance(number, bool) else check_amount(name, number, allow_zero=name != "lr")
+        if name == "betas" and amount >= 1:
+            raise ValueError(f"betas must be below 1, not {value!r}")
         return int(number) if isinstance(number, Integral) and not isinstance(number, bool) else amount
 
     return tuple(map(plain, value)) if isinstance(value, tuple | list) else plain(value)

@@ -126,7 +126,8 @@ class Saver:
     def shared_content(self) -> dict[str, Any]:
         """A checkpoint of what a joiner would get, without our local steps. Any thread that holds the state may ask."""
         _check_finite(self._state.shared_weights)
-        weights = self._model_tensors(()) | self._as_model_weights(self._state.shared_weights)
+        weights = self._as_model_weights(self._state.shared_weights)
+        weights |= {plain_name(name): buffer for name, buffer in self._trainee.riders.agreed_buffers().items()}
         tensors = {
             name: torch.zeros_like(tensor) if name.startswith("private/") else tensor.detach()
             for name, tensor in self._own_tensors(self._state.shared_weights).items()

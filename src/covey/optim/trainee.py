@@ -70,6 +70,10 @@ class TorchTrainee:
     def fingerprint(self) -> bytes:
         return self._run_state.fingerprint
 
+    @property
+    def hides_own_weights(self) -> bool:
+        return bool(self._hidden)
+
     def refresh_fingerprint(self) -> None:
         self._run_state.fingerprint = self._state.fingerprint()
 

@@ -14,7 +14,14 @@ _COLOURS = {logging.DEBUG: 90, logging.INFO: 34, logging.WARNING: 33, logging.ER
 def _wants_colour() -> bool:
     if choice := environment.text("COVEY_COLORS"):
         return choice.lower() in ("1", "true", "yes")
-    return not os.environ.get("NO_COLOR") and sys.stderr.isatty()
+    return not os.environ.get("NO_COLOR") and has_terminal()
+
+
+def has_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # It is missing, closed, or a program's stand-in that can only write.
+        return False
 
 
 class _ShortFormatter(logging.Formatter):

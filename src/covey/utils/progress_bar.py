@@ -2,10 +2,11 @@
 
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
+
+from covey.utils.logging import has_terminal
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -20,7 +21,7 @@ class ProgressBar:
 
     def __init__(self, description: str) -> None:
         self._description, self._started = description, time.monotonic()
-        self._draws = _has_terminal()
+        self._draws = has_terminal()
         self._due = self._started + (_QUIET_SECONDS if self._draws else _LOG_SECONDS)
         self._bar: Progress | None = None
 
@@ -71,10 +72,3 @@ def with_progress(description: str, arrays: Mapping[str, Any]) -> Iterator[tuple
             yield name, array
             done += array.nbytes
             bar.update(done, total)
-
-
-def _has_terminal() -> bool:
-    try:
-        return sys.stderr.isatty()
-    except (AttributeError, ValueError):  # It is missing, closed, or a program's stand-in that can only write.
-        return False
