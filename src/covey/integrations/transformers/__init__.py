@@ -1,0 +1,10 @@
+"""A Transformers `Trainer` that is a peer of a swarm. `docs/transformers.md` describes it."""
+
+from covey.utils.extras import import_extra
+
+import_extra("transformers", "transformers")
+import_extra("accelerate", "transformers")
+
+from covey.integrations.transformers.trainer import SwarmTrainer  # noqa: E402
+
+__all__ = ["SwarmTrainer"]

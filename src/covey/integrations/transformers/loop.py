@@ -1,0 +1,130 @@
+"""The Trainer's steps, events and intervals, by the swarm's progress."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from transformers import IntervalStrategy
+
+from covey.errors import NonFiniteError
+from covey.integrations.transformers.batches import Batch
+from covey.integrations.transformers.feeding import Feeder, MeanLoss, has_finite_weights
+from covey.optim import Left, Optimizer
+
+if TYPE_CHECKING:
+    from covey.integrations.transformers.trainer import SwarmTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    """A step lasts until the swarm's epoch changes, by however much. The whole run is one of the Trainer's epochs.
+
+    `evaluate_and_save` does what the Trainer's `control` asks for.
+    """
+
+    def __init__(
+        self,
+        trainer: "SwarmTrainer",
+        swarm: Optimizer,
+        batches: Iterator[Batch],
+        count: Callable[[Batch], int],
+        evaluate_and_save: Callable[[], None],
+    ) -> None:
+        self._trainer, self._swarm, self._evaluate_and_save = trainer, swarm, evaluate_and_save
+        self._feeder = Feeder(trainer, swarm, batches, count, self._notify)
+        self._reported_step, self._rollbacks = trainer.state.global_step, 0
+
+    def run(self) -> float | None:
+        """Return the mean loss of this peer's batches, if it had any."""
+        self._trainer.control.should_training_stop = False  # A checkpoint may have restored it.
+        try:
+            self._swarm.load_state_from_peers()
+            self._follow_swarm()
+            while not self._trainer.control.should_training_stop:
+                try:
+                    self._step()
+                except NonFiniteError as error:
+                    self._roll_back(error)
+        except Left:
+            self._trainer.control.should_evaluate = False
+            self._trainer.control.should_save = self._trainer.args.save_strategy != IntervalStrategy.NO
+            self._report()
+            raise
+        self._notify("on_epoch_end")
+        self._report()
+        return self._feeder.whole_loss.over_ranks(self._trainer)
+
+    def _step(self) -> None:
+        trainer, swarm = self._trainer, self._swarm
+        self._notify("on_step_begin")
+        start, rate = self._place(), float(swarm.param_groups[0]["lr"])
+        while not (swarm.finished or trainer.control.should_training_stop):
+            self._feeder.feed()
+            if self._place() != start:
+                break
+            self._notify("on_substep_end")
+        self._follow_swarm()
+        if trainer.state.global_step >= trainer.state.max_steps and not swarm.finished:
+            swarm.finish()  # The Trainer stops here, and peers must first take one state.
+        self._ask_for_what_is_due()
+        self._notify("on_step_end")
+
+        if trainer.control.should_log:
+            loss, self._feeder.recent_loss = self._feeder.recent_loss.over_ranks(trainer), MeanLoss()
+            trainer.store_flos()
+            trainer.log(({} if loss is None else {"loss": loss}) | {"learning_rate": rate})
+        if trainer.control.should_evaluate or trainer.control.should_save:
+            # One pause covers both, so that a best checkpoint has the weights that were evaluated.
+            with swarm.paused() if trainer.control.should_evaluate else contextlib.nullcontext():
+                swarm.wait_for_delayed_updates()
+                self._report()
+
+    def _ask_for_what_is_due(self) -> None:
+        """The Trainer's own callback sees only exact multiples, which a jump passes over."""
+        args, state, control = self._trainer.args, self._trainer.state, self._trainer.control
+        previous, self._reported_step = self._reported_step, state.global_step
+        is_last = self._swarm.finished
+
+        def is_due(strategy: object, every: int) -> bool:
+            if strategy != IntervalStrategy.STEPS or not every:
+                return False
+            return is_last or state.global_step // every > previous // every
+
+        control.should_log |= is_due(args.logging_strategy, state.logging_steps)
+        control.should_log |= args.logging_first_step and not previous
+        control.should_evaluate |= is_due(args.eval_strategy, state.eval_steps) and state.global_step >= args.eval_delay
+        control.should_save |= is_due(args.save_strategy, state.save_steps)
+        control.should_training_stop |= is_last
+
+    def _report(self) -> None:
+        control = self._trainer.control
+        self._follow_swarm()
+        if control.should_save and not has_finite_weights(self._swarm):
+            logger.warning("The weights hold NaN or infinity, so step %d is not saved", self._trainer.state.global_step)
+            control.should_save = False
+        control.should_log = False
+        self._evaluate_and_save()
+
+    def _roll_back(self, error: NonFiniteError) -> None:
+        checkpoint = self._trainer.last_checkpoint()
+        if checkpoint is None or self._rollbacks >= self._trainer.max_rollbacks:
+            raise error
+        self._rollbacks += 1
+        logger.warning("Rolling the run back to %s, since %s", checkpoint, error)
+        self._trainer.roll_back(checkpoint)
+        self._follow_swarm()
+        self._reported_step = self._trainer.state.global_step
+
+    def _follow_swarm(self) -> None:
+        state = self._trainer.state
+        state.global_step = self._swarm.local_epoch * (self._swarm.strategy.inner_steps or 1)
+        state.epoch = state.global_step / state.max_steps
+
+    def _place(self) -> tuple[int, int]:
+        return self._swarm.generation, self._swarm.local_epoch
+
+    def _notify(self, event: str) -> None:
+        trainer = self._trainer
+        trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)

@@ -1,0 +1,209 @@
+"""The Trainer that is a peer. All use of the Trainer's private members is in this file."""
+
+import contextlib
+import inspect
+import logging
+import os
+import random
+import signal
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
+
+from covey.dht import DHT
+from covey.errors import CheckpointError, MissingExtraError, NotRunningError
+from covey.integrations.transformers import limits
+from covey.integrations.transformers.batches import Batch, Counter, endless, warn_of_a_fixed_order
+from covey.integrations.transformers.loop import Loop
+from covey.optim import Optimizer
+from covey.utils.checks import check_count
+
+logger = logging.getLogger(__name__)
+
+_SWARM_FILE = "swarm.safetensors"
+_OPTIMIZER_OPTIONS = inspect.signature(Optimizer).parameters.keys() - {"model"}
+
+
+class SwarmTrainer(transformers.Trainer):
+    """Trains one model together with every peer that has the same `run_id`. Its steps are the swarm's.
+
+    It takes the arguments of a `Trainer` and those of `covey.Optimizer`, such as `target_batch_size` or `strategy`.
+    It also goes in front of another Trainer: `class Peer(SwarmTrainer, Seq2SeqTrainer)`.
+    `docs/transformers.md` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        run_id: str,
+        initial_peers: Sequence[str] | str | None = None,
+        dht: DHT | None = None,
+        weigh_by: Literal["tokens", "samples"] | None = None,
+        peer_seed: int | None = None,
+        leave_on_signal: bool = False,
+        max_rollbacks: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        if not hasattr(transformers.Trainer, "_run_epoch"):
+            raise MissingExtraError(f"SwarmTrainer needs Transformers 5.3 or a later 5, not {transformers.__version__}")
+        if dht is not None and initial_peers:
+            raise ValueError("pass dht or initial_peers, not both")
+        if weigh_by not in (None, "tokens", "samples"):
+            raise ValueError(f"weigh_by must be 'tokens' or 'samples', not {weigh_by!r}")
+        self._options = {name: kwargs.pop(name) for name in _OPTIMIZER_OPTIONS & kwargs.keys()}
+        self._options["run_id"] = run_id
+        limits.check_options(self._options)
+        self._inner_steps: int = getattr(self._options.get("strategy"), "inner_steps", None) or 1
+        self._initial_peers, self._dht, self._leaves_on_signal = initial_peers, dht, leave_on_signal
+        self._peer_seed = random.Random(peer_seed).getrandbits(31)  # None gives the system's entropy.
+        self.max_rollbacks = check_count("max_rollbacks", max_rollbacks, 0)
+        self._swarm: Optimizer | None = None
+        super().__init__(*args, **kwargs)
+        limits.check_arguments(self, self._inner_steps)
+        self._counter = Counter(self.model_wrapped, weigh_by)
+
+    @property
+    def swarm(self) -> Optimizer:
+        """This peer's Optimizer, from the first `on_step_begin` on. It is shut down when `train` ends."""
+        if self._swarm is None:
+            raise NotRunningError("this SwarmTrainer joins its run in train(), just before the first step")
+        return self._swarm
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        if self._swarm is not None:
+            raise RuntimeError("a SwarmTrainer trains once; make another to resume, or to join another run")
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = self.last_checkpoint() or True  # The Trainer says that there is none.
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """While training, it evaluates the weights that the peers share, and nobody waits for this one."""
+        if self._swarm is None or not self._swarm.is_alive():
+            return super().evaluate(*args, **kwargs)
+        with self._swarm.paused(), self._swarm.shared_weights():
+            return super().evaluate(*args, **kwargs)
+
+    def count_items(self, batch: Batch) -> int:
+        """The batch's weight: how many tokens or samples its loss is the mean over. Override it for a special loss."""
+        return self._counter(batch)
+
+    def last_checkpoint(self) -> str | None:
+        """The whole checkpoint in `output_dir` that has the most steps, if there is any."""
+        folders = {
+            int(step): str(path.parent)
+            for path in Path(self.args.output_dir or ".").glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+            if (step := path.parent.name.removeprefix(f"{PREFIX_CHECKPOINT_DIR}-")).isdecimal()
+        }
+        return self._of_first_rank(folders[max(folders)] if folders else None)  # type: ignore[no-any-return]
+
+    def roll_back(self, checkpoint: str | os.PathLike[str], hyperparameters: Mapping[str, Any] | None = None) -> None:
+        """From a callback: take all peers back to a checkpoint's folder, as `Optimizer.roll_back` does."""
+        self.swarm.roll_back(Path(checkpoint, _SWARM_FILE), hyperparameters)
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        """The run is one epoch, whichever step it resumes from."""
+        _epochs, _steps_per_epoch, *rest = super().set_initial_training_values(*args, **kwargs)
+        return 1, sys.maxsize, *rest
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        self._unwrap_optimizer()
+        return super().create_scheduler(*args, **kwargs)
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a SwarmTrainer cannot search hyperparameters, since all peers of a run must share them")
+
+    def _run_epoch(  # type: ignore[override]
+        self,
+        *,
+        train_dataloader: Iterable[Batch],
+        resume_from_checkpoint: str | None,
+        ignore_keys_for_eval: list[str] | None,
+        start_time: float,
+        **_: Any,
+    ) -> None:
+        """The Trainer has prepared everything, and will wind up. In between, this takes the place of its loop."""
+
+        def count(batch: Batch) -> int:
+            self._track_num_input_tokens(batch)  # type: ignore[no-untyped-call]
+            return self.count_items(batch)
+
+        def evaluate_and_save() -> None:
+            model: Any = self.model_wrapped
+            self._maybe_log_save_evaluate(self._tr_loss, None, model, None, 0, ignore_keys_for_eval, start_time)
+
+        saved = Path(resume_from_checkpoint, _SWARM_FILE) if resume_from_checkpoint else None
+        if saved and not self._of_first_rank(saved.exists()):
+            raise CheckpointError(
+                f"{saved.parent} has no {_SWARM_FILE}: a plain Trainer wrote it, or save_only_model was set. "
+                "To start a run from its weights, load them with from_pretrained"
+            )
+        # The Trainer seeds all peers alike, which would give them the same batches, masks and dropout.
+        seed = self._of_first_rank(self._peer_seed)
+        transformers.set_seed(seed)
+        warn_of_a_fixed_order(self)
+
+        first_step = self.state.global_step
+        with contextlib.ExitStack() as resources:
+            swarm = self._join(resources)
+            if saved:
+                swarm.load_checkpoint(saved)
+            loss = Loop(self, swarm, endless(train_dataloader, seed), count, evaluate_and_save).run()
+            swarm.zero_grad()
+        self._tr_loss.fill_((loss or 0.0) * (self.state.global_step - first_step))  # It is divided by the steps.
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self.swarm.save_checkpoint(Path(output_dir, _SWARM_FILE))
+
+    def _join(self, resources: contextlib.ExitStack) -> Optimizer:
+        inner = self._unwrap_optimizer()
+        scheduler: Any = self.lr_scheduler
+        limits.check_optimizer(inner, scheduler)
+        if isinstance(getattr(scheduler, "optimizer", None), AcceleratedOptimizer):  # A subclass has made it.
+            scheduler.optimizer = inner
+        dht = self._dht
+        if dht is None and self.is_world_process_zero():
+            client_mode = bool(self._options.get("client_mode"))
+            dht = resources.enter_context(DHT(self._initial_peers, client_mode=client_mode, start=True))
+            if not self._initial_peers:
+                logger.warning("Starting a new swarm. Others join with initial_peers=%s", _addresses(dht))
+        self._swarm = resources.enter_context(
+            Optimizer(
+                dht=dht,
+                model=self.model,
+                optimizer=lambda _: inner,  # Only a function's result may be moved to offloaded weights.
+                scheduler=lambda _: scheduler,
+                max_epochs=self.args.max_steps // self._inner_steps,
+                max_grad_norm=self.args.max_grad_norm if self.args.max_grad_norm > 0 else None,
+                process_group=torch.distributed.group.WORLD if self.args.world_size > 1 else None,
+                **self._options,
+            )
+        )
+        self.optimizer = self.callback_handler.optimizer = self._swarm
+        if self._leaves_on_signal:
+            resources.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            self._swarm.leave_on_signal()
+        return self._swarm
+
+    def _unwrap_optimizer(self) -> torch.optim.Optimizer:
+        """Accelerate's wrapper would scale and skip the swarm's steps as if they were batches."""
+        optimizer: Any = self.optimizer
+        inner: torch.optim.Optimizer = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self.optimizer = inner
+        return inner
+
+    def _of_first_rank(self, value: Any) -> Any:
+        values = [value]
+        if self.args.world_size > 1:
+            torch.distributed.broadcast_object_list(values)
+        return values[0]
+
+
+def _addresses(dht: DHT) -> list[str]:
+    return [str(address) for address in dht.get_visible_maddrs()]
