@@ -1,6 +1,7 @@
 """Runs every Python sample in the README and the manual, each in a new process."""
 
 import contextlib
+import importlib
 import io
 import math
 import os
@@ -49,6 +50,12 @@ class Stage(dict):
     def _cluster(self):
         cluster.init_process_group()
         return cluster
+
+    def _lightning(self):
+        return importlib.import_module("lightning")
+
+    def _ClusterStrategy(self):
+        return importlib.import_module("covey.integrations.lightning").ClusterStrategy
 
     def _dht(self):
         return covey.DHT(start=True)
