@@ -145,5 +145,6 @@ def train_plainly(peers, kind="causal", **arguments):
     trainer = transformers.Trainer(
         make_model(kind), make_arguments(**arguments, **order), lambda rows: rows[0], train_dataset=steps
     )
+    trainer.model_accepts_loss_kwargs = False  # Older Trainers count the first token too, which nothing predicts.
     trainer.train()
     return trainer

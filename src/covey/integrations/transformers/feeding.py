@@ -45,6 +45,7 @@ class Feeder:
         self._trainer, self._swarm, self._batches, self._count, self._notify = trainer, swarm, batches, count, notify
         self.recent_loss, self.whole_loss = MeanLoss(), MeanLoss()
         self._operations_by_size: dict[int, int] = {}
+        trainer.accelerator.gradient_accumulation_steps = 1  # Under Transformers 5.3, it would divide the loss again.
 
     def feed(self) -> None:
         """Give the swarm the mean gradient of `gradient_accumulation_steps` batches from each rank."""
