@@ -181,5 +181,7 @@ def test_diloco_counts_inner_steps_and_evaluates_the_shared_weights(kit):
     assert_identical(first.weights, second.weights)
     rates = {log["step"]: log["learning_rate"] for log in first.logs if "learning_rate" in log}
     assert rates == pytest.approx({3: 0.5, 6: 0.5 * 6 / 9, 9: 0.5 * 3 / 9})
-    at_start, after_a_local_step, *_ = [log["eval_loss"] for log in first.logs if "eval_loss" in log]
-    assert after_a_local_step == at_start
+    # The slower peer's first step may be the one that closes the round, and then it has evaluated only at the start.
+    losses = [log["eval_loss"] for log in first.logs + second.logs if "eval_loss" in log]
+    assert len(losses) > 2
+    assert len(set(losses)) == 1
