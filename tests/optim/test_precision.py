@@ -126,3 +126,12 @@ def test_small_outer_steps_add_up_without_offloading(swarm):
     member.loss_of = lambda model, batch: model.weight.sum()
     member.train_until(8)
     assert model.weight.item() == 1 - 8 * 2.0**-11
+
+
+def test_a_peer_whose_weights_overflow_every_scaled_batch_loads_anothers(swarm):
+    healthy, broken = members = start(swarm, METHODS["default"], sizes=(3, 4))
+    train(members, 1)
+    broken.scaler = covey.GradScaler("cpu")
+    next(broken.model.parameters()).detach().fill_(torch.nan)
+    broken.step()
+    assert_identical(weights_of(healthy.model), weights_of(broken.model))

@@ -157,7 +157,7 @@ def from_torch_group(group: Any, stream: object = None) -> ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a process group, not {type(group).__name__}")
     if not hasattr(group, "get_group_store"):
-        raise ImportError(f"covey.cluster needs a newer torch than {torch.__version__}")
+        raise ImportError(f"covey.cluster needs a newer torch than {torch.__version__}, such as 2.13")
     if group not in _groups:
         store = PrefixStore("covey", group.get_group_store())
         wiring = Wiring(start.timeout, uses_nccl="nccl" in dist.get_backend_config(group))

@@ -115,7 +115,7 @@ class Epochs:
             if self._closer.is_idle and not self.ending.is_over and self._timing.should_ask_ahead(batch_seconds):
                 await self._closer.ask(self._timing.patience(batch_seconds))
         except (NonFiniteError, TooSlowError) as error:
-            await self._recover(error)
+            await self.recover(error)
 
     def drop_batches(self) -> None:
         self._trainee.discard()
@@ -152,11 +152,21 @@ class Epochs:
         try:
             await self._closer.flush()
         except (NonFiniteError, TooSlowError) as error:
-            await self._recover(error)
+            await self.recover(error)
 
     async def abandon(self) -> None:
         """Stop whatever runs in the background. A round that has got too far for that is applied."""
         await self._closer.abandon()
+
+    async def recover(self, error: NonFiniteError | TooSlowError) -> None:
+        if isinstance(error, NonFiniteError):
+            await self._recover_from_poison(error)
+            await self.catch_up()
+            return
+        logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
+        self._away_until = self._now() + error.retry_after
+        self._closer.become(self.stamp)
+        self._publish(activity=Activity.AWAY)
 
     async def _advance(self, batch_seconds: float) -> None:
         await self._closer.collect()
@@ -200,16 +210,6 @@ class Epochs:
             return True
         self._publish(activity=Activity.TRAINING)
         return False
-
-    async def _recover(self, error: NonFiniteError | TooSlowError) -> None:
-        if isinstance(error, NonFiniteError):
-            await self._recover_from_poison(error)
-            await self.catch_up()
-            return
-        logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
-        self._away_until = self._now() + error.retry_after
-        self._closer.become(self.stamp)
-        self._publish(activity=Activity.AWAY)
 
     async def _recover_from_poison(self, error: NonFiniteError) -> None:
         await self.abandon()

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, SupportsFloat, TypeVar
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from covey.averaging.reduction import is_finite
 from covey.averaging.report import RoundReport
 from covey.averaging.sharing import Snapshot
-from covey.errors import AveragingError, CheckpointError, NotRunningError
+from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
 from covey.net import PeerID
 from covey.optim import fetching
 from covey.optim.assembly import Parts
@@ -106,8 +107,10 @@ class Peer:
             if self._admit_gradients(loss_scale):
                 speed = self._tracker.performance_ema.update(batch_size)
                 self._synchronize(self._epochs.step(batch_size, speed))
-            else:
+            elif all(is_finite(weight.detach()) for weight in self._state.trained.values()):
                 self._synchronize(self._epochs.end_if_due())
+            else:  # Every batch would overflow, so no round would ever notice.
+                self._synchronize(self._epochs.recover(NonFiniteError("its weights hold NaN or infinity")))
         self._follow_up()
         return loss_scale is None
 
