@@ -24,7 +24,7 @@ test-oldest:
 	.venv-oldest/bin/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-emit-package covey \
 		$(EXTRAS:%=--extra %) pyproject.toml >.venv-oldest/constraints.txt
 	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints.txt --editable '.[dev]'
-	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal -k 'not (cluster or bagua or site or test_run.py or ranks)' $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -59,6 +59,8 @@ def run(layout, body, *, lost=(), **options):
 @contextlib.contextmanager
 def launched(layout, body, *, starts=True, store=None, **arguments):
     """Yield the pipes on which the ranks will report, and kill them afterwards. We serve the store."""
+    if not hasattr(dist.ProcessGroup, "get_group_store"):
+        pytest.skip("clusters need a newer torch")
     sizes = (1,) * layout if isinstance(layout, int) else layout
     store = store or dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     common = {**LOOPBACK, "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": sum(sizes)}
