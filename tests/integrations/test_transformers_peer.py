@@ -4,6 +4,7 @@ import functools
 import importlib
 import signal
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,7 @@ def test_losses_are_logged_and_published_as_means_over_tokens(kit):
     assert peer.state.total_flos == 2 * peer.floating_point_ops(batch)
 
 
+@pytest.mark.skipif(version("transformers").startswith("5.3."), reason="that release does not track it")
 @forked
 def test_the_best_checkpoint_is_tracked(kit):
     arguments = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "best", "metric_for_best_model": "loss"}
