@@ -17,7 +17,7 @@ from tests.support import ROOT
 def printed_by(example, words):
     sys.argv[1:] = map(str, words)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(ROOT / "examples" / example, run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
     return output.getvalue().splitlines()
 
 

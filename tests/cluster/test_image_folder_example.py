@@ -25,7 +25,7 @@ def printed_by(runs):
     for words in runs:
         sys.argv[1:] = map(str, ["--size", 16, "--batch-size", 4, "--workers", 0, *words])
         with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(warnings):
-            runpy.run_path(EXAMPLE, run_name="__main__")
+            runpy.run_path(str(EXAMPLE), run_name="__main__")
         outputs.append(output.getvalue().splitlines())
         cluster.barrier()
         dist.destroy_process_group()
@@ -83,7 +83,7 @@ def test_a_resumed_run_equals_an_unbroken_one(root, tmp_path):
 )
 def test_colours(tmp_path, image, expected):
     image.save(tmp_path / "image.png")
-    pixels = (runpy.run_path(EXAMPLE)["read_image"](tmp_path / "image.png", 2) + 1) * 127.5
+    pixels = (runpy.run_path(str(EXAMPLE))["read_image"](tmp_path / "image.png", 2) + 1) * 127.5
     torch.testing.assert_close(pixels, torch.tensor(expected).float().view(3, 1, 1).expand(3, 2, 2), atol=1, rtol=0)
 
 
@@ -91,7 +91,7 @@ def test_a_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 3  # Upside down.
     Image.fromarray(np.array([[255, 255], [0, 0]], np.uint8)).save(tmp_path / "image.png", exif=exif)
-    assert runpy.run_path(EXAMPLE)["read_image"](tmp_path / "image.png", 2)[0].tolist() == [[-1, -1], [1, 1]]
+    assert runpy.run_path(str(EXAMPLE))["read_image"](tmp_path / "image.png", 2)[0].tolist() == [[-1, -1], [1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -104,4 +104,4 @@ def test_a_wrong_layout_is_named(tmp_path, monkeypatch, files, message):
         (tmp_path / name).touch()
     monkeypatch.setattr(sys, "argv", ["image_folder.py", str(tmp_path)])
     with pytest.raises(SystemExit, match=message):
-        runpy.run_path(EXAMPLE, run_name="__main__")
+        runpy.run_path(str(EXAMPLE), run_name="__main__")

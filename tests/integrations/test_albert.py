@@ -66,7 +66,7 @@ def test_lamb_follows_the_papers_formula():
     starts = [generator.normal(size=(3, 2)), np.zeros(4)]
     weights = [torch.tensor(start, requires_grad=True) for start in starts]
     unused = torch.ones(1, requires_grad=True)
-    optimizer = runpy.run_path(EXAMPLE / "lamb.py")["Lamb"]([*weights, unused], rate, (beta1, beta2), eps, decay)
+    optimizer = runpy.run_path(str(EXAMPLE / "lamb.py"))["Lamb"]([*weights, unused], rate, (beta1, beta2), eps, decay)
     expected = [(start, 0, 0) for start in starts]
     for t in range(1, 6):
         for index, (x, m, v) in enumerate(expected):
