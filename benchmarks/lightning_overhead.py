@@ -103,7 +103,7 @@ def measure(turns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument("--turns", type=int, default=60)
     turns = parser.parse_args().turns
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="lightning")
@@ -116,7 +116,8 @@ def main():
         print(f"  {loop.__name__:16} {statistics.median(own) * 1e3:7.2f} ms")
     for loop, base in (plain_lightning, plain_loop), (swarm_strategy, bare_optimizer):
         costs = [ours / theirs - 1 for ours, theirs in zip(seconds[loop], seconds[base], strict=True)]
-        spread = f"turns range from {min(costs):+.1%} to {max(costs):+.1%}"
+        low, _, high = statistics.quantiles(costs)
+        spread = f"half of the turns lie between {low:+.1%} and {high:+.1%}"
         print(f"{loop.__name__} over {base.__name__}: {statistics.median(costs):+.1%}; {spread}")
 
 
