@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
@@ -109,6 +110,13 @@ def is_running(pid):
     return False
 
 
+def metrics_of(page):
+    """Until its first reading, the monitor answers with an error."""
+    with contextlib.suppress(urllib.error.HTTPError), urllib.request.urlopen(page + "metrics") as response:
+        return response.read().decode()
+    return ""
+
+
 def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_path, inject):
     env = inject("peer", HIDE_OTHER_INTERFACES)
     words = ["--listen", "--monitor", "--strategy", "streaming", "--seconds", 1, "--save", tmp_path / "weights"]
@@ -120,8 +128,8 @@ def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_pa
         with Demo("--join", host.address()) as guest:
             with frozen(newcomer):  # The demo lasts until its newcomer has trained.
                 guest.expect("counts the samples of the guest")
-                metrics = host.expect(r"Watch the run at (\S+)")[1] + "metrics"
-                eventually(lambda: re.search(b'(?s)name="loss".*name="guest"', urllib.request.urlopen(metrics).read()))
+                page = host.expect(r"Watch the run at (\S+)")[1]
+                eventually(lambda: re.search('(?s)name="loss".*name="guest"', metrics_of(page)))
             assert guest.finish() == 0, guest.output
         assert host.finish() == 0, host.output
 

@@ -34,12 +34,12 @@ def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: P
         display.say(f"Their process IDs: {' '.join(str(peer.pid) for peer in flock.peers)}")
         first.tell(Assignment(corpus, method, [], listen_on))
         flock.watch_until(lambda: first.joined, f"{first.name} to start")
-        if monitor:
-            page.enter_context(_page(display, _loopback(first)))
         contact.tell(Assignment(corpus, method, _loopback(first), listen_on, os.fsencode(save) if save else None))
         for peer in others:
             peer.tell(Assignment(corpus, method, _loopback(first), listen_on))
         flock.watch_until(lambda: all(peer.samples_counted for peer in flock.peers), "all peers to train")
+        if monitor:  # Not through the first peer, which may be killed before the monitor has met another.
+            page.enter_context(_page(display, _loopback(contact)))
         for line in invitation(_addresses(contact), corpus.file_name):
             display.say(line)
 
