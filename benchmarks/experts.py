@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import itertools
+import os
 import statistics
 import sys
 import tempfile
@@ -115,7 +116,6 @@ class Worker:
         return rows / seconds_for(passes, 31)
 
     def declare(self):
-        """This takes Hivemind many minutes."""
         self.nodes = nodes = [start_dht(self.system)]
         nodes += [start_dht(self.system, addresses_of(nodes[0])) for _ in range(NODES - 1)]
         for number, node in enumerate(nodes):
@@ -127,7 +127,11 @@ class Worker:
         module = "hivemind.moe.client.beam_search" if self.system == "hivemind" else "covey.moe"
         searcher_class, times = importlib.import_module(module).MoEBeamSearcher, []
         for client in range(3):
-            searcher = searcher_class(start_dht(self.system, addresses_of(nodes[0]), client_mode=True), "grid.", GRID)
+            dht = start_dht(self.system, addresses_of(nodes[0]), client_mode=True)
+            if self.system == "hivemind":  # Its DHT process dies if a call this large reaches it in pieces.
+                dht.get_visible_maddrs()
+                os.set_blocking(dht._inner_pipe.fileno(), True)
+            searcher = searcher_class(dht, "grid.", GRID)
             for turn in range(4):
                 torch.manual_seed(10 * client + turn)
                 first, second = (torch.randn(SAMPLES, size) for size in GRID)
