@@ -87,13 +87,14 @@ def print_table(task, runs):
     """The common loss is the worst with which Hivemind ends, so that it is sure to reach it."""
     common = max(run["curve"][-1][1] for run in runs.get("hivemind") or itertools.chain(*runs.values()))
     print(f"\n| {task} | Held-out loss | Range | Samples | MB sent | Fewer bytes | Seconds | Seconds to {common:.3f} |")
-    usual_bytes = statistics.mean(run["bytes"] for run in runs["default"]) if "default" in runs else float("nan")
+    usual_bytes = statistics.mean(run["bytes"] for run in runs["default"]) if "default" in runs else None
     for mode, seeds in runs.items():
         losses = [run["curve"][-1][1] for run in seeds]
         nbytes, samples = (statistics.mean(run[key] for run in seeds) for key in ("bytes", "samples"))
         seconds = statistics.mean(run["curve"][-1][0] for run in seeds)
         to_common = statistics.mean(seconds_to_reach(run["curve"], common) for run in seeds)
-        traffic = " | " if mode == "alone" else f"{nbytes / 1e6:.2f} | {usual_bytes / nbytes:.1f}x"
+        fewer = f"{usual_bytes / nbytes:.1f}x" if usual_bytes and mode != "alone" else ""
+        traffic = " | " if mode == "alone" else f"{nbytes / 1e6:.2f} | {fewer}"
         print(
             f"| {mode} | {statistics.mean(losses):.3f} | {min(losses):.3f}-{max(losses):.3f} | {samples:,.0f} | "
             f"{traffic} | {seconds:.1f} | {to_common:.1f} |"
