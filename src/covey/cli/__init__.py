@@ -1,7 +1,5 @@
 """The `covey` command. Each subcommand imports what it needs when it runs, so `covey dht` never loads torch."""
 
-import sys
-
 import typer
 
 import covey
@@ -14,8 +12,7 @@ from covey.cli.monitor import monitor
 from covey.cli.run import run
 from covey.cli.runs import export, status, stop
 from covey.cli.server import server
-from covey.errors import CoveyError
-from covey.utils.text import printable
+from covey.utils.exits import exiting_on_error
 
 __all__ = ["main"]
 
@@ -47,7 +44,5 @@ def _options(
 
 def main() -> None:
     """Run the `covey` command. An error of covey's own ends it with one line, and status 1."""
-    try:
+    with exiting_on_error():
         app(prog_name="covey")
-    except CoveyError as error:
-        sys.exit(f"error: {printable(str(error))}")

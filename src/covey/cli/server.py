@@ -4,7 +4,6 @@ import argparse
 import functools
 import shlex
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from covey.cli.bootstrap import split_addresses
+from covey.utils.exits import exiting_on_error
 from covey.utils.extras import import_extra
 from covey.utils.files import increase_file_limit, read_small_text
 from covey.utils.text import printable, reason_for
@@ -74,10 +74,8 @@ def serve(flags: list[str], create: Callable[..., "Server"] | None = None) -> No
     from covey.moe import Server
 
     stopping = threading.Event()
-    try:
+    with exiting_on_error(ValueError, TypeError, OSError, RuntimeError):
         running = (create or Server.create)(start=True, **_arguments(options))
-    except (ValueError, TypeError, OSError, RuntimeError) as error:
-        sys.exit(f"error: {printable(str(error))}")
     with running:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())

@@ -36,10 +36,8 @@ class Layout:
     def make_buckets(self) -> list[Bucket]:
         limits = self._options.bucket_limits
         if self.tuner:
-            limits, self._algorithm.hierarchical = (
-                limits_for(self.tuner.plan.bucket_bytes),
-                self.tuner.plan.hierarchical,
-            )
+            limits = limits_for(self.tuner.plan.bucket_bytes)
+            self._algorithm.hierarchical = self.tuner.plan.hierarchical
         return self._algorithm.tensors_to_buckets(self._split(limits), self._options.flatten)
 
     def _split(self, limits: Sequence[int]) -> list[list[BucketTensor]]:

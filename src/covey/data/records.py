@@ -4,12 +4,15 @@ A record is a version byte, an xxh3 checksum of its key and body, and the body: 
 """
 
 import collections
+import math
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from msgspec import msgpack
+
+from covey.compression.raw import from_bytes, parse_dtype, to_bytes
 
 _VERSION = b"\x01"
 _HEADER_BYTES = 9
@@ -49,8 +52,7 @@ def _lower(value: Any) -> Any:
     if kind is torch.Tensor:
         if not value.is_cpu or value.layout is not torch.strided or value.requires_grad or value.is_quantized:
             raise TypeError("only dense CPU tensors without gradients can be cached")
-        data = value.new_empty(value.numel()).copy_(value.reshape(-1)).view(torch.uint8).numpy().data
-        return _extension(_TENSOR, [str(value.dtype).removeprefix("torch."), list(value.shape), data])
+        return _extension(_TENSOR, [str(value.dtype).removeprefix("torch."), list(value.shape), to_bytes(value)])
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
         return _extension(_ARRAY if kind is np.ndarray else _NUMBER, [value.dtype.str, value.shape, value.tobytes()])
     raise TypeError(f"a {kind.__name__} cannot be cached; use tensors, arrays, numbers, text, lists, tuples and dicts")
@@ -68,8 +70,6 @@ def _lift(code: int, data: memoryview) -> Any:
     if not isinstance(raw, bytes):
         raise ValueError("a record has an array without bytes")
     if code == _TENSOR:
-        dtype = vars(torch)[name]
-        values = torch.frombuffer(bytearray(raw), dtype=dtype) if raw else torch.empty(0, dtype=dtype, device="cpu")
-        return values.view(shape)
+        return from_bytes(raw, parse_dtype(f"torch.{name}"), math.prod(shape)).view(shape)
     array = np.frombuffer(bytearray(raw), np.dtype(name)).reshape(shape)  # It refuses arrays of objects.
     return array if code == _ARRAY else array[()]

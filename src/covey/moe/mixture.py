@@ -48,10 +48,8 @@ class RemoteMixtureOfExperts(RemoteModule):
         super().__init__(dht)
         self.beam_search = MoEBeamSearcher(dht, uid_prefix, grid_size, **search_options)
         self.k_best = check_count("k_best", k_best)
-        self.k_min, self.backward_k_min = (
-            check_count("k_min", k_min, 0),
-            check_count("backward_k_min", backward_k_min, 0),
-        )
+        self.k_min = check_count("k_min", k_min, 0)
+        self.backward_k_min = check_count("backward_k_min", backward_k_min, 0)
         if max(k_min, backward_k_min) > k_best:
             raise ValueError(f"k_min and backward_k_min can be at most k_best, which is {k_best}")
         self.forward_timeout = check_timeout("forward_timeout", forward_timeout)

@@ -133,10 +133,8 @@ class ProgressTracker(Service):
 
     def report_local_progress(self, local_epoch: int, samples_accumulated: int) -> None:
         """Tell the others how many samples this peer holds for `local_epoch`."""
-        epoch, samples = (
-            check_count("local_epoch", local_epoch, 0),
-            check_count("samples_accumulated", samples_accumulated, 0),
-        )
+        epoch = check_count("local_epoch", local_epoch, 0)
+        samples = check_count("samples_accumulated", samples_accumulated, 0)
         before = self.local_progress
         added = samples - (before.samples_accumulated if epoch == before.epoch else 0)
         if added > 0 and not self.performance_ema.paused:

@@ -9,7 +9,8 @@ import torch
 from covey.averaging.tensors import describe_tensor
 from covey.averaging.terms import Terms
 from covey.compression import TensorDescriptor
-from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, plain_name, wide_dtype
+from covey.optim.inner_optimizer import wide_dtype
+from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, plain_name
 
 # Where a scheduler stands says nothing about the schedule.
 _SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i"})

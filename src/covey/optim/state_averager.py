@@ -18,11 +18,11 @@ from covey.averaging.workload import Outcome
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
 from covey.net import PeerID
-from covey.optim.inner_optimizer import is_sharded
+from covey.optim.inner_optimizer import OptimizerSpec, Params, is_sharded
 from covey.optim.schedule import SchedulerSpec
 from covey.optim.state_copies import StateCopies
 from covey.optim.statistics import Statistics
-from covey.optim.training_state import OptimizerSpec, Params, TrainingState
+from covey.optim.training_state import TrainingState
 from covey.utils.checks import check_count
 from covey.utils.futures import Future, block_on
 from covey.utils.runtime import in_worker

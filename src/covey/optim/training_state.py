@@ -21,17 +21,6 @@ from covey.optim.schedule import Overrides, Schedule, SchedulerSpec
 from covey.utils.progress_bar import with_progress
 from covey.utils.text import describe, printable
 
-__all__ = [
-    "EXTRA_TENSOR",
-    "LOCAL_OPTIONS",
-    "OptimizerSpec",
-    "Params",
-    "TrainingState",
-    "hash_tensors",
-    "plain_name",
-    "wide_dtype",
-]
-
 # These choose a kernel or name things, and change no result beyond rounding. Each peer keeps its own.
 LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 EXTRA_TENSOR = "extra tensor"

@@ -77,7 +77,7 @@ static void unlike_buckets_are_refused(void) {
     covey_backend backend = backend_of(&good, 1);
     FAILS(MISMATCH, "rank 1 has bucket b (t[3]", register_buckets(backend, &longer.bucket, 1));
     FAILS(MISMATCH, "'average': False", register_buckets(backend, &summed.bucket, 1));
-    FAILS(MISMATCH, "rank 0 has no further bucket", register_buckets(backend, &good.bucket, rank));
+    FAILS(MISMATCH, "rank 0 has nothing more", register_buckets(backend, &good.bucket, rank));
     for (int again = 0; again < 2; again++) {
         values[0] = rank;
         OK(mark(backend, good.tensor));

@@ -29,6 +29,7 @@ class Trainer:
         self._name, self._report, self._time_is_up = name, report, time_is_up
         self._model = ByteTransformer()
         # A round takes the maximum of an integer buffer, so one peer's proposal binds all. Zero is no proposal.
+        # `finish` would make the weights equal by itself, and so leave the verdict nothing to prove.
         self._final_epoch = torch.tensor(0)
         self._model.register_buffer("final_epoch", self._final_epoch)
         self._counted_epoch, self._samples_counted, self._bytes_of_gradients = 0, 0, 0.0

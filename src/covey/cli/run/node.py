@@ -7,7 +7,7 @@ import sys
 import threading
 
 from covey.cli.run.ssh import Job
-from covey.errors import CoveyError
+from covey.utils.exits import exiting_on_error
 from covey.utils.text import printable, reason_for
 
 
@@ -24,10 +24,8 @@ def main() -> None:
 
     from covey.cli.run.launch import launch  # Only now, since torch reads some variables as it loads.
 
-    try:
+    with exiting_on_error():
         launch(job.words, job.placement)
-    except CoveyError as error:
-        sys.exit(f"error: {printable(str(error))}")
 
 
 def _stop_at_end_of(descriptor: int) -> None:

@@ -1,7 +1,6 @@
 """The engine's scheduler, behind the checks that keep a C program's mistakes from crashing it."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -11,8 +10,9 @@ from covey.cluster.c.communicator import Communicator
 from covey.cluster.c.errors import InUseError
 from covey.cluster.c.handles import Resource, handles
 from covey.cluster.c.memory import Bucket, Tensor
+from covey.cluster.replicas import check_alike
 from covey.cluster.scheduler import Scheduler
-from covey.errors import ClusterError, RankMismatchError
+from covey.errors import ClusterError
 
 
 class Backend(Resource):
@@ -38,7 +38,8 @@ class Backend(Resource):
                 bucket.check_unused()
         members = {tensor: self._member(tensor) for bucket in buckets for tensor in bucket.tensors}
         made = [bucket.for_engine([members[tensor] for tensor in bucket.tensors], self._group) for bucket in buckets]
-        self._check_ranks_agree(buckets)
+        with handles.waiting(self, *buckets):
+            check_alike(self._comm, [bucket.describe() for bucket in buckets])
         self._release_buckets()
         self._buckets, self._members = list(buckets), members
         for bucket in buckets:
@@ -86,15 +87,6 @@ class Backend(Resource):
 
     def _member(self, tensor: Tensor) -> cluster.BucketTensor:
         return cluster.BucketTensor(tensor.name, tensor.values, lambda: None if self._is_aborted else tensor.values)
-
-    def _check_ranks_agree(self, buckets: Sequence[Bucket]) -> None:
-        with handles.waiting(self, *buckets):
-            dissent = self._comm.dissent([bucket.describe() for bucket in buckets])
-        if dissent:
-            first, rank, theirs = dissent
-            pairs = itertools.zip_longest(first, theirs, fillvalue="no further bucket")
-            ours, other = next(pair for pair in pairs if pair[0] != pair[1])
-            raise RankMismatchError(f"rank 0 has {ours}, but rank {rank} has {other}")
 
     def _release_buckets(self) -> None:
         if self._scheduler:

@@ -12,8 +12,7 @@ from torch.distributed.run import get_args_parser
 
 from covey.cli.run.launch import launch as covey_run
 from covey.compat.notices import without
-from covey.errors import CoveyError
-from covey.utils.text import printable
+from covey.utils.exits import exiting_on_error
 
 _SHIMS = str(Path(__file__).parents[1] / "shims")
 
@@ -146,7 +145,5 @@ def _start(arguments: argparse.Namespace, flags: list[str], command: list[str], 
     if arguments.enable_bagua_net:
         flags = [f"--streams={seen.get('BAGUA_NET_NSTREAMS') or 2}", *flags]
     exports = [word for name, value in variables.items() for word in ("-x", f"{name}={value}")]
-    try:
+    with exiting_on_error():
         covey_run([*exports, *flags, *command])
-    except CoveyError as error:
-        sys.exit(f"error: {printable(str(error))}")

@@ -46,10 +46,8 @@ class OldIdentity:
         key = serialization.load_der_private_key(data, None)
         if not (content.startswith(_RSA) and isinstance(key, rsa.RSAPrivateKey)):
             raise ValueError("its key is neither RSA nor Ed25519")
-        self._key, self.identity = (
-            key,
-            Identity(hashlib.sha256(_CONTEXT + str(key.private_numbers().d).encode()).digest()),
-        )
+        self._key = key
+        self.identity = Identity(hashlib.sha256(_CONTEXT + str(key.private_numbers().d).encode()).digest())
         self._public = key.public_key().public_bytes(_DER, serialization.PublicFormat.SubjectPublicKeyInfo)
         self.peer_id = _id_of(self._public)
 
