@@ -72,7 +72,7 @@ async def test_a_relay_calls_only_peers_that_have_asked_it_to(bench):
         await (await link(caller, bystander)).call(relay.CALL_BACK, relay.CallMe(b"", bytes(16), bench.dead_address()))
 
     reader, writer = await bench.connection(middle)
-    writer.write(b"covet\0\3" + bytes(16))
+    writer.write(b"covet\0\4" + bytes(16))
     assert await read_to_end(reader) == b""
 
 

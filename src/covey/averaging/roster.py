@@ -81,6 +81,7 @@ class Entry(Generic[Status]):
     member: Member
     status: Status
     watch: Watch
+    met_at: float
     updated_at: float = -math.inf  # When it last pushed a new status.
 
 
@@ -277,7 +278,8 @@ class Roster(Generic[Status]):
             known.status = status
         else:
             self._drop(id_)
-            self.members[id_] = Entry(member, status, link.watch(topic, lambda reason: self._on_lost(member, reason)))
+            watch = link.watch(topic, lambda reason: self._on_lost(member, reason))
+            self.members[id_] = Entry(member, status, watch, self._now())
         self._strangers.pop(id_, None)
         self.absentees.pop(id_, None)
         self._end_greeting(id_)
