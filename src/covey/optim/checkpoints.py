@@ -35,6 +35,10 @@ class Checkpoints:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._habit: _Habit | None = None
+        self.failure: str | None = None  # Why the last state is not on disk.
+
+    def close(self) -> None:
+        self._habit = None
 
     def save(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
         with self._content(_check_scaler(scaler), extra, frozen) as content:
@@ -71,7 +75,7 @@ class Checkpoints:
             return bool(paths)
         ours, newest = (stamp.generation, stamp.epoch), max(map(checkpoint_files.place_of, paths), default=(0, 0))
         if ours > newest:
-            self.save_now()
+            self.save_last()
         return ours < newest
 
     def save_if_due(self) -> None:
@@ -79,11 +83,15 @@ class Checkpoints:
         if habit := self._habit:
             last, now = ((s.generation, s.epoch // habit.every, s.is_final) for s in (habit.last, self._saver.stamp))
             if now > last:
-                self.save_now()
+                self._save(is_last=self._saver.stamp.is_final)
 
-    def save_now(self) -> None:
-        """Where periodic checkpoints go, if anywhere. A failure does not stop the peer."""
+    def save_last(self) -> None:
+        """Where periodic checkpoints go, if anywhere. The peer must yet hand over, so an error is kept as `failure`."""
+        self._save(is_last=True)
+
+    def _save(self, *, is_last: bool) -> None:
         if habit := self._habit:
+            self.failure = None
             habit.last = stamp = self._saver.stamp
             try:
                 with self._content(habit.scaler, None, False) as content:
@@ -91,7 +99,13 @@ class Checkpoints:
                         habit.folder, self._saver.epoch, content, habit.keep, stamp.generation
                     )
             except CheckpointError as error:
-                logger.error("Training goes on without a checkpoint of epoch %d: %s", stamp.epoch, error)
+                if is_last:
+                    self.failure = (
+                        f"the last state, of epoch {stamp.epoch}, is not saved: {error}. "
+                        "Catch this error, and call save_checkpoint with another path"
+                    )
+                else:
+                    logger.error("Training goes on without a checkpoint of epoch %d: %s", stamp.epoch, error)
 
     @contextlib.contextmanager
     def _content(self, scaler: Scaler | None, extra: Any, frozen: bool) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The Optimizer's calls for a long run: evaluating, leaving and resuming, rolling back, finishing and exporting."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from covey.errors import CheckpointError
 from covey.optim.checkpoints import Scaler
 from covey.optim.peer import Peer
 from covey.optim.rollback import Rollback
@@ -38,6 +40,7 @@ class Lifecycle:
         self._is_reporting = self._shows_shared_weights = self._is_signalled = False
         self._pauser: threading.Thread | None = None
         self._calls = 0  # That are under way.
+        self._save_failure: str | None = None  # As last raised.
 
     @property
     def finished(self) -> bool:
@@ -115,6 +118,7 @@ class Lifecycle:
                     return
                 self._is_signalled = True
                 _tolerate_dead_workers()
+                atexit.register(self._shut_down)  # The program may end without another step.
             self.request_leave()
             self._dismiss_if_signalled()
 
@@ -181,15 +185,30 @@ class Lifecycle:
             raise _Dismissal
 
     def _leave_if_asked(self) -> None:
-        """Outside a step, where a site's ranks could not agree on it."""
-        if isinstance(self._peer, Peer) and self._peer.is_alive():
+        """Outside a step, so a site's ranks cannot agree on it."""
+        if self._peer.is_alive():
             self._peer.leave_if_asked()
             self._raise_if_left()
 
     def _raise_if_left(self) -> None:
         if self._peer.standing.has_left:
             self._peer.shutdown()
+            self._raise_if_unsaved()
             raise Left
+
+    def _raise_if_unsaved(self) -> None:
+        """Once, so that a program that catches it can go on to save or export elsewhere."""
+        known, self._save_failure = self._save_failure, self._peer.standing.save_failure
+        if self._save_failure not in (None, known):
+            raise CheckpointError(self._save_failure)
+
+    def _shut_down(self) -> None:
+        atexit.unregister(self._shut_down)
+        try:
+            with contextlib.suppress(Left):
+                self._leave_if_asked()  # The signal may have ended the loop by killing its workers.
+        finally:
+            self._peer.shutdown()
 
     def _conclude_call(self) -> None:
         self._raise_if_left()
@@ -199,6 +218,7 @@ class Lifecycle:
                 self._report_epochs()
             finally:
                 self._is_reporting = False
+            self._raise_if_unsaved()
 
     def _report_epochs(self) -> None:
         """A pause that takes longer than its period must not keep this peer from ever training."""

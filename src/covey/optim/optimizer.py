@@ -1,6 +1,5 @@
 """The optimizer that turns a training loop into a peer."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -21,7 +20,7 @@ from covey.optim.checkpoints import Scaler
 from covey.optim.driver import RunTracker
 from covey.optim.inner_optimizer import OptimizerSpec, Params, has_narrow_weights, listed
 from covey.optim.journal import check_label
-from covey.optim.lifecycle import Left, Lifecycle
+from covey.optim.lifecycle import Lifecycle
 from covey.optim.modes import Mode, Switches
 from covey.optim.peer import Peer
 from covey.optim.progress import Progress
@@ -322,11 +321,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     def shutdown(self) -> None:
         """Leave the run. The others do not wait for this peer. Safe to repeat."""
-        try:
-            with contextlib.suppress(Left):
-                self._leave_if_asked()  # The signal may have ended the loop by killing its workers.
-        finally:
-            self._peer.shutdown()
+        self._shut_down()
 
     def __enter__(self) -> Self:
         return self

@@ -49,6 +49,7 @@ class Standing(NamedTuple):
     generation: int
     is_finished: bool
     has_left: bool
+    save_failure: str | None  # Of the save at the run's end, or on leaving.
 
 
 class Peer:
@@ -60,13 +61,14 @@ class Peer:
         self.parts, self._tracker, self._trainee, self._state = parts, parts.tracker, parts.trainee, parts.state
         self._reported_at = -_REPORT_SECONDS
         self._asked_to_leave_at: float | None = None
-        self._has_left = False
+        self._has_left, self._on_shutdown = False, contextlib.ExitStack()
         self._warned_of: Milestone | None = None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
             self._epochs = parts.start(self._give)
             self._saver = Saver(parts.mode, parts.run_state, self._trainee, self._epochs)
             self._checkpoints = Checkpoints(self._saver)
+            self._on_shutdown.callback(self._checkpoints.close)
             self.end_if_due()
             on_failure.pop_all()
         self._tracker.performance_ema.reset_timer()
@@ -91,7 +93,7 @@ class Peer:
             epoch, report = self._tracker.global_epoch, rounds.last_report
         progress, fingerprint = self._tracker.local_progress, self._trainee.fingerprint.hex()
         is_finished = epochs.ending.is_due if self.parts.is_auxiliary else epochs.ending.is_over
-        course = epochs.stamp.generation, is_finished, self._has_left
+        course = epochs.stamp.generation, is_finished, self._has_left, self._checkpoints.failure
         return Standing(epoch, progress, rounds.peer_id, epochs.last_round, report, fingerprint, *course)
 
     def run(self, call: str, work: Callable[["Peer"], T]) -> T:
@@ -188,10 +190,13 @@ class Peer:
         self._tracker.cut_waits_short(None)
         self._synchronize(self._epochs.abandon())
         self._synchronize(self._epochs.pause())
-        self._checkpoints.save_now()
+        self._checkpoints.save_last()
         self._tracker.cut_waits_short(self._asked_to_leave_at + _HAND_OVER_SECONDS)
         self._synchronize(self._epochs.hand_over())
         logger.info("Leaving run '%s' at epoch %d", self.parts.options.run_id, self._state.epoch)
+
+    def drop_batches(self) -> None:
+        self._epochs.drop_batches()
 
     def flush(self) -> None:
         self._trainee.stepper.finish()
@@ -254,6 +259,7 @@ class Peer:
             raise NotRunningError("this Optimizer, or its DHT, was shut down")
 
     def shutdown(self) -> None:
+        self._on_shutdown.close()
         for service in (self._tracker, self.parts.rounds, self.parts.run_state):
             service.shutdown()
 

@@ -11,7 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.cluster.groups import as_group
-from covey.errors import NotRunningError, RankMismatchError
+from covey.errors import NotRunningError, RankError, RankMismatchError
 from covey.optim.assembly import Parts, Recipe
 from covey.optim.checkpoints import Scaler
 from covey.optim.groups import model_groups
@@ -42,7 +42,8 @@ class Site:
             raise ValueError("this rank is not in process_group; make the Optimizer on its members only")
         self._peer: Peer | None = None
         self._is_alive, self._has_warned, self._is_leaving = True, False, False
-        self._orders = Orders(group.duplicate(), self._obey)
+        self._group, self._is_disbanded = group.duplicate(), False
+        self._orders = Orders(self._group, self._obey)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
             self._set_up(recipe)
@@ -81,6 +82,12 @@ class Site:
         self._is_leaving = True
         if self._peer:
             self._peer.request_leave()
+
+    def leave_if_asked(self) -> None:
+        """Outside a call, as when this rank's loader has failed. The other ranks may be anywhere."""
+        if self._is_leaving and not self.standing.has_left:
+            self._group.abort("a rank has left the site between two steps")
+            self._disband()
 
     @property
     def place(self) -> tuple[int, int]:
@@ -182,10 +189,22 @@ class Site:
 
     def _save(self, call: Call, work: Callable[[Peer], None]) -> None:
         """Of replicas the leader has all there is, and programs for DDP often save on the first rank alone."""
-        if self._is_sharded:
-            self._call(call, work)
+        if self._is_sharded and not self._is_disbanded:
+            self._meet(call)
+            self._lead(work, needs_swarm=False)
         elif self._peer:
             work(self._peer)
+
+    def _disband(self) -> None:
+        """The leader saves and hands over what it has. Of shards, that lacks the local steps of the open epoch."""
+        self._is_disbanded, self.standing = True, self.standing._replace(has_left=True)
+        if self._peer:
+            self._trainee.owe(Part.WEIGHTS)  # Our copy counts, so nothing is gathered.
+            if self._is_sharded:
+                self._peer.drop_batches()
+            self._peer.request_leave()
+            self._peer.leave_if_asked()
+            self.standing = self._peer.standing
 
     def _call(self, call: Call, work: Callable[[Peer], T]) -> T:
         self._meet(call)
@@ -193,17 +212,24 @@ class Site:
 
     def _meet(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
         with self._leaving_if_broken():
-            leaving, *rest = zip(
-                *self._orders.meet(call, [self._is_leaving, batch_size, has_overflowed, digest]), strict=True
-            )
+            try:
+                rows = self._orders.meet(call, [self._is_leaving, batch_size, has_overflowed, digest])
+            except RankError as error:
+                if self.is_alive() and call is not Call.Optimizer:  # Between calls, the leader's state is whole.
+                    self._disband()
+                    if self.standing.save_failure:
+                        error.add_note(f"Also, {self.standing.save_failure}")
+                raise
+        leaving, *rest = zip(*rows, strict=True)
         if any(leaving):
             self.request_leave()
         return rest
 
-    def _lead(self, work: Callable[[Peer], T]) -> T:
+    def _lead(self, work: Callable[[Peer], T], *, needs_swarm: bool = True) -> T:
         def run() -> tuple[T, Standing, Hyperparameters]:
             peer = cast("Peer", self._peer)
-            peer.check_alive()
+            if needs_swarm:
+                peer.check_alive()
             self._trainee.begin_call()
             try:
                 result = work(peer)
