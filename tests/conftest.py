@@ -1,5 +1,6 @@
 import logging
 import signal
+import uuid
 
 import pytest
 import torch
@@ -30,6 +31,14 @@ def swarm():
     yield join
     for dht in reversed(dhts):
         dht.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def abandoned(tmp_path_factory, monkeypatch):
+    """Where peers, also in other processes, save the states that they give up."""
+    folder = tmp_path_factory.getbasetemp() / "abandoned" / uuid.uuid4().hex
+    monkeypatch.setenv("COVEY_ABANDONED", str(folder))
+    return folder
 
 
 @pytest.fixture(autouse=True)

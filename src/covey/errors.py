@@ -19,6 +19,7 @@ __all__ = [
     "MissingExtraError",
     "NonFiniteError",
     "NotRunningError",
+    "OriginError",
     "PeerError",
     "ProtocolError",
     "RankError",
@@ -124,6 +125,10 @@ class GroupingError(AveragingError):
 
 class MismatchError(GroupingError, ValueError):
     """The other peers have different tensors, codecs or settings."""
+
+
+class OriginError(MismatchError):
+    """This peer's state comes from another run or another start than the run's, and neither may replace the other."""
 
 
 class TooSlowError(GroupingError):

@@ -5,7 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from covey.monitor import prometheus
 from covey.monitor.series import MOST_POINTS, Series
 from covey.monitor.terminal import Terminal
-from covey.optim.front_desk import Milestone
+from covey.optim.front_desk import Milestone, Milestones
 from covey.optim.journal import Journal, Mean
 from covey.optim.progress import Progress, Stamp
 from tests.monitor.support import Story, bulletin
@@ -78,7 +78,7 @@ def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
 
 def test_a_finished_run_is_rolled_back_and_finishes_earlier():
     story = Story()
-    story.reach(Milestone(0, 50))
+    story.reach(Milestones(Milestone(0, 50)))
     for stamp in [Stamp(50, is_final=True), Stamp(10, generation=1), Stamp(20, generation=1, is_final=True)]:
         story.hear("id", bulletin("peer", stamp.epoch, progress=Progress(stamp)))
         run = story.view()

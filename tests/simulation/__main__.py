@@ -7,11 +7,11 @@ import gc
 import multiprocessing
 import sys
 
-from tests.simulation import crowds, paces, rounds, swarms, training
+from tests.simulation import accidents, crowds, paces, rounds, swarms, training
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 
-MODULES = [rounds, training, paces, crowds, swarms]
+MODULES = [rounds, training, paces, crowds, swarms, accidents]
 
 
 def find(name):

@@ -29,7 +29,7 @@ def keeping_staging_over_a_restart():
         REAL["_restart"](self)
         staging = self._attempt.staging
         add = staging.add
-        staging.add = lambda chunk, weights, data: add(chunk, weights, kept.get(chunk, data))
+        staging.add = lambda message, data: add(message, kept.get(message.chunk, data))
 
     return mock.patch.object(Round, "_restart", restart)
 
@@ -64,7 +64,7 @@ def taking_a_lost_members_result():
 
 def not_waiting_for_equal_views():
     def send_or_fetch(self, weight, real=Round._send_or_fetch):
-        self._attempt.send_inputs(weight)
+        self._attempt.send_inputs(weight, self._claim)
         real(self, weight)
 
     return mock.patch.object(Round, "_send_or_fetch", send_or_fetch)

@@ -11,7 +11,7 @@ from covey.averaging.group import MAX_CHUNK_BYTES, Group
 from covey.averaging.load_balancing import split
 from covey.averaging.messages import Input, Published, RoundMessage, View
 from covey.averaging.speeds import levelled
-from covey.averaging.workload import NO_BYTES, Outcome, Workload
+from covey.averaging.workload import NO_BYTES, Outcome, Screen, Workload
 from covey.errors import ProtocolError
 from covey.net.transport import Payload
 
@@ -43,21 +43,26 @@ class Staging:
         self.view = view
         self._group, self._workload = group, workload
         self._weights: tuple[float, ...] = ()
+        self._claims: tuple[bytes, ...] = ()
         self._chunks: dict[int, memoryview] = {}
 
     @property
     def outcome(self) -> Outcome | None:
         if len(self._chunks) < len(self._workload.costs):
             return None
-        return Outcome(self._group, self.view, self._weights, [chunk for _, chunk in sorted(self._chunks.items())])
+        chunks = [chunk for _, chunk in sorted(self._chunks.items())]
+        return Outcome(self._group, self.view, self._weights, chunks, self._claims)
 
     def clear(self) -> None:
         self._chunks = {}
 
-    def add(self, chunk: int, weights: tuple[float, ...], data: memoryview) -> None:
+    def add(self, message: Published, data: memoryview) -> None:
+        chunk, weights = message.chunk, message.weights
         if chunk in self._chunks or len(weights) != len(self.view) or self._weights not in ((), weights):
             raise ProtocolError("it published a chunk twice, or with other weights")
         self._weights, self._chunks[chunk] = weights, data
+        if chunk == 0:
+            self._claims = message.claims
 
 
 def receive(workload: Workload, chunk: int, payload: Payload, members: int) -> memoryview:
@@ -92,10 +97,17 @@ def assign_owners(group: Group, view: View, workload: Workload) -> list[int]:
 
 
 class Attempt:
-    """A chunk includes every contributor of the view, or is never published."""
+    """A chunk includes every contributor of the view that the screen lets in, or is never published."""
 
     def __init__(
-        self, group: Group, view: View, me: int, workload: Workload, wire: Wire, on_progress: Callable[[], None]
+        self,
+        group: Group,
+        view: View,
+        me: int,
+        workload: Workload,
+        screen: Screen | None,
+        wire: Wire,
+        on_progress: Callable[[], None],
     ) -> None:
         self.view = view
         self.staging = Staging(group, view, workload)
@@ -105,6 +117,7 @@ class Attempt:
         self._window = WINDOW_BYTES // max(len(view) - 1, 1)
         self._is_live = True
 
+        self._screen, self._claim = screen, b""
         self._weight: float | None = None
         self._unsent: dict[int, collections.deque[int]] = {}
         for chunk, owner in enumerate(self.owners):
@@ -112,7 +125,7 @@ class Attempt:
         self._in_flight = dict.fromkeys(self._unsent, 0)
 
         self._inputs: dict[int, dict[int, memoryview]] = {chunk: {} for chunk in self._unsent.get(me, ())}
-        self._weights: dict[int, float] = {}
+        self._offers: dict[int, tuple[float, bytes]] = {}  # Each contributor's weight and claim.
         self._held = dict.fromkeys(self._contributors, 0)
 
     def abandon(self) -> None:
@@ -121,9 +134,9 @@ class Attempt:
         self._inputs.clear()
         self.staging.clear()
 
-    def send_inputs(self, weight: float) -> None:
+    def send_inputs(self, weight: float, claim: bytes) -> None:
         if self._weight is None and self._me in self._contributors:
-            self._weight = weight
+            self._weight, self._claim = weight, claim
             # Chunk by chunk across the owners, so that all of them can start at once.
             while [owner for owner in self._unsent if self._send_next(owner)]:
                 pass
@@ -140,13 +153,13 @@ class Attempt:
         inputs = self._inputs.get(message.chunk)
         if inputs is None or sender in inputs or self._held.get(sender, self._window) >= self._window + MAX_CHUNK_BYTES:
             raise ProtocolError("it sent an input that we cannot be expecting")
-        self._take_input(sender, message.chunk, message.weight, receive(self._workload, message.chunk, payload, 1))
+        self._take_input(sender, message, receive(self._workload, message.chunk, payload, 1))
 
     def on_published(self, sender: int, message: Published, payload: Payload) -> None:
         data = receive(self._workload, message.chunk, payload, len(self.view))
         if self.owners[message.chunk] != sender:
             raise ProtocolError("it published a chunk that it does not own")
-        self._stage(message.chunk, message.weights, data)
+        self._stage(message, data)
 
     def _cost(self, chunk: int) -> int:
         return self._workload.costs[chunk] + _CHUNK_OVERHEAD
@@ -156,19 +169,21 @@ class Attempt:
             return False
         chunk, weight = self._unsent[owner].popleft(), self._weight
         self._in_flight[owner] += self._cost(chunk)
+        message = Input(self.view, chunk, weight, self._claim)
 
         def send(data: memoryview) -> None:
             if self._is_live and owner == self._me:
-                self._take_input(owner, chunk, weight, data)
+                self._take_input(owner, message, data)
             elif self._is_live:
-                self._wire.send(owner, Input(self.view, chunk, weight), data)
+                self._wire.send(owner, message, data)
 
         self._wire.compute(functools.partial(self._workload.read, chunk, weight), send)
         return True
 
-    def _take_input(self, sender: int, chunk: int, weight: float, data: memoryview) -> None:
-        if self._weights.setdefault(sender, weight) != weight:
-            raise ProtocolError("it changed its weight within a round")
+    def _take_input(self, sender: int, message: Input, data: memoryview) -> None:
+        chunk, offer = message.chunk, (message.weight, message.claim)
+        if self._offers.setdefault(sender, offer) != offer:
+            raise ProtocolError("it changed its weight or its claim within a round")
         self._inputs[chunk][sender] = data
         self._held[sender] += self._cost(chunk)
         if len(self._inputs[chunk]) < len(self._contributors):
@@ -181,18 +196,30 @@ class Attempt:
         work = functools.partial(self._workload.reduce, chunk, ordered, weights)
         self._wire.compute(work, functools.partial(self._publish, chunk))
 
+    @functools.cached_property
+    def _claims(self) -> tuple[bytes, ...]:
+        return tuple(self._offers[member][1] for member in self._contributors) if self._screen else ()
+
+    @functools.cached_property
+    def _weights(self) -> dict[int, float]:
+        """Once every contributor has sent an input."""
+        counts = self._screen(self._claims) if self._screen else [True] * len(self._contributors)
+        return {m: self._offers[m][0] if is_in else 0.0 for m, is_in in zip(self._contributors, counts, strict=True)}
+
     def _publish(self, chunk: int, data: memoryview) -> None:
         if not self._is_live:
             return
         weights = tuple(self._weights.get(member, 0.0) for member in self.view)
+        message = Published(self.view, chunk, weights, False, () if chunk else self._claims)
         for member in self._contributors:
             if member != self._me:
-                self._wire.send(member, Published(self.view, chunk, weights, False), data)
+                self._wire.send(member, message, data)
         if self._me in self._contributors:
-            self._stage(chunk, weights, data)
+            self._stage(message, data)
 
-    def _stage(self, chunk: int, weights: tuple[float, ...], data: memoryview) -> None:
-        self.staging.add(chunk, weights, data)
+    def _stage(self, message: Published, data: memoryview) -> None:
+        chunk = message.chunk
+        self.staging.add(message, data)
         self._wire.stage(chunk, data)
         # A published chunk is the owner's receipt for an input, and makes room for the next.
         self._in_flight[self.owners[chunk]] -= self._cost(chunk)

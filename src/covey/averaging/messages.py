@@ -9,6 +9,8 @@ from covey.net.frames import Amount, Count, Message, Token
 
 View = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
 Weights = Annotated[tuple[Amount, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
+Claim = Annotated[bytes, msgspec.Meta(max_length=1024)]  # What a member says about its input, for the round's screen.
+Claims = Annotated[tuple[Claim, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
 
 
 class Present(Message):
@@ -25,6 +27,7 @@ class Input(Message):
     view: View
     chunk: Count
     weight: Amount
+    claim: Claim = b""
 
 
 class Published(Message):
@@ -34,6 +37,7 @@ class Published(Message):
     chunk: Count
     weights: Weights
     is_fetched: bool
+    claims: Claims = ()  # With the first chunk only.
 
 
 class NewView(Message):

@@ -103,7 +103,7 @@ class AveragingPeer:
         started = self._now()
         group, mailbox = await self.matchmaker.find_group(step, lambda ticket: self._seat(step, ticket))
         workload = source.workload(group)
-        runner = RoundRunner(self._host, group, mailbox, workload, self._changed)
+        runner = RoundRunner(self._host, group, mailbox, workload, step.screen, self._changed)
         self._runners = [*(other for other in self._runners if not other.is_closed), runner]
         with self._reporting(step, group, runner) as report:
             report.grouping_seconds = self._now() - started
@@ -119,7 +119,7 @@ class AveragingPeer:
     async def _run(self, step: Step, runner: RoundRunner, workload: Workload) -> Outcome:
         step.stage, step.began_allreduce = AveragingStage.RUNNING_ALLREDUCE, True
         try:
-            outcome = await runner.run(step.weight, self._options.timeouts)
+            outcome = await runner.run(step.weight, step.claim, self._options.timeouts)
         finally:
             _leave_unless_finished(runner)  # Before the lock opens, or our inputs might change on their way out.
         if error := _why_unusable(outcome):

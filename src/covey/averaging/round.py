@@ -12,7 +12,7 @@ from collections.abc import Callable
 from covey.averaging.attempt import Attempt, Staging, Wire, receive
 from covey.averaging.group import Group
 from covey.averaging.messages import Done, Evict, Fetch, Input, Leave, NewView, Published, RoundMessage, View
-from covey.averaging.workload import Outcome, Workload
+from covey.averaging.workload import Outcome, Screen, Workload
 from covey.errors import ProtocolError
 from covey.net.transport import Payload
 from covey.utils.text import printable
@@ -27,7 +27,9 @@ class Phase(enum.Enum):
 class Round:
     """One member's part in one round. Members are named by their position in the group."""
 
-    def __init__(self, group: Group, me: int, workload: Workload, wire: Wire, on_phase: Callable[[], None]) -> None:
+    def __init__(
+        self, group: Group, me: int, workload: Workload, screen: Screen | None, wire: Wire, on_phase: Callable[[], None]
+    ) -> None:
         self.phase = Phase.RUNNING
         self.outcome: Outcome | None = None
         self.farewell = ""  # Why we left.
@@ -35,6 +37,7 @@ class Round:
         self.attempts = 1
         self.view: View = tuple(range(len(group.seats)))
         self._group, self._me, self._workload, self._wire, self._on_phase = group, me, workload, wire, on_phase
+        self._screen, self._claim = screen, b""
         self._weight: float | None = None
         self._announced = dict.fromkeys(self.view, self.view)
         self._done: dict[int, Done] = {}
@@ -56,9 +59,9 @@ class Round:
         """Of each chunk, in the latest attempt."""
         return self._attempt.owners
 
-    def contribute(self, weight: float) -> None:
+    def contribute(self, weight: float, claim: bytes) -> None:
         """Our input is ready, and will stay as it is."""
-        self._weight = weight
+        self._weight, self._claim = weight, claim
         self._advance()
 
     def leave(self, reason: str) -> None:
@@ -148,7 +151,9 @@ class Round:
         self._broadcast(NewView(self.view))
 
     def _new_attempt(self) -> Attempt:
-        return Attempt(self._group, self.view, self._me, self._workload, self._wire, self._finish_if_whole)
+        return Attempt(
+            self._group, self.view, self._me, self._workload, self._screen, self._wire, self._finish_if_whole
+        )
 
     def _advance(self) -> None:
         if self.phase is Phase.RUNNING and self._weight is not None:
@@ -164,7 +169,7 @@ class Round:
 
     def _send_or_fetch(self, weight: float) -> None:
         if self._views_agree():
-            self._attempt.send_inputs(weight)
+            self._attempt.send_inputs(weight, self._claim)
         if self._donor is None and (donor := self._finished_elsewhere()) is not None:
             self._donor = donor
             self._wire.send(donor, Fetch())
@@ -183,14 +188,13 @@ class Round:
     def _serve(self, member: int, outcome: Outcome) -> None:
         self._served.add(member)
         for chunk, data in enumerate(outcome.chunks):
-            self._wire.send(member, Published(outcome.view, chunk, outcome.weights, True), data)
+            claims = () if chunk else outcome.claims
+            self._wire.send(member, Published(outcome.view, chunk, outcome.weights, True, claims), data)
 
     def _on_fetched(self, message: Published, payload: Payload) -> None:
         self._check_view(message.view)
         self._fetched = self._fetched or Staging(self._group, message.view, self._workload)
-        self._fetched.add(
-            message.chunk, message.weights, receive(self._workload, message.chunk, payload, len(message.view))
-        )
+        self._fetched.add(message, receive(self._workload, message.chunk, payload, len(message.view)))
         if outcome := self._fetched.outcome:
             self._finish(outcome)
 

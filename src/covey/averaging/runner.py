@@ -12,7 +12,7 @@ from covey.averaging.mailbox import Mailbox, mailbox_topic
 from covey.averaging.messages import Envelope, Input, Leave, Present, Published, RoundMessage, WhichGroup
 from covey.averaging.meter import Meter
 from covey.averaging.round import Phase, Round
-from covey.averaging.workload import Outcome, Workload
+from covey.averaging.workload import Outcome, Screen, Workload
 from covey.errors import AveragingError, CoveyError, EvictedError, ProtocolError
 from covey.net import Host
 from covey.net.link import SMALL_PAYLOAD_BYTES, Link, Watch
@@ -39,7 +39,9 @@ class RoundTimeouts:
 class RoundRunner:
     """Lives from the group's forming until nobody can need our copy of the result."""
 
-    def __init__(self, host: Host, group: Group, mailbox: Mailbox, workload: Workload, changed: Signal) -> None:
+    def __init__(
+        self, host: Host, group: Group, mailbox: Mailbox, workload: Workload, screen: Screen | None, changed: Signal
+    ) -> None:
         self._host, self._group, self._mailbox, self._changed = host, group, mailbox, changed
         self._loop = asyncio.get_running_loop()
         self._positions = {seat.ticket: position for position, seat in enumerate(group.seats)}
@@ -57,7 +59,8 @@ class RoundRunner:
         self._tasks = Tasks()
         self._resources = contextlib.ExitStack()
         self._resources.enter_context(prompt_gil())
-        self._round: Round | None = Round(group, self._positions[mailbox.ticket], workload, self, self._on_phase)
+        me = self._positions[mailbox.ticket]
+        self._round: Round | None = Round(group, me, workload, screen, self, self._on_phase)
 
         for member in self._round.peers:
             self._unlinked[member] = []
@@ -76,12 +79,12 @@ class RoundRunner:
     def is_closed(self) -> bool:
         return self._round is None
 
-    async def run(self, weight: float, timeouts: RoundTimeouts) -> Outcome:
+    async def run(self, weight: float, claim: bytes, timeouts: RoundTimeouts) -> Outcome:
         """Contribute our input and wait for the result."""
         started = self._attempt_started = warned_at = self._loop.time()
         if self._round and self.is_running:
             self.meter.start()
-            self._round.contribute(weight)
+            self._round.contribute(weight, claim)
         period = (
             min(limit for limit in (_WARNING_SECONDS, timeouts.total, timeouts.sender, timeouts.reducer) if limit) / 4
         )

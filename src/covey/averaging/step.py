@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection
 
 from covey.averaging.report import RoundReport
+from covey.averaging.workload import Screen
 from covey.net import PeerID
 from covey.utils.tasks import Signal
 
@@ -26,6 +27,8 @@ class Step:
 
     weight: float
     gather: bytes = b""
+    claim: bytes = b""  # Like the weight, it may be set until the trigger.
+    screen: Screen | None = None  # All members must have the same one.
     tag: bytes = b""  # Only members with equal tags are grouped.
     window_end: float | None = None  # By default, one window after the search starts.
     deadline: float = math.inf

@@ -10,6 +10,9 @@ from covey.averaging.messages import View
 
 NO_BYTES = memoryview(b"")
 
+Screen = Callable[[Sequence[bytes]], Sequence[bool]]
+"""Says from the contributors' claims whose input counts. Each chunk's owner asks it, so it may depend on no more."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -17,12 +20,18 @@ class Outcome:
 
     group: Group
     view: View
-    weights: tuple[float, ...]  # One for each member of the view.
+    weights: tuple[float, ...]  # One for each member of the view. It is zero if the screen has left that one out.
     chunks: Sequence[memoryview]  # An auxiliary member has none.
+    claims: tuple[bytes, ...] = ()  # One for each contributor, if the round has a screen.
 
     @property
     def seats(self) -> list[Seat]:
         return [self.group.seats[position] for position in self.view]
+
+    @property
+    def contributions(self) -> list[tuple[Seat, float]]:
+        """The members that are not auxiliaries, with their weights."""
+        return [(seat, weight) for seat, weight in zip(self.seats, self.weights, strict=True) if not seat.auxiliary]
 
 
 class Workload(Protocol):

@@ -10,7 +10,7 @@ from covey.monitor.rounds import RoundLog
 from covey.monitor.series import Series, values_of
 from covey.monitor.view import Event, EventKind, PeerView, RunView, State
 from covey.optim.bulletins import Bulletin
-from covey.optim.front_desk import Milestone
+from covey.optim.front_desk import Milestone, Milestones
 from covey.optim.journal import MAX_METRICS, Mean, Page, add_means
 from covey.optim.progress import Activity, Stamp
 from covey.utils.text import printable
@@ -34,7 +34,7 @@ class Chronicle:
         self._events, self._serials = collections.deque[Event](maxlen=MOST_EVENTS), itertools.count(1)
         self._metrics: dict[str, float] = {}
         self._fresh: dict[str, Mean] = {}
-        self._milestone, self._stamp = Milestone(0, -1), Stamp()
+        self._known, self._stamp = Milestones(), Stamp()
         self._max_epochs: int | None = None
         self._state: State | None = None
         self._closing_since = math.inf
@@ -72,8 +72,8 @@ class Chronicle:
             else:
                 self.note("failure", f"{peer.name} is gone: {reason}")
 
-    def reach(self, milestone: Milestone) -> None:
-        self._milestone = max(self._milestone, milestone)
+    def reach(self, milestones: Milestones) -> None:
+        self._known = self._known.merged(milestones)
 
     def view(self) -> RunView:
         """Make one after each reading of the peers. It adds a point to the curves."""
@@ -102,6 +102,10 @@ class Chronicle:
             events=list(self._events),
             series=self._series.points(),
         )
+
+    @property
+    def _milestone(self) -> Milestone:
+        return self._known.latest([self._stamp])
 
     def _read(self, peer: WatchedPeer, page: Page) -> dict[str, Mean]:
         for name in page.non_finite:

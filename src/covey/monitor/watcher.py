@@ -13,7 +13,7 @@ from covey.errors import PeerError, ProtocolError, RemoteError
 from covey.monitor.chronicle import Chronicle
 from covey.net import PeerID
 from covey.optim.bulletins import Inquiry, inquire
-from covey.optim.front_desk import read_milestone
+from covey.optim.front_desk import read_milestones
 from covey.utils.tasks import Tasks
 from covey.utils.text import describe
 
@@ -66,7 +66,7 @@ class Watcher:
                 self._meet(listing.member, listing.member)
         self._versions = {listing.member.id: version for listing, version in listings}
         self._unreached &= self._versions.keys()
-        self._chronicle.reach(await read_milestone(node, self._run_id))
+        self._chronicle.reach(await read_milestones(node, self._run_id))
 
     def _meet(self, member: Member, via: Member) -> None:
         if source := self._sources.get(member.id):
@@ -100,7 +100,7 @@ class Watcher:
         source.misses, source.serial, id_ = source.misses + 1, None, source.member.id
         if source.misses < _MISSES:
             return
-        self._chronicle.reach(await read_milestone(self._node, self._run_id))
+        self._chronicle.reach(await read_milestones(self._node, self._run_id))
         del self._sources[id_]
         is_in_swarm, chronicle = isinstance(error, RemoteError), self._chronicle
         chronicle.lose(str(id_), "it is no longer in the run" if is_in_swarm else "it does not answer")

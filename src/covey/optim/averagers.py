@@ -10,6 +10,7 @@ from covey.averaging.terms import Terms
 from covey.averaging.workload import Outcome, Source
 from covey.compression import CompressionBase, NoCompression
 from covey.net.frames import encode
+from covey.optim.agreed import Agreed
 from covey.optim.grad_averager import GradientAverager
 from covey.optim.progress import Stamp
 from covey.optim.state_averager import TrainingStateAverager
@@ -46,13 +47,15 @@ class RunGradients(GradientAverager, RunAverager):
 
 
 class RunState(TrainingStateAverager, RunAverager):
-    """A training state whose snapshots say which history they belong to."""
+    """A training state whose snapshots hold what was agreed, and say which history that belongs to."""
 
     _least_declaration_gap = 5.0  # The run's own peers hear of each epoch first-hand; the DHT is for observers.
 
+    agreed: Agreed
+
     def __init__(self, **options: Any) -> None:
         super().__init__(start=False, **options)
-        self.state, self.stamp, self.fingerprint = self._state, Stamp(), b""
+        self.state, self.stamp = self._state, Stamp()
 
     async def snapshot(self) -> Snapshot:
         return await self._take_snapshot()
@@ -63,6 +66,13 @@ class RunState(TrainingStateAverager, RunAverager):
 
     def get_current_state(self) -> Sequence[Any]:
         with self.get_tensors():
-            state = super().get_current_state()
-            state[0].update(stamp=encode(self.stamp), fingerprint=self.fingerprint)
-            return state
+            state, agreed = self.state, self.agreed
+            if agreed.is_tentative:
+                weights = {name: state.parameters[name].detach().to(w.dtype) for name, w in agreed.weights.items()}
+                copied = state.export(weights, agreed.buffers)
+                digest = agreed.digest_of(copied.tensors[: len(weights)], agreed.buffers)
+            else:
+                copied, digest = state.export(agreed.weights, agreed.buffers), agreed.fingerprint + agreed.buffer_digest
+            is_exact = type(self._snapshot_codec()) is NoCompression
+            copied.metadata.update(stamp=encode(self.stamp), digest=digest, is_exact=is_exact)
+            return copied

@@ -10,7 +10,8 @@ from covey.averaging.reduction import is_finite
 from covey.averaging.snapshots import copy_to_cpu
 from covey.averaging.tensors import TensorSource
 from covey.compression import CompressionBase, CompressionInfo, TensorRole
-from covey.optim.inner_optimizer import wide_dtype
+from covey.optim.agreed import Agreed
+from covey.optim.probes import sketch_of
 from covey.optim.statistics import Statistics
 from covey.optim.strategies import Exchange
 from covey.optim.training_state import TrainingState
@@ -19,14 +20,10 @@ from covey.optim.training_state import TrainingState
 class Riders:
     """What rides along in an epoch's last round: buffers, used flags, fingerprints, and the data's position."""
 
-    def __init__(self, state: TrainingState, used: torch.Tensor | None) -> None:
-        self._state, self._used = state, used
-        # Masks of -inf and the like are constants, and could not be told from poison.
-        self.buffers = {
-            name: buffer.detach().to(wide_dtype(buffer), copy=True)
-            for name, buffer in state.buffers.items()
-            if is_finite(buffer) and not buffer.is_complex()
-        }
+    def __init__(self, state: TrainingState, agreed: Agreed, used: torch.Tensor | None) -> None:
+        self._state, self._agreed, self._used = state, agreed, used
+        live = state.buffers
+        self.buffers = {name: buffer.to(live[name].device, copy=True) for name, buffer in agreed.buffers.items()}
         self._fingerprint = torch.zeros(16, dtype=torch.uint8, device="cpu")
 
     def segments(self) -> list[Segment]:
@@ -42,23 +39,23 @@ class Riders:
             ),
         ]
 
-    def read(self, fingerprint: bytes) -> None:
-        self._fingerprint.copy_(torch.frombuffer(bytearray(fingerprint), dtype=torch.uint8))
+    def read(self) -> None:
+        self._fingerprint.copy_(torch.frombuffer(bytearray(self._agreed.fingerprint), dtype=torch.uint8))
         live = self._state.buffers
         for name, shared in self.buffers.items():
             if live[name].shape != shared.shape:
                 raise ValueError(f"buffer {name} has changed shape; register it with persistent=False if it is a cache")
-            if is_finite(live[name]):  # Otherwise the last agreed value stands in, and so repairs it.
-                shared.copy_(live[name])
+            # The last agreed value stands in for a spoilt one, and so repairs it.
+            shared.copy_(live[name] if is_finite(live[name]) else self._agreed.buffers[name])
 
     def agreed_buffers(self) -> dict[str, torch.Tensor]:
-        """All the model's, with the values of the last round. While one is under way, those that we have sent."""
-        return {name: self.buffers.get(name, own).to(own.dtype) for name, own in self._state.buffers.items()}
+        """All the model's, with the values of the last round."""
+        return {name: self._agreed.buffers.get(name, own).to(own.dtype) for name, own in self._state.buffers.items()}
 
     def write(self) -> None:
         for name, buffer in self._state.buffers.items():
             if name in self.buffers:
-                buffer.copy_(self.buffers[name])
+                buffer.copy_(self._agreed.buffers[name])
 
 
 def source_of(exchange: Exchange, codec: CompressionBase, role: TensorRole, riders: Sequence[Segment]) -> TensorSource:
@@ -98,6 +95,10 @@ class WeightCopies:
             for name, copy in copies.items():
                 copy.copy_(originals[name])
         self._statistics.read()
+
+    def sketch(self) -> tuple[float, ...]:
+        """Of the weights that were last read."""
+        return sketch_of(self._copies[0].values())
 
     def write(self) -> None:
         state, (weights, others) = self._state, self._copies

@@ -1,20 +1,26 @@
 """How a peer that is behind gets the results or the state that it lacks, and how it serves others that are."""
 
 import asyncio
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
+
+import msgspec
 
 from covey.averaging.sharing import Donor, Download, Snapshot
 from covey.averaging.workload import Outcome
 from covey.errors import AveragingError, PeerError, StateError
 from covey.net import Host
+from covey.net.frames import decode, encode
+from covey.optim.closer import Closer
 from covey.optim.company import Company
 from covey.optim.errand import OnLoop
 from covey.optim.progress import Activity, Stamp
 from covey.optim.pursuit import Pursuit
-from covey.optim.results import ResultLog, outcome_from, snapshot_of
+from covey.optim.results import outcome_from, snapshot_of
 from covey.optim.roles import EpochOptions, Trainee
+from covey.optim.screening import Usual, claims_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +28,21 @@ _DOWNLOAD_TRIES = 5
 _RETRY_SECONDS = 0.5
 
 
+class _Header(msgspec.Struct, array_like=True):
+    """What the epoch logic adds to a trainee's snapshot."""
+
+    ancestry: bytes
+    usual: Usual
+    rest: bytes
+
+
 class Follower:
     """Make it on the loop."""
 
-    def __init__(self, host: Host, company: Company, trainee: Trainee, options: EpochOptions, on_loop: OnLoop) -> None:
-        self.results = ResultLog(options.rounds_per_epoch, trainee.snapshot_bytes)
-        self._host, self._company, self._trainee = host, company, trainee
+    def __init__(
+        self, host: Host, company: Company, closer: Closer, trainee: Trainee, options: EpochOptions, on_loop: OnLoop
+    ) -> None:
+        self._host, self._company, self._closer, self._trainee = host, company, closer, trainee
         self._options, self._on_loop = options, on_loop
         self._now = asyncio.get_running_loop().time
         self._donor = Donor(host, options.run_id, company.roster.me, self._provide)
@@ -35,20 +50,22 @@ class Follower:
     def close(self) -> None:
         self._donor.close()
 
-    async def catch_up(self, apply: Callable[[Outcome], None], become: Callable[[Stamp], None]) -> None:
-        """Call `apply` with each missed result, or `become` after a download, until nobody is ahead."""
-        company = self._company
-        pursuit = Pursuit(company.lag())
+    async def catch_up(self, apply: Callable[[Outcome], None]) -> None:
+        """Call `apply` with each missed result, or download the state, until nobody is ahead."""
+        company, lag = self._company, self._company.lag()
+        # Where a batch is slow, taking the common start must not cost a peer the whole first epoch.
+        is_slow = company.roster.status.batch_seconds > self._options.matchmaking_time
+        pursuit = Pursuit(lag, is_awaited=is_slow and company.stamp.epoch == lag == 0)
         try:
             while company.is_behind():
                 started = self._now()
                 if pursuit.should_replay and (outcome := await self._missed_result(pursuit.while_replaying)):
-                    self.results.trim(company.others())
+                    self._closer.results.trim(company.others())
                     apply(outcome)
                     pursuit.replayed(self._now() - started, company.lag())
                 else:
                     if stamp := await self._download(pursuit.while_downloading):
-                        become(stamp)
+                        self._closer.become(stamp)
                         company.tolerate_lag()
                     pursuit.downloaded(self._now() - started, company.lag())
         finally:
@@ -63,6 +80,7 @@ class Follower:
             if snapshot is None:
                 return None
             outcome = outcome_from(snapshot)
+            claims_of(outcome)  # A malformed result must fail before it changes anything.
             await self._trainee.adopt(outcome, stamp)
             return outcome
 
@@ -82,7 +100,7 @@ class Follower:
         for tries_left in reversed(range(_DOWNLOAD_TRIES)):
             try:
                 snapshot = await self._on_loop(lambda: self._fetch(b"", expected_bytes=self._options.state_bytes))
-                stamp = self._trainee.load(snapshot, instead_of=ours) if snapshot else None
+                stamp = self._load(snapshot) if snapshot else None
                 if stamp is None:
                     raise StateError("the peers that are ahead offered no newer state")
             except PeerError as error:
@@ -98,6 +116,27 @@ class Follower:
                 logger.log(level, "Loaded the swarm's state of epoch %d over ours of %d", stamp.epoch, ours.epoch)
                 return stamp
         return None
+
+    def _load(self, snapshot: Snapshot) -> Stamp | None:
+        header: _Header = decode(snapshot.header, _Header)
+        self.save_if_abandoned(header.ancestry, "the run goes on from a state with more samples, or was rolled back")
+        stamp = self._trainee.load(dataclasses.replace(snapshot, header=header.rest), instead_of=self._company.stamp)
+        if stamp:
+            self._closer.ancestry.keys = header.ancestry
+            self._closer.claimant.start_from(header.usual, is_own_state=False)
+        return stamp
+
+    def save_if_abandoned(self, ancestry: bytes, cause: str) -> None:
+        """Before our state is replaced by one with this ancestry."""
+        if self._closer.ancestry.has_training_beyond(ancestry) and (place := self._trainee.save_abandoned()):
+            stamp = self._company.stamp
+            logger.warning(
+                "This peer gives up its state of epoch %d, with %s samples, because %s. It is saved in %s",
+                stamp.epoch,
+                f"{stamp.samples:,}",
+                cause,
+                place,
+            )
 
     async def _fetch(
         self, subject: bytes, *, most_donors: int | None = None, expected_bytes: int = 0
@@ -115,6 +154,9 @@ class Follower:
 
     async def _provide(self, subject: bytes) -> Snapshot | None:
         if not subject:
-            return await self._trainee.snapshot()
-        outcome = self.results.get(subject)
+            if (snapshot := await self._trainee.snapshot()) is None:
+                return None
+            header = _Header(self._closer.ancestry.keys, self._closer.claimant.usual, snapshot.header)
+            return dataclasses.replace(snapshot, header=encode(header))
+        outcome = self._closer.results.get(subject)
         return await snapshot_of(outcome) if outcome else None

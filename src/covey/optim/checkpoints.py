@@ -37,6 +37,10 @@ class Checkpoints:
         self._habit: _Habit | None = None
         self.failure: str | None = None  # Why the last state is not on disk.
 
+    @property
+    def folder(self) -> Path | None:
+        return self._habit.folder if self._habit else None
+
     def close(self) -> None:
         self._habit = None
 

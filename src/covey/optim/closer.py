@@ -16,7 +16,9 @@ from covey.averaging.report import RoundReport
 from covey.averaging.workload import Outcome
 from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError
 from covey.net import PeerID
-from covey.optim.closing import Closing
+from covey.optim.ancestry import Ancestry
+from covey.optim.claimant import Claimant
+from covey.optim.closing import Closing, stamp_after
 from covey.optim.company import Company
 from covey.optim.drift import DriftRepair
 from covey.optim.errand import OnLoop
@@ -24,7 +26,8 @@ from covey.optim.journal import Journal
 from covey.optim.progress import Activity, Progress, Stamp
 from covey.optim.results import ResultLog
 from covey.optim.roles import EpochOptions, Trainee
-from covey.optim.rotation import WHOLE_RUN, bucket_of
+from covey.optim.rotation import bucket_of, groups_beside
+from covey.optim.waiting import Waiting
 from covey.utils.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -36,20 +39,22 @@ class Closer:
     def __init__(
         self,
         company: Company,
+        waiting: Waiting,
         trainee: Trainee,
         options: EpochOptions,
-        results: ResultLog,
         tasks: Tasks,
         on_loop: OnLoop,
     ) -> None:
         self.last_round: dict[PeerID, int] = {}
         self.last_report: RoundReport | None = None
         self.journal = Journal()
+        self.claimant, self.ancestry = Claimant(company, options), Ancestry()
+        self.results = ResultLog(options.rounds_per_epoch, trainee.snapshot_bytes)
         self.offered = Progress()  # Its counts are those of the batches that are set aside.
         self._company, self._trainee, self._options = company, trainee, options
-        self._results, self._tasks, self._on_loop = results, tasks, on_loop
+        self._waiting, self._tasks, self._on_loop = waiting, tasks, on_loop
         self._publish = company.publish
-        self._drift = DriftRepair(company, trainee, options, tasks, on_loop)
+        self._drift = DriftRepair(company, trainee, options, tasks, on_loop, self.become)
         self._closing: Closing | None = None
         self._buckets: list[str] = []
 
@@ -79,18 +84,16 @@ class Closer:
                 await self._on_loop(lambda: self._trainee.visit(buckets))
                 self._buckets = buckets
 
-    async def ask(self, lead: float = 0.0, weight: float | None = None) -> Closing:
-        """See to it that we are looking for a group, or have one. With a `weight`, let the data go."""
+    async def ask(self, lead: float = 0.0, claim: bytes | None = None) -> Closing:
+        """See to it that we are looking for a group, or have one. With a `claim`, let the data go."""
         await self.visit_buckets()
 
         async def ask() -> Closing:
             if self._closing is None or self._closing.is_over:
-                rotates = self._buckets[0] != WHOLE_RUN
-                self._closing = Closing(
-                    self._company, self._trainee, self._options, self._tasks, rotates=rotates, lead=lead
-                )
-            if weight is not None:
-                self._closing.trigger(weight)
+                parts = self._company, self._waiting, self.claimant, self._trainee, self._options, self._tasks
+                self._closing = Closing(*parts, groups=groups_beside(self._buckets[0]), lead=lead)
+            if claim is not None:
+                self._closing.trigger(self.offered.samples_accumulated, claim)
             return self._closing
 
         return await self._on_loop(ask)
@@ -99,7 +102,7 @@ class Closer:
         """Offer the epoch's batches, and wait for as much of the rest as the mode does not delay."""
         status = self._company.roster.status
         if not status.has_offered:
-            self._results.trim(self._company.others())
+            self.results.trim(self._company.others())
             self._trainee.set_aside()
             self.offered = status
             if self._options.overlaps:
@@ -127,8 +130,8 @@ class Closer:
     def replay(self, outcome: Outcome) -> None:
         """Apply the result of a round that went on without us."""
         stamp = self._company.stamp
-        after = stamp.after(outcome, self._options.rounds_per_epoch)
-        self._trainee.update(outcome, stamp, after)
+        after = stamp_after(stamp, outcome, self._options)
+        self._trainee.update(outcome, stamp, after, self.claimant.verdict_in(outcome).fault)
         self._apply(outcome, after, is_chained=True)
         self.become(after)
 
@@ -141,8 +144,8 @@ class Closer:
         self._publish(stamp=stamp, activity=activity, samples_accumulated=0, steps=0, has_offered=False)
 
     async def _run_round(self) -> None:
-        self._trainee.contribute(self._company.stamp)
-        closing = await self.ask(weight=self.offered.samples_accumulated)
+        measures = self._trainee.contribute(self._company.stamp)
+        closing = await self.ask(claim=self.claimant.claim(measures, self.offered))
         if self._options.delays_round:
             return
         if closing.updates_in_background:
@@ -154,12 +157,15 @@ class Closer:
         outcome = await self._outcome_of(closing)
         if outcome is None:
             return
-        self._company.note_absent(closing.absent(outcome))
-        after = closing.after(outcome)
+        self._waiting.note_absent(closing.absent(outcome))
+        after, verdict = closing.after(outcome), self.claimant.verdict_in(outcome)
+        self.claimant.accept(verdict)
         if not closing.updates_in_background:
-            self._trainee.update(outcome, closing.stamp, after)
+            self._trainee.update(outcome, closing.stamp, after, verdict.fault)
         has_drifted = self._apply(outcome, after, is_chained=not closing.rotates)
         self._publish(activity=Activity.TRAINING)
+        if not (after.phase or has_drifted):
+            self._drift.note_agreement()
         if goes_on and after.phase:
             await self._run_round()
         elif goes_on and has_drifted and after.epoch % self._options.average_state_every == 0:
@@ -193,11 +199,13 @@ class Closer:
     def _apply(self, outcome: Outcome, after: Stamp, *, is_chained: bool) -> bool:
         """Finish what `update` began, and return whether the members' weights had differed."""
         if is_chained:
-            self._results.add(self._company.stamp.key, outcome)
+            self.results.add(self._company.stamp.key, outcome)
         if after.phase:
             self._trainee.restamp(after)
             self._publish(stamp=after)
             return False
+        self.claimant.learn(outcome)
+        self.ancestry.extend(after)
         has_drifted = self._trainee.present()
         self.last_round = {seat.member.id: round(n) for seat, n in zip(outcome.seats, outcome.weights, strict=True)}
         if self._company.roster.status.has_offered:  # What has been counted since belongs to the next epoch.

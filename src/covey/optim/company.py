@@ -1,4 +1,4 @@
-"""What a peer concludes from the others' progress: who is ahead, who is in step, and who is worth waiting for."""
+"""What a peer concludes from the others' progress: who is ahead, who is in step, and who does not belong."""
 
 import asyncio
 import itertools
@@ -14,7 +14,8 @@ from covey.averaging.member import Member
 from covey.averaging.roster import Entry, Roster
 from covey.errors import MismatchError
 from covey.net import PeerID
-from covey.optim.progress import Activity, Progress, Stamp
+from covey.optim.origins import Side, origins_to_ignore, prevailing, sides_of
+from covey.optim.progress import Activity, Fault, Progress, Stamp
 from covey.optim.roles import EpochOptions
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SIGNS_OF_LIFE_PER_WINDOW = 4
-_WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
 _LAG_SLACK = 2
 _COUNTS_PER_EPOCH = 6
 
@@ -34,9 +34,8 @@ class Company:
         self.roster = roster
         self._run_id, self._window, self._group_size = options.run_id, options.matchmaking_time, options.group_size
         self._now = asyncio.get_running_loop().time
-        self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
         self._inner_steps, self._counted_at = options.inner_steps, -math.inf
-        self._stamped_at = self._now()
+        self.stamped_at = self._now()
         self._tolerated_lag = 1  # In epochs, behind peers of our own history.
         self._status_lock = threading.Lock()  # A round on the loop and the trainer both change the status.
         self._warned_about: set[PeerID] = set()
@@ -49,12 +48,12 @@ class Company:
         with self._status_lock:
             status = msgspec.structs.replace(self.roster.status, **changes)
             if status.stamp != self.stamp:
-                self._stamped_at = self._now()
+                self.stamped_at = self._now()
                 self._tolerated_lag = min(self._tolerated_lag, self._lag_to_tolerate(status.stamp))
             if status != self.roster.status:
                 self.roster.publish(status)
 
-    def count(self, batch_size: int, samples_per_second: float) -> None:
+    def count(self, batch_size: int, samples_per_second: float, batch_seconds: float) -> None:
         with self._status_lock:
             before = self.roster.status
             self.roster.status = status = msgspec.structs.replace(
@@ -62,6 +61,7 @@ class Company:
                 samples_accumulated=before.samples_accumulated + batch_size,
                 steps=before.steps + 1,
                 samples_per_second=samples_per_second,
+                batch_seconds=batch_seconds,
                 population=self.population(),
             )
             if self._is_news(status.steps):
@@ -96,7 +96,7 @@ class Company:
         """How many peers train in the run. Clients cannot hear each other, so they go by the latest word of that."""
         told = 0
         if self.roster.me.is_client:
-            trainers = [entry for entry in self._entries().values() if entry.status.population]
+            trainers = [entry for entry in self.entries().values() if entry.status.population]
             told = max(trainers, key=lambda entry: entry.updated_at).status.population if trainers else 0
         return max(self._heard(), self.roster.estimated_size or 0, told)
 
@@ -109,10 +109,35 @@ class Company:
 
     def round_trip(self) -> float:
         """To the farthest peer, without queues."""
-        return max((entry.watch.link.liveness.least_round_trip or 0.0 for entry in self._entries().values()), default=0)
+        return max((entry.watch.link.liveness.least_round_trip or 0.0 for entry in self.entries().values()), default=0)
+
+    def entries(self) -> dict[PeerID, Entry[Progress]]:
+        """The members with whom we can train: all but the rivals."""
+        entries, ours = self.roster.members.copy(), self.roster.status  # The loop may change the original meanwhile.
+        if all(entry.status.stamp.origin == ours.stamp.origin for entry in entries.values()):
+            return entries
+        ignored = origins_to_ignore(ours, (entry.status for entry in entries.values()))
+        return {id_: entry for id_, entry in entries.items() if entry.status.stamp.origin not in ignored}
+
+    def sides(self) -> dict[bytes, Side]:
+        return sides_of([self.roster.status, *(entry.status for entry in self.roster.members.copy().values())])
+
+    def rival_to_yield_to(self) -> Side | None:
+        """The run's side, if our state is its rival."""
+        entries, ours = self.roster.members.copy(), self.stamp
+        if all(entry.status.stamp.origin == ours.origin for entry in entries.values()) or not ours.origin:
+            return None
+        sides = self.sides()
+        if not (side := prevailing(sides)).best.is_rival_of(sides[ours.origin].best):
+            for id_ in entries.keys() - self.entries().keys():
+                self._warn_once(id_, Fault.ORIGIN.description)
+            return None
+        # A client cannot count the other clients, so it stays for as long as the peers that can.
+        has_ally = any(e.status.stamp.origin == ours.origin and not e.status.fault for e in entries.values())
+        return None if self.roster.me.is_client and has_ally else side
 
     def others(self) -> list[Progress]:
-        return [entry.status for entry in self._entries().values()]
+        return [entry.status for entry in self.entries().values()]
 
     def stamps(self) -> list[Stamp]:
         """Ours, and the others'."""
@@ -136,56 +161,18 @@ class Company:
         """
         self._tolerated_lag = self._lag_to_tolerate(self.stamp)
 
-    def is_a_group_late(self) -> bool:
-        """Whether some are still ending the epoch before ours. If we ended ours, they would have to download."""
-        ours, now = self.stamp, self._now()
-        return now < self._stamped_at + _WINDOWS_FOR_A_LATE_GROUP * self._window and any(
-            (entry.status.stamp.history, entry.status.epoch) == (ours.history, ours.epoch - 1)
-            and entry.updated_at > now - self._window
-            for entry in self.awaited().values()
-        )
-
     def lag(self) -> int:
-        """In epochs, of which a begun one counts."""
+        """In epochs, of which a begun one counts. The losing side of a fork may have any number."""
         ours = self.stamp
-        stamps = [other.stamp for other in self.others() if other.stamp.generation == ours.generation]
-        return max((stamp.epoch + (stamp.phase > ours.phase) for stamp in stamps), default=0) - ours.epoch
+        ahead = [s for s in self.stamps() if s.generation == ours.generation and s.rank > ours.rank]
+        return max((stamp.epoch + (stamp.phase > ours.phase) for stamp in ahead), default=ours.epoch) - ours.epoch
 
     def donors(self) -> list[list[Member]]:
         """The peers that outrank us, in tiers of equal history, the best first."""
-        ahead = [(entry.status.stamp, entry.member) for entry in self._entries().values()]
+        ahead = [(entry.status.stamp, entry.member) for entry in self.entries().values()]
         ahead = [(stamp, member) for stamp, member in ahead if stamp.outranks(self.stamp)]
         ahead.sort(key=lambda donor: donor[0].rank, reverse=True)
         return [[member for _, member in tier] for _, tier in itertools.groupby(ahead, lambda donor: donor[0].history)]
-
-    def awaited(self) -> dict[PeerID, Entry[Progress]]:
-        return {
-            id_: entry
-            for id_, entry in self._entries().items()
-            if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY, Activity.PAUSED)
-            and (entry.status.is_auxiliary or self._idle.get(id_) != entry.updated_at)
-        }
-
-    def stopped_earlier(self) -> set[PeerID]:
-        """Those that have been silent for a window, in an earlier epoch. One group has already waited for them."""
-        epoch, since = self.stamp.epoch, self._now() - self._window
-        return {id_ for id_, e in self._entries().items() if e.status.epoch < epoch and e.updated_at <= since}
-
-    def is_anyone_on_the_way(self) -> bool:
-        """Whether an awaited peer that has not asked yet has moved within a window. Slow is not absent."""
-        since = self._now() - self._window
-        return any(
-            entry.status.activity is not Activity.CLOSING and entry.updated_at > since
-            for entry in self.awaited().values()
-        )
-
-    def note_absent(self, absent: Collection[PeerID]) -> None:
-        """Stop waiting for these peers until they speak again."""
-        entries = self._entries()
-        self._idle = {id_: moment for id_, moment in self._idle.items() if id_ in entries}
-        for id_ in entries.keys() & absent:
-            logger.warning("Epoch %d ends without peer %s, which did not ask in time", self.stamp.epoch, id_)
-            self._idle[id_] = entries[id_].updated_at
 
     def is_needed(self) -> bool:
         """Whether some who train on lack our state, and could get it from nobody else."""
@@ -197,7 +184,7 @@ class Company:
         self.publish(lanes=tuple(sorted(lanes)))
 
     def claimed_lanes(self) -> tuple[set[int], set[int]]:
-        entries, me = self._entries(), self.roster.me.id
+        entries, me = self.entries(), self.roster.me.id
         contested = {lane for id_, entry in entries.items() if id_ < me for lane in entry.status.lanes}
         return {lane for entry in entries.values() for lane in entry.status.lanes}, contested
 
@@ -210,7 +197,7 @@ class Company:
         strangers = [stranger for stranger in self.roster.recent_strangers() if stranger.status.stamp.history]
         if not strangers:
             return
-        ours = [(entry.status.stamp.seniority, id_) for id_, entry in self._entries().items()]
+        ours = [(entry.status.stamp.seniority, id_) for id_, entry in self.entries().items()]
         most_senior = max([(self.stamp.seniority, self.roster.me.id), *ours])
         for stranger in strangers:
             id_ = stranger.member.id
@@ -234,6 +221,3 @@ class Company:
 
     def _heard(self) -> int:
         return max(sum(not peer.is_auxiliary for peer in (self.roster.status, *self.others())), 1)
-
-    def _entries(self) -> dict[PeerID, Entry[Progress]]:
-        return self.roster.members.copy()  # The loop may change the original meanwhile.

@@ -10,7 +10,7 @@ import math
 
 from covey.averaging.report import RoundReport
 from covey.averaging.roster import Roster
-from covey.errors import NonFiniteError, TooSlowError
+from covey.errors import NonFiniteError, OriginError, TooSlowError, ZeroWeightError
 from covey.net import Host, PeerID
 from covey.optim.auxiliary import assist
 from covey.optim.catching_up import Follower
@@ -18,12 +18,17 @@ from covey.optim.closer import Closer
 from covey.optim.company import Company
 from covey.optim.ending import Ending
 from covey.optim.errand import OnLoop
-from covey.optim.progress import Activity, Progress, Stamp
+from covey.optim.origins import Provenance, new_origin, prevailing
+from covey.optim.progress import Activity, Fault, Progress, Stamp
 from covey.optim.roles import EpochOptions, Trainee
+from covey.optim.screening import Usual
 from covey.optim.timing import Timing
+from covey.optim.waiting import Waiting
 from covey.utils.tasks import Tasks
 
 logger = logging.getLogger(__name__)
+
+_SETBACKS = NonFiniteError, TooSlowError, ZeroWeightError
 
 
 class Epochs:
@@ -37,10 +42,11 @@ class Epochs:
         self._tasks = Tasks()
         self.company = self._company = Company(roster, options)
         self._publish = self._company.publish
-        self._timing = Timing(self._company, options)
-        self._follower = Follower(host, self._company, trainee, options, on_loop)
-        self._closer = Closer(self._company, trainee, options, self._follower.results, self._tasks, on_loop)
-        self.ending = Ending(self._company, self._closer, self._follower, trainee, options, on_loop)
+        self._waiting = Waiting(self._company, options)
+        self._timing = Timing(self._company, self._waiting, options)
+        self._closer = Closer(self._company, self._waiting, trainee, options, self._tasks, on_loop)
+        self._follower = Follower(host, self._company, self._closer, trainee, options, on_loop)
+        self.ending = Ending(self._company, self._waiting, self._closer, self._follower, trainee, options, on_loop)
         self.journal = self._closer.journal
         self._away_until = -math.inf
 
@@ -76,7 +82,7 @@ class Epochs:
         counts = [status, self._closer.offered] if status.has_offered else [status]
         return sum(part.steps for part in counts), sum(part.samples_accumulated for part in counts)
 
-    async def join(self, history: bytes, *, auxiliary: bool = False) -> None:
+    async def join(self, digest: bytes, *, auxiliary: bool = False) -> None:
         """Meet the run, and take the last place in its queue. Raise `MismatchError` if its settings are not ours."""
         await self._on_loop(lambda: self._roster.changed.until(lambda: self._roster.is_synced))
         self._company.check_settings()
@@ -86,18 +92,49 @@ class Epochs:
             return
         arrivals = [other.stamp.arrival for other in self._company.others() if other.stamp.arrival is not None]
         await self._closer.visit_buckets()
-        self._closer.become(Stamp(0, history, 0, max(arrivals, default=-1) + 1))
+        first = Stamp(arrival=max(arrivals, default=-1) + 1)
+        self._closer.become(first.revised(digest, origin=new_origin(self._options.run_id, digest), revision=0))
+        self._closer.ancestry.begin(self.stamp)
+        self._waiting.begin_batch()
 
-    async def start_over(
-        self, epoch: int, history: bytes, *, generation: int | None = None, steps: int = 0, samples: int = 0
-    ) -> None:
-        """The state was set from outside, as from a checkpoint that was taken some steps into an epoch."""
+    def provenance(self, stamp: Stamp) -> Provenance:
+        return Provenance(
+            self._options.run_id, stamp.origin, stamp.first_epoch, stamp.samples, self._closer.claimant.usual
+        )
+
+    async def start_over(self, epoch: int, digest: bytes) -> None:
+        """The program has changed the state. Unless it was untrained, it stays one of this run's, and gains nothing."""
         await self.abandon()
-        total, before = epoch * (self._options.target_batch_size or 0), self.stamp
-        generation = before.generation if generation is None else generation
-        history += generation.to_bytes(8) if generation else b""
-        self._closer.become(Stamp(epoch, history, total, before.arrival, before.revision + 1, generation=generation))
+        if self.stamp.samples or not self.stamp.history:
+            self._closer.become(self.stamp.revised(digest, epoch=epoch))
+        else:
+            await self.restore(epoch, digest, None, self.stamp.generation)
+
+    async def restore(
+        self, epoch: int, digest: bytes, saved: Provenance | None, generation: int, *, imposes: bool = False
+    ) -> None:
+        """The state is a checkpoint's. That of another run, or one that does not say, is a new start for this run."""
+        await self.abandon()
+        options = self._options
+        guess = epoch * (options.target_batch_size or (options.inner_steps or 1) * options.batch_size)
+        origin, first_epoch = new_origin(options.run_id, digest), epoch
+        if saved and saved.run_id == options.run_id:
+            origin, first_epoch = saved.origin, saved.first_epoch
+        if imposes and (sides := self._company.sides()) and not (best := prevailing(sides).best).is_untrained:
+            origin, first_epoch = best.origin, best.first_epoch  # So that the run's peers take it for a rollback.
+        lineage = {"origin": origin, "first_epoch": first_epoch, "samples": saved.samples if saved else guess}
+        self._closer.become(self.stamp.revised(digest, epoch=epoch, generation=generation, **lineage))
+        self._closer.ancestry.begin(self.stamp)
+        self._closer.claimant.start_from(saved.usual if saved else Usual(), is_own_state=True)
+        self._publish(fault=Fault.NONE)
+        self.ending.reconsider()
+
+    def resume_counting(self, steps: int, samples: int) -> None:
+        """The checkpoint was taken some local steps into an epoch."""
         self._publish(steps=steps, samples_accumulated=samples)
+
+    def save_before_rollback(self) -> None:
+        self._follower.save_if_abandoned(b"", "it rolls the run back")
 
     async def step(self, batch_size: int, samples_per_second: float) -> None:
         """Count a batch, unless it was computed on outdated weights; then close the epoch if it is due."""
@@ -105,17 +142,22 @@ class Epochs:
         if self._is_away():
             self._trainee.discard()
             return
-        batch_seconds = batch_size / samples_per_second
+        batch_seconds, pace = batch_size / samples_per_second, self._waiting.end_batch()
+        if self.is_behind:
+            self._publish(samples_per_second=samples_per_second, batch_seconds=pace)
         try:
-            if not await self._collect_interrupted_round() and not await self.catch_up() and not self.ending.is_over:
+            is_counted = not (await self._collect_interrupted_round() or await self.catch_up() or self.ending.is_over)
+            self._waiting.note_batch(is_counted=is_counted)
+            if is_counted:
                 self._trainee.accumulate(batch_size)
-                self._company.count(batch_size, samples_per_second)
+                self._company.count(batch_size, samples_per_second, pace)
                 await self._advance(batch_seconds)
             await self._closer.visit_buckets()
             if self._closer.is_idle and not self.ending.is_over and self._timing.should_ask_ahead(batch_seconds):
                 await self._closer.ask(self._timing.patience(batch_seconds))
-        except (NonFiniteError, TooSlowError) as error:
+        except _SETBACKS as error:
             await self.recover(error)
+        self._waiting.begin_batch()
 
     def drop_batches(self) -> None:
         self._trainee.discard()
@@ -124,12 +166,15 @@ class Epochs:
     async def catch_up(self) -> bool:
         """Reach the best state in the swarm, or the run's end, and return whether ours changed."""
         before = self.stamp
+        await self._check_origin()
         if self.is_behind and not self.ending.is_due:
             await self.abandon()
-            await self._follower.catch_up(self._closer.replay, self._closer.become)
+            await self._follower.catch_up(self._closer.replay)
+            self.ending.reconsider()
         if self._roster.status.activity is Activity.PAUSED:
             self._publish(activity=Activity.TRAINING)
         await self.end_if_due()
+        self._waiting.begin_batch()
         return self.stamp != before
 
     async def end_if_due(self) -> None:
@@ -151,22 +196,45 @@ class Epochs:
         """Wait for whatever runs in the background, and apply it."""
         try:
             await self._closer.flush()
-        except (NonFiniteError, TooSlowError) as error:
+        except _SETBACKS as error:
             await self.recover(error)
 
     async def abandon(self) -> None:
         """Stop whatever runs in the background. A round that has got too far for that is applied."""
         await self._closer.abandon()
 
-    async def recover(self, error: NonFiniteError | TooSlowError) -> None:
+    async def recover(self, error: NonFiniteError | TooSlowError | ZeroWeightError) -> None:
         if isinstance(error, NonFiniteError):
             await self._recover_from_poison(error)
             await self.catch_up()
+            return
+        if isinstance(error, ZeroWeightError):  # The screen has left out every member.
+            verdict = self._closer.claimant.verdict_alone()
+            self._closer.claimant.accept(verdict)
+            self._trainee.reject(verdict.fault)
+            self._closer.become(self.stamp)
             return
         logger.warning("This peer drops its batches for the next %.0f s: %s", error.retry_after, error)
         self._away_until = self._now() + error.retry_after
         self._closer.become(self.stamp)
         self._publish(activity=Activity.AWAY)
+
+    async def _check_origin(self) -> None:
+        if (side := self._company.rival_to_yield_to()) is None:
+            if self._roster.status.fault is Fault.ORIGIN:
+                self._publish(fault=Fault.NONE)
+            return
+        ours = self._company.sides()[self.stamp.origin]
+        await self.abandon()
+        self._publish(fault=Fault.ORIGIN)
+        place = self._trainee.save_abandoned() if self._closer.ancestry.has_training_beyond(b"") else None
+        raise OriginError(
+            f"this peer's state is from another run, or another start, than that of run '{self._options.run_id}', "
+            f"and both have real training. The run has {side}; this side has {ours._replace(size=ours.size or 1)}. "
+            + (f"This peer's state is saved in {place}. " if place else "")
+            + "To join the run, start again without this state; to train it on, use another run_id; to make all "
+            "peers take it in place of theirs, pass its checkpoint to roll_back()"
+        )
 
     async def _advance(self, batch_seconds: float) -> None:
         await self._closer.collect()
@@ -200,7 +268,7 @@ class Epochs:
         return self._closer.has_group
 
     async def _start_assisting(self) -> None:
-        self._tasks.spawn(assist(self._company, self._trainee))
+        self._tasks.spawn(assist(self._company, self._trainee, self._options))
 
     def _is_away(self) -> bool:
         """Following the run would take the slow link as long as being in it, so we wait until it may have changed."""

@@ -45,11 +45,16 @@ class Export(NamedTuple):
     packaging: Packaging
 
     @classmethod
-    def of_state(cls, state: TrainingState, buffers: Mapping[str, torch.Tensor], *, frozen: bool) -> Self:
+    def of_state(
+        cls,
+        state: TrainingState,
+        shared: Mapping[str, torch.Tensor],
+        buffers: Mapping[str, torch.Tensor],
+        *,
+        frozen: bool,
+    ) -> Self:
         """It has the state's own tensors, or casts of them."""
-        weights = {
-            name: weight.detach().to(state.parameters[name].dtype) for name, weight in state.shared_weights.items()
-        }
+        weights = {name: weight.detach().to(state.parameters[name].dtype) for name, weight in shared.items()}
         weights |= {name: buffer for name, buffer in buffers.items() if not name.startswith(EXTRA_TENSOR)}
         named = {plain_name(name): tensor for name, tensor in (weights | (state.frozen if frozen else {})).items()}
         return cls(named, state.epoch, 0 if frozen else len(state.frozen), Packaging.of(state.model))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -12,9 +12,11 @@ from covey.averaging.directory import read_listings
 from covey.averaging.member import Member
 from covey.averaging.roster import Roster
 from covey.dht import DHTNode
-from covey.errors import PeerError, UnknownRunError
+from covey.errors import PeerError, ProtocolError, UnknownRunError
 from covey.net import Method, PeerID
-from covey.net.frames import Count, Message
+from covey.net.frames import Count, Message, decode, encode
+from covey.optim.ending import holds_against
+from covey.optim.origins import origins_to_ignore
 from covey.optim.progress import Progress, Stamp
 from covey.utils.tasks import Tasks, first_result
 
@@ -37,6 +39,22 @@ class Milestone(NamedTuple):
         return self.epoch >= 0
 
 
+class Milestones(NamedTuple):
+    """All that the DHT remembers of a run."""
+
+    declared: Milestone = Milestone(0, -1)  # The latest rollback, or stop from outside.
+    finals: tuple[Stamp, ...] = ()  # The states in which peers have ended.
+
+    def merged(self, other: "Milestones") -> "Milestones":
+        return Milestones(max(self.declared, other.declared), tuple({*self.finals, *other.finals}))
+
+    def latest(self, live: Collection[Stamp]) -> Milestone:
+        """An end that a small side reached alone is none, while peers with these states train on."""
+        ends = [final for final in self.finals if final.is_stopped or holds_against(final, live)]
+        best = max(ends, key=lambda final: final.rank, default=None)
+        return max(self.declared, Milestone(best.generation, best.epoch)) if best else self.declared
+
+
 class Overview(Message):
     """A run as one of its peers sees it, itself included."""
 
@@ -44,7 +62,9 @@ class Overview(Message):
     max_epochs: Count | None
 
     def furthest_first(self) -> list[tuple[Member, Progress]]:
-        return sorted(self.peers, key=lambda peer: peer[1].stamp.rank, reverse=True)
+        """Those that have brought another run's state come last."""
+        ignored = origins_to_ignore(Progress(), (own for _, own in self.peers))
+        return sorted(self.peers, key=lambda p: (p[1].stamp.origin not in ignored, p[1].stamp.rank), reverse=True)
 
 
 def _describe(run_id: str, member: Member) -> Method[None, Overview]:
@@ -56,12 +76,17 @@ def _end(run_id: str, member: Member) -> Method[int, None]:
 
 
 class FrontDesk:
-    """One peer's. Make it on the loop. `hear` gets each generation that has ended."""
+    """One peer's. Make it on the loop. `hear` gets each generation that was stopped, and each final state."""
 
     def __init__(
-        self, node: DHTNode, roster: Roster[Progress], run_id: str, max_epochs: int | None, hear: Callable[[int], None]
+        self,
+        node: DHTNode,
+        roster: Roster[Progress],
+        run_id: str,
+        max_epochs: int | None,
+        hear: Callable[[int | Stamp], None],
     ) -> None:
-        self.milestone = Milestone(0, -1)
+        self._known = Milestones()
         self._node, self._roster, self._run_id, self._max_epochs, self._hear = node, roster, run_id, max_epochs, hear
         self._tasks = Tasks()
         node.host.serve(_describe(run_id, roster.me), self._describe)
@@ -73,18 +98,25 @@ class FrontDesk:
             self._node.host.stop_serving(method(self._run_id, self._roster.me))
         await self._tasks.aclose()
 
+    @property
+    def milestone(self) -> Milestone:
+        return self._known.latest([self._roster.status.stamp])
+
     async def read(self) -> Milestone:
-        self.milestone = max(self.milestone, await read_milestone(self._node, self._run_id))
-        if self.milestone.is_end:
-            self._hear(self.milestone.generation)
+        found = await read_milestones(self._node, self._run_id)
+        self._known = self._known.merged(found)
+        for final in found.finals:
+            self._hear(final)
+        if found.declared.is_end:
+            self._hear(found.declared.generation)
         return self.milestone
 
     async def announce(self, stamp: Stamp) -> None:
         """The end, if the stamp is final; or else the start of its generation."""
-        milestone = Milestone(stamp.generation, stamp.epoch if stamp.is_final else -1)
-        self.milestone = max(self.milestone, milestone)
-        members = [entry.member for entry in self._roster.members.values()] if stamp.is_final else []
-        await proclaim(self._node, self._run_id, self.milestone, members)
+        start = Milestone(stamp.generation, -1)
+        self._known = self._known.merged(Milestones(finals=(stamp,)) if stamp.is_final else Milestones(start))
+        members = [entry.member for entry in self._roster.members.values()]
+        await proclaim(self._node, self._run_id, stamp if stamp.is_final else start, members)
 
     async def _describe(self, request: None, caller: PeerID) -> Overview:
         roster = self._roster
@@ -101,25 +133,39 @@ class FrontDesk:
             await self.read()
 
 
-async def read_milestone(node: DHTNode, run_id: str) -> Milestone:
+async def read_milestones(node: DHTNode, run_id: str) -> Milestones:
     found = await node.get(f"{run_id}.milestones", latest=True)
-    subkeys = found.value if found and isinstance(found.value, dict) else ()
-    pairs = [key for key in subkeys if isinstance(key, tuple) and list(map(type, key)) == [int, int]]
-    return Milestone(*max([(0, -1), *pairs]))
+    declared, finals = Milestone(0, -1), []
+    for subkey, entry in found.value.items() if found and isinstance(found.value, dict) else ():
+        if isinstance(subkey, tuple) and list(map(type, subkey)) == [int, int]:
+            declared = max(declared, Milestone(*subkey))
+        elif isinstance(value := getattr(entry, "value", None), bytes):
+            with contextlib.suppress(ProtocolError):
+                finals.append(decode(value, Stamp))
+    return Milestones(declared, tuple(finals))
 
 
-async def proclaim(node: DHTNode, run_id: str, milestone: Milestone, members: list[Member]) -> None:
-    """Every node that we know gets the record, since any of them may be the last. `members` are told of an end."""
+async def proclaim(node: DHTNode, run_id: str, news: Milestone | Stamp, members: list[Member]) -> None:
+    """Record a milestone, or a final state. `members` are told of a stop.
+
+    Every node that we know gets the record, since any of them may be the last.
+    """
 
     async def tell(member: Member) -> None:
         with contextlib.suppress(PeerError):
-            await (await member.connect(node.host)).call(_end(run_id, member), milestone.generation)
+            await (await member.connect(node.host)).call(_end(run_id, member), news.generation)
 
-    expiration = node.wall_clock() + _RECORD_SECONDS
-    storing = node.store(f"{run_id}.milestones", None, expiration, subkey=tuple(milestone), everywhere=True)
+    subkey: bytes | tuple[int, int]
+    if isinstance(news, Stamp):
+        value, subkey, is_stop = encode(news), encode([news.generation, news.samples, news.is_stopped]), news.is_stopped
+    else:
+        value, subkey, is_stop = None, (news.generation, news.epoch), news.is_end
+    storing = node.store(
+        f"{run_id}.milestones", value, node.wall_clock() + _RECORD_SECONDS, subkey=subkey, everywhere=True
+    )
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_ANSWER_SECONDS):
-            await asyncio.gather(storing, *map(tell, members if milestone.is_end else ()))
+            await asyncio.gather(storing, *map(tell, members if is_stop else ()))
 
 
 async def look_up(node: DHTNode, run_id: str) -> tuple[Overview | None, Milestone]:
@@ -129,12 +175,13 @@ async def look_up(node: DHTNode, run_id: str) -> tuple[Overview | None, Mileston
         async with asyncio.timeout(_ANSWER_SECONDS):
             return await (await member.connect(node.host)).call(_describe(run_id, member), None)
 
-    listings, milestone = await asyncio.gather(read_listings(node, f"{run_id}_progress"), read_milestone(node, run_id))
+    listings, known = await asyncio.gather(read_listings(node, f"{run_id}_progress"), read_milestones(node, run_id))
     members = [listing.member for listing, _ in sorted(listings, key=lambda listed: -listed[1])]
     for start in range(0, len(members), _ASKED_AT_ONCE):
         with contextlib.suppress(PeerError, TimeoutError):
-            return await first_result(map(ask, members[start : start + _ASKED_AT_ONCE]), discard=bool), milestone
-    if not milestone.is_end:
+            overview = await first_result(map(ask, members[start : start + _ASKED_AT_ONCE]), discard=bool)
+            return overview, known.latest([own.stamp for _, own in overview.furthest_first()[:1]])
+    if not (milestone := known.latest([])).is_end:
         gone = f"none of its {len(members)} listed peers answers" if members else "check run_id and initial_peers"
         raise UnknownRunError(f"this swarm has no live run named '{run_id}': {gone}")
     return None, milestone

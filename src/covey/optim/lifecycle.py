@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from covey.errors import CheckpointError
 from covey.optim.checkpoints import Scaler
+from covey.optim.guard import Guard
 from covey.optim.peer import Peer
 from covey.optim.rollback import Rollback
+from covey.optim.strategies import Strategy
 from covey.utils.checks import check_count
 
 if TYPE_CHECKING:
@@ -34,7 +36,8 @@ class Lifecycle:
 
     _peer: "Peer | Site"
 
-    def __init__(self) -> None:
+    def __init__(self, strategy: Strategy) -> None:
+        self._guard = Guard(self._peer.own_state, strategy, self._peer.is_alive)
         self._callbacks: list[tuple[EpochCallback, int]] = []
         self._reported = self._place()
         self._is_reporting = self._shows_shared_weights = self._is_signalled = False
@@ -152,7 +155,8 @@ class Lifecycle:
 
     def export(self, output: str | os.PathLike[str], *, frozen: bool = False) -> list[Path]:
         """Write the shared weights as `covey export` does, and return the files."""
-        return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen))
+        with self._guard.calling():
+            return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen))
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[None]:
@@ -168,7 +172,8 @@ class Lifecycle:
         self._peer.check_alive()
         self._calls += 1
         try:
-            yield
+            with self._guard.calling():
+                yield
         finally:
             self._calls -= 1
             self._mirror_inner_optimizer()
@@ -187,7 +192,8 @@ class Lifecycle:
     def _leave_if_asked(self) -> None:
         """Outside a step, so a site's ranks cannot agree on it."""
         if self._peer.is_alive():
-            self._peer.leave_if_asked()
+            with self._guard.calling():
+                self._peer.leave_if_asked()
             self._raise_if_left()
 
     def _raise_if_left(self) -> None:
@@ -208,6 +214,7 @@ class Lifecycle:
             with contextlib.suppress(Left):
                 self._leave_if_asked()  # The signal may have ended the loop by killing its workers.
         finally:
+            self._guard.close()
             self._peer.shutdown()
 
     def _conclude_call(self) -> None:

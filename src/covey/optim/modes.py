@@ -40,6 +40,7 @@ class Switches:
     grad_averager_factory: Callable[..., Any] | None
     grad_compression: CompressionBase | None
     state_averaging_compression: CompressionBase | None
+    averager_compression: CompressionBase | None
     max_grad_norm: float | None
 
 
@@ -55,15 +56,18 @@ class Mode:
             "accumulate_grads_on": switches.accumulate_grads_on,
         }
         self._chosen_by, strategy = self._choose_strategy()
-        self.strategy, self.description = copy.copy(strategy), repr(strategy)
+        self.strategy = strategy = copy.copy(strategy)
+        if isinstance(strategy, LocalUpdates):
+            self._adjust_local_updates(strategy)
+        self.description = repr(strategy)
         self.reuses_grad_buffers = bool(self.gradient_options["reuse_grad_buffers"])
         self.uses_local_updates = isinstance(strategy, LocalUpdates)
         self.statistics = switches.average_opt_statistics
         self.max_grad_norm = switches.max_grad_norm
         if self.max_grad_norm is not None:
             self.max_grad_norm = check_amount("max_grad_norm", self.max_grad_norm, allow_zero=False)
-        self.grad_codec = check_codec("grad_compression", switches.grad_compression)
-        self.state_codec = check_codec("state_averaging_compression", switches.state_averaging_compression)
+        self.grad_codec = self._choose_codec("grad_compression", is_main=not self.uses_local_updates)
+        self.state_codec = self._choose_codec("state_averaging_compression", is_main=self.uses_local_updates)
         self.codec = self.state_codec if strategy.takes_local_steps and not self._has_grad_codec else self.grad_codec
         self._check_strategy()
 
@@ -93,6 +97,23 @@ class Mode:
     @property
     def _has_grad_codec(self) -> bool:
         return type(self.grad_codec) is not NoCompression
+
+    def _choose_codec(self, name: str, *, is_main: bool) -> CompressionBase:
+        """An averager's `compression` is that of whatever the peers exchange."""
+        own, general = getattr(self._switches, name), self._switches.averager_compression
+        if not is_main or general is None:
+            return check_codec(name, own)
+        if own is not None:
+            conflict(name, 'averager_opts["compression"]', "each chooses the codec of the rounds")
+        return check_codec('averager_opts["compression"]', general)
+
+    def _adjust_local_updates(self, strategy: LocalUpdates) -> None:
+        """The switches about averaging weights hold however the strategy was chosen."""
+        strategy.overlaps |= bool(self._switches.delay_state_averaging)
+        if strategy.every == 1:
+            strategy.every = self.average_state_every
+        elif self.average_state_every not in (1, strategy.every):
+            conflict("average_state_every", repr(strategy), "each says how often weights are averaged")
 
     def _choose_strategy(self) -> tuple[str, Strategy]:
         switches, choices = self._switches, dict[str, Strategy]()

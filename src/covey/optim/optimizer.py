@@ -1,5 +1,6 @@
 """The optimizer that turns a training loop into a peer."""
 
+import inspect
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -48,6 +49,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     With a `process_group`, its ranks are one peer, and all make the same calls; see `docs/sites.md`.
     """
+
+    _is_built = False
 
     def __init__(
         self,
@@ -101,7 +104,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             check_count("batch_size_per_step", batch_size_per_step)
         if not isinstance(data, SwarmLoader | None):
             raise TypeError(f"data must be a covey.data.SwarmLoader, not a {type(data).__name__}")
-        params = listed(params)
+        params, averager_opts = listed(params), dict(averager_opts or {})
+        client_mode = averager_opts.pop("client_mode", client_mode)
         mode = Mode(
             Switches(
                 strategy=strategy,
@@ -120,6 +124,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
                 grad_averager_factory=grad_averager_factory,
                 grad_compression=grad_compression,
                 state_averaging_compression=state_averaging_compression,
+                averager_compression=averager_opts.pop("compression", None),
                 max_grad_norm=max_grad_norm,
             )
         )
@@ -146,7 +151,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
                 "next_chunk_timeout": next_chunk_timeout,
                 "shutdown_timeout": shutdown_timeout,
                 "state_compression": load_state_compression,
-                **(averager_opts or {}),
+                **averager_opts,
             },
             tracking={
                 "client_mode": client_mode,
@@ -155,6 +160,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             },
             max_epochs=max_epochs,
             position=data.position if data else None,
+            batch_size=batch_size_per_step or 1,
             peer_name=None if peer_name is None else check_label("peer_name", peer_name),
         )
         self.run_id, self.target_batch_size = run_id, mode.target_batch_size
@@ -162,8 +168,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         self.auxiliary = bool(recipe.averaging["auxiliary"])
         self._peer = _join(recipe, process_group)
 
-        self._is_built = False
-        Lifecycle.__init__(self)
+        Lifecycle.__init__(self, mode.strategy)
         ScaledOptimizer.__init__(self, self.opt.param_groups, self.opt.defaults)
         self._is_built = True
         self._mirror_inner_optimizer()
@@ -243,6 +248,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         with self._training():
             with torch.enable_grad():
                 loss = closure() if closure else None
+            self._guard.check_step(self.local_epoch)
             has_overflowed = self._peer.step(batch_size, grad_scaler.admit_gradients(self) if grad_scaler else 1.0)
             if grad_scaler:
                 grad_scaler.conclude_step(has_overflowed, self.reuse_grad_buffers and self.local_progress.steps > 0)
@@ -280,7 +286,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, plus `["state"]["local_epoch"]`, and a strategy's state under "covey"."""
-        return self._peer.state_dict()
+        with self._guard.calling():
+            return self._peer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict`, and move the scheduler to its epoch. Load the model's weights first."""
@@ -295,7 +302,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
         Of frozen weights it has only hashes, unless `frozen` asks for them.
         """
-        self._peer.save_checkpoint(Path(path), scaler, extra, frozen)
+        with self._guard.calling():
+            self._peer.save_checkpoint(Path(path), scaler, extra, frozen)
 
     def load_checkpoint(self, path: str | os.PathLike[str], *, scaler: Scaler | None = None) -> Any:
         """Restore the model and this Optimizer from a file, or a folder's newest whole one. Return `extra`."""
@@ -322,6 +330,11 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     def shutdown(self) -> None:
         """Leave the run. The others do not wait for this peer. Safe to repeat."""
         self._shut_down()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_built and name in _FIXED_SETTINGS:
+            raise AttributeError(f"{name} is fixed once the Optimizer has joined its run; pass it as an argument")
+        super().__setattr__(name, value)
 
     def __enter__(self) -> Self:
         return self
@@ -358,6 +371,10 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             return peer.run("next", lambda _: work())
 
         return Seat(rank, ranks, claims, lead, lambda: self.finished, self._leave_if_asked)
+
+
+# Python would accept an assignment to any of these, and nothing would change.
+_FIXED_SETTINGS = inspect.signature(Optimizer).parameters.keys() - {"batch_size_per_step", "verbose"}
 
 
 def _join(recipe: Recipe, process_group: Any) -> "Peer | Site":

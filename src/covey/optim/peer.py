@@ -15,7 +15,7 @@ from covey.averaging.report import RoundReport
 from covey.averaging.sharing import Snapshot
 from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
 from covey.net import PeerID
-from covey.optim import fetching
+from covey.optim import abandoned, fetching
 from covey.optim.assembly import Parts
 from covey.optim.checkpoints import Checkpoints, Scaler
 from covey.optim.driver import Overdue, run_here
@@ -25,6 +25,7 @@ from covey.optim.groups import model_groups
 from covey.optim.progress import Progress
 from covey.optim.rollback import Rollback
 from covey.optim.saving import Saver
+from covey.optim.training_state import TrainingState
 from covey.utils.clock import get_dht_time
 from covey.utils.runtime import in_worker
 
@@ -69,6 +70,7 @@ class Peer:
             self._saver = Saver(parts.mode, parts.run_state, self._trainee, self._epochs)
             self._checkpoints = Checkpoints(self._saver)
             self._on_shutdown.callback(self._checkpoints.close)
+            self._trainee.save_abandoned = self._save_abandoned
             self.end_if_due()
             on_failure.pop_all()
         self._tracker.performance_ema.reset_timer()
@@ -76,6 +78,11 @@ class Peer:
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         return self._state.optimizer
+
+    @property
+    def own_state(self) -> TrainingState:
+        """That of this process's model."""
+        return self._state
 
     @property
     def scheduler(self) -> LRScheduler | None:
@@ -102,14 +109,15 @@ class Peer:
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
         """`loss_scale` is the factor in the gradients, or None if they have overflowed. Return whether they have."""
-        self._state.check_still_frozen()
-        self._saver.notice_changes()
+        self._saver.note_step()
         if self._asked_to_leave_at is None and not self._epochs.ending.is_over:
             self._epochs.journal.count(batch_size)
-            if self._admit_gradients(loss_scale):
+            if self._state.edits.are_spoilt:
+                self._synchronize(self._epochs.recover(NonFiniteError("its weights held NaN or infinity")))
+            elif self._admit_gradients(loss_scale):
                 speed = self._tracker.performance_ema.update(batch_size)
                 self._synchronize(self._epochs.step(batch_size, speed))
-            elif all(is_finite(weight.detach()) for weight in self._state.trained.values()):
+            elif all(map(is_finite, self._state.parameters.values())):
                 self._synchronize(self._epochs.end_if_due())
             else:  # Every batch would overflow, so no round would ever notice.
                 self._synchronize(self._epochs.recover(NonFiniteError("its weights hold NaN or infinity")))
@@ -123,12 +131,13 @@ class Peer:
         if not self.parts.is_auxiliary:
             self._saver.notice_changes()
             self._synchronize(self._epochs.catch_up())
+            self._saver.expect_changes()
 
     def finish(self) -> None:
         stamp = max(self._epochs.company.stamps(), key=lambda stamp: stamp.rank)
         self._epochs.ending.hear(stamp.generation)
         if self.parts.is_auxiliary:
-            self._tracker.announce(stamp.ended(b""))
+            self._tracker.announce(stamp.ended(b"", is_stopped=True))
         self.end_if_due()
 
     def end_if_due(self) -> None:
@@ -139,6 +148,8 @@ class Peer:
 
     def pause(self) -> None:
         self._trainee.collect()
+        if not self.parts.is_auxiliary:
+            self._saver.notice_changes()
         self._synchronize(self._epochs.pause())
         self.leave_if_asked()
 
@@ -190,6 +201,9 @@ class Peer:
         self._tracker.cut_waits_short(None)
         self._synchronize(self._epochs.abandon())
         self._synchronize(self._epochs.pause())
+        if not self.parts.is_auxiliary:
+            self._saver.notice_changes()
+            self._trainee.undo_edits()
         self._checkpoints.save_last()
         self._tracker.cut_waits_short(self._asked_to_leave_at + _HAND_OVER_SECONDS)
         self._synchronize(self._epochs.hand_over())
@@ -287,13 +301,24 @@ class Peer:
             self._warned_of = known
 
     def _export(self, frozen: bool) -> Export:
-        return Export.of_state(self._state, self._trainee.riders.agreed_buffers(), frozen=frozen)
+        return Export.of_state(
+            self._state, self._trainee.agreed.weights, self._trainee.riders.agreed_buffers(), frozen=frozen
+        )
+
+    def _save_abandoned(self) -> str | None:
+        run_id, folder = self.parts.options.run_id, self._checkpoints.folder
+        with self.parts.run_state.get_tensors():
+            path = abandoned.save(self._shared_checkpoint, run_id, self._epochs.stamp, folder)
+        return str(path) if path else None
+
+    def _shared_checkpoint(self) -> dict[str, Any]:
+        return self._saver.shared_content() | {"scaler": None, "extra": None}
 
     async def _give(self, subject: bytes) -> Snapshot | None:
         def take() -> Snapshot:
             with self.parts.run_state.get_tensors():
                 if subject == fetching.CHECKPOINT:
-                    return fetching.snapshot_of(self._saver.shared_content() | {"scaler": None, "extra": None})
+                    return fetching.snapshot_of(self._shared_checkpoint())
                 return fetching.snapshot_of(self._export(subject == fetching.WITH_FROZEN).plain())
 
         return None if self.parts.is_auxiliary else await in_worker(take)

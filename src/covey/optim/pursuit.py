@@ -10,7 +10,8 @@ _FRUITLESS_REPLAYS = 3
 class Pursuit:
     """Nobody waits for us while we gain on the swarm. If it outruns us we ask it to wait, or we could never join."""
 
-    def __init__(self, lag: int) -> None:
+    def __init__(self, lag: int, *, is_awaited: bool = False) -> None:
+        self._is_awaited = is_awaited
         self._lag = self._least_lag = lag
         self._fruitless_replays = 0
         self._replay_seconds, self._download_seconds = 0.0, math.inf
@@ -26,7 +27,8 @@ class Pursuit:
 
     @property
     def while_downloading(self) -> Activity:
-        return Activity.DOWNLOADING if self._download_seconds == math.inf else Activity.CATCHING_UP
+        is_first = self._download_seconds == math.inf
+        return Activity.DOWNLOADING if is_first and not self._is_awaited else Activity.CATCHING_UP
 
     def replayed(self, seconds: float, lag: int) -> None:
         self._fruitless_replays = 0 if lag < self._least_lag else self._fruitless_replays + 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from covey.averaging.group import Group
-from covey.averaging.messages import View
+from covey.averaging.messages import Claims, View
 from covey.averaging.sharing import Snapshot
 from covey.averaging.workload import Outcome
 from covey.net.frames import Amount, decode, encode
@@ -25,6 +25,7 @@ class _Header(msgspec.Struct, array_like=True):
     group: Group
     view: View
     weights: tuple[Amount, ...]
+    claims: Claims
 
     def __post_init__(self) -> None:
         if len(self.view) != len(self.weights) or max(self.view, default=0) >= len(self.group.seats):
@@ -76,7 +77,7 @@ class ResultLog:
 
 
 async def snapshot_of(outcome: Outcome) -> Snapshot:
-    header = encode(_Header(outcome.group, outcome.view, outcome.weights))
+    header = encode(_Header(outcome.group, outcome.view, outcome.weights, outcome.claims))
     if sum(map(len, outcome.chunks)) <= _QUICK_HASH_BYTES:
         return Snapshot.of(header, outcome.chunks)
     return await in_worker(Snapshot.of, header, outcome.chunks)
@@ -84,4 +85,4 @@ async def snapshot_of(outcome: Outcome) -> Snapshot:
 
 def outcome_from(snapshot: Snapshot) -> Outcome:
     header: _Header = decode(snapshot.header, _Header)
-    return Outcome(header.group, header.view, header.weights, snapshot.chunks)
+    return Outcome(header.group, header.view, header.weights, snapshot.chunks, header.claims)

@@ -7,7 +7,9 @@ from typing import Protocol
 from covey.averaging.sharing import Snapshot
 from covey.averaging.step import Step
 from covey.averaging.workload import Outcome
-from covey.optim.progress import Stamp
+from covey.optim.damage import Sketch
+from covey.optim.progress import Fault, Stamp
+from covey.optim.screening import Measures
 
 DEFAULT_GROUP_SIZE = 256
 
@@ -28,6 +30,7 @@ class EpochOptions:
     averaging_timeout: float
     load_state_timeout: float
     average_state_every: int = 1
+    batch_size: int = 1  # To guess the samples behind a checkpoint that does not record them.
     state_bytes: int = 0  # Roughly, to judge whether a download is worth several donors.
 
     @property
@@ -48,8 +51,8 @@ class Trainee(Protocol):
     def set_aside(self) -> None:
         """Make what has been accumulated the basis of the epoch's rounds."""
 
-    def contribute(self, stamp: Stamp) -> None:
-        """Prepare the round's input. May raise `NonFiniteError`."""
+    def contribute(self, stamp: Stamp) -> Measures:
+        """Prepare the round's input, and describe what was set aside. May raise `NonFiniteError`."""
 
     async def visit(self, buckets: Sequence[str]) -> None:
         """Look for groups in the first bucket from now on, and be seen in all of them."""
@@ -59,15 +62,21 @@ class Trainee(Protocol):
     async def adopt(self, outcome: Outcome, stamp: Stamp) -> None:
         """Take the result of a round that we were not in."""
 
-    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp) -> None:
-        """Advance the shared state. With `delays_update` this runs on a worker, and must leave the model alone."""
+    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp, fault: Fault) -> None:
+        """Advance the shared state. With `delays_update` this runs on a worker, and must leave the model alone.
+
+        With a `fault`, the round has left our update out, and what led to that update must go.
+        """
+
+    def reject(self, fault: Fault) -> None:
+        """The same, after a round that left everyone out."""
 
     def present(self) -> bool:
         """Bring the model up to the epoch that `update` ended. Return whether the members' weights had differed."""
 
-    def offer_weights(self) -> None: ...
+    def offer_weights(self) -> Sketch: ...
 
-    async def average_weights(self, step: Step) -> None: ...
+    async def average_weights(self, step: Step) -> Outcome: ...
 
     def take_weights(self) -> None: ...
 
@@ -78,6 +87,9 @@ class Trainee(Protocol):
         """Drop whatever is this peer's alone, and return a hash of the shared state."""
 
     def restamp(self, stamp: Stamp) -> None: ...
+
+    def save_abandoned(self) -> str | None:
+        """Save the shared state, which is about to be given up. Return where, or None if that failed."""
 
     def snapshot_bytes(self) -> int:
         """Roughly."""

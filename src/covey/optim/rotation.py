@@ -19,6 +19,11 @@ def bucket_of(member: PeerID, epoch: int, population: int, group_size: int) -> s
     return f"{lot % (1 << bits):0{bits}b}.{epoch}"
 
 
+def groups_beside(bucket: str) -> int:
+    """How many groups share an epoch with this bucket's, itself included."""
+    return 1 << len(bucket.partition(".")[0])
+
+
 def most_companions(group_size: int) -> int:
     """Up to this many peers all hear one another's progress. Beyond it, each hears only a sample."""
     return group_size + max(group_size // 2, 16)

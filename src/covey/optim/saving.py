@@ -12,17 +12,19 @@ import torch
 from covey.averaging.group import AveragingMode
 from covey.averaging.reduction import is_finite
 from covey.errors import CheckpointError
+from covey.optim.agreed import hash_tensors
 from covey.optim.averagers import RunState
 from covey.optim.driver import run_here
 from covey.optim.epochs import Epochs
 from covey.optim.exporting import Packaging
 from covey.optim.modes import Mode
 from covey.optim.nesting import is_plain
+from covey.optim.origins import Provenance
 from covey.optim.progress import Stamp
 from covey.optim.rollback import Rollback
 from covey.optim.strategies import AverageGradients
 from covey.optim.trainee import TorchTrainee
-from covey.optim.training_state import LOCAL_OPTIONS, hash_tensors, plain_name
+from covey.optim.training_state import LOCAL_OPTIONS, plain_name
 from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Saver:
         self._run_state, self._state = run_state, run_state.state
         # Until the next step: a hash of the model's weights that belong with our state.
         self._expected_weights: bytes | None = self._hash_model()
+        self._has_stepped = False
 
     @property
     def epoch(self) -> int:
@@ -84,12 +87,15 @@ class Saver:
         model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else []
         run = state_dict.get(_RUN_PART, {})
         generation = check_count("generation", run.get("generation", 0), 0)
+        provenance = msgspec.convert(run.get("provenance"), Provenance | None)
         changes = rollback.changes_for(state.hyperparameters()) if rollback else []
         if rollback:
             generation = max(generation, rollback.after_generation) + 1
 
         run_here(self._epochs.abandon())
         self._trainee.collect()
+        if rollback:
+            self._epochs.save_before_rollback()
         with self._run_state.get_tensors(), torch.no_grad():
             state.restore_optimizer(inner, epoch, run.get("overrides", []))
             if any(changes):
@@ -106,9 +112,12 @@ class Saver:
                 target.copy_(source)
             if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
                 state.restart_from_shared_weights()
-            self.start_over(
-                generation=generation, **counts if self._mode.strategy.takes_local_steps and not rollback else {}
-            )
+            self._trainee.agreed.is_tentative = False
+            self._trainee.start_over()
+            run_here(self._epochs.restore(epoch, state.origin(), provenance, generation, imposes=bool(rollback)))
+            self._run_state.state_sharing_priority = epoch
+            if self._mode.strategy.takes_local_steps and not rollback:
+                self._epochs.resume_counting(**counts)
         self._expected_weights = bytes.fromhex(own["model"]) if saved and weights is None else self._hash_model()
 
     @contextlib.contextmanager
@@ -125,12 +134,13 @@ class Saver:
 
     def shared_content(self) -> dict[str, Any]:
         """A checkpoint of what a joiner would get, without our local steps. Any thread that holds the state may ask."""
-        _check_finite(self._state.shared_weights)
-        weights = self._as_model_weights(self._state.shared_weights)
+        agreed = self._trainee.agreed.weights
+        _check_finite(agreed)
+        weights = self._as_model_weights(agreed)
         weights |= {plain_name(name): buffer for name, buffer in self._trainee.riders.agreed_buffers().items()}
         tensors = {
             name: torch.zeros_like(tensor) if name.startswith("private/") else tensor.detach()
-            for name, tensor in self._own_tensors(self._state.shared_weights).items()
+            for name, tensor in self._own_tensors(agreed).items()
         }
         return self._content(weights, {"tensors": tensors} if tensors else {})
 
@@ -218,9 +228,18 @@ class Saver:
         elif not self._epochs.is_exchanging and self._state.epoch != self._epochs.stamp.epoch:
             self.start_over()
 
-    def start_over(self, **counts: int) -> None:
+    def note_step(self) -> None:
+        self.notice_changes()
+        self._has_stepped, self._trainee.agreed.is_tentative = True, False
+
+    def expect_changes(self) -> None:
+        """Until its first step in a run that has not begun, a program may still load its starting weights."""
+        if not (self._has_stepped or self._state.epoch):
+            self._expected_weights = self._hash_model()
+
+    def start_over(self) -> None:
         self._trainee.start_over()
-        run_here(self._epochs.start_over(self._state.epoch, self._state.origin(), **counts))
+        run_here(self._epochs.start_over(self._state.epoch, self._state.origin()))
         self._run_state.state_sharing_priority = self._state.epoch
 
     def _method(self) -> str:
@@ -243,7 +262,14 @@ class Saver:
     def _run_part(self) -> dict[str, Any]:
         position = self._state.position
         data = position and {"description": position.description, "position": position.shared.clone()}
-        parts = {"generation": self._run_state.stamp.generation, "overrides": self._state.overrides, "data": data}
+        stamp = self._run_state.stamp
+        provenance = stamp.samples and msgspec.to_builtins(self._epochs.provenance(stamp))
+        parts = {
+            "generation": stamp.generation,
+            "overrides": self._state.overrides,
+            "data": data,
+            "provenance": provenance,
+        }
         return {name: part for name, part in parts.items() if part}
 
     def _restore_position(self, saved: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +42,18 @@ class Schedule:
             copy.deepcopy({key: value for key, value in group.items() if key != "params"})
             for group in optimizer.param_groups
         ]
+        self._lock = threading.Lock()  # A delayed update steps it on a worker.
+        self._left_at = self._mark()
+
+    def check_untouched(self) -> None:
+        with self._lock:
+            if self._mark() == self._left_at:
+                return
+        self.jump_to(self.position)
+        raise RuntimeError(
+            "the scheduler was stepped by hand, and the Optimizer steps it too, once for each of the run's steps; "
+            "remove scheduler.step() from the training loop"
+        )
 
     def move_to(self, position: int) -> None:
         if position < self.position:
@@ -51,7 +64,7 @@ class Schedule:
             self.position = position
 
     def step(self) -> None:
-        with self._unscaled():
+        with self._unscaled(), self._moving():
             self.scheduler.step()
         self.position += 1
 
@@ -67,10 +80,24 @@ class Schedule:
         self.position = position
 
     def _replay(self, steps: int) -> None:
-        with warnings.catch_warnings():
+        with self._moving(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
             for _ in range(steps):
                 self.scheduler.step()
+
+    def _mark(self) -> object:
+        """Something that changes with each step. A ChainedScheduler keeps no count of its own."""
+        if hasattr(self.scheduler, "last_epoch"):
+            return self.scheduler.last_epoch
+        return [part.get("last_epoch") for part in self.scheduler.state_dict().get("_schedulers", ())]
+
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            finally:
+                self._left_at = self._mark()
 
     @contextlib.contextmanager
     def _unscaled(self) -> Iterator[None]:

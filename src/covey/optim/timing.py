@@ -1,16 +1,17 @@
 """When an epoch is due. Counts only trigger a round: it then takes whatever each member has."""
 
 from covey.optim.company import Company
-from covey.optim.progress import Activity, Progress
+from covey.optim.progress import Activity, Fault, Progress
 from covey.optim.roles import EpochOptions
+from covey.optim.waiting import Waiting
 
 _DISTANT_SECONDS = 0.01  # Below this round trip, grouping costs too little to be worth doing ahead.
 _LEAST_PATIENCE = 0.05
 
 
 class Timing:
-    def __init__(self, company: Company, options: EpochOptions) -> None:
-        self._company, self._options = company, options
+    def __init__(self, company: Company, waiting: Waiting, options: EpochOptions) -> None:
+        self._company, self._waiting, self._options = company, waiting, options
 
     def is_due(self) -> bool:
         ours = self._company.roster.status
@@ -18,7 +19,7 @@ class Timing:
         if has_failed_round or (ours.activity is Activity.CLOSING and not ours.has_offered):
             return True
         is_full = ours.steps > 0 and (self._fullness() >= 1 or any(map(self._calls_us, self._company.others())))
-        return is_full and not self._company.is_a_group_late()
+        return is_full and not self._waiting.is_a_group_late()
 
     def may_train_on(self) -> bool:
         """Whether to take more local steps while a due epoch's group forms: up to another epoch's worth."""
@@ -33,7 +34,9 @@ class Timing:
         round_trip = company.round_trip()
         if round_trip < _DISTANT_SECONDS or options.takes_local_steps or company.rotates():
             return False
-        peers = [ours, *company.fellows()]
+        if ours.batch_seconds > options.matchmaking_time:  # Our seat would make the group wait for a whole batch.
+            return False
+        peers = self._counted()
         lacking = (options.target_batch_size or 0) - sum(peer.samples_accumulated for peer in peers)
         speed = sum(peer.samples_per_second for peer in peers)
         return ours.activity is Activity.TRAINING and lacking <= speed * (batch_seconds + round_trip)
@@ -45,10 +48,16 @@ class Timing:
     def _fullness(self) -> float:
         company, options, ours = self._company, self._options, self._company.roster.status
         if options.inner_steps:
-            present = [entry.status for entry in company.awaited().values() if entry.status.is_in_step_with(ours)]
+            present = [e.status for e in self._waiting.awaited().values() if e.status.is_in_step_with(ours)]
             return sum(peer.steps for peer in (ours, *present)) / (options.inner_steps * (len(present) + 1))
-        samples = sum(peer.samples_accumulated for peer in (ours, *company.fellows()))
+        samples = sum(peer.samples_accumulated for peer in self._counted())
         return samples * company.peers_for_each_heard() / (options.target_batch_size or 1)
+
+    def _counted(self) -> list[Progress]:
+        """Samples that the round is likely to leave out must not cut the others' epoch short."""
+        peers = [self._company.roster.status, *self._company.fellows()]
+        sound = [peer for peer in peers if peer.fault not in (Fault.UPDATE, Fault.BATCH_SIZE) and not peer.is_auxiliary]
+        return sound or peers
 
     def _calls_us(self, other: Progress) -> bool:
         """Whether it has begun to close the epoch that our batches are for."""

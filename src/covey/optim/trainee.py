@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,39 +12,54 @@ from covey.averaging.snapshots import decode_state, spooled_copies
 from covey.averaging.step import Step
 from covey.averaging.tensors import TensorSource
 from covey.averaging.workload import Outcome
-from covey.compression import TensorRole
+from covey.compression import NoCompression, TensorRole
 from covey.errors import StateError
 from covey.net.frames import decode
+from covey.optim.agreed import Agreed
 from covey.optim.averagers import RunAverager, RunGradients, RunState
 from covey.optim.cargo import Riders, WeightCopies, source_of
+from covey.optim.damage import Sketch
+from covey.optim.edits import LARGE_EDIT, SMALL_EDIT
 from covey.optim.modes import Mode
-from covey.optim.progress import Stamp
+from covey.optim.probes import Probe, norm_of
+from covey.optim.progress import Fault, Stamp
 from covey.optim.replica import Replica
+from covey.optim.screening import Measures, amount
 from covey.optim.statistics import Statistics
 from covey.optim.stepper import Stepper
 from covey.optim.strategies import Result
-from covey.optim.training_state import hash_tensors
 
 logger = logging.getLogger(__name__)
+
+# The distances between peers' weights, relative to their norm, that rounding and a lossy codec can explain.
+_LEAST_ROUNDING, _CODEC_ROUNDING = 1e-4, 0.05
 
 
 class TorchTrainee:
     """A `Trainee`. `rounds` also accumulates the gradients, unless the strategy takes local steps."""
 
+    _has_the_programs_model = True
+
     def __init__(self, mode: Mode, run_state: RunState, rounds: RunAverager) -> None:
         self._strategy, self._run_state, self._state, self._rounds = mode.strategy, run_state, run_state.state, rounds
         self._gradients = gradients = rounds if isinstance(rounds, RunGradients) else None
         state, strategy = self._state, self._strategy
+        self._updates_in_background = mode.delays_update
         self.stepper = Stepper(mode, run_state, gradients)
-        self.riders = Riders(state, gradients.used_flags if gradients else None)
-        # Our donor had changed its weights since its last step, or a codec has changed them on the way.
-        self._has_doubtful_weights = self._has_drifted = False
+        self.save_abandoned: Callable[[], str | None] = lambda: None
+        self._has_doubtful_weights = False  # A codec has changed them on their way from our donor.
+        self._has_inexact_statistics = self._has_drifted = False
+        self._measures = Measures(0.0)  # Of what is set aside.
         self._contribution: Stamp | None = None  # The state for which we last made one.
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []  # Local values, while the shared ones are shown.
         self.is_torn = False  # The state has begun to change, and the epoch logic has not yet named the result.
 
         if strategy.takes_local_steps:
             state.keep_shared_weights_apart()
+        are_exposed = self._has_the_programs_model and state.shared_weights is state.parameters
+        self.agreed = run_state.agreed = Agreed(state.shared_weights, state.buffers, are_exposed=are_exposed)
+        self.riders = Riders(state, self.agreed, gradients.used_flags if gradients else None)
+        self._probe = Probe(self.agreed.weights.values())
         means = dict(zip(state.trained, gradients.mean_gradients, strict=True)) if gradients else {}
         self._replica = Replica(state.trained, state.shared_weights, means, self.stepper.is_used, self.stepper.step)
         with torch.no_grad():
@@ -64,18 +79,16 @@ class TorchTrainee:
             riders = [] if number % strategy.rounds_per_epoch else self.riders.segments()
             riders += [self._riding_statistics.segment()] if number == len(exchanges) else []
             self._sources.append(source_of(exchange, mode.codec, role, riders))
-        self.refresh_fingerprint()
+        self._exchanges = exchanges
+        self._agree_on_own_state()
 
     @property
     def fingerprint(self) -> bytes:
-        return self._run_state.fingerprint
+        return self.agreed.fingerprint
 
     @property
     def hides_own_weights(self) -> bool:
         return bool(self._hidden)
-
-    def refresh_fingerprint(self) -> None:
-        self._run_state.fingerprint = self._state.fingerprint()
 
     def collect(self) -> None:
         """Bring the local steps so far into the state, before it is saved or replaced."""
@@ -83,8 +96,27 @@ class TorchTrainee:
 
     def start_over(self) -> None:
         """The state has been set from outside."""
-        self.refresh_fingerprint()
-        self.riders.read(self.fingerprint)
+        self._agree_on_own_state()
+
+    @torch.no_grad()
+    def _agree_on_own_state(self) -> None:
+        with self._run_state.get_tensors():
+            self._agree_on_weights()
+            self.riders.read()
+            self.agreed.take_buffers(self.riders.buffers)
+        self._state.edits.forget()
+        self._measures = Measures(0.0)
+
+    def _agree_on_weights(self) -> None:
+        self.agreed.take_weights()
+        self._last_common = self._last_probe = self._probe.read()
+
+    @torch.no_grad()
+    def undo_edits(self) -> None:
+        """Before a last save, which must not hold weights that were swapped in for an evaluation."""
+        if self._strategy.takes_local_steps and max(self._state.edits.size(), self._measures.edit) < LARGE_EDIT:
+            return
+        self._drop_local_work()
 
     @torch.no_grad()
     def show_shared_weights(self) -> None:
@@ -104,8 +136,16 @@ class TorchTrainee:
 
     def conclude(self) -> bytes:
         self.collect()
-        self._return_to_shared_state()
-        return hash_tensors([*self._state.shared_weights.values(), *self.riders.buffers.values()])
+        self._drop_local_work()
+        return self.agreed.fingerprint + self.agreed.buffer_digest
+
+    def _drop_local_work(self) -> None:
+        """Whatever local steps, or the program itself, have done to the model."""
+        with self._run_state.get_tensors():
+            self.agreed.restore_weights()
+            self._return_to_shared_state()
+        self._state.edits.forget()
+        self._measures = Measures(self._measures.update, self._measures.buffers)
 
     def _return_to_shared_state(self) -> None:
         with self._run_state.get_tensors(), torch.no_grad():
@@ -130,12 +170,19 @@ class TorchTrainee:
     @torch.no_grad()
     def set_aside(self) -> None:
         self._set_gradients_aside()
-        self.riders.read(self.fingerprint)
+        self.riders.read()
         if self._state.position:
             self._state.position.set_aside()
+        # Local steps differ anyway, so there only an edit that undoes the training matters.
+        edit, least = self._state.edits.take(), LARGE_EDIT if self._strategy.takes_local_steps else SMALL_EDIT
+        self._measures = Measures(
+            norm_of(self._replica.gradients.values()),
+            1 + norm_of(buffer for buffer in self.riders.buffers.values() if buffer.is_floating_point()),
+            max(edit if edit >= least else 0.0, self._measures.edit),
+        )
 
     @torch.no_grad()
-    def contribute(self, stamp: Stamp) -> None:
+    def contribute(self, stamp: Stamp) -> Measures:
         self.stepper.finish()
         turn = self._turn(stamp)
         self._strategy.contribute(turn)
@@ -143,6 +190,11 @@ class TorchTrainee:
             self._riding_statistics.read()
         self._sources[turn].wait_for_devices()
         self._contribution = stamp
+        if not self._strategy.takes_local_steps:
+            return self._measures
+        exchange = self._exchanges[turn]  # What is gathered may be encoded.
+        update = map(self._replica.displacement, self._state.trained) if exchange.gather else exchange.tensors.values()
+        return Measures(norm_of(update), self._measures.buffers, self._measures.edit)
 
     async def visit(self, buckets: Sequence[str]) -> None:
         await self._rounds.visit(buckets)
@@ -154,20 +206,24 @@ class TorchTrainee:
         self._contribution = None
         await self._sources[self._turn(stamp)].workload(outcome.group).apply(outcome, lambda: None)
 
-    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp) -> None:
+    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp, fault: Fault) -> None:
         self.stepper.finish()
         turn, total = self._turn(stamp), math.fsum(outcome.weights)
         gathered = self._sources[turn].gathered
-        shares = [
-            weight / total for seat, weight in zip(outcome.seats, outcome.weights, strict=True) if not seat.auxiliary
-        ]
-        is_ours = self._contribution == stamp
+        shares = [weight / total for _, weight in outcome.contributions]
+        is_ours = self._contribution == stamp and not fault
         with self._run_state.get_tensors(), torch.no_grad():
+            if fault:
+                self.reject(fault)
+            elif self.agreed.is_copy and (len(shares) > 1 or not is_ours) and self._state.edits.size() >= LARGE_EDIT:
+                logger.warning("This program changed the model's weights outside step(). They have been restored")
+                self._drop_local_work()
             if self._strategy.takes_local_steps and (self._strategy.overlaps or not is_ours):
                 is_ours &= not self._drop_spoilt_steps()
             result = Result(is_ours, shares, gathered.get("gradient", ()))
             self.is_torn = True
             self._strategy.update(turn, result)
+            self.agreed.take_weights()
             if turn == len(self._sources) - 1:
                 self._riding_statistics.write()
             if not after.phase:
@@ -175,10 +231,21 @@ class TorchTrainee:
                 if self._state.position:
                     self._state.position.take_result()
                 self._run_state.state_sharing_priority = after.epoch
-                self.refresh_fingerprint()
+                self.agreed.take_buffers(self.riders.buffers)
                 first, *others = gathered["fingerprint"]
                 self._has_drifted = not all(torch.equal(first, other) for other in others)
+                self._last_common = self._last_common if self._has_drifted else self._last_probe
+                self._last_probe, self._measures = self._probe.read(), Measures(0.0)
             self._run_state.stamp = after
+
+    @torch.no_grad()
+    def reject(self, fault: Fault) -> None:
+        """On a worker, it leaves the model alone, which gets the shared weights after the update anyway."""
+        if self._strategy.takes_local_steps or (fault is Fault.WEIGHTS and not self._updates_in_background):
+            self._drop_local_work()
+        if self._strategy.takes_local_steps and fault is Fault.UPDATE:
+            self._state.forget_spoilt_statistics(all_of_them=True)
+        self._measures = Measures(self._measures.update, self._measures.buffers)
 
     def present(self) -> bool:
         with self._run_state.get_tensors(), torch.no_grad():
@@ -188,29 +255,38 @@ class TorchTrainee:
         return self._has_drifted
 
     @torch.no_grad()
-    def offer_weights(self) -> None:
+    def offer_weights(self) -> Sketch:
         self._copies.read()
+        rounding = max(_LEAST_ROUNDING, *(2 * torch.finfo(w.dtype).eps for w in self.agreed.weights.values()))
+        if self._has_inexact_statistics or type(self._run_state.compression) is not NoCompression:
+            rounding = _CODEC_ROUNDING
+        moved = norm_of([self._last_probe - self._last_common]) / (norm_of([self._last_common]) or 1)
+        is_sound, self._has_doubtful_weights = not self._has_doubtful_weights, False
+        return Sketch(self._copies.sketch(), rounding, amount(moved), is_sound)
 
-    async def average_weights(self, step: Step) -> None:
-        if self._has_doubtful_weights:
-            step.weight, self._has_doubtful_weights = 0.0, False
-        await self._rounds.average(step, self._copies.source)
+    async def average_weights(self, step: Step) -> Outcome:
+        return await self._rounds.average(step, self._copies.source)
 
     def take_weights(self) -> None:
         self.stepper.finish()
         with self._run_state.get_tensors(), torch.no_grad():
             self._copies.write()
             self._state.update_model()
-            self.refresh_fingerprint()
+            self._agree_on_weights()
 
     def recover(self) -> bool:
         state = self._state
         self.stepper.finish()
-        if not all(map(is_finite, [*state.shared_weights.values(), *state.strategy_state.values()])):
+        if not all(map(is_finite, [*self.agreed.weights.values(), *state.strategy_state.values()])):
             return False
+        if (
+            self._strategy.takes_local_steps
+            or state.edits.are_spoilt
+            or not all(map(is_finite, state.parameters.values()))
+        ):
+            self._drop_local_work()
         if self._strategy.takes_local_steps:
-            with self._run_state.get_tensors(), torch.no_grad():
-                state.restart_from_shared_weights()
+            with self._run_state.get_tensors():
                 state.forget_spoilt_statistics()
         return True
 
@@ -237,6 +313,11 @@ class TorchTrainee:
         stamp: Stamp = decode(metadata["stamp"], Stamp)
         if not stamp.outranks(instead_of):
             return None
+        names = [*self._state.shared_weights, *self._state.buffers]
+        buffers = dict(list(zip(names, tensors, strict=False))[len(self._state.shared_weights) :])
+        is_intact = metadata.get("digest") == self.agreed.digest_of(tensors[: len(self.agreed.weights)], buffers)
+        if not is_intact and metadata.get("is_exact"):
+            raise StateError("the donor's weights or buffers are not those that its peers agreed on")
         with self._run_state.get_tensors():
             self.is_torn = True
             try:
@@ -245,12 +326,13 @@ class TorchTrainee:
                 self.is_torn = False
                 raise
             self._run_state.stamp = stamp
+            self._agree_on_own_state()
+            self.agreed.take_buffers(buffers)  # The model may hold them in fewer bits.
+            self.agreed.is_tentative = False
         for tensor in self._strategy.private_state().values():
             tensor.zero_()
         self._run_state.state_sharing_priority = stamp.epoch
-        self.refresh_fingerprint()
-        self.riders.read(self.fingerprint)
-        self._has_doubtful_weights = self.fingerprint != metadata.get("fingerprint")
+        self._has_doubtful_weights = self._has_inexact_statistics = not is_intact
         return stamp
 
     def _take_batch(self, batch_size: int) -> None:

@@ -1,6 +1,7 @@
 """Everything that makes one peer's training the same as another's: weights, buffers, optimizer and schedule."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,9 +13,10 @@ from covey.averaging.reduction import is_finite
 from covey.averaging.snapshots import CopiedState, spooled_copies
 from covey.averaging.tensors import describe_tensor
 from covey.compression import CompressionInfo, TensorRole
-from covey.compression.raw import to_bytes
 from covey.data.position import Position
 from covey.errors import StateError
+from covey.optim.agreed import hash_tensors
+from covey.optim.edits import Edits
 from covey.optim.inner_optimizer import OptimizerSpec, Params, build_optimizer, offload_to_cpu, wide_copy, wide_dtype
 from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.optim.schedule import Overrides, Schedule, SchedulerSpec
@@ -25,12 +27,12 @@ from covey.utils.text import describe, printable
 LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 EXTRA_TENSOR = "extra tensor"
 
+_thread = threading.local()
 
-def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
-    digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        digest.update(to_bytes(tensor))
-    return digest.digest()
+
+def is_taking_a_step() -> bool:
+    """Whether this thread is inside `TrainingState.step`."""
+    return getattr(_thread, "is_stepping", False)
 
 
 def plain_name(name: str) -> str:
@@ -85,6 +87,7 @@ class TrainingState:
         self.trained = self.shared_weights = (
             offload_to_cpu(self.optimizer, self.parameters) if offload else self.parameters
         )
+        self.edits = Edits(self.parameters.values())
 
         # Buffers outside the state dict are caches, which may change size or differ between peers.
         # Sparse and expanded ones cannot be written in place, so they are taken for constants.
@@ -153,13 +156,17 @@ class TrainingState:
     def step(self, max_grad_norm: float | None) -> None:
         if max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(self.trained.values(), max_grad_norm)
-        self.optimizer.step()
+        _thread.is_stepping = True
+        try:
+            self.optimizer.step()
+        finally:
+            _thread.is_stepping = False
 
-    def forget_spoilt_statistics(self) -> None:
+    def forget_spoilt_statistics(self, *, all_of_them: bool = False) -> None:
         """Zero moments and a zero step count are how torch's optimizers begin."""
         for statistics in self.optimizer.state.values():
             tensors = [value for value in statistics.values() if isinstance(value, torch.Tensor)]
-            for tensor in tensors if not all(map(is_finite, tensors)) else ():
+            for tensor in tensors if all_of_them or not all(map(is_finite, tensors)) else ():
                 tensor.zero_()
 
     def fingerprint(self) -> bytes:
@@ -247,9 +254,11 @@ class TrainingState:
             for group, values in zip(self.optimizer.param_groups, current, strict=True):
                 group.update(values)
 
-    def export(self) -> CopiedState:
-        """Copy the state, without the frozen weights, as plain data and CPU tensors."""
-        named = self._shared_tensors()
+    def export(
+        self, weights: Mapping[str, torch.Tensor] | None = None, buffers: Mapping[str, torch.Tensor] | None = None
+    ) -> CopiedState:
+        """Copy the state, without the frozen weights, as plain data and CPU tensors. Those given stand in for ours."""
+        named = self._shared_tensors(weights, buffers)
         tensors = [tensor for _, tensor in named]
         state = self.optimizer.state_dict()["state"]
         optimizer = flatten({"state": state, "param_groups": self.hyperparameters()}, tensors)
@@ -290,9 +299,12 @@ class TrainingState:
             if self.shared_weights is not self.trained:  # The donor's local steps are not checked until they are due.
                 self.forget_spoilt_statistics()
 
-    def _shared_tensors(self) -> list[tuple[str, torch.Tensor]]:
+    def _shared_tensors(
+        self, weights: Mapping[str, torch.Tensor] | None = None, buffers: Mapping[str, torch.Tensor] | None = None
+    ) -> list[tuple[str, torch.Tensor]]:
+        weights, buffers = weights or self.shared_weights, {**self.buffers, **(buffers or {})}
         position = [("the position in the data", self.position.shared)] if self.position else []
-        return [*self.shared_weights.items(), *self.buffers.items(), *self.strategy_state.items(), *position]
+        return [*weights.items(), *buffers.items(), *self.strategy_state.items(), *position]
 
 
 def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar, cast
@@ -12,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from covey.cluster.groups import as_group
 from covey.errors import NotRunningError, RankError, RankMismatchError
+from covey.optim.agreed import hash_tensors
 from covey.optim.assembly import Parts, Recipe
 from covey.optim.checkpoints import Scaler
 from covey.optim.groups import model_groups
@@ -22,13 +24,14 @@ from covey.optim.site import models
 from covey.optim.site.orders import Call, Orders
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
 from covey.optim.site.trainee import ShardedTrainee, SiteTrainee
-from covey.optim.training_state import TrainingState, hash_tensors
+from covey.optim.training_state import TrainingState
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _COMPARED_VALUES = 256
+_EDIT_UNIT, _SPOILT = 1e-6, 1 << 60  # Ranks exchange whole numbers.
 
 
 class Site:
@@ -60,6 +63,10 @@ class Site:
         return self._state.optimizer
 
     @property
+    def own_state(self) -> TrainingState:
+        return self._rank.own
+
+    @property
     def scheduler(self) -> LRScheduler | None:
         return self._state.schedule.scheduler if self._state.schedule else None
 
@@ -68,7 +75,6 @@ class Site:
         return model_groups(self._state, self._rank.own.parameters)
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
-        self._rank.own.check_still_frozen()
         sizes, overflows, digests = self._meet(Call.step, batch_size, loss_scale is None, self._gradient_digest())
         if not any(overflows):
             self._check_batches(sizes, digests)
@@ -213,14 +219,17 @@ class Site:
     def _meet(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
         with self._leaving_if_broken():
             try:
-                rows = self._orders.meet(call, [self._is_leaving, batch_size, has_overflowed, digest])
+                rows = self._orders.meet(call, [self._is_leaving, self._own_edit(), batch_size, has_overflowed, digest])
             except RankError as error:
                 if self.is_alive() and call is not Call.Optimizer:  # Between calls, the leader's state is whole.
                     self._disband()
                     if self.standing.save_failure:
                         error.add_note(f"Also, {self.standing.save_failure}")
                 raise
-        leaving, *rest = zip(*rows, strict=True)
+        leaving, edits, *rest = zip(*rows, strict=True)
+        if self._peer:
+            self._state.edits.add(max(edits) * _EDIT_UNIT)
+            self._state.edits.are_spoilt |= max(edits) == _SPOILT
         if any(leaving):
             self.request_leave()
         return rest
@@ -254,6 +263,13 @@ class Site:
     @torch.no_grad()
     def _obey(self, order: str, *arguments: Any) -> None:
         getattr(self._rank, order)(*arguments)
+
+    def _own_edit(self) -> int:
+        """What the program has done to any rank's weights counts as done to the site's."""
+        edits = self._rank.own.edits
+        size = math.inf if edits.are_spoilt else edits.size()
+        edits.forget()
+        return _SPOILT if math.isinf(size) else min(round(size / _EDIT_UNIT), _SPOILT - 1)
 
     def _gradient_digest(self) -> int:
         """Of a few values that the ranks' own exchange should have made equal."""

@@ -4,7 +4,8 @@ from covey.averaging.sharing import Snapshot
 from covey.averaging.workload import Outcome
 from covey.optim.averagers import RunAverager, RunState
 from covey.optim.modes import Mode
-from covey.optim.progress import Stamp
+from covey.optim.progress import Fault, Stamp
+from covey.optim.screening import Measures
 from covey.optim.site.orders import Orders
 from covey.optim.site.rank import Hyperparameters, Part
 from covey.optim.trainee import TorchTrainee
@@ -40,24 +41,29 @@ class SiteTrainee(TorchTrainee):
         self.owe(Part.WEIGHTS | Part.BUFFERS)
         super().hide_shared_weights()
 
-    def conclude(self) -> bytes:
-        digest = super().conclude()
+    def _drop_local_work(self) -> None:
+        self._collect_local_steps()
         self.owe(Part.WEIGHTS | Part.BUFFERS)
-        return digest
+        super()._drop_local_work()
 
-    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp) -> None:
+    def reject(self, fault: Fault) -> None:
+        super().reject(fault)
+        if self._strategy.takes_local_steps:
+            self.owe(_STATE)
+
+    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp, fault: Fault) -> None:
         if self._strategy.takes_local_steps:  # Otherwise this may be a worker thread, and the model is left alone.
             self.collect()
             self.owe(self._changed_by_rounds)
-        super().update(outcome, stamp, after)
+        super().update(outcome, stamp, after, fault)
 
     def present(self) -> bool:
         self.owe(Part.WEIGHTS | Part.BUFFERS)
         return super().present()
 
-    def contribute(self, stamp: Stamp) -> None:
+    def contribute(self, stamp: Stamp) -> Measures:
         self._collect_local_steps()
-        super().contribute(stamp)
+        return super().contribute(stamp)
 
     def take_weights(self) -> None:
         self._collect_local_steps()
@@ -100,7 +106,7 @@ class SiteTrainee(TorchTrainee):
 class ShardedTrainee(SiteTrainee):
     """Its model is a stand-in, which gets the ranks' gradients and local steps when a round or a file needs them."""
 
-    _is_stale = False
+    _has_the_programs_model = _is_stale = False
     _samples = 0
 
     def begin_call(self) -> None:

@@ -1,0 +1,176 @@
+"""Refuses the lines of a plain training loop that would make peers differ, or train wrongly, without a sign."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from covey.averaging.reduction import is_finite
+from covey.optim.inner_optimizer import is_sharded, local_part
+from covey.optim.probes import Probe
+from covey.optim.strategies import Strategy
+from covey.optim.training_state import TrainingState, is_taking_a_step
+
+_FIRST_SUSPICIOUS_PASS = 4
+
+_guards = weakref.WeakSet["Guard"]()
+
+
+class Guard:
+    """It watches this process's own `state`, between the Optimizer's calls, for as long as `is_alive()`."""
+
+    def __init__(self, state: TrainingState, strategy: Strategy, is_alive: Callable[[], bool]) -> None:
+        self._state, self._strategy, self._is_alive = state, strategy, is_alive
+        self._description = repr(strategy) if type(strategy).__module__.startswith("covey.") else None
+        self._groups = len(state.optimizer.param_groups)
+        self._known = {id(weight): weight for weight in (state.parameters | state.frozen).values()}
+        self._held = {id(weight) for weight in state.parameters.values()}
+        self._frozen = {name: weight for name, weight in state.frozen.items() if not weight.requires_grad}
+        self._unheld: dict[str, torch.Tensor] = {}  # Trainable, though the run treats them as frozen.
+        self._unheld_probe, self._unheld_values = Probe(()), torch.empty(0, device="cpu")
+        self._scanned_epoch: int | None = None
+        self._has_own_scheduler = self._had_initial_rate = False
+        self._rates: list[Any] = []
+        self._has_changed_rates = False
+        self._passes = 0  # Backward passes since the last step.
+
+        self._hooks = contextlib.ExitStack()
+        self._hooks.enter_context(state.optimizer.register_step_pre_hook(self._refuse_step))
+        first, *others = state.parameters.values()
+        for weight in (first, *others[-1:]):  # Two, since a batch may leave one unused.
+            self._hooks.enter_context(weight.register_post_accumulate_grad_hook(self._count_pass))  # type: ignore[no-untyped-call]
+        self._notice_own_scheduler()
+        self._leave()
+        _guards.add(self)
+
+    def close(self) -> None:
+        _guards.discard(self)
+        self._hooks.close()
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Around any call that may change the state, so that its changes do not pass for the program's."""
+        self._state.edits.enter()
+        if not self._state.schedule and self._notice_own_scheduler():
+            self._note_changed_rates()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        state = self._state
+        state.edits.leave()
+        self._had_initial_rate = "initial_lr" in state.optimizer.param_groups[0]
+        if not state.schedule:
+            self._rates = [_plain(group.get("lr")) for group in state.optimizer.param_groups]
+        if self._unheld:
+            self._unheld_values = self._unheld_probe.read()
+
+    def check_step(self, epoch: int) -> None:
+        state, self._passes = self._state, 0
+        self._check_schedule()
+        state.check_still_frozen()
+        if len(state.optimizer.param_groups) != self._groups:
+            raise RuntimeError(
+                "a parameter group was added to the inner optimizer, and peers would not share it; pass all groups at "
+                "the start, with a learning rate of 0 for those whose time has not come"
+            )
+        for name, weight in self._frozen.items():
+            if weight.requires_grad and weight.grad is not None and not _is_held(weight):
+                raise _unheld_error(name, "was frozen when the run began and has a gradient now")
+        if self._unheld and not torch.equal(values := self._unheld_probe.read(), self._unheld_values):
+            self._refuse_changed(values)
+        if epoch != self._scanned_epoch:  # Walking the model at every step would slow small ones down.
+            self._scan()
+            self._scanned_epoch = epoch
+
+    def _scan(self) -> None:
+        state = self._state
+        if self._description not in (None, repr(self._strategy)):
+            raise RuntimeError(f"a run's strategy is fixed: it began as {self._description}, not {self._strategy!r}")
+        for name, weight in state.model.named_parameters():
+            if id(weight) in self._known or weight.grad is None or _is_held(weight):
+                continue
+            if not is_sharded(state.parameters.get(name, state.frozen.get(name))):  # FSDP swaps whole ones in.
+                raise _unheld_error(name, "was added or replaced after the run began")
+        if self._scanned_epoch is None:  # Until now, the program may have been loading weights.
+            self._watch_unheld()
+
+    def _watch_unheld(self) -> None:
+        frozen = self._state.frozen
+        self._unheld = {name: w for name, w in frozen.items() if name not in self._frozen and not _is_held(w)}
+        self._unheld_probe = Probe(self._unheld.values())
+        self._unheld_values = self._unheld_probe.read()
+
+    def _refuse_changed(self, values: torch.Tensor) -> None:
+        sizes = self._unheld_probe.sizes
+        parts = zip(
+            self._unheld_probe.tensors, torch.split(values, sizes), torch.split(self._unheld_values, sizes), strict=True
+        )
+        changed = {id(weight) for weight, now, before in parts if not torch.equal(now, before)}
+        for name, weight in self._unheld.items():
+            if id(weight) in changed and not _is_held(weight):
+                raise _unheld_error(name, "is being trained by something else, such as a second optimizer")
+        self._watch_unheld()
+
+    def _check_schedule(self) -> None:
+        if self._state.schedule:
+            self._state.schedule.check_untouched()
+        elif self._has_changed_rates:
+            self._has_changed_rates = False
+            raise RuntimeError(
+                "a scheduler that the Optimizer does not know has changed the learning rate. It counts this peer's "
+                "calls, not the run's steps; pass it as scheduler=, and remove scheduler.step() from the training loop"
+            )
+
+    def _note_changed_rates(self) -> None:
+        """They are put back at once, since the call may apply a result or save."""
+        for group, rate in zip(self._state.optimizer.param_groups, self._rates, strict=False):
+            if _plain(group.get("lr")) != rate:
+                group["lr"], self._has_changed_rates = rate, True
+
+    def _notice_own_scheduler(self) -> bool:
+        """torch's schedulers leave this key in their optimizer. So does loading a state, but that is within a call."""
+        self._has_own_scheduler |= "initial_lr" in self._state.optimizer.param_groups[0] and not self._had_initial_rate
+        return self._has_own_scheduler
+
+    def _refuse_step(self, *_: object) -> None:
+        if not is_taking_a_step() and self._is_alive():
+            raise RuntimeError(
+                "this optimizer belongs to a covey.Optimizer, which steps it on the swarm's gradient; call step() on "
+                "the covey.Optimizer alone"
+            )
+
+    def _count_pass(self, weight: torch.Tensor) -> None:
+        """torch's GradScaler skips `step` while NaN weights spoil every gradient, so no step could recover them.
+
+        Zeros in place of the NaN let the next batch through, and its step then restores the agreed weights.
+        """
+        self._passes += 1
+        if self._passes < 2 * _FIRST_SUSPICIOUS_PASS or self._passes.bit_count() > 1 or weight.grad is None:
+            return
+        if not weight.grad.is_sparse and not is_finite(local_part(weight.grad)):
+            for values in map(local_part, self._state.parameters.values()):
+                if not is_finite(values):
+                    values.data.nan_to_num_(0, 0, 0)  # Through `.data`, or autograd would refuse this very pass.
+                    self._state.edits.are_spoilt = True
+
+
+def _is_held(weight: torch.Tensor) -> bool:
+    """Several Optimizers may each train a part of one model."""
+    return any(id(weight) in guard._held and guard._is_alive() for guard in _guards)
+
+
+def _unheld_error(name: str, problem: str) -> RuntimeError:
+    return RuntimeError(
+        f"parameter {name} {problem}, but no covey.Optimizer holds it, so the peers' models would differ. Give it to "
+        "the Optimizer from the start, in a parameter group of its own if need be; or keep it frozen, or out of model="
+    )
+
+
+def _plain(rate: Any) -> Any:
+    """A tensor is changed in place. One on a device is left unread, since reading it would wait."""
+    return (rate.item() if rate.is_cpu else None) if isinstance(rate, torch.Tensor) else rate

@@ -1,0 +1,208 @@
+"""Mistakes on one peer, and forks. At each download, the ledger checks that healing keeps more than it discards."""
+
+import asyncio
+import functools
+
+import msgspec
+import numpy as np
+
+from covey.optim.progress import Fault
+from tests.simulation.loop import check
+from tests.simulation.trainers import BATCH_SIZE, WINDOW_SECONDS, Trainer
+from tests.simulation.training import MODES, Run, started
+
+
+def _machines(trainers):
+    return [trainer.machine for trainer in trainers]
+
+
+def _introduce(run):
+    """Left alone, the DHT takes up to a minute to heal, which other scenarios cover."""
+
+    async def meet(trainer):
+        for other in run.live:
+            trainer.roster._greet(other.roster.me)
+            trainer.peer.matchmaker._bucket.roster._greet(other.roster.me)
+
+    for trainer in run.live:
+        trainer.machine.spawn(meet(trainer))
+
+
+async def _stray(run, **options):
+    """A peer that has found nobody, and trains from a start of its own."""
+    machine = await run.world.add_node()
+    run.trainers.append(await Trainer.start(run.world, machine, run.ledger, **run.options | options))
+    return run.trainers[-1]
+
+
+async def _obey(trainer, order):
+    trainer.orders.append(order)
+    await trainer.world.until(lambda: not trainer.orders or trainer.task.done(), 120, "a batch")
+    await asyncio.sleep(0.01)
+
+
+def _cut_apart(run, side):
+    """Their links end at once, as when a router restarts."""
+    network, others = run.world.network, [trainer for trainer in run.live if trainer not in side]
+    network.partition(_machines(side), _machines(others))
+    for ours in side:
+        for theirs in others:
+            network.reset(ours.machine, theirs.machine)
+
+
+async def random_accidents(world):
+    """Forks of unequal sides, strays, checkpoints of this run and of others, and rollbacks, in any mode."""
+    rng = world.rng
+    mode, speeds = MODES[rng.choice(list(MODES))], [0.1, 0.15, 0.3]
+    size = {"inner_steps": 2} if "inner_steps" in mode else {"target_batch_size": 2 * BATCH_SIZE}
+    run = Run(world, shape=(1, 4), **mode | size)
+    for _ in range(rng.randint(2, 3)):
+        await run.add(step_seconds=rng.choice(speeds))
+    await run.train(rng.randint(1, 3), 30)
+    checkpoint = await _checkpoint_of(rng.choice(run.live))
+    for accident in rng.sample(["fork", "stray", "resume", "rollback"], rng.randint(1, 2)):
+        victim = rng.choice(run.live)
+        match accident:
+            case "fork" if len(run.live) > 1:
+                _cut_apart(run, rng.sample(run.live, rng.randrange(1, len(run.live))))
+                await asyncio.sleep(rng.uniform(0.2, 1.2))
+            case "stray":
+                await _stray(run, step_seconds=rng.choice([0.03, 0.1]))
+                await asyncio.sleep(rng.uniform(0.1, 0.8))
+            case "resume" | "rollback":
+                state, stamp, provenance = checkpoint
+                if rng.random() < 0.3 and stamp.samples == stamp.epoch * size.get("target_batch_size", 0):
+                    provenance = None  # As a released checkpoint, whose samples are then guessed rightly.
+                elif rng.random() < 0.3 and accident == "resume":
+                    provenance = msgspec.structs.replace(provenance, run_id="another")
+                if accident == "rollback" or len(run.live) > 1:
+                    restore = functools.partial(victim.restore, (state, stamp, provenance))
+                    await _obey(victim, functools.partial(restore, rolls_back=accident == "rollback"))
+        if rng.random() < 0.5:
+            world.network.heal()
+            _introduce(run)
+    world.network.heal()
+    _introduce(run)
+    await asyncio.sleep(0.2)
+    await world.until(lambda: run.live and run.is_united(), 120, "coming together")
+    for trainer in run.trainers:
+        if trainer.error and len(run.ledger.lineages.get(trainer.stamp.key, ())) > run.ledger.stored(trainer.stamp) + 1:
+            check(trainer.stamp in trainer.saved, f"{trainer} had to leave, and its training is nowhere")
+
+
+async def _checkpoint_of(trainer):
+    """It is taken between two batches, with nothing under way."""
+    taken = []
+
+    async def take():
+        await trainer.epochs.flush()
+        taken.append(trainer.checkpoint())
+
+    trainer.orders.append(take)
+    await trainer.world.until(lambda: taken, 60, "a checkpoint")
+    return taken[0]
+
+
+async def small_side_with_more_epochs(world, max_epochs=None, stops=False):
+    """One fast peer trains apart from three. Return the epochs and samples of both sides, and the final samples."""
+    run = await started(world, 4, max_epochs=max_epochs, **MODES["local_steps"])
+    loner, *others = run.live
+    _cut_apart(run, [loner])
+    loner.step_seconds = 0.18
+    await world.until(lambda: loner.stamp.epoch >= (max_epochs or 20), 120, "the loner's epochs")
+    apart = [(trainer.stamp.epoch, trainer.stamp.samples) for trainer in (loner, others[0])]
+    if stops:
+        loner.epochs.ending.hear(0)
+    world.network.heal()
+    _introduce(run)
+    if stops or max_epochs:
+        await world.until(lambda: all(trainer.epochs.ending.is_over for trainer in others), 120, "the end")
+    else:
+        await run.unite(30)
+    check(not any(trainer.saved for trainer in others), "the larger side gave up its state")
+    return apart, others[0].stamp, loner
+
+
+async def foreign_state(world, how, swarm_epochs=10):
+    """Three peers meet one with far more training from another start. Return it, and them."""
+    run = await started(world, 3)
+    members = run.live
+    await world.until(lambda: run.epoch >= swarm_epochs, 60, "the swarm's epochs")
+    for member in members:
+        member.is_paused = True
+    stray = await _stray(run, step_seconds=0.01)
+    await world.until(lambda: stray.stamp.epoch >= 60, 60, "the stray's epochs")
+    state, stamp, provenance = await _checkpoint_of(stray)
+    if how != "trained apart":
+        stray.machine.crash()
+        stray = await run.add()
+        saved = None if how == "released checkpoint" else msgspec.structs.replace(provenance, run_id=how)
+        await _obey(stray, functools.partial(stray.restore, (state, stamp, saved), rolls_back=how == "imposed"))
+    _introduce(run)
+    await asyncio.sleep(1)
+    for member in members:
+        member.is_paused = False
+    await run.unite(60)
+    return stray, members
+
+
+async def broken_peer(world, mistake, mode="plain", size=3, from_the_start=False):
+    """Return the distance from the optimum after 20 epochs, and the broken peer."""
+    run = Run(world, start=np.full((2, 4), 3.0), **MODES[mode])
+    wrong = {"loss_scale": 65536.0} if mistake == "scale" else {"batch_size": 10**7}
+    for _ in range(size):
+        await run.add()
+    broken = world.rng.choice(run.live)
+    if not from_the_start:
+        await run.train(2, 60)
+
+    async def break_it():
+        broken.epochs.drop_batches()
+        vars(broken).update(wrong)
+
+    await _obey(broken, break_it)
+    first = run.epoch
+    await run.train(20, 200)
+    rounds = [round_ for round_ in run.ledger.rounds.values() if round_.epoch > first + 3]
+    check(not any(broken.id in round_.members for round_ in rounds), "the broken peer was counted")
+    check(run.ledger.left_out == {broken.id}, "a healthy peer was left out")
+    check("inner_steps" in MODES[mode] or min(r.samples for r in rounds) >= 64, "its samples cut epochs short")
+    check(broken.roster.status.fault in (Fault.UPDATE, Fault.BATCH_SIZE), "it was not told")
+    return max(np.abs(trainer.state[0]).max() for trainer in run.live)
+
+
+async def damaged_weights(world, error, size):
+    """One peer's shared weights are off by `error`. Return how much of that the others take, and its downloads."""
+    run = await started(world, size, start=np.full((2, 4), 3.0))
+    victim, healthy, *_ = world.rng.sample(run.live, size)
+    taken, take_weights = [], healthy.take_weights
+
+    def spy():
+        before = healthy.state[0].copy()
+        take_weights()
+        taken.append(np.abs(healthy.state[0] - before).max())
+
+    async def damage():
+        for trainer in run.live:
+            trainer.is_damaged = True
+        victim.state[0] += error
+
+    healthy.take_weights, downloads = spy, victim.downloads
+    await _obey(victim, damage)
+    await run.train(4, 60)
+    await world.until(lambda: len({trainer.state[0].tobytes() for trainer in run.live}) == 1, 60, "equal weights")
+    return max(taken) / error, victim.downloads - downloads
+
+
+async def slow_batches(world, paces, mode="plain", epochs=6, **options):
+    """Return the peers that each epoch counted, by position; the seconds for an epoch; and the peers."""
+    run = Run(world, **MODES[mode] | options)
+    for pace in paces:
+        await run.add(step_seconds=pace)
+        await asyncio.sleep(world.rng.uniform(0, 2))
+    await asyncio.sleep(0 if min(paces) > WINDOW_SECONDS else 3 * max(paces))
+    first, began = run.epoch, world.now()
+    await world.until(lambda: run.epoch >= first + epochs, 1000 * epochs, "the epochs")
+    ids = [trainer.id for trainer in run.live]
+    counted = [sorted(map(ids.index, r.members)) for r in run.ledger.rounds.values() if r.epoch >= first]
+    return counted, (world.now() - began) / epochs, run.live

@@ -1,0 +1,113 @@
+from unittest import mock
+
+import pytest
+
+from covey.optim.ancestry import Ancestry
+from covey.optim.progress import Fault, Stamp
+from tests.simulation import accidents, training
+from tests.simulation.loop import BrokenPromise
+from tests.simulation.world import simulate
+
+
+def test_random_accidents_break_no_promise():
+    for seed in range(60):
+        simulate(accidents.random_accidents, seed)
+
+
+def by_epochs(stamp):
+    return stamp.generation, stamp.epoch, stamp.is_final, stamp.phase, stamp.samples, (), stamp.history
+
+
+@pytest.mark.parametrize(
+    ("shortcut", "complaint"),
+    [
+        (mock.patch.object(Stamp, "rank", property(by_epochs)), "gave up a state of"),
+        (mock.patch.object(Stamp, "is_rival_of", return_value=False), "another start replaced"),
+        (mock.patch.object(Ancestry, "has_training_beyond", return_value=False), "threw away|is nowhere"),
+    ],
+    ids=["epochs decide", "any start may replace", "nothing is saved"],
+)
+def test_the_ledger_catches_each_shortcut(shortcut, complaint):
+    def complaints():
+        for seed in range(300):
+            try:
+                simulate(accidents.random_accidents, seed)
+            except BrokenPromise as error:
+                yield str(error)
+
+    with shortcut:
+        assert any(any(part in found for part in complaint.split("|")) for found in complaints())
+
+
+def test_the_side_with_more_samples_wins_and_the_other_is_saved():
+    ((lone_epochs, lone_samples), (epochs, samples)), _, loner = simulate(accidents.small_side_with_more_epochs, 0)
+    assert lone_epochs > epochs
+    assert lone_samples < samples
+    assert [stamp.epoch >= lone_epochs for stamp in loner.saved] == [True]
+
+
+def test_a_small_side_that_reaches_the_last_epoch_ends_nobody_elses_training():
+    (_, (epochs, _)), final, _ = simulate(accidents.small_side_with_more_epochs, 0, max_epochs=20)
+    assert epochs < final.epoch == 20
+
+
+def test_a_stop_on_the_small_side_ends_the_run_with_the_larger_sides_state():
+    (_, (epochs, samples)), final, loner = simulate(accidents.small_side_with_more_epochs, 0, stops=True)
+    assert final.epoch <= epochs + 2
+    assert final.samples >= samples
+    assert loner.stamp.history == final.history
+
+
+@pytest.mark.parametrize("how", ["trained apart", "run", "another run", "released checkpoint"])
+def test_a_state_of_another_start_gets_an_error_and_replaces_nobody(how):
+    stray, members = simulate(accidents.foreign_state, 0, how=how)
+    assert "roll_back" in str(stray.error)
+    assert [member.stamp.epoch < 20 for member in members] == [True] * 3
+
+
+@pytest.mark.parametrize(("how", "swarm_epochs"), [("imposed", 10), ("run", 1), ("released checkpoint", 1)])
+def test_it_replaces_fresh_peers_and_those_on_whom_it_is_imposed(how, swarm_epochs):
+    stray, members = simulate(accidents.foreign_state, 0, how=how, swarm_epochs=swarm_epochs)
+    assert stray.error is None
+    assert [member.stamp.epoch >= 60 for member in members] == [True] * 3
+    assert [bool(member.saved) for member in members] == [how == "imposed"] * 3
+
+
+@pytest.mark.parametrize("mistake", ["scale", "batch"])
+@pytest.mark.parametrize("mode", training.MODES)
+def test_a_broken_peer_is_left_out_in_every_mode(mode, mistake):
+    seed = list(training.MODES).index(mode)
+    options = {"size": 2 + seed % 2, "from_the_start": seed % 4 < 2}
+    assert simulate(accidents.broken_peer, seed, mistake=mistake, mode=mode, **options) < 1
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_rounding_is_averaged_and_damage_is_reloaded(size):
+    share, downloads = simulate(accidents.damaged_weights, 0, error=1e-7, size=size)
+    assert (share, downloads) == (pytest.approx(1 / size, rel=1e-3), 0)
+    assert simulate(accidents.damaged_weights, 0, error=5.0, size=size) == (pytest.approx(0, abs=1e-12), 1)
+
+
+@pytest.mark.parametrize(
+    ("paces", "target"),
+    [((30, 30), 8), ((30, 30), 64), ((28, 28, 28, 28), 16), ((20, 35), 8), ((120, 120), 16)],
+    ids=str,
+)
+def test_batches_that_outlast_the_window_count_in_every_epoch(paces, target):
+    counted, *_ = simulate(accidents.slow_batches, target, paces=paces, target_batch_size=target, epochs=4)
+    assert counted == [list(range(len(paces)))] * 4
+
+
+def test_a_slow_peer_is_told_and_not_awaited_where_waiting_would_cost_more():
+    counted, seconds, trainers = simulate(accidents.slow_batches, 0, paces=(0.5, 0.5, 20), epochs=20)
+    assert counted == [[0, 1]] * 20
+    assert seconds < 2.6
+    assert trainers[2].roster.status.fault is Fault.PACE
+
+
+def test_local_steps_go_on_while_a_slow_peer_finishes_its_batch():
+    counted, _, trainers = simulate(
+        accidents.slow_batches, 0, paces=(1, 1, 30), mode="local_steps", inner_steps=40, epochs=4
+    )
+    assert counted == [[0, 1, 2]] * 4
+    assert trainers[0].computing_seconds > 0.9 * trainers[2].computing_seconds
