@@ -132,6 +132,8 @@ class Peer:
             self._saver.notice_changes()
             self._synchronize(self._epochs.catch_up())
             self._saver.expect_changes()
+            if self._epochs.ending.is_over:  # The program may exit without another step.
+                self._follow_up()
 
     def finish(self) -> None:
         stamp = max(self._epochs.company.stamps(), key=lambda stamp: stamp.rank)
