@@ -110,7 +110,7 @@ def test_periodic_checkpoints_are_of_one_epoch_while_rounds_run_in_the_backgroun
     while peer.opt.local_epoch < 6:
         peer.step()
         fingerprints[peer.opt.local_epoch] = peer.opt.fingerprint
-    files = list(zip(epochs_in(tmp_path), sorted(tmp_path.iterdir()), strict=True))
+    files = list(zip(epochs_in(tmp_path), sorted(tmp_path.glob("epoch-*")), strict=True))
     assert len(files) >= 3
     for epoch, file in files:
         restored.opt.load_checkpoint(file)
@@ -351,17 +351,19 @@ def test_a_full_disk_or_a_kill_during_a_save_loses_no_checkpoint(alone, path):
             assert os.listdir(path.parent) == [path.name]
             print(file=child.stdin, flush=True)
             assert child.stdout.readline() == "writing\n"
+            (draft,) = set(path.parent.iterdir()) - {path}
+            for entry in [*draft.iterdir(), draft]:
+                os.utime(entry, (0, 0))
+            peer.opt.save_checkpoint(path.with_name("other"))
+            assert draft.exists()  # Its writer lives, however slow it is.
+            for entry in [*draft.iterdir(), draft]:
+                os.utime(entry)
         finally:
             child.kill()
     assert child.returncode == -signal.SIGKILL
     assert peer.opt.load_checkpoint(path) == "earlier"
 
-    (draft,) = set(path.parent.iterdir()) - {path}
-    peer.opt.save_checkpoint(path)
-    assert draft.exists()  # It might be another process's, at work.
-    for entry in [*draft.iterdir(), draft]:
-        os.utime(entry, (0, 0))
-    peer.opt.save_checkpoint(path)
+    peer.opt.save_periodically(path.parent)
     assert not draft.exists()
 
 
@@ -390,7 +392,7 @@ def test_periodic_saving_keeps_the_last_few_and_a_damaged_one_is_skipped(alone, 
     peer.opt.save_periodically(folder, every=2, keep=2)
     (folder / "notes.txt").touch()
     peer.train_until(9)
-    assert (epochs_in(folder), len(os.listdir(folder))) == ([6, 8], 3)
+    assert (epochs_in(folder), len(os.listdir(folder))) == ([6, 8], 4)
     restored.opt.load_checkpoint(folder)
     assert_identical(peer.weights[8], weights_of(restored.model))
     older, newest = checkpoint_files.numbered_files(folder)

@@ -11,6 +11,7 @@ from covey.errors import CoveyError
 from covey.monitor.chronicle import Chronicle
 from covey.monitor.view import RunView
 from covey.optim import checkpoint_files, fetching
+from covey.optim.checkpoint_slots import Slot
 from covey.optim.exporting import Export
 from covey.utils.extras import import_extra
 from covey.utils.runtime import in_worker
@@ -57,6 +58,8 @@ class Keeper:
         self._unsent: Export | None = None
         self._save_at = self._upload_at = -math.inf
         self._generation, self._released = 0, -1  # The run's, and the last at whose end the peers may go.
+        self._tried_end = -1  # The last generation whose final state we have asked for.
+        self._slot: Slot | None = None
         if folder:
             checkpoint_files.make_folder(folder)
 
@@ -66,16 +69,26 @@ class Keeper:
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
+        if self._slot:
+            self._slot.close()
 
     def follow(self, node: DHTNode, run_id: str, run: RunView, chronicle: Chronicle) -> None:
         self._now, self._generation = run.time, run.generation
         if self._tasks:
             return
+        if run.state == "training" and run.generation == self._saved.generation:  # A healed fork may lower the epoch.
+            self._saved = min(self._saved, _Place(run.generation, run.epoch // self._every, False))
         place = self._offered(run)
-        if place and ((place.is_final and self.awaits_the_end) or (place > self._saved and run.time >= self._save_at)):
+        if place and self._is_due(place):
             self._tasks.spawn(self._save(node, run_id, place, chronicle))
         elif self._unsent:
             self._tasks.spawn(self._upload(chronicle))
+
+    def _is_due(self, place: _Place) -> bool:
+        if place.is_final and self._tried_end < place.generation:
+            return True
+        is_owed = place > self._saved or (place.is_final and self.awaits_the_end)
+        return is_owed and self._now >= self._save_at
 
     def _offered(self, run: RunView) -> _Place | None:
         """What the peers that can be dialled have. One may still say "finished" after a rollback."""
@@ -88,25 +101,32 @@ class Keeper:
         return None
 
     async def _save(self, node: DHTNode, run_id: str, place: _Place, chronicle: Chronicle) -> None:
+        export = None
+        if place.is_final:
+            self._tried_end = place.generation
         try:
             content = await fetching.fetch(node, run_id, fetching.CHECKPOINT)
             export = Export.of_content(content, "the peer's state", frozen=False)
             if self._folder:
-                writing = in_worker(self._write, self._folder, content, export.epoch, place.generation)
+                writing = in_worker(self._write, self._folder, run_id, content)
                 chronicle.note("milestone", f"Saved {await asyncio.shield(writing)}")
         except CoveyError as error:
             chronicle.note("warning", f"Could not save a checkpoint: {error}")
             self._save_at = self._now + _RETRY_SECONDS
+            if export:  # Our disk is at fault, so the peers should stay for another try, here or elsewhere.
+                await self._upload(chronicle)
+                return
         else:
             self._saved = place._replace(period=export.epoch // self._every)
             self._save_at = self._now + _RETRY_SECONDS if self._saved < place else -math.inf
             self._unsent, self._upload_at = export if self._hub else None, -math.inf
-        if place.is_final:  # Also after a failure, since the peers must not wait for us in vain.
+        if place.is_final:  # Also if they have nothing to give, since they must not wait for us in vain.
             self._released = place.generation
         await self._upload(chronicle)
 
-    def _write(self, folder: Path, content: dict[str, Any], epoch: int, generation: int) -> Path:
-        return checkpoint_files.write_numbered(folder, epoch, content, self._keep, generation)
+    def _write(self, folder: Path, run_id: str, content: dict[str, Any]) -> Path:
+        self._slot = self._slot or Slot(folder, run_id)
+        return self._slot.write(content, *fetching.position_of(content), self._keep)
 
     async def _upload(self, chronicle: Chronicle) -> None:
         """A model that fails stays with us, since its peers may be gone by the next try."""

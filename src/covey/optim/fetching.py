@@ -1,6 +1,8 @@
 """A run's weights or its checkpoint, from a live peer to someone who lacks the model's code."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from covey.averaging.member import Member
 from covey.averaging.sharing import Download, Snapshot
@@ -8,6 +10,7 @@ from covey.averaging.snapshots import CopiedState, decode_state, encode_state, s
 from covey.compression import NoCompression
 from covey.dht import DHTNode
 from covey.errors import ProtocolError, StateError
+from covey.net.frames import Count
 from covey.optim.front_desk import look_up
 from covey.optim.nesting import flatten, unflatten
 from covey.utils.runtime import in_worker
@@ -15,6 +18,21 @@ from covey.utils.runtime import in_worker
 WEIGHTS, WITH_FROZEN, CHECKPOINT = b"", b"with frozen weights", b"checkpoint"
 
 _STALL_SECONDS = 600.0
+
+
+class Position(NamedTuple):
+    generation: Count
+    epoch: Count
+    samples: Count | None
+
+
+def position_of(checkpoint: Any) -> Position:
+    """How far a fetched checkpoint has got, by its own account."""
+    try:
+        state, run = checkpoint["optimizer"]["state"], checkpoint["optimizer"].get("covey_run", {})
+        return msgspec.convert([run.get("generation", 0), state["local_epoch"], run.get("samples")], Position)
+    except (LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
+        raise ProtocolError(f"the peer's checkpoint is malformed: {error}") from None
 
 
 def snapshot_of(content: Any) -> Snapshot:

@@ -45,6 +45,10 @@ class Saver:
         return self._state.epoch
 
     @property
+    def run_id(self) -> str:
+        return self._run_state.prefix.removesuffix("_state_averager")
+
+    @property
     def stamp(self) -> Stamp:
         return self._epochs.stamp
 

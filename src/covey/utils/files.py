@@ -6,17 +6,21 @@ import logging
 import os
 import shlex
 import shutil
+import socket
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import filelock
 
 logger = logging.getLogger(__name__)
 
 _MOST_TEXT_BYTES = 1 << 20
-_DRAFT_PREFIX = ".covey-draft-"
-_ABANDONED_SECONDS = 3600.0
+_DRAFT_PREFIX, _DRAFT_LOCK = ".covey-draft-", ".covey-lock"
+_IDLE_SECONDS = 60.0
 
 
 def read_small_text(path: Path) -> str:
@@ -59,37 +63,73 @@ def create_private_file(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(descriptor)
-        try:
-            os.link(draft, path)
-        except OSError:
-            if os.path.lexists(path):
-                raise FileExistsError(f"{path} exists") from None
-            os.replace(draft, path)  # This file system has no hard links.
+        _place_new(Path(draft), path)
     finally:
         Path(draft).unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def try_lock(path: Path) -> filelock.BaseFileLock | None:
+    """Return a held lock, which ends with the process; or None if another has it. Raise `OSError` if there are none."""
+    lock = filelock.FileLock(path, thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        return None
+    except NotImplementedError as error:
+        raise OSError(str(error)) from None
+    return lock
+
+
+def replacing(path: Path) -> contextlib.AbstractContextManager[Path]:
     """Yield a path to write. If the block succeeds, that file takes the place of `path`, also after a power cut.
 
     It gets the permissions of the file that it replaces, or else those of any new file.
     """
-    path = path.resolve()  # A link stays a link.
+    return _publishing(path.resolve(), os.replace)  # A link stays a link.
+
+
+def creating(path: Path) -> contextlib.AbstractContextManager[Path]:
+    """As `replacing`, but raise `FileExistsError` rather than replace a file."""
+    return _publishing(path, _place_new)
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yield a new, empty file near `path`, which is gone after the block. Only a kill leaves it behind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned_drafts(path.parent)
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=_own_prefix(), ignore_cleanup_errors=True) as folder,
+        contextlib.ExitStack() as held,
+    ):
+        with contextlib.suppress(OSError):  # Not every file system has locks.
+            if lock := try_lock(Path(folder, _DRAFT_LOCK)):
+                held.callback(lock.release)
+        (draft := Path(folder, path.name)).touch()
+        yield draft
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if _is_abandoned(draft):
+                shutil.rmtree(draft)
+
+
+@contextlib.contextmanager
+def _publishing(path: Path, place: Callable[[Path, Path], None]) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         raise OSError(f"it is a {'directory' if path.is_dir() else 'device or a pipe'}, not a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_drafts(path.parent)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=_DRAFT_PREFIX) as folder:
-        draft = Path(folder, path.name)
-        draft.touch()
-        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
+    with drafting(path) as draft:
+        mode = stat.S_IMODE(draft.stat().st_mode)
+        with contextlib.suppress(FileNotFoundError):
+            mode = stat.S_IMODE(path.stat().st_mode)
         yield draft
         with open(draft, "r+b") as file:
             with contextlib.suppress(OSError):  # Not every file system has permissions.
                 draft.chmod(mode)  # The writer may have put a private file of its own here.
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        place(draft, path)
     with contextlib.suppress(OSError):  # Not every system can sync a directory.
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
@@ -98,9 +138,29 @@ def replacing(path: Path) -> Iterator[Path]:
             os.close(descriptor)
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """A kill leaves its draft behind. A recent one may be another process's, at work."""
-    for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - max(entry.stat().st_mtime for entry in [draft, *draft.iterdir()]) > _ABANDONED_SECONDS:
-                shutil.rmtree(draft)
+def _place_new(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except OSError:
+        if os.path.lexists(path):
+            raise FileExistsError(f"{path} exists") from None
+        os.replace(draft, path)  # This file system has no hard links.
+
+
+def _own_prefix() -> str:
+    return f"{_DRAFT_PREFIX}{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """Its writer locks it before the first byte. Some file systems do not show one machine's locks to another."""
+    written = [entry for entry in draft.iterdir() if entry.name != _DRAFT_LOCK]
+    is_idle = time.time() - max(entry.stat().st_mtime for entry in written or [draft]) > _IDLE_SECONDS
+    if not (is_idle or (written and draft.name.startswith(_own_prefix()))):
+        return False
+    try:
+        lock = try_lock(draft / _DRAFT_LOCK)
+    except OSError:
+        return is_idle
+    if lock:
+        lock.release()  # Windows removes no open file.
+    return lock is not None
