@@ -27,7 +27,7 @@ CHARACTERS_AT_ONCE = 1 << 16
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="the same file on every machine")
-    parser.add_argument("--initial_peers", nargs="*", help="an invitation from `covey dht --private`, or addresses")
+    parser.add_argument("--initial_peers", nargs="*", help="an invitation from `covey dht`, or addresses")
     parser.add_argument("--run_id", default="finetune")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters of this rank, not the whole model")

@@ -102,6 +102,12 @@ def test_a_sample_runs_and_prints_what_its_comments_say(name, tmp_path):
         assert expected in output.splitlines()
 
 
+def test_the_quick_start_runs_again_in_its_folder_and_keeps_its_model(tmp_path):
+    outputs = [run(1, printed_by, starts=False, name="index.md 1", folder=tmp_path) for _ in range(2)]
+    [model] = tmp_path.glob("*.safetensors")
+    assert outputs == 2 * [[f"500 True\nWrote {model.name}\n"]]
+
+
 def test_every_command_and_flag_that_the_manual_shows_exists():
     root = typer.main.get_command(app)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:

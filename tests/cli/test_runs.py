@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -28,7 +29,7 @@ def at(dht, run_id="run"):
     return "--initial_peers", dht.get_visible_maddrs()[0], "--run_id", run_id
 
 
-def test_status_and_stop(swarm):
+def test_status_and_stop(swarm, tmp_path):
     bootstrap = swarm()
     peers = [Peer(swarm(), max_epochs=99), Peer(swarm(client_mode=True), max_epochs=99)]
     train(peers, 2)
@@ -48,8 +49,10 @@ def test_status_and_stop(swarm):
     assert all(str(peer.opt.peer_id) in table for peer in peers)
     assert " torch" not in imports
 
-    assert "Stopped the run at epoch 2" in run("stop", *at(bootstrap))
+    stopping = ThreadPoolExecutor().submit(run, "stop", *at(bootstrap), "--output", tmp_path)
+    eventually(lambda: peers[0].opt.tracker.read_milestone().is_end)
     together(lambda peer: eventually(lambda: peer.step() or peer.opt.finished), peers)
+    assert "Stopped the run at epoch 2" in stopping.result()
     assert_identical(*(weights_of(peer.model) for peer in peers))
     for peer in peers:
         peer.opt.dht.shutdown()
@@ -120,6 +123,8 @@ def test_transformers_and_peft_load_an_export(swarm, tmp_path, kind, monkeypatch
         assert not torch.allclose(loaded(tokens).logits, base.eval()(tokens).logits)
 
     before = {path: path.read_bytes() for path in (tmp_path / "live").iterdir()}
+    assert set(opt.export(tmp_path / "live")) == set(before)
+    opt.step(batch_size=1)
     with pytest.raises(CheckpointError, match=r"model\.safetensors exists"):
         opt.export(tmp_path / "live")
     assert before == {path: path.read_bytes() for path in (tmp_path / "live").iterdir()}

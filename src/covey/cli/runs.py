@@ -43,26 +43,19 @@ def status(
 def stop(
     initial_peers: PeersOption = None,
     run_id: RunOption = None,
+    output: Annotated[Path, typer.Option(help="A folder, or a new file named *.safetensors.")] = Path(),
     identity_path: IdentityOption = None,
     secret_path: SecretOption = None,
     token_path: TokenOption = None,
     proxy: ProxyOption = None,
 ) -> None:
-    """End a run for all its peers."""
-    from covey.optim.front_desk import Milestone, look_up, proclaim
+    """End a run for all its peers, and save its final state as a checkpoint."""
+    from covey.monitor.stopping import Stopper
 
-    async def end(node: DHTNode, run_id: str) -> str:
-        overview, milestone = await look_up(node, run_id)
-        summary = _summary(overview, milestone)
-        if summary["finished"] or overview is None:
-            return f"The run has already finished, at epoch {summary['epoch']}."
-        members = [member for member, _ in overview.peers if not member.is_client]
-        await proclaim(node, run_id, Milestone(summary["generation"], summary["epoch"]), members)
-        return (
-            f"Stopped the run at epoch {summary['epoch']}. Its {len(overview.peers)} peers finish at their next step."
-        )
+    def end(node: DHTNode, run_id: str) -> Awaitable[None]:
+        return Stopper(node, run_id, output.expanduser().absolute(), lambda line: print(line, flush=True)).stop()
 
-    print(_visit(end, initial_peers, run_id, identity_path, secret_path, token_path, proxy))
+    _visit(end, initial_peers, run_id, identity_path, secret_path, token_path, proxy)
 
 
 def export(
@@ -85,10 +78,10 @@ def export(
     from covey.optim.exporting import Export, refuse_existing
 
     output = output.expanduser()
-    refuse_existing([output] if output.suffix == ".safetensors" else [])  # Before a long download.
     if checkpoint:
         found = Export.of_checkpoint(checkpoint.expanduser(), frozen=frozen)
     else:
+        refuse_existing([output] if output.suffix == ".safetensors" else [])  # Before a long download.
         access = identity_path, secret_path, token_path, proxy
         found = _visit(lambda node, run: Export.of_run(node, run, frozen=frozen), initial_peers, run_id, *access)
     print(f"Wrote {len(found.weights)} tensors of epoch {found.epoch}: {', '.join(map(str, found.write(output)))}")

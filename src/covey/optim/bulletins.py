@@ -5,6 +5,7 @@ on. The answer is signed, with the monitor's nonce, so that this peer can neithe
 """
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -17,21 +18,27 @@ from covey.errors import ProtocolError, UnreachableError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message, Token, decode, encode
 from covey.optim.journal import MAX_PAGES, Journal, Label, Page
-from covey.optim.progress import Progress
+from covey.optim.progress import Progress, Stamp
 from covey.optim.roles import EpochOptions
 from covey.utils.tasks import Signal
+
+logger = logging.getLogger(__name__)
 
 _PURPOSE = b"covey.bulletin"  # The same key signs other things.
 _KEEPER_SECONDS = 15.0
 
 
 class Inquiry(Message):
-    """`keeps` says that the asker saves checkpoints, and has yet to get the final one."""
+    """`keeps` says that the asker saves checkpoints, and has yet to get the final one.
+
+    `holds` asks the peer to keep its final state even if the asker goes away, until somebody asks with False.
+    """
 
     about: Member
     nonce: Token
     after: Count | None
     keeps: bool
+    holds: bool | None = None
 
 
 class Bulletin(msgspec.Struct, array_like=True):
@@ -48,6 +55,7 @@ class Bulletin(msgspec.Struct, array_like=True):
     pages: Annotated[list[Page], msgspec.Meta(max_length=MAX_PAGES)]
     clients: list[Member]
     farewells: list[Label]  # Of those who have lately left in good order.
+    has_concluded: bool = False  # Its state is final, and it has stopped waiting for a better one.
 
 
 class Signed(Message):
@@ -91,16 +99,27 @@ class Reporter:
         self._name, self._fingerprint = name, fingerprint
         self._now, self._asked = asyncio.get_running_loop().time, Signal()
         self._keepers: dict[PeerID, float] = {}  # Until when each is awaited.
+        self._held_at: float | None = None
+        self._concluded: Stamp | None = None
         host.serve(method_of(options.run_id, roster.me), self._answer)
 
     def close(self) -> None:
         self._host.stop_serving(method_of(self._options.run_id, self._roster.me))
 
     async def await_keepers(self) -> None:
-        """At the run's end: stay while a live monitor lacks the final state."""
-        deadline = self._now() + self._options.load_state_timeout
-        while (patience := min(max(self._keepers.values(), default=-math.inf), deadline) - self._now()) > 0:
+        """At the run's end: stay while a live monitor lacks the final state, or `covey stop` has yet to save it."""
+        started, timeout, self._concluded = self._now(), self._options.load_state_timeout, self._roster.status.stamp
+        if self._held_at is not None:
+            logger.info("Waiting for `covey stop` to save the final state. If it has failed, run it again")
+        while True:
+            kept_until = min(max(self._keepers.values(), default=-math.inf), started + timeout)
+            held_until = -math.inf if self._held_at is None else max(self._held_at, started) + timeout
+            if (patience := max(kept_until, held_until) - self._now()) <= 0:
+                break
             await self._asked.wait(patience)
+        if self._held_at is not None:
+            logger.warning("`covey stop` has not saved the final state within %.0f s", timeout)
+            self._held_at = None
 
     async def _answer(self, inquiry: Inquiry, caller: PeerID) -> Signed:
         roster, run_id = self._roster, self._options.run_id
@@ -111,6 +130,8 @@ class Reporter:
         self._keepers = {id_: until for id_, until in self._keepers.items() if until > self._now() and id_ != caller}
         if inquiry.keeps:
             self._keepers[caller] = self._now() + _KEEPER_SECONDS
+        if inquiry.holds is not None:
+            self._held_at = self._now() if inquiry.holds else None
         self._asked.notify()
         return sign(self._host, run_id, inquiry, encode(self._bulletin(inquiry.after)))
 
@@ -130,4 +151,5 @@ class Reporter:
             pages=self._journal.read(after),
             clients=[entry.member for entry in roster.members.values() if entry.member.is_client],
             farewells=[str(id_) for id_ in roster.farewells],
+            has_concluded=roster.status.stamp == self._concluded,
         )

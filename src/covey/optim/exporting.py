@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,11 +13,12 @@ import safetensors
 import safetensors.torch
 import torch
 
+from covey.compression.raw import to_bytes
 from covey.dht import DHTNode
 from covey.errors import CheckpointError, ProtocolError
 from covey.optim import checkpoint_files, fetching
 from covey.optim.training_state import EXTRA_TENSOR, TrainingState, plain_name
-from covey.utils.files import replacing
+from covey.utils.files import creating
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class Export(NamedTuple):
         return [dict(self.weights), self.epoch, self.left_out, msgspec.to_builtins(self.packaging)]
 
     def write(self, output: Path) -> list[Path]:
-        """Return the files, which appear all or not at all. Nothing is replaced."""
+        """Return the files, which appear all or not at all. Nothing is replaced, but equal files may be there."""
         weights, (path, *config) = self.weights, files_for(output, self.packaging)
         if self.packaging.adapter and config:
             weights = _as_peft_saves_them(weights, self.packaging.adapter)
@@ -100,16 +101,19 @@ class Export(NamedTuple):
             logger.warning("The export lacks the model's %d frozen tensors; --frozen adds them", self.left_out)
         if any(name.startswith("#") for name in weights):
             logger.warning("Some tensors have only numbers for names; pass model= to the Optimizer")
-        refuse_existing([path, *config])
+        tensors = dict(zip(weights, checkpoint_files.storable(weights.values()), strict=True))
+        text = self.packaging.config or ""
         try:
             with contextlib.ExitStack() as on_failure:
-                for config_path in config:
-                    with replacing(config_path) as draft:
-                        draft.write_text(self.packaging.config or "", encoding="utf-8")
-                    on_failure.callback(config_path.unlink)
-                with replacing(path) as draft:
-                    tensors = dict(zip(weights, checkpoint_files.storable(weights.values()), strict=True))
-                    safetensors.torch.save_file(tensors, draft, {"format": "pt", "covey_epoch": str(self.epoch)})
+                with _unless_there(path, lambda: _holds(path, tensors)) as draft:
+                    if draft:
+                        safetensors.torch.save_file(tensors, draft, {"format": "pt", "covey_epoch": str(self.epoch)})
+                    if config:
+                        with _unless_there(config[0], lambda: config[0].read_text("utf-8") == text) as config_draft:
+                            if config_draft:
+                                config_draft.write_text(text, encoding="utf-8")
+                        if config_draft and not path.exists():
+                            on_failure.callback(config[0].unlink)
                 on_failure.pop_all()
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise CheckpointError(f"could not write {output}: {error}") from error
@@ -127,6 +131,38 @@ def files_for(output: Path, packaging: Packaging) -> list[Path]:
 def refuse_existing(paths: list[Path]) -> None:
     if existing := next(filter(os.path.lexists, paths), None):
         raise CheckpointError(f"{existing} exists, and an export replaces nothing; choose another place")
+
+
+@contextlib.contextmanager
+def _unless_there(path: Path, is_equal: Callable[[], bool]) -> Iterator[Path | None]:
+    """Yield a path to write, or None if the file exists. Another peer may be writing the same at this moment."""
+
+    def check() -> None:
+        with contextlib.suppress(OSError, ValueError, safetensors.SafetensorError):
+            if path.is_file() and is_equal():
+                return
+        raise CheckpointError(f"{path} exists with other content, and an export replaces nothing; choose another place")
+
+    if os.path.lexists(path):
+        check()
+        yield None
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)  # Its FileExistsError is not about our file.
+    try:
+        with creating(path) as draft:
+            yield draft
+    except FileExistsError:
+        check()
+
+
+def _holds(path: Path, tensors: Mapping[str, torch.Tensor]) -> bool:
+    def facts(tensor: torch.Tensor) -> tuple[object, ...]:
+        return tensor.dtype, tensor.shape, to_bytes(tensor)
+
+    with safetensors.safe_open(path, "pt") as file:
+        return set(file.keys()) == set(tensors) and all(
+            facts(file.get_tensor(n)) == facts(t) for n, t in tensors.items()
+        )
 
 
 def _as_peft_saves_them(weights: Mapping[str, torch.Tensor], adapter: str) -> dict[str, torch.Tensor]:
