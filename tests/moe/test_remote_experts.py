@@ -1,5 +1,7 @@
 """One expert at a time, against the same module run locally."""
 
+import asyncio
+import concurrent.futures
 import copy
 import functools
 import math
@@ -94,7 +96,9 @@ def test_an_expert_may_work_in_place_and_so_may_its_caller(swarm, serve):
     torch.testing.assert_close(*([y, *gradients_of(y, x)] for y in (found, expected)))
 
 
-@pytest.mark.parametrize("error", [StopIteration, SystemExit])
+@pytest.mark.parametrize(
+    "error", [StopIteration, SystemExit, asyncio.CancelledError, concurrent.futures.CancelledError]
+)
 def test_any_error_of_an_expert_reaches_its_caller(swarm, serve, error):
     def fail(_):
         raise error

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import sys
 import threading
 
@@ -55,6 +56,19 @@ async def test_workers_do_not_wait_for_each_other():
 async def test_whatever_a_job_raises_reaches_its_caller(job, error):
     with pytest.raises(error):
         await in_worker(job)
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, concurrent.futures.CancelledError, GeneratorExit])
+async def test_a_job_that_is_cancelled_within_fails_alone(error):
+    def job():
+        raise error
+
+    queue = WorkQueue(1)
+    failing, later = queue.submit(job), queue.submit(lambda: "done")
+    async with asyncio.timeout(30):
+        with pytest.raises(RuntimeError, match=error.__name__):
+            await failing
+        assert await later == "done"
 
 
 async def test_a_work_queue_keeps_order_and_can_drop_what_has_not_started():

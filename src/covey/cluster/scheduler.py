@@ -13,6 +13,7 @@ from covey.cluster.groups import ProcessGroup
 from covey.cluster.side_stream import SideStream
 from covey.cluster.telemetry import Telemetry
 from covey.errors import ClusterError
+from covey.utils.tasks import outcome_of
 from covey.utils.text import describe
 
 logger = logging.getLogger(__name__)
@@ -76,10 +77,9 @@ class Scheduler:
     def _guarded(self, work: Callable[[T], None], argument: T) -> None:
         if self._failure:
             return
-        try:
-            with self._stream.active(), torch.no_grad():
-                work(argument)
-        except Exception as error:
+        with self._stream.active(), torch.no_grad():
+            error = outcome_of(work, argument)
+        if error is not None:
             self._failure = error
             self._group.abort(f"an earlier exchange failed: {describe(error)}")  # Or the others would wait for us.
 

@@ -14,6 +14,7 @@ from covey.compression import SerializedTensor
 from covey.errors import NotRunningError
 from covey.moe.backend import ModuleBackend
 from covey.moe.wire import Task, decode_tensor, encode_tensor
+from covey.utils.tasks import outcome_of
 
 LONGEST_WAIT_SECONDS = 1.0  # For a batch to reach its least size.
 
@@ -112,16 +113,13 @@ class Runtime:
     def _run_apart_on_failure(self, batch: list[_Job]) -> None:
         """Halve a batch that fails until the jobs at fault stand alone, unless it has already updated its expert."""
         backend, updates = batch[0].backend, batch[0].backend.update_count
-        try:
-            results = self._run(batch)
-        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # A future cannot carry these.
-            failure: Exception = RuntimeError(f"the expert raised {error!r}")
-        except Exception as error:  # An expert is the user's code.
-            failure = error.with_traceback(None)  # Its frames hold the batch's memory.
-        else:
-            for job, result in zip(batch, results, strict=True):
+        outcome = outcome_of(self._run, batch)  # An expert is the user's code.
+        if not isinstance(outcome, Exception):
+            for job, result in zip(batch, outcome, strict=True):
                 job.result.set_result(result)
             return
+        failure = outcome.with_traceback(None)  # Its frames hold the batch's memory.
+        failure.__cause__ = None
         if len(batch) == 1 or backend.update_count != updates:
             for job in batch:
                 job.result.set_exception(failure)

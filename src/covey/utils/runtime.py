@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from covey.utils.tasks import settle
+from covey.utils.tasks import outcome_of, settle
 
 T = TypeVar("T")
 
@@ -71,13 +71,7 @@ def in_worker(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
     future: asyncio.Future[T] = loop.create_future()
 
     def job() -> None:
-        outcome: T | Exception
-        try:
-            outcome = function(*args)
-        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # A future cannot carry these.
-            outcome = RuntimeError(f"a background job raised {error!r}")
-        except Exception as error:
-            outcome = error
+        outcome = outcome_of(function, *args)
         _runtime.idle_workers.release()
         with contextlib.suppress(RuntimeError):  # The caller's own loop has closed meanwhile.
             loop.call_soon_threadsafe(settle, future, outcome)

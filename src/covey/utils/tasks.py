@@ -1,6 +1,7 @@
 """Helpers for code that runs on an event loop."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Iterator
@@ -96,6 +97,19 @@ def settle(future: asyncio.Future[T], outcome: T | BaseException) -> None:
         future.exception()  # A future that nobody awaits any more is no fault.
     else:
         future.set_result(outcome)
+
+
+def outcome_of(function: Callable[..., T], *args: Any) -> T | Exception:
+    """Call a job on a thread that must outlive it. Return its result, or an error that any future can carry."""
+    try:
+        return function(*args)
+    except BaseException as error:
+        # A future would take these for its own cancellation, refuse them, or pass them on to stop its loop.
+        if isinstance(error, Exception) and not isinstance(error, StopIteration | concurrent.futures.CancelledError):
+            return error
+        failure = RuntimeError(f"a background job raised {error!r}")
+        failure.__cause__ = error
+        return failure
 
 
 async def uninterrupted(future: asyncio.Future[T]) -> T:
