@@ -36,6 +36,9 @@ def is_finite(values: torch.Tensor) -> bool:
 
 
 def is_finite_array(array: npt.NDArray[Any]) -> bool:
+    """A sum carries NaN and infinity along, in one pass. Only one that may have overflowed needs a second look."""
+    if math.isfinite(np.einsum(array, range(array.ndim), ())):  # Faster than `sum`, and it never warns.
+        return True
     return math.isfinite(np.minimum.reduce(array, None)) and math.isfinite(np.maximum.reduce(array, None))
 
 
@@ -49,7 +52,7 @@ def are_identical(buffers: Sequence[memoryview]) -> bool:
 def weighted_mean(
     arrays: Sequence[npt.NDArray[Any]], weights: Sequence[float], mean: npt.NDArray[Any], keep_agreed: bool
 ) -> None:
-    """Sum into `mean`, in the order given. Finite inputs give a finite mean."""
+    """Sum into `mean`, in the order given. The mean is finite just if the inputs are."""
     if len(arrays) < 2 or len(set(weights)) > 1 or not _plain_mean(arrays, mean):
         _scaled_mean(arrays, weights, mean)
     if keep_agreed:
@@ -57,13 +60,15 @@ def weighted_mean(
 
 
 def mean_in_place(tensors: Iterable[torch.Tensor], weights: Sequence[float]) -> torch.Tensor:
-    """The same for decoded values, on their device and one at a time. The first tensor is overwritten."""
+    """The same for decoded values, on their device and one at a time. The first tensor is overwritten.
+
+    The mean has yet to be narrowed, which would hide an infinity among the inputs.
+    """
     total, rest = math.fsum(weights), iter(tensors)
-    first = next(rest)
-    mean = widen(first).mul_(weights[0] / total)
+    mean = widen(next(rest)).mul_(weights[0] / total)
     for tensor, weight in zip(rest, weights[1:], strict=True):
         mean.add_(widen(tensor), alpha=weight / total)
-    return narrow(mean, first.dtype)
+    return mean
 
 
 def _plain_mean(arrays: Sequence[npt.NDArray[Any]], mean: npt.NDArray[Any]) -> bool:
@@ -88,5 +93,6 @@ def _scaled_mean(arrays: Sequence[npt.NDArray[Any]], weights: Sequence[float], m
         np.multiply(arrays[0], shares[0], out=mean)
         for array, share in zip(arrays[1:], shares[1:], strict=True):
             mean += np.multiply(array, share, out=scratch)
-    if overflows:  # Shares that round to just above one can carry the very largest floats over the edge.
+    # Shares that round to just above one can carry the very largest floats over the edge.
+    if overflows and all(map(is_finite_array, arrays)):
         np.nan_to_num(mean, copy=False)

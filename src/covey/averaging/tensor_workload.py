@@ -49,8 +49,7 @@ class TensorWorkload:
             return NO_BYTES
         with on_side_streams(self._gpus):
             if chunk.is_verbatim:
-                data, kind = self._io.collect(chunk), NUMPY_FLOATS.get(chunk.dtype)
-                if not (is_finite_array(np.frombuffer(data, kind)) if kind else is_finite(values_in(chunk, data))):
+                if not _holds_finite(chunk, data := self._io.collect(chunk)):
                     raise _poisoned(chunk)
                 return data
             values = self._io.own_values(chunk)
@@ -79,7 +78,10 @@ class TensorWorkload:
             return self._reduce_verbatim(chunk, inputs, weights)
         with on_side_streams(self._gpus):
             mean = mean_in_place((self._io.decode(chunk, data) for data in inputs), weights)
-            return self._io.encode(chunk, _check_decoded(chunk, mean))
+            if not is_finite(mean):  # If the inputs are, rounding has carried the very largest floats over the edge.
+                for data in inputs:
+                    _check_decoded(chunk, self._io.decode(chunk, data))
+            return self._io.encode(chunk, narrow(mean, chunk.dtype))
 
     def stage(self, index: int, data: memoryview) -> None:
         if self._chunks[index].segment.rule is not Rule.GATHER:
@@ -118,7 +120,7 @@ class TensorWorkload:
         """Do all that can fail between a published chunk and the values that its tensors move towards, if any."""
         chunk, sent = self._chunks[index], self._sent.get(index)
         if chunk.is_verbatim:
-            return _check_size(chunk, data)
+            return _check_verbatim(chunk, data)
         if sent is not None and are_identical([sent, data]):
             return None
         with on_side_streams(self._gpus):
@@ -136,7 +138,8 @@ class TensorWorkload:
             for index, (chunk, data) in enumerate(zip(self._chunks, outcome.chunks, strict=True)):
                 staged, target = self._staged.get(index, (None, None))
                 if chunk.segment.rule is Rule.GATHER:
-                    parts.setdefault(chunk.segment.name, []).append([values_in(chunk, part) for part in _split(data)])
+                    row = [values_in(chunk, _check_verbatim(chunk, part)) for part in _split(data)]
+                    parts.setdefault(chunk.segment.name, []).append(row)
                 else:  # What is staged may stem from an abandoned attempt.
                     targets.append((chunk, target if staged is data else self._target(index, data)))
             gathered = {name: [torch.cat(row) for row in zip(*rows, strict=True)] for name, rows in parts.items()}
@@ -164,6 +167,19 @@ def _poisoned(chunk: Chunk) -> NonFiniteError:
 def _check_size(chunk: Chunk, data: memoryview) -> memoryview:
     if len(data) != chunk.nbytes:
         raise ProtocolError(f"a member sent {len(data)} bytes for a chunk of {chunk.nbytes}")
+    return data
+
+
+def _holds_finite(chunk: Chunk, data: memoryview) -> bool:
+    if kind := NUMPY_FLOATS.get(chunk.dtype):
+        return is_finite_array(np.frombuffer(data, kind))
+    return not chunk.dtype.is_floating_point or is_finite(values_in(chunk, data))
+
+
+def _check_verbatim(chunk: Chunk, data: memoryview) -> memoryview:
+    """Its sender checked it too, but inputs are sent from the tensors' own memory, which can change meanwhile."""
+    if not _holds_finite(chunk, _check_size(chunk, data)):
+        raise ProtocolError(f"a member sent NaN or infinity in its {chunk.segment.name} values")
     return data
 
 
