@@ -55,6 +55,26 @@ def test_a_mixture_resumes_on_other_numbers_of_ranks(tmp_path):
     assert (tmp_path / "resumed" / MARKER).read_text() == "7\n"
 
 
+@on_ranks(2)
+def test_loading_after_wrapping_equals_loading_before(tmp_path):
+    save_checkpoint(1, tmp_path, net(1))
+    results = []
+    for seed in (1, 0):
+        optimizer = sgd(module := net(seed))
+        model = cluster.DistributedDataParallel(module, optimizers=optimizer, algorithm="low_precision_decentralized")
+        if seed == 0:
+            load_checkpoint(tmp_path, model)
+        train(model, optimizer, 2)
+        results.append(weights(model))
+    assert torch.equal(*results)
+
+    model = cluster.DistributedDataParallel(net(0), algorithm="async")
+    train(model, sgd(model), 3)
+    load_checkpoint(tmp_path, model)
+    model.bagua_algorithm.abort()
+    assert torch.equal(weights(model), weights(net(1)))
+
+
 class Renaming(nn.Module):
     """Its `state_dict` leaves out a level, as the wrappers for activation checkpointing do."""
 

@@ -1,5 +1,6 @@
 """Gradient all-reduce on all kinds of models and loops, against torch's DistributedDataParallel or one process."""
 
+import asyncio
 import collections
 import copy
 import dataclasses
@@ -14,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
 from covey.cluster.nested import map_tensors
-from covey.errors import ClusterError
+from covey.errors import ClusterError, RankMismatchError
 from tests.cluster.models import assert_identical_everywhere, batch, close, gradients, loss_of, net, sgd, train, weights
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
 
@@ -303,6 +305,61 @@ def test_a_model_that_is_cast_or_given_new_parameters_must_be_wrapped_again():
     model.zero_grad()
     loss_of(model, 1).backward()
     close(gradients(model), mean_gradients(model.module, lambda model, owner: loss_of(model, 1, owner)))
+
+
+@on_ranks(2)
+def test_no_parameter_is_trained_outside_the_buckets():
+    for is_the_rest_frozen in (False, True):
+        model = DDP(net(0)).requires_grad_(not is_the_rest_frozen)
+        model.module.insert(2, nn.Linear(11, 11).double())
+        with pytest.raises(ClusterError, match=r"2\.weight has been replaced or added"):
+            loss_of(model, 0).backward()
+    with pytest.raises(ClusterError, match=r"2\.weight has been replaced or added"):
+        train(model.module, sgd(model), 1)
+    model.set_algorithm("gradient_allreduce")
+    train(model, sgd(model), 2)
+    assert_identical_everywhere(weights(model))
+
+    def half_frozen(**options):
+        module = net(0)
+        module[0].requires_grad_(False), module[2].requires_grad_(False)
+        optimizer = torch.optim.SGD(module[4].parameters(), 0.1)
+        return DDP(module, optimizers=optimizer, **options)
+
+    model = half_frozen()
+    loss_of(model, 0)  # An evaluation without no_grad leaves its step open.
+    model.requires_grad_()
+    with pytest.raises(ClusterError, match=r"0\.weight was thawed too late"):
+        loss_of(model, 1).backward()
+
+    model = half_frozen()
+    model.module[2 * rank()].requires_grad_()
+    with pytest.raises(RankMismatchError, match=r"rank 1 has frozen parameter 0\.weight"):
+        loss_of(model, 0)
+
+    with pytest.raises(ValueError, match=r"needs the optimizer of 0\.weight"):
+        loss_of(half_frozen(algorithm="low_precision_decentralized").requires_grad_(), 0)
+
+
+@on_ranks(1)
+def test_a_packed_sequence_moves_as_in_torch():
+    module = nn.Linear(1, 1)
+    module.forward = lambda inputs: inputs["packed"]
+    packed = pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], enforce_sorted=False)
+    moved = DDP(module, device_ids=["meta"])({"packed": packed})
+    assert [part.device for part in moved] == [part.device for part in packed.to("meta")]
+    assert moved.batch_sizes.tolist() == [2, 1, 1]
+
+
+@on_ranks(1)
+def test_an_operation_that_is_cancelled_within_fails_the_step():
+    def operation(name):
+        raise asyncio.CancelledError
+
+    model = DDP(net(0))
+    model.bagua_buckets[0].append_python_op(operation)
+    with pytest.raises(RuntimeError, match="CancelledError"):
+        loss_of(model, 0).backward()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import nn
 
 from covey import cluster
 from covey.cluster.gating import TopKGate
+from covey.errors import RankMismatchError
 from tests.cluster.models import assert_identical_everywhere, batch, close, weights
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
 
@@ -117,6 +118,24 @@ def test_all_loss_scalers_skip_when_one_rank_overflows_in_an_expert():
         scaler.update()
         assert torch.equal(weights(layer), before) == (step == 1)
     assert scaler.get_scale() == 2
+    assert_identical_everywhere(layer.gate.wg.weight)
+
+
+@on_ranks(2)
+def test_clipping_the_experts_with_the_rest_raises_before_the_ranks_differ():
+    layer = mixture(k=2)
+    model, optimizer = cluster.DistributedDataParallel(layer), torch.optim.SGD(layer.parameters(), 0.1)
+
+    def step(*parts):
+        optimizer.zero_grad()
+        model(batch(0))[0].square().mean().backward()
+        for part in parts:
+            nn.utils.clip_grad_norm_(part.parameters(), 1e-3)
+        optimizer.step()
+
+    step(layer.gate, layer.experts)
+    with pytest.raises(RankMismatchError, match="the shared parameters and the experts apart"):
+        step(layer)
     assert_identical_everywhere(layer.gate.wg.weight)
 
 

@@ -15,6 +15,7 @@ from covey.cluster.calls import communicator_of
 from covey.cluster.checkpoint_entries import Entries, Shapes
 from covey.cluster.collectives import broadcast_object
 from covey.cluster.data_parallel import DistributedDataParallel
+from covey.cluster.engine import replacing_weights
 from covey.errors import CheckpointError
 from covey.utils.checks import check_count
 from covey.utils.files import read_small_text, replacing
@@ -86,7 +87,8 @@ def load_checkpoint(
             _check_names(saved, entries)
         values = everywhere(lambda: entries.blanks(saved))
         dcp.load(values, storage_reader=dcp.FileSystemReader(folder))
-        entries.apply(values)
+        with replacing_weights(model):
+            entries.apply(values)
     return iteration
 
 

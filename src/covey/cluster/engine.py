@@ -26,7 +26,7 @@ from covey.cluster.overflow import overflow_together
 from covey.cluster.scheduler import Scheduler
 from covey.cluster.stock import Stock
 from covey.cluster.telemetry import Telemetry
-from covey.errors import ClusterError
+from covey.errors import CheckpointError, ClusterError
 
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()  # By the id of their module.
 
@@ -54,12 +54,12 @@ class Engine(LeftOutOfCopies):
         self.device = next(iter(self.parameters.values())).device
         self._is_step_open = False
         self._unused: list[str] = []
+        self._unchecked: set[torch.Tensor] = set()  # Those whose gradients the ranks compare before a step.
 
         # Connections of its own keep it clear of other models, and of the user's collectives inside backward.
         self.group = group.duplicate(options.streams)
         self._comm = self.group.get_global_communicator()
-        lines = replicas.describe(module, optimizers, with_buffers=options.buffers_at_start)
-        replicas.check_alike(self._comm, [repr(algorithm), *options.describe(), *lines])
+        replicas.check_alike(self._comm, [repr(algorithm), *options.describe(), *self._describe()])
         self.algorithm = algorithm.reify(self.group)
         self.algorithm.check(self)
         telemetry = Telemetry() if options.telemetry else None
@@ -124,12 +124,18 @@ class Engine(LeftOutOfCopies):
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer must not overtake an exchange, as it could after a pass whose end we have not seen."""
-        if not (self._is_step_open or self._watcher.is_in_a_pass):
+        stepped = [parameter for parameter in replicas.parameters_of(optimizer) if parameter.grad is not None]
+        self._stock.check_held(stepped)  # A pass that reaches none of ours closes no step.
+        is_unfinished = self._is_step_open or self._watcher.is_in_a_pass
+        if not (is_unfinished or self._unchecked):
             return
-        if not set(replicas.parameters_of(optimizer)).isdisjoint(self.parameters.values()):
+        if ours := set(replicas.parameters_of(optimizer)).intersection(self.parameters.values()):
             if self._watcher.is_in_a_pass:
                 self._watcher.end()
             self.wait()
+            if not ours.isdisjoint(self._unchecked):
+                self._unchecked -= ours
+                replicas.check_gradients_alike(self._comm, [p for p in stepped if p in ours], self.device)
 
     def close(self) -> None:
         """Collective. Finish the algorithm's work, and leave a plain local model."""
@@ -145,6 +151,19 @@ class Engine(LeftOutOfCopies):
             self._scheduler.close()
             for hook in self._hooks:
                 hook.remove()
+
+    def _describe(self) -> list[str]:
+        return replicas.describe(self.module, self.optimizers, with_buffers=self.options.buffers_at_start)
+
+    def _reset(self, *, broadcasts: bool) -> None:
+        """Collective. The model may have changed, so it is checked as when it was wrapped."""
+        self._finish()
+        replicas.check_alike(self._comm, self._describe())
+        replicas.check_supported(self.module, self.optimizers)
+        self.parameters = replicas.trainable_parameters(self.module)
+        self.algorithm.check(self)
+        self._watcher.close()
+        self._set_up(broadcasts=broadcasts)
 
     def _set_up(self, *, broadcasts: bool) -> None:
         shared, algorithm = replicas.shared_parameters(self.module), self.algorithm
@@ -189,16 +208,18 @@ class Engine(LeftOutOfCopies):
             self._stock.check_forms()
             has_thawed = any(parameter.requires_grad for parameter in self._frozen)
             if has_thawed or (self.module.training and self.algorithm.need_reset()):
-                self._finish()
-                self._watcher.close()
-                self._set_up(broadcasts=True)
+                self._reset(broadcasts=True)
             elif self.autotuner and self.autotuner.advance(self._watcher.order):
                 self._make_buckets()
             self._open_step(inputs)
         self._watcher.before_forward()
 
     def _after_forward(self, outputs: Any) -> Any:
-        return self._watcher.tie(outputs) if torch.is_grad_enabled() else outputs
+        if not torch.is_grad_enabled():
+            return outputs
+        if not any(parameter.requires_grad for parameter in self.parameters.values()):
+            self._stock.check_held()  # No backward pass will close this step.
+        return self._watcher.tie(outputs)
 
     def _open_step(self, inputs: Any = ()) -> None:
         if not self._is_step_open:
@@ -220,14 +241,36 @@ class Engine(LeftOutOfCopies):
         self._on_backward_end()
         if self._experts:  # They sum the scaled gradients of the whole world, so its scalers must stay equal.
             overflow_together(default_group().get_global_communicator(), self.module.parameters(), self.device)
+            if self.algorithm.keeps_ranks_equal:  # Clipping by a norm that includes the experts would undo that.
+                self._unchecked = set(self.parameters.values())
         self._is_step_open, self.steps = False, self.steps + 1
         if self.autotuner:
             self.autotuner.end_step()
-        self._stock.check_replacements(unvisited)
+        self._stock.check_held()
 
     @torch.no_grad()
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._on_optimizer_step(optimizer)
+
+
+@contextlib.contextmanager
+def replacing_weights(model: nn.Module) -> Iterator[None]:
+    """Collective. Algorithms that keep copies of the weights start afresh from those that the block leaves."""
+    found = (_engines.get(id(module)) for module in model.modules())
+    engines = [engine for engine in found if engine and not engine.algorithm.keeps_ranks_equal]
+
+    def restart() -> None:
+        for engine in engines:
+            engine._reset(broadcasts=engine.options.init_sync)
+
+    for engine in engines:
+        engine._finish()
+    try:
+        yield
+    except CheckpointError:  # Raised on all ranks, which may go on with the weights that they have.
+        restart()
+        raise
+    restart()
 
 
 @functools.cache

@@ -6,12 +6,17 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """Look into tuples, lists, dicts and dataclasses. What holds no changed tensor is returned itself."""
     if isinstance(value, torch.Tensor):
         return function(value)
+    if isinstance(value, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
+        before = value.data, value.sorted_indices, value.unsorted_indices
+        data, *indices = after = map_tensors(function, before)
+        return value if after is before else type(value)(data, value.batch_sizes, *indices)
     if isinstance(value, MutableMapping):
         parts, put = dict(value), type(value).__setitem__
     elif isinstance(value, list | tuple):

@@ -14,6 +14,7 @@ from covey.cluster.moe import Experts, is_moe_param
 from covey.errors import RankMismatchError
 
 _BROADCAST_BYTES = 16 << 20
+_NORM_TOLERANCE = 1e-4
 _IGNORE_LISTS = ("_ddp_params_and_buffers_to_ignore", "_bagua_params_and_buffers_to_ignore")
 
 
@@ -81,6 +82,20 @@ def check_alike(comm: Communicator, lines: Sequence[str]) -> None:
         pairs = itertools.zip_longest(first_lines, other_lines, fillvalue="nothing more")
         first, theirs = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankMismatchError(f"rank {comm.members[0]} has {first}; but rank {other} has {theirs}")
+
+
+def check_gradients_alike(comm: Communicator, parameters: Sequence[torch.Tensor], device: torch.device) -> None:
+    """By their norms, which unlike processors may round differently."""
+    norms = [torch.linalg.vector_norm(p.grad, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters]
+    norm = torch.linalg.vector_norm(torch.stack([*norms, torch.zeros((), device=device)])).float()
+    bounds = torch.stack([norm, -norm])
+    comm.start_allreduce(bounds, torch.distributed.ReduceOp.MAX).wait()
+    largest, smallest = bounds.abs().tolist()
+    if largest > smallest * (1 + _NORM_TOLERANCE):
+        raise RankMismatchError(
+            f"since backward, the shared gradients have come to differ between ranks, with norms from {smallest:.6g} "
+            f"to {largest:.6g}. If you clip, do it for the shared parameters and the experts apart; see is_moe_param"
+        )
 
 
 def broadcast_tensors(comm: Communicator, tensors: Iterable[torch.Tensor]) -> None:

@@ -46,6 +46,7 @@ class AlgorithmImpl(LeftOutOfCopies):
     """
 
     is_tunable = False  # Autotune may make the buckets anew and change `hierarchical`, at no cost but rounding.
+    keeps_ranks_equal = False  # All ranks step on one gradient, and it keeps no copy of the weights.
     hierarchical = False
 
     def __init__(self, process_group: ProcessGroup) -> None:

@@ -21,7 +21,7 @@ class GradientAllReduceAlgorithm(Algorithm):
 
 
 class GradientAllReduce(AlgorithmImpl):
-    is_tunable = True
+    is_tunable = keeps_ranks_equal = True
 
     def __init__(
         self, group: ProcessGroup, hierarchical: bool, average: bool, codec: DeviceCodec | None = None

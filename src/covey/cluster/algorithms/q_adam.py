@@ -117,7 +117,7 @@ class QAdam(AlgorithmImpl):
     step, and clipping, accumulation and skipped steps work as usual.
     """
 
-    is_tunable = True
+    is_tunable = keeps_ranks_equal = True
 
     def __init__(self, group: ProcessGroup, optimizer: QAdamOptimizer, hierarchical: bool) -> None:
         super().__init__(group)

@@ -10,6 +10,7 @@ from torch import nn
 
 from covey import cluster
 from covey.cluster.checkpoint import everywhere, failing_as, find_latest, on_rank_0
+from covey.cluster.engine import replacing_weights
 from covey.errors import CheckpointError
 
 _SHARED = "mp_rank_00_model_states.pt"
@@ -26,7 +27,8 @@ def load_checkpoint(
     with failing_as(f"cannot load a checkpoint from {checkpoints_path}"):
         if found := on_rank_0(lambda: _latest_if_baguas(Path(checkpoints_path))):
             iteration, folder = found
-            everywhere(lambda: _load(folder, model, optimizer, lr_scheduler, strict))
+            with replacing_weights(model):
+                everywhere(lambda: _load(folder, model, optimizer, lr_scheduler, strict))
             return iteration
     return cluster.load_checkpoint(checkpoints_path, model, optimizer, lr_scheduler, strict)
 
