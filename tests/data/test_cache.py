@@ -110,9 +110,18 @@ def test_keys_and_datasets_do_not_collide_and_writes_are_buffered():
 
 
 def test_unnamed_datasets_share_a_folder_and_take_tensors_as_indices(tmp_path):
-    for samples in (["a", "b", "c"], ["d", "e"]):
+    for samples in (["a", "b", "c"], ["d", "e"], ["f", "g"]):
         subset = Subset(CachedDataset(samples, path=tmp_path, keep_free=0), torch.tensor([1, 0]))
         assert next(iter(DataLoader(subset, 2))) == [samples[1], samples[0]]
+
+
+def test_only_a_named_dataset_leaves_its_samples_for_later(tmp_path):
+    cached = CachedDataset(["a"], path=tmp_path, keep_free=0, writer_buffer_size=1)
+    assert (cached[0], len(list(tmp_path.rglob("*.covey-cache")))) == ("a", 1)
+    del cached
+    assert not list(tmp_path.iterdir())
+    options = {"dataset_name": "list of 1", "path": tmp_path, "keep_free": 0, "writer_buffer_size": 1}
+    assert [CachedDataset([sample], **options)[0] for sample in "ab"] == ["a", "a"]
 
 
 def assert_works_with_one_warning(cache, caplog, message, load=str):

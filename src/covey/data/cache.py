@@ -1,9 +1,13 @@
 """Keeping samples that are slow to load. Whatever goes wrong with the store, the result is that of loading them."""
 
+import functools
 import logging
 import math
+import secrets
+import shutil
 import time
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +16,7 @@ from torch.utils.data import Dataset
 from covey.data import records
 from covey.data.disk_store import DiskStore
 from covey.data.redis_store import RedisStore
-from covey.data.store import Store
+from covey.data.store import Cleanup, Store
 from covey.utils.checks import check_count
 from covey.utils.serialization import pack, unpack
 from covey.utils.text import describe
@@ -107,7 +111,7 @@ def _plain(key: Any) -> Any:
 
 
 class CachedDataset(Dataset[Any]):
-    """A dataset whose samples are loaded once. Apply random augmentation outside it."""
+    """A dataset whose samples are loaded once, and shared if it has a name. Apply random augmentation outside it."""
 
     def __init__(
         self,
@@ -117,8 +121,13 @@ class CachedDataset(Dataset[Any]):
         writer_buffer_size: int = 20,
         **kwargs: Any,
     ) -> None:
-        if not dataset_name and isinstance(dataset, Sized):  # Or a training set would answer for its test set.
-            dataset_name = f"{type(dataset).__name__} of {len(dataset)}"
+        if not dataset_name:  # Nothing cheap tells two datasets apart, and one must never answer for another.
+            dataset_name = f"{type(dataset).__name__} {secrets.token_hex(8)}"
+            if isinstance(backend, Store) or kwargs.get("path") is not None or kwargs.get("hosts"):
+                logger.warning("Without a dataset_name, other ranks and later runs cannot use this cache's samples")
+            if backend == "disk" and kwargs.get("path") is not None:
+                kwargs["path"] = Path(kwargs["path"]).expanduser().absolute() / dataset_name
+                self._cleanup = Cleanup(functools.partial(shutil.rmtree, kwargs["path"], True))
         self.dataset, self.cache_loader = dataset, CacheLoader(backend, dataset_name, writer_buffer_size, **kwargs)
 
     def __len__(self) -> int:
