@@ -16,6 +16,8 @@ import safetensors.torch
 
 import covey
 from covey.cli.demo.model import ByteTransformer
+from covey.errors import AdmissionError
+from covey.net.invitation import read_initial_peers
 from tests.support import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -62,12 +64,15 @@ class Demo(subprocess.Popen):
         return list(map(int, self.expect(r"process IDs: (.*)")[1].split()))
 
     def address(self):
-        return self.expect(r"--join (/ip4/127\.0\.0\.1/\S+)")[1]
+        return self.expect(r"--join (/ip4/127\.0\.0\.1/\S+|covey-invitation-\S+)")[1]
+
+    def plain_address(self):
+        return read_initial_peers(self.address())[0][0]
 
     def listens_on_all_interfaces(self):
         """On Linux, 127.0.0.2 is loopback too, but a socket bound to 127.0.0.1 does not answer there."""
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.2", covey.Multiaddr(self.address()).port)) == 0
+            return probe.connect_ex(("127.0.0.2", self.plain_address().port)) == 0
 
     def finish(self):
         self.output += self.stdout.read()
@@ -88,7 +93,7 @@ def inject(tmp_path):
     def environment(prefix, code):
         program = f"import sys\nif sys.orig_argv[-1].startswith({prefix!r}): exec({code!r}, {{}})"
         (tmp_path / "sitecustomize.py").write_text(program)
-        return {**os.environ, "PYTHONPATH": str(tmp_path)}
+        return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))}
 
     return environment
 
@@ -125,6 +130,8 @@ def test_peers_a_newcomer_and_a_guest_learn_and_end_with_the_same_weights(tmp_pa
         first, *others = host.first_pids()
         assert [is_running(pid) for pid in (first, *others)] == [False, True, True, True]
         assert host.listens_on_all_interfaces()
+        with pytest.raises(AdmissionError):
+            covey.DHT(host.plain_address(), start=True, client_mode=True)
         with Demo("--join", host.address()) as guest:
             with frozen(newcomer):  # The demo lasts until its newcomer has trained.
                 guest.expect("counts the samples of the guest")

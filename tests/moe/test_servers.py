@@ -275,6 +275,7 @@ def test_the_command_reads_a_config_and_a_class_of_ones_own_and_stops_cleanly(tm
 )
 def test_a_bad_default_config(tmp_path, monkeypatch, text, cause):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "config.yml").write_text(text)
     result = CliRunner().invoke(app, ["server"])
     assert result.exit_code

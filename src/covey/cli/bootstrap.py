@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
-import shlex
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from covey.cli.private_node import DEFAULT_FOLDER, PrivateNode
+from covey.cli.access import FOLDER_HELP, PRIVATE_HELP, PUBLIC_HELP, Access, choose_access
+from covey.cli.private_node import DEFAULT_FOLDER
 from covey.dht import DHTNode
 from covey.net.invitation import is_invitation
 
@@ -42,54 +43,51 @@ IdentityOption = Annotated[
 ProxyOption = Annotated[
     str | None, typer.Option(metavar="URL", help="For outbound connections: socks5://HOST:PORT or http://HOST:PORT.")
 ]
-PrivateOption = Annotated[
-    bool, typer.Option("--private", help="Admit only those who have the invitation that this prints.")
-]
-FolderOption = Annotated[
-    Path | None,
-    typer.Option(help="Keeps a private node's invitation, identity and peers.", show_default=DEFAULT_FOLDER),
-]
+PublicOption = Annotated[bool, typer.Option("--public", help=PUBLIC_HELP)]
+PrivateOption = Annotated[bool, typer.Option("--private", help=PRIVATE_HELP)]
+FolderOption = Annotated[Path | None, typer.Option(help=FOLDER_HELP, show_default=DEFAULT_FOLDER)]
 WaitOption = Annotated[
     float, typer.Option("--wait_for_swarm", min=0, metavar="SECONDS", help="For initial peers that are not up yet.")
 ]
 FurtherAddresses = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FURTHER_ADDRESS")]
 
 
+@dataclasses.dataclass(frozen=True)
 class Bootstrap:
-    """A node as the command line describes it. `options` are more of `DHTNode.create`'s."""
+    """A node as the command line describes it."""
 
-    def __init__(
-        self,
-        addresses: tuple[list[str] | None, ...],
-        further: list[str] | None,
-        private: bool,
-        folder: Path | None,
-        **options: Any,
-    ) -> None:
-        if folder and not private:
-            raise typer.BadParameter("--folder goes with --private")
-        if options["token_path"] and private:
-            raise typer.BadParameter("--private admits by a secret, so it excludes --token_path")
-        given = _addresses_by_option(sys.argv[1:], further) if further else addresses
-        self._peers, listening, announced = map(split_addresses, given)
-        self._options: dict[str, Any] = options | {
-            "host_maddrs": listening or ["/ip4/0.0.0.0/tcp/0"],
-            "announce_maddrs": announced,
-        }
-        self._home = PrivateNode(folder or Path(DEFAULT_FOLDER)) if private else None
-        if self._home:
-            self._options = self._home.complete(self._options, self._peers, has_port=bool(listening))
+    initial_peers: list[str]
+    access: Access
 
     async def create(self) -> DHTNode:
-        return await DHTNode.create(self._peers, **self._options)
+        return await DHTNode.create(self.initial_peers, **self.access.options)
 
     def invite(self, node: DHTNode) -> None:
-        if self._home:
+        if not (ways := self.access.ways_in(node.host.get_visible_maddrs())):
+            return
+        if self.access.secret:
             print("To join this swarm, pass this line as initial_peers. Whoever has it can join:")
-            print(f"  {self._home.keep_invitation(node.host)}", flush=True)
-        elif addresses := node.host.get_visible_maddrs():
-            print("To join this swarm, pass any of these as initial_peers:")
-            print(*(f"  {shlex.quote(str(address))}" for address in addresses), sep="\n", flush=True)
+        else:
+            proof = ", with the swarm's secret or a token" if node.host.gate else ""
+            print(f"To join this swarm, pass any of these as initial_peers{proof}:")
+        print(*(f"  {way}" for way in ways), sep="\n", flush=True)
+
+
+@contextlib.contextmanager
+def prepare(
+    addresses: tuple[list[str] | None, ...],
+    further: list[str] | None,
+    *,
+    public: bool,
+    private: bool,
+    folder: Path | None,
+    **options: Any,
+) -> Iterator[Bootstrap]:
+    """`addresses` are the values of the three address options, and `options` are more of `DHTNode.create`'s."""
+    given = _addresses_by_option(sys.argv[1:], further) if further else addresses
+    peers, options["host_maddrs"], options["announce_maddrs"] = map(split_addresses, given)
+    with choose_access(peers, options, public=public, private=private, folder=folder) as access:
+        yield Bootstrap(peers, access)
 
 
 def run_node(

@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -30,6 +30,7 @@ def monitor(
     keep: Annotated[int, typer.Option(min=1, help="How many checkpoints.")] = 3,
     host_maddrs: bootstrap.HostOption = None,
     announce_maddrs: bootstrap.AnnounceOption = None,
+    public: bootstrap.PublicOption = False,
     private: bootstrap.PrivateOption = False,
     folder: bootstrap.FolderOption = None,
     identity_path: bootstrap.IdentityOption = None,
@@ -52,11 +53,12 @@ def monitor(
         raise typer.BadParameter(str(error)) from None
     addresses = initial_peers, host_maddrs, announce_maddrs
     access = {"identity_path": identity_path, "secret_path": secret_path, "token_path": token_path, "proxy": proxy}
-    only_watches = bool(initial_peers) and not (host_maddrs or announce_maddrs or private)
-    setup = bootstrap.Bootstrap(
-        addresses, further, private, folder, wait_for_swarm=wait_for_swarm, client_mode=only_watches, **access
-    )
-    with contextlib.ExitStack() as resources:
+    only_watches = bool(initial_peers) and not (host_maddrs or announce_maddrs or private or folder)
+    options: dict[str, Any] = access | {"wait_for_swarm": wait_for_swarm, "client_mode": only_watches}
+    with (
+        bootstrap.prepare(addresses, further, public=public, private=private, folder=folder, **options) as setup,
+        contextlib.ExitStack() as resources,
+    ):
         server = resources.enter_context(WebServer(host, port))
         keeper = _keeper(checkpoints, hub_repo, save_every, keep) if checkpoints or hub_repo else None
         outlets: list[Outlet] = [server]

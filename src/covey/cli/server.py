@@ -1,8 +1,8 @@
 """`covey server`: hosts experts. Its flags are Hivemind's, of which several take a list, so argparse reads them."""
 
 import argparse
+import contextlib
 import functools
-import shlex
 import signal
 import threading
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from covey.cli.access import FOLDER_HELP, PRIVATE_HELP, PUBLIC_HELP, choose_access
 from covey.cli.bootstrap import split_addresses
 from covey.utils.exits import exiting_on_error
 from covey.utils.extras import import_extra
@@ -46,6 +47,7 @@ _VALUES: dict[str, tuple[Any, str]] = {
     "update_period": (float, "seconds between announcements, saves and averaging (default: 30)"),
     "expiration": (float, "seconds for which an announcement holds (default: two periods)"),
     "stats_report_interval": (float, "seconds between reports"),
+    "folder": (Path, FOLDER_HELP),
     "identity_path": (Path, "a file that keeps the peer ID"),
     "secret_path": (Path, "a file with the swarm's secret"),
     "token_path": (Path, "a file with a token for --identity_path"),
@@ -54,6 +56,8 @@ _VALUES: dict[str, tuple[Any, str]] = {
     "num_handlers": (int, "has no effect"),
 }
 _SWITCHES = {
+    "public": PUBLIC_HELP,
+    "private": PRIVATE_HELP,
     "no_relay": "neither relay nor use relays",
     "use_auto_relay": "has no effect: that is the default",
     "increase_file_limit": "allow more connections at once",
@@ -65,8 +69,12 @@ def server(context: typer.Context) -> None:
     serve(context.args)
 
 
-def serve(flags: list[str], create: Callable[..., "Server"] | None = None) -> None:
-    """Until SIGINT or SIGTERM."""
+def serve(
+    flags: list[str],
+    create: Callable[..., "Server"] | None = None,
+    adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> None:
+    """Until SIGINT or SIGTERM. `adapt` sees the arguments of `create` before their addresses are read."""
     parser = _parser()
     words = [*_words_in_config(parser, parser.parse_args(flags).config), *flags]
     options = {name: value for name, value in vars(parser.parse_args(words)).items() if value is not None}
@@ -74,13 +82,18 @@ def serve(flags: list[str], create: Callable[..., "Server"] | None = None) -> No
     from covey.moe import Server
 
     stopping = threading.Event()
-    with exiting_on_error(ValueError, TypeError, OSError, RuntimeError):
-        running = (create or Server.create)(start=True, **_arguments(options))
-    with running:
+    with contextlib.ExitStack() as resources:
+        with exiting_on_error(ValueError, TypeError, OSError, RuntimeError):
+            wishes = {name: options.pop(name, None) for name in ("public", "private", "folder")}
+            arguments = adapt(_arguments(options))
+            access = resources.enter_context(choose_access(arguments.get("initial_peers", ()), arguments, **wishes))
+            running = resources.enter_context((create or Server.create)(start=True, **access.options))
+            ways = access.ways_in(running.dht.get_visible_maddrs())
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
-        print(f"Serving {' '.join(running.module_backends)}. To call them, join through any of:")
-        print(*(f"  {shlex.quote(str(address))}" for address in running.dht.get_visible_maddrs()), sep="\n", flush=True)
+        through = "this invitation. Whoever has it can join" if access.secret else "any of"
+        print(f"Serving {' '.join(running.module_backends)}. To call them, join through {through}:")
+        print(*(f"  {way}" for way in ways), sep="\n", flush=True)
         while not stopping.wait(0.2):  # Only a wait with a timeout lets a handler run on every system.
             pass
 
@@ -174,5 +187,5 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"compression must be one of {', '.join(CompressionType.__members__)}")
     lists = {name: found for name in _LISTS if (found := split_addresses(options.pop(name, None)))}
     chosen = {"optim_cls": optimizers[options.pop("optimizer")], "use_relay": not options.pop("no_relay")}
-    defaults = {"max_batch_size": 16384, "host_maddrs": "0.0.0.0:0", "compression": CompressionType[codec]}
+    defaults = {"max_batch_size": 16384, "compression": CompressionType[codec]}
     return defaults | options | lists | chosen

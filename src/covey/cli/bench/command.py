@@ -1,14 +1,14 @@
 """The options of `covey bench`."""
 
 import re
-import shlex
 from typing import Annotated
 
 import typer
 
 from covey.averaging.group import MAX_GROUP_SIZE
+from covey.cli.access import choose_access
 from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Wishes
-from covey.cli.bootstrap import AnnounceOption, HostOption, split_addresses
+from covey.cli.bootstrap import AnnounceOption, HostOption, PublicOption, split_addresses
 from covey.dht import DHT
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -25,7 +25,7 @@ def parse_size(text: str) -> int:
 def bench(
     join: Annotated[
         list[str] | None,
-        typer.Option(metavar="ADDRESS", help="A `covey bench` or `covey dht` that runs on another machine."),
+        typer.Option(metavar="ADDRESS", help="What `covey bench` or `covey dht` printed on another machine."),
     ] = None,
     peers: Annotated[int, typer.Option(min=2, max=MAX_GROUP_SIZE, help="How many machines to wait for.")] = 2,
     size: Annotated[
@@ -38,6 +38,7 @@ def bench(
     device: Annotated[str, typer.Option(help="Where the tensor lives, such as cuda.")] = "cpu",
     host_maddrs: HostOption = None,
     announce_maddrs: AnnounceOption = None,
+    public: PublicOption = False,
     client_mode: Annotated[bool, typer.Option("--client_mode", help="Only dial out, as from behind NAT.")] = False,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the other machines.")] = 600.0,
 ) -> None:
@@ -49,18 +50,17 @@ def bench(
     from covey.cli.bench.verdict import show_links, show_recommendation, show_trial
 
     tensor_device = check_device(device)
-    with DHT(
-        split_addresses(join),
-        host_maddrs=split_addresses(host_maddrs) or ["/ip4/0.0.0.0/tcp/0"],
-        announce_maddrs=split_addresses(announce_maddrs),
-        client_mode=client_mode,
-        start=True,
-    ) as dht:
+    initial_peers = split_addresses(join)
+    addresses = {"host_maddrs": split_addresses(host_maddrs), "announce_maddrs": split_addresses(announce_maddrs)}
+    with (
+        choose_access(initial_peers, addresses | {"client_mode": client_mode}, public=public, lasting=False) as access,
+        DHT(initial_peers, start=True, **access.options) as dht,
+    ):
         if not join:
-            addresses = dht.get_visible_maddrs()
+            own = dht.get_visible_maddrs()
             print("On each of the other machines, run one of:")
-            for address in [address for address in addresses if not address.is_loopback] or addresses:
-                print(f"  covey bench --join {shlex.quote(str(address))}")
+            for way in access.ways_in([address for address in own if not address.is_loopback] or own):
+                print(f"  covey bench --join {way}" + " --public" * public)
         print(f"Waiting until {peers} machines are here.", flush=True)
         party = Party(dht, tensor_device, Wishes(size, rounds), peers, timeout)
         print(f"{len(party.members)} machines average {party.nbytes / 1e6:g} MB of fp32 values.\n", flush=True)

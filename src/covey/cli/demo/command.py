@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from covey.cli.access import choose_access
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.methods import DEFAULT_METHOD, METHODS, check_method
 
@@ -32,8 +33,11 @@ def demo(
     listen: Annotated[
         bool, typer.Option("--listen", help="Let other machines join, and print the command for them.")
     ] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="With --listen, admit anyone, and not only who has that command.")
+    ] = False,
     join: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Add one peer to a demo that runs elsewhere.")
+        str | None, typer.Option(metavar="INVITATION", help="Add one peer to a demo that runs elsewhere.")
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the final weights as safetensors.")
@@ -49,6 +53,8 @@ def demo(
         raise DemoError(
             "--listen, --seconds and --strategy belong to the machine that starts the demo; leave them out with --join"
         )
+    if public and not listen:
+        raise DemoError("--public goes with --listen")
     method = DEFAULT_METHOD if strategy is None else check_method(strategy)
     if seconds is None:
         seconds = _LISTENING_SECONDS if listen else _SECONDS
@@ -60,7 +66,9 @@ def demo(
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
     if join is None:
-        are_identical = host_demo(corpus, method, seconds, listen, save, monitor)
+        listen_on = "0.0.0.0:0" if listen else "127.0.0.1:0"
+        with choose_access([], {"host_maddrs": listen_on}, public=public, lasting=False) as access:
+            are_identical = host_demo(corpus, method, seconds, listen_on, access.secret, save, monitor)
     else:
         are_identical = join_demo(corpus, join, save, monitor)
     if not are_identical:

@@ -13,6 +13,7 @@ class Assignment(msgspec.Struct, tag=True):
     initial_peers: list[str]
     listen_on: str | None  # None for a guest, which only dials out and so works behind NAT.
     save_to: bytes | None = None  # A path need not be valid Unicode.
+    secret: str | None = None
 
 
 class Finish(msgspec.Struct, tag=True):

@@ -1,10 +1,11 @@
 """The demo's plot. It starts and stops peers; the training needs nothing from it."""
 
 import contextlib
+import functools
 import math
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from covey.cli.demo import noticeboard
@@ -18,29 +19,32 @@ from covey.cli.demo.verdict import give_verdict
 from covey.dht import DHT
 from covey.monitor.watching import watch
 from covey.monitor.web import WebServer
-from covey.net import Multiaddr
+from covey.net import Invitation, Multiaddr
 
 _PEERS = 4
 _KILL_AT_FRACTION = 0.35  # Early enough for a slow machine to start the newcomer in time.
 
 
-def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: Path | None, monitor: bool) -> bool:
+def host_demo(
+    corpus: Corpus, method: str, seconds: float, listen_on: str, secret: str | None, save: Path | None, monitor: bool
+) -> bool:
     """Run the whole demo, and return whether the peers end with identical weights."""
-    display, listen_on = Display(), "0.0.0.0:0" if listen else "127.0.0.1:0"
+    display = Display()
+    assignment = functools.partial(Assignment, corpus, method, listen_on=listen_on, secret=secret)
     display.say(f"{_PEERS} peers train a byte-level transformer on {_describe(corpus)}.")
     _introduce(display, method)
     with Flock(display, seconds) as flock, contextlib.ExitStack() as page:
         first, contact, *others = [flock.start(f"peer {number + 1}") for number in range(_PEERS)]
         display.say(f"Their process IDs: {' '.join(str(peer.pid) for peer in flock.peers)}")
-        first.tell(Assignment(corpus, method, [], listen_on))
+        first.tell(assignment([]))
         flock.watch_until(lambda: first.joined, f"{first.name} to start")
-        contact.tell(Assignment(corpus, method, _loopback(first), listen_on, os.fsencode(save) if save else None))
+        contact.tell(assignment(_loopback(first), save_to=os.fsencode(save) if save else None))
         for peer in others:
-            peer.tell(Assignment(corpus, method, _loopback(first), listen_on))
+            peer.tell(assignment(_loopback(first)))
         flock.watch_until(lambda: all(peer.samples_counted for peer in flock.peers), "all peers to train")
         if monitor:  # Not through the first peer, which may be killed before the monitor has met another.
-            page.enter_context(_page(display, _loopback(contact)))
-        for line in invitation(_addresses(contact), corpus.file_name):
+            page.enter_context(_page(display, _loopback(contact), secret))
+        for line in invitation(_addresses(contact), corpus.file_name, secret):
             display.say(line)
 
         flock.watch_until_second(flock.elapsed + _KILL_AT_FRACTION * (seconds - flock.elapsed))
@@ -48,7 +52,7 @@ def host_demo(corpus: Corpus, method: str, seconds: float, listen: bool, save: P
         display.say(f"Killed {first.name}, through which the others joined, with SIGKILL.")
         newcomer = flock.start(f"peer {_PEERS + 1}")
         display.say(f"Started {newcomer.name} (process {newcomer.pid}), which joins through {contact.name}.")
-        newcomer.tell(Assignment(corpus, method, _loopback(contact), listen_on))
+        newcomer.tell(assignment(_loopback(contact)))
         flock.watch_until(lambda: newcomer.samples_counted, f"{newcomer.name} to train")
         display.say(f"Caught up: the swarm now counts the samples of {newcomer.name}.")
 
@@ -78,19 +82,20 @@ def join_demo(corpus: Corpus, address: str, save: Path | None, monitor: bool) ->
     return give_verdict(display, guest, [guest], method)
 
 
-def invitation(addresses: list[Multiaddr], file_name: str | None) -> list[str]:
-    """Say how to join, with one command for each network that the peer listens on."""
+def invitation(addresses: list[Multiaddr], file_name: str | None, secret: str | None = None) -> list[str]:
+    """Say how to join: by an invitation, or else with one command for each network that the peer listens on."""
     outward = [address for address in addresses if not address.is_loopback]
+    ways: Sequence[object] = [Invitation.to(addresses, secret)] if secret else outward or addresses
     data = [f"--data={file_name}"] if file_name else []
     return [
         "To join from another machine, run:" if outward else "To join from another terminal on this machine, run:",
-        *(f"  {shlex.join(['covey', 'demo', '--join', str(address), *data])}" for address in outward or addresses),
+        *(f"  {shlex.join(['covey', 'demo', '--join', str(way), *data])}" for way in ways),
     ]
 
 
 @contextlib.contextmanager
-def _page(display: Display, initial_peers: list[str]) -> Iterator[None]:
-    with WebServer("127.0.0.1", 0) as server, DHT(initial_peers, client_mode=True, start=True) as dht:
+def _page(display: Display, initial_peers: list[str], secret: str | None = None) -> Iterator[None]:
+    with WebServer("127.0.0.1", 0) as server, DHT(initial_peers, client_mode=True, secret=secret, start=True) as dht:
         watching = dht.run_coroutine(lambda _, node: watch(node, noticeboard.RUN_ID, [server], 1.0), return_future=True)
         display.say(f"Watch the run at {server.url}")
         try:

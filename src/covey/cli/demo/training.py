@@ -40,7 +40,11 @@ class Trainer:
         first_loss = model.held_out_loss(corpus.held_out)
         with (
             covey.DHT(
-                assignment.initial_peers, host_maddrs=assignment.listen_on, client_mode=is_guest, start=True
+                assignment.initial_peers,
+                host_maddrs=assignment.listen_on,
+                client_mode=is_guest,
+                secret=assignment.secret,
+                start=True,
             ) as dht,
             covey.Optimizer(
                 dht=dht,
