@@ -13,7 +13,7 @@ from covey.averaging.tensor_workload import TensorWorkload
 from covey.averaging.workload import Outcome
 from covey.compression import Float16Compression
 from covey.errors import AveragingError
-from tests.averaging.helpers import PATIENCE, begin, group_of
+from tests.averaging.helpers import PATIENCE, begin, group_of, ids
 
 
 def workload_of(tensor, **options):
@@ -69,8 +69,10 @@ def careless(monkeypatch):
     monkeypatch.setattr(TensorWorkload, "read", read_and_spoil)
 
 
-def test_no_member_applies_nan_from_a_groupmate(swarm, careless):
+def test_the_others_finish_without_a_member_that_sends_nan(swarm, careless):
     tensors = [torch.full([50_000], value) for value in (1.0, 3.0, 100.0)]
-    for control in begin(group_of(swarm, [[tensor] for tensor in tensors]), [1, 1, 2], allow_retries=False):
-        assert "a member sent NaN or infinity" in str(control.exception(PATIENCE))
-    assert [tensor.unique().tolist() for tensor in tensors] == [[1], [3], [100]]
+    averagers = group_of(swarm, [[tensor] for tensor in tensors])
+    *healthy, sender = begin(averagers, [1, 1, 2], allow_retries=False)
+    assert [set(control.result(PATIENCE)) for control in healthy] == [ids(averagers[:2])] * 2
+    assert isinstance(sender.exception(PATIENCE), AveragingError)
+    assert [tensor.unique().tolist() for tensor in tensors] == [[2], [2], [100]]

@@ -39,6 +39,9 @@ class Vector:
             raise NonFiniteError("the input is not finite")
         return self.values[chunk].data.cast("B") if weight else NO_BYTES
 
+    def check_received(self, chunk, data):
+        pass
+
     def reduce(self, chunk, inputs, weights):
         parts = [weight * np.frombuffer(data) for data, weight in zip(inputs, weights, strict=True) if weight]
         return (sum(parts) / sum(weights)).data.cast("B") if parts else NO_BYTES

@@ -76,6 +76,7 @@ def receive(workload: Workload, chunk: int, payload: Payload, members: int) -> m
         return NO_BYTES
     buffer = workload.allocate(payload.nbytes)
     payload.read_into(buffer)
+    workload.check_received(chunk, buffer)
     return buffer
 
 

@@ -1,6 +1,7 @@
 """What one round does with torch tensors: read a chunk, reduce it, and get the result ready to apply."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -42,6 +43,7 @@ class TensorWorkload:
         self._io = ChunkIO(pool)
         self._sent: dict[int, memoryview] = {}  # Encoded inputs, where the result is applied as a difference.
         self._staged: dict[int, tuple[memoryview, memoryview | None]] = {}
+        self._checked: dict[int, weakref.ref[memoryview]] = {}  # Weak, so that inputs return to the pool.
 
     def read(self, index: int, weight: float) -> memoryview:
         chunk = self._chunks[index]
@@ -61,6 +63,11 @@ class TensorWorkload:
         if chunk.segment.keeps_residual:
             self._sent[index] = data
         return data
+
+    def check_received(self, index: int, data: memoryview) -> None:
+        chunk = self._chunks[index]
+        if chunk.is_verbatim and chunk.segment.rule is not Rule.GATHER:  # The rest must be decoded first.
+            self._checked[index] = weakref.ref(_check_verbatim(chunk, data))
 
     def reduce(self, index: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         chunk = self._chunks[index]
@@ -120,7 +127,8 @@ class TensorWorkload:
         """Do all that can fail between a published chunk and the values that its tensors move towards, if any."""
         chunk, sent = self._chunks[index], self._sent.get(index)
         if chunk.is_verbatim:
-            return _check_verbatim(chunk, data)
+            checked = self._checked.get(index)
+            return data if checked and checked() is data else _check_verbatim(chunk, data)
         if sent is not None and are_identical([sent, data]):
             return None
         with on_side_streams(self._gpus):
