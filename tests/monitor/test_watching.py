@@ -192,8 +192,8 @@ def test_a_final_save_and_a_final_upload_that_fail_are_tried_again(swarm, tmp_pa
 
 def test_weights_that_hold_nan_are_not_saved(swarm, tmp_path):
     peer = Peer(swarm())
-    peer.train_until(1)
-    peer.model[0].bias.data[0] = math.nan
+    with peer.opt.opt.register_step_post_hook(lambda *_: peer.model[0].bias.data.fill_(math.nan)):
+        peer.train_until(1)
     with watched(swarm(), keeper=Keeper(tmp_path, 1, 1, None)) as screen:
         run = screen.until(lambda run: run.events[-1].kind != "join" and "No run" not in run.events[-1].text)
     assert "0.bias holds NaN" in run.events[-1].text

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import covey
 from covey import cluster
+from covey.optim.inner_optimizer import local_part
 from tests.cluster.ranks import launched
 from tests.optim.helpers import loss_of
 from tests.optim.runs import METHODS, Member, net
@@ -64,6 +65,14 @@ class SiteMember(Member):
         self.opt.shutdown()
         if self.dht:
             self.dht.shutdown()
+
+    def overwrite(self):
+        """On the last rank alone."""
+        for parameter in self.model.parameters() if dist.get_rank() == self.ranks - 1 else ():
+            local_part(parameter).normal_()
+
+    def misscale(self, factor=65536):
+        self.loss_of = lambda model, batch: factor * self._loss_of_all(model, batch).clamp(max=1e6)
 
     def lose_a_rank(self, rank):
         """Return the error that the others get, and whether their Optimizer still lives."""

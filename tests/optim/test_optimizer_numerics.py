@@ -178,20 +178,22 @@ def test_loss_scaling_accumulation_and_clipping_together(swarm):
     assert_equals_plain_torch(peers, plain, sgd, before_step=lambda: clip(plain), tolerance=1e-6)
 
 
-def test_drift_is_averaged_away(swarm):
+@pytest.mark.parametrize(("error", "share"), [(1e-6, 0.5), (0.5, 0)], ids=["rounding", "damage"])
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_rounding_is_averaged_away_and_damage_is_never_averaged_in(swarm, culprit, error, share):
     peers = [Peer(swarm(), optimizer=functools.partial(torch.optim.SGD, lr=0)) for _ in range(2)]
     train(peers, 1)
 
     def drift(*_):
-        peers[1].model[0].bias.data += 0.5
+        peers[culprit].model[0].bias.data += error
 
-    with peers[1].opt.opt.register_step_post_hook(drift):
+    with peers[culprit].opt.opt.register_step_post_hook(drift):
         train(peers, 2)
     assert peers[0].opt.fingerprint != peers[1].opt.fingerprint
     train(peers, 3)
     assert_identical(*(peer.weights[3] for peer in peers))
     assert peers[0].opt.fingerprint == peers[1].opt.fingerprint
-    torch.testing.assert_close(peers[0].model[0].bias, mlp()[0].bias + 0.25)
+    torch.testing.assert_close(peers[0].model[0].bias, mlp()[0].bias + share * error, rtol=0, atol=1e-12)
 
 
 def test_nan_gradients_stay_out_of_the_run(swarm, caplog):
@@ -216,7 +218,7 @@ def test_nan_weights_are_replaced_by_a_peers(swarm):
     assert_equals_plain_torch(peers, mlp())
 
 
-def test_alone_nan_gradients_are_dropped_and_nan_weights_raise(swarm):
+def test_alone_nan_is_dropped_or_undone_and_raises_only_if_a_step_made_it(swarm):
     peer = Peer(swarm(), batch_size=16)
     peer.backward(lambda loss: loss * torch.nan)
     peer.opt.step(batch_size=16)
@@ -224,5 +226,9 @@ def test_alone_nan_gradients_are_dropped_and_nan_weights_raise(swarm):
     peer.train_until(2)
     assert_equals_plain_torch([peer], mlp())
     peer.model[0].weight.data.fill_(torch.nan)
+    peer.step()
+    assert_identical(peer.weights[2], weights_of(peer.model))
+    with peer.opt.opt.register_step_post_hook(lambda *_: peer.model[0].weight.data.fill_(torch.nan)):
+        peer.step()
     with pytest.raises(NonFiniteError, match="no other peer has a copy"):
         peer.step()

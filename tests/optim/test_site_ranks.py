@@ -281,3 +281,16 @@ def test_a_busy_leader_outlasts_the_timeout():
     dist.barrier()
     orders = Orders(cluster.ProcessGroup(store, (0, 1), Wiring(timeout, uses_nccl=False), 0), print)
     assert orders.lead(lambda: threading.Event().wait(timeout + 1) or "done") == "done"
+
+
+@on_ranks(2)
+def test_leftover_lines_raise_on_all_ranks():
+    for kind, name in CASES:
+        site = SiteMember(kind, name, scheduler=warm_up)
+        site.train_until(1)
+        with pytest.raises(RuntimeError, match=r"belongs to a covey\.Optimizer"):
+            site.opt.opt.step()
+        site.opt.scheduler.step()
+        with pytest.raises(RuntimeError, match="stepped by hand"):
+            site.step()
+        site.leave()

@@ -107,3 +107,19 @@ def test_a_site_is_killed_and_returns(swarm, join, name, kind, other, rank):
     assert [len(lone.rounds[epoch]) for epoch in range(1, 7)] == [3, 3, 2, 2, 3, 3]
     members = [lone, *records_of(survivor, returned)]
     assert_equals_reference(members, METHODS[name].reference, optimizer=plain_sgd, gone=gone)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["default", "DiLoCo"])
+@pytest.mark.parametrize("mistake", ["overwrite", "misscale"])
+def test_a_mistake_in_a_site_is_left_out_and_undone(swarm, join, kind, name, mistake):
+    lone = Member(swarm(), METHODS[name], optimizer=plain_sgd)
+    site = join(kind, lone.dht, name, optimizer=plain_sgd)
+    train([lone, site], 1)
+    site.call(mistake)
+    train([lone, site], 2)
+    site.call("misscale", 1)
+    train([lone, site], 3)
+    for record in records_of(site):
+        assert [lone.rounds[epoch].get(record.name, 0) > 0 for epoch in (1, 2, 3)] == [True, False, True]
+        torch.testing.assert_close(record.model.state_dict(), lone.model.state_dict())

@@ -90,12 +90,17 @@ def test_rounding_is_averaged_and_damage_is_reloaded(size):
 
 @pytest.mark.parametrize(
     ("paces", "target"),
-    [((30, 30), 8), ((30, 30), 64), ((28, 28, 28, 28), 16), ((20, 35), 8), ((120, 120), 16)],
+    [((30, 30), 8), ((30, 30), 64), ((28, 28, 28, 28), 16), ((120, 120), 16)],
     ids=str,
 )
 def test_batches_that_outlast_the_window_count_in_every_epoch(paces, target):
     counted, *_ = simulate(accidents.slow_batches, target, paces=paces, target_batch_size=target, epochs=4)
     assert counted == [list(range(len(paces)))] * 4
+
+
+def test_a_slower_peer_is_awaited_where_that_gains_more_than_it_costs():
+    counted, *_ = simulate(accidents.slow_batches, 0, paces=(20, 35), target_batch_size=8, epochs=5)
+    assert counted[1:] == [[0, 1]] * 4  # Its pace is unknown until its first batch has ended.
 
 
 def test_a_slow_peer_is_told_and_not_awaited_where_waiting_would_cost_more():

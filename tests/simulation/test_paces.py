@@ -46,7 +46,9 @@ def test_a_peer_that_pauses_after_asking_ahead_costs_one_window():
 
 def test_an_auxiliary_takes_a_share_of_the_traffic_and_delays_nobody():
     seconds, received = simulate(paces.assisted, 0, auxiliaries=0)
-    assisted_seconds, assisted_received, taken = simulate(paces.assisted, 0, auxiliaries=1)
+    # A peer's share of a round swings with its estimates of the links, so one run says little.
+    runs = [simulate(paces.assisted, seed, auxiliaries=1) for seed in range(3)]
+    assisted_seconds, assisted_received, taken = (sum(figures) / 3 for figures in zip(*runs, strict=True))
     assert assisted_seconds < 1.02 * seconds
     assert assisted_received < 0.96 * received
     assert taken > 0.3 * received

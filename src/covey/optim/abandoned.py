@@ -26,7 +26,7 @@ def save(content: Callable[[], dict[str, Any]], run_id: str, stamp: Stamp, check
     try:
         path = folder.expanduser().absolute() / f"{run}.epoch-{stamp.epoch}.{stamp.key[:4].hex()}.safetensors"
         if not path.exists():
-            checkpoint_files.write(path, content())
+            checkpoint_files.write(path, content(), checkpoint_files.Label(run_id, stamp.samples))
     except (CheckpointError, OSError) as error:
         logger.error("This peer's state of epoch %d is given up, and could not be saved: %s", stamp.epoch, error)
         return None

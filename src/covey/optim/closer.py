@@ -208,7 +208,8 @@ class Closer:
         self.ancestry.extend(after)
         has_drifted = self._trainee.present()
         self.last_round = {seat.member.id: round(n) for seat, n in zip(outcome.seats, outcome.weights, strict=True)}
-        if self._company.roster.status.has_offered:  # What has been counted since belongs to the next epoch.
+        status = self._company.roster.status
+        if status.has_offered and not status.fault:  # What has been counted since belongs to the next epoch.
             self._trainee.restamp(after)
             self._publish(stamp=after, has_offered=False, activity=Activity.TRAINING)
         else:

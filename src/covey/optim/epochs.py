@@ -141,6 +141,7 @@ class Epochs:
         self._company.check_settings()
         if self._is_away():
             self._trainee.discard()
+            self._waiting.begin_batch()
             return
         batch_seconds, pace = batch_size / samples_per_second, self._waiting.end_batch()
         if self.is_behind:

@@ -30,7 +30,8 @@ def position_of(checkpoint: Any) -> Position:
     """How far a fetched checkpoint has got, by its own account."""
     try:
         state, run = checkpoint["optimizer"]["state"], checkpoint["optimizer"].get("covey_run", {})
-        return msgspec.convert([run.get("generation", 0), state["local_epoch"], run.get("samples")], Position)
+        samples = run.get("provenance", {}).get("samples")
+        return msgspec.convert([run.get("generation", 0), state["local_epoch"], samples], Position)
     except (LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
         raise ProtocolError(f"the peer's checkpoint is malformed: {error}") from None
 

@@ -19,12 +19,17 @@ _guards = weakref.WeakSet["Guard"]()
 
 
 class Guard:
-    """It watches this process's own `state`, between the Optimizer's calls, for as long as `is_alive()`."""
+    """It watches the model of `state` and the optimizer of `inner`, for as long as `is_alive()`.
 
-    def __init__(self, state: TrainingState, strategy: Strategy, is_alive: Callable[[], bool]) -> None:
-        self._state, self._strategy, self._is_alive = state, strategy, is_alive
+    The two differ only on the first rank of a sharded site.
+    """
+
+    def __init__(
+        self, state: TrainingState, inner: TrainingState, strategy: Strategy, is_alive: Callable[[], bool]
+    ) -> None:
+        self._state, self._inner, self._strategy, self._is_alive = state, inner, strategy, is_alive
         self._description = repr(strategy) if type(strategy).__module__.startswith("covey.") else None
-        self._groups = len(state.optimizer.param_groups)
+        self._groups = len(self._inner.optimizer.param_groups)
         self._known = {id(weight): weight for weight in (state.parameters | state.frozen).values()}
         self._held = {id(weight) for weight in state.parameters.values()}
         self._frozen = {name: weight for name, weight in state.frozen.items() if not weight.requires_grad}
@@ -37,7 +42,7 @@ class Guard:
         self._passes = 0  # Backward passes since the last step.
 
         self._hooks = contextlib.ExitStack()
-        self._hooks.enter_context(state.optimizer.register_step_pre_hook(self._refuse_step))
+        self._hooks.enter_context(self._inner.optimizer.register_step_pre_hook(self._refuse_step))
         first, *others = state.parameters.values()
         for weight in (first, *others[-1:]):  # Two, since a batch may leave one unused.
             self._hooks.enter_context(weight.register_post_accumulate_grad_hook(self._count_pass))  # type: ignore[no-untyped-call]
@@ -53,7 +58,7 @@ class Guard:
     def calling(self) -> Iterator[None]:
         """Around any call that may change the state, so that its changes do not pass for the program's."""
         self._state.edits.enter()
-        if not self._state.schedule and self._notice_own_scheduler():
+        if not self._inner.schedule and self._notice_own_scheduler():
             self._note_changed_rates()
         try:
             yield
@@ -61,11 +66,10 @@ class Guard:
             self._leave()
 
     def _leave(self) -> None:
-        state = self._state
-        state.edits.leave()
-        self._had_initial_rate = "initial_lr" in state.optimizer.param_groups[0]
-        if not state.schedule:
-            self._rates = [_plain(group.get("lr")) for group in state.optimizer.param_groups]
+        self._state.edits.leave()
+        self._had_initial_rate = "initial_lr" in self._inner.optimizer.param_groups[0]
+        if not self._inner.schedule:
+            self._rates = [_plain(group.get("lr")) for group in self._inner.optimizer.param_groups]
         if self._unheld:
             self._unheld_values = self._unheld_probe.read()
 
@@ -73,7 +77,7 @@ class Guard:
         state, self._passes = self._state, 0
         self._check_schedule()
         state.check_still_frozen()
-        if len(state.optimizer.param_groups) != self._groups:
+        if len(self._inner.optimizer.param_groups) != self._groups:
             raise RuntimeError(
                 "a parameter group was added to the inner optimizer, and peers would not share it; pass all groups at "
                 "the start, with a learning rate of 0 for those whose time has not come"
@@ -117,8 +121,8 @@ class Guard:
         self._watch_unheld()
 
     def _check_schedule(self) -> None:
-        if self._state.schedule:
-            self._state.schedule.check_untouched()
+        if self._inner.schedule:
+            self._inner.schedule.check_untouched()
         elif self._has_changed_rates:
             self._has_changed_rates = False
             raise RuntimeError(
@@ -128,13 +132,13 @@ class Guard:
 
     def _note_changed_rates(self) -> None:
         """They are put back at once, since the call may apply a result or save."""
-        for group, rate in zip(self._state.optimizer.param_groups, self._rates, strict=False):
+        for group, rate in zip(self._inner.optimizer.param_groups, self._rates, strict=False):
             if _plain(group.get("lr")) != rate:
                 group["lr"], self._has_changed_rates = rate, True
 
     def _notice_own_scheduler(self) -> bool:
         """torch's schedulers leave this key in their optimizer. So does loading a state, but that is within a call."""
-        self._has_own_scheduler |= "initial_lr" in self._state.optimizer.param_groups[0] and not self._had_initial_rate
+        self._has_own_scheduler |= "initial_lr" in self._inner.optimizer.param_groups[0] and not self._had_initial_rate
         return self._has_own_scheduler
 
     def _refuse_step(self, *_: object) -> None:

@@ -37,7 +37,7 @@ class Lifecycle:
     _peer: "Peer | Site"
 
     def __init__(self, strategy: Strategy) -> None:
-        self._guard = Guard(self._peer.own_state, strategy, self._peer.is_alive)
+        self._guard = Guard(*self._peer.states, strategy, self._peer.is_alive)
         self._callbacks: list[tuple[EpochCallback, int]] = []
         self._reported = self._place()
         self._is_reporting = self._shows_shared_weights = self._is_signalled = False

@@ -80,9 +80,9 @@ class Peer:
         return self._state.optimizer
 
     @property
-    def own_state(self) -> TrainingState:
-        """That of this process's model."""
-        return self._state
+    def states(self) -> tuple[TrainingState, TrainingState]:
+        """That of this process's model, and that of `optimizer`."""
+        return self._state, self._state
 
     @property
     def scheduler(self) -> LRScheduler | None:

@@ -47,11 +47,11 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
         return self.epoch - self.first_epoch <= _FRESH_EPOCHS
 
     @property
-    def rank(self) -> tuple[int, int, int, bool, int, tuple[float, ...], bytes]:
+    def rank(self) -> tuple[int, int, bool, int, bool, int, tuple[float, ...], bytes]:
+        is_intact = not (self.samples and self.revision)  # A state that a program has set loses a tie.
         # Before any training, the first to come wins: its weights may be pretrained, and a joiner's random.
-        # After it, a state that rounds have made wins over one that a program has set.
-        precedence = (not self.revision,) if self.epoch else (self.seniority, self.revision)
-        return self.generation, self.samples, self.epoch, self.is_final, self.phase, precedence, self.history
+        precedence = () if self.epoch else (self.seniority, self.revision)
+        return self.generation, self.samples, is_intact, self.epoch, self.is_final, self.phase, precedence, self.history
 
     def outranks(self, other: "Stamp") -> bool:
         """Whether a peer with the `other` state should take this one, unless they are rivals."""

@@ -145,7 +145,6 @@ class TorchTrainee:
             self.agreed.restore_weights()
             self._return_to_shared_state()
         self._state.edits.forget()
-        self._measures = Measures(self._measures.update, self._measures.buffers)
 
     def _return_to_shared_state(self) -> None:
         with self._run_state.get_tensors(), torch.no_grad():
@@ -214,7 +213,7 @@ class TorchTrainee:
         is_ours = self._contribution == stamp and not fault
         with self._run_state.get_tensors(), torch.no_grad():
             if fault:
-                self.reject(fault)
+                self._undo(fault)
             elif self.agreed.is_copy and (len(shares) > 1 or not is_ours) and self._state.edits.size() >= LARGE_EDIT:
                 logger.warning("This program changed the model's weights outside step(). They have been restored")
                 self._drop_local_work()
@@ -224,6 +223,8 @@ class TorchTrainee:
             self.is_torn = True
             self._strategy.update(turn, result)
             self.agreed.take_weights()
+            if fault and self._strategy.takes_local_steps:  # A strategy may keep a distance from the new weights.
+                self._state.restart_from_shared_weights()
             if turn == len(self._sources) - 1:
                 self._riding_statistics.write()
             if not after.phase:
@@ -238,14 +239,17 @@ class TorchTrainee:
                 self._last_probe, self._measures = self._probe.read(), Measures(0.0)
             self._run_state.stamp = after
 
-    @torch.no_grad()
     def reject(self, fault: Fault) -> None:
+        self._undo(fault)
+        self._measures = Measures(0.0)
+
+    @torch.no_grad()
+    def _undo(self, fault: Fault) -> None:
         """On a worker, it leaves the model alone, which gets the shared weights after the update anyway."""
         if self._strategy.takes_local_steps or (fault is Fault.WEIGHTS and not self._updates_in_background):
             self._drop_local_work()
         if self._strategy.takes_local_steps and fault is Fault.UPDATE:
             self._state.forget_spoilt_statistics(all_of_them=True)
-        self._measures = Measures(self._measures.update, self._measures.buffers)
 
     def present(self) -> bool:
         with self._run_state.get_tensors(), torch.no_grad():
@@ -285,6 +289,7 @@ class TorchTrainee:
             or not all(map(is_finite, state.parameters.values()))
         ):
             self._drop_local_work()
+            self._measures = Measures(0.0)
         if self._strategy.takes_local_steps:
             with self._run_state.get_tensors():
                 state.forget_spoilt_statistics()

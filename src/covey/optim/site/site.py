@@ -63,8 +63,8 @@ class Site:
         return self._state.optimizer
 
     @property
-    def own_state(self) -> TrainingState:
-        return self._rank.own
+    def states(self) -> tuple[TrainingState, TrainingState]:
+        return self._rank.own, self._state
 
     @property
     def scheduler(self) -> LRScheduler | None:

@@ -46,8 +46,8 @@ class SiteTrainee(TorchTrainee):
         self.owe(Part.WEIGHTS | Part.BUFFERS)
         super()._drop_local_work()
 
-    def reject(self, fault: Fault) -> None:
-        super().reject(fault)
+    def _undo(self, fault: Fault) -> None:
+        super()._undo(fault)
         if self._strategy.takes_local_steps:
             self.owe(_STATE)
 
