@@ -100,7 +100,8 @@ class Circuits:
                 async for _ in stream:  # Leaving sooner would cancel the circuit.
                     pass
         with closed_on_failure(relayed):
-            punched = await punch(near_end(relayed), other, self._punch_seconds(link)) if other else None
+            seconds, listens = self._punch_seconds(link), not self._host.client_mode
+            punched = await punch(near_end(relayed), other, seconds, listens=listens) if other else None
         if may_punch and self._noting(target, Way.PUNCHED, punched) and punched:
             hang_up(relayed)
             return punched, Way.PUNCHED
@@ -109,7 +110,8 @@ class Circuits:
     async def _answer(self, stream: Stream[Any, bool]) -> None:
         """The caller chooses between the two sockets, by starting the handshake on one."""
         address, request = self._address_of(stream.link), await _next(stream, Circuit)
-        await stream.send(request.may_punch and not self._transport.dialler.proxy)
+        # A client listens on no port, not even for the moment that punching takes.
+        await stream.send(request.may_punch and not (self._transport.dialler.proxy or self._host.client_mode))
         relayed, other = await self._join(stream, address)
         if other:
             self._tasks.spawn(self._answer_punch(near_end(relayed), other))

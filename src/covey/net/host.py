@@ -24,6 +24,7 @@ from covey.net.linking import Admission, LinkTable
 from covey.net.proxy import Proxy
 from covey.net.reachability import Reachability
 from covey.net.relay import Relay
+from covey.net.reservations import Reservations
 from covey.net.tcp import TcpTransport
 from covey.net.transport import Transport, most_telling
 from covey.utils.checks import check_count
@@ -62,6 +63,7 @@ class Host:
         self.gate, self.known_peers = gate, self._board.known_peers
         self.relay: Relay | None = None
         self.circuits: Circuits | None = None
+        self.reservations: Reservations | None = None
         self.reachability: Reachability | None = None
         self._may_warn_of_strangers = gate is None and admit is None
         self._dials: dict[_Dial, asyncio.Future[Link]] = {}
@@ -127,8 +129,9 @@ class Host:
         self.serve_stream(speed_test.DOWNLOAD, speed_test.serve_download)
         if use_relay:
             self.relay, self.circuits = Relay(self, transport, tasks), Circuits(self, transport, tasks)
+            self.reservations = Reservations(self, self.circuits) if use_auto_relay else None
         if finds_addresses:
-            self.reachability = Reachability(self, transport.listening, self.circuits if use_auto_relay else None)
+            self.reachability = Reachability(self, transport.listening)
             tasks.spawn(self.reachability.keep_up())
 
     @property
@@ -246,6 +249,11 @@ class Host:
             if link := self.link_to(peer_id):
                 return link
             raise most_telling([error])(f"cannot reach peer {peer_id}: {error}") from None
+
+    async def through(self, relay: PeerID) -> list[str]:
+        """The addresses of a peer that `relay` can call, from where we ourselves know that relay to listen."""
+        known = self.known_peers.addresses_of(relay) or (await self.resolver(relay) if self.resolver else ())
+        return [str(Multiaddr(address).via(relay)) for address in known if is_direct(address)]
 
     async def accept_from(self, peer_id: PeerID, timeout: float) -> Link:
         """Wait for a peer that cannot be dialled to connect to us."""

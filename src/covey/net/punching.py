@@ -14,7 +14,7 @@ from covey.utils.tasks import first_result
 _RETRY_SECONDS = 0.1
 
 
-async def punch(own: Multiaddr, other: Multiaddr, seconds: float) -> socket.socket | None:
+async def punch(own: Multiaddr, other: Multiaddr, seconds: float, *, listens: bool = True) -> socket.socket | None:
     """The socket at `own` must share its port. Our two attempts have the same ends, so at most one connects."""
     family, local = endpoint(own)
     if other.protocol != own.protocol:
@@ -39,5 +39,5 @@ async def punch(own: Multiaddr, other: Multiaddr, seconds: float) -> socket.sock
 
     with contextlib.suppress(OSError):
         async with asyncio.timeout(seconds):
-            return await first_result([accept(), connect()], discard=socket.socket.close)
+            return await first_result([accept(), connect()] if listens else [connect()], discard=socket.socket.close)
     return None

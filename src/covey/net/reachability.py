@@ -1,18 +1,16 @@
 """Which addresses a host announces: its own if others can dial them, and otherwise those of relays too."""
 
 import asyncio
-import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from covey.errors import AddressError, NotRunningError, PeerError
-from covey.net.address import Multiaddr, is_direct
-from covey.net.circuits import Circuits
+from covey.errors import AddressError, PeerError
+from covey.net.address import Multiaddr
 from covey.net.dial_back import DIAL_BACK, DIAL_BACK_SECONDS
-from covey.net.identity import PeerID
 from covey.net.link import Link
+from covey.net.reservations import REVIEW_SECONDS
 from covey.net.transport import Way
 from covey.utils.text import printable
 
@@ -21,14 +19,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_RELAYS = 2
 _WITNESSES = 2
 _OWN_ADDRESSES_BESIDE_RELAYS = 3  # A caller tries each of these first.
-_CANDIDATES_AT_ONCE = 4
-_REVIEW_SECONDS = 2.0
 _VERDICT_SECONDS = 300.0
 _LEAST_VERDICT_SECONDS = 10.0
-_RETRY_SECONDS = 60.0
 
 
 class Verdict(NamedTuple):
@@ -51,17 +45,16 @@ async def ask_for_dial_back(link: Link, port: int) -> Verdict:
 
 
 class Reachability:
-    """`listening` gives this machine's own addresses, which may change. Without `circuits`, no relay is used."""
+    """`listening` gives this machine's own addresses, which may change."""
 
-    def __init__(self, host: "Host", listening: Callable[[], Sequence[Multiaddr]], circuits: Circuits | None) -> None:
+    def __init__(self, host: "Host", listening: Callable[[], Sequence[Multiaddr]]) -> None:
         self.verdict: Verdict | None = None
-        self._host, self._listening, self._circuits = host, listening, circuits
+        self._host, self._listening, self._reservations = host, listening, host.reservations
         self._own = list(listening())
         self._is_withdrawn = False
-        self._tried_at: dict[PeerID, float] = {}
         self._lock, self._now = asyncio.Lock(), asyncio.get_running_loop().time
-        if circuits:
-            circuits.changed.listen(self._announce)
+        if self._reservations:
+            self._reservations.changed.listen(self._announce)
 
     @property
     def is_hidden(self) -> bool:
@@ -84,7 +77,7 @@ class Reachability:
 
     async def keep_up(self) -> None:
         while not self._is_withdrawn:
-            await asyncio.sleep(_REVIEW_SECONDS)
+            await asyncio.sleep(REVIEW_SECONDS)
             async with self._lock:
                 await self._judge()
                 self._announce()
@@ -109,40 +102,11 @@ class Reachability:
         self.verdict = min(verdicts, key=lambda verdict: verdict.failure is not None, default=verdict)
 
     async def _find_relays(self, *, dials: bool) -> None:
-        circuits, now = self._circuits, self._now()
-        if circuits is None or not self.is_hidden:
-            return
-        # With no relay at all, nobody can call us, so even one that has just failed is worth another try.
-        pause = _RETRY_SECONDS if circuits.reserved else _REVIEW_SECONDS
-        known = self._host.known_peers.dialable()
-        self._tried_at = {peer: at for peer, at in self._tried_at.items() if peer in known}
-        taken = {link.peer_id for link in circuits.reserved}
-        candidates = [
-            peer
-            for peer in known
-            if peer not in taken
-            and now - self._tried_at.get(peer, -math.inf) > pause
-            and (dials or self._host.link_to(peer))
-        ]
-        candidates.sort(key=lambda peer: (not self._host.link_to(peer), self._tried_at.get(peer, -math.inf)))
-        if any(Multiaddr(address).is_public for peer in known for address in known[peer]):
-            candidates = [peer for peer in candidates if any(Multiaddr(a).is_public for a in known[peer])]
-        wanted = _RELAYS - len(taken) if taken or not dials else _CANDIDATES_AT_ONCE
-        await asyncio.gather(*(self._reserve(circuits, peer, known[peer]) for peer in candidates[: max(wanted, 0)]))
-
-    async def _reserve(self, circuits: Circuits, peer: PeerID, addresses: Sequence[str]) -> None:
-        self._tried_at[peer] = self._now()
-        with contextlib.suppress(PeerError, NotRunningError):
-            link = await self._host.connect(peer, list(filter(is_direct, addresses)))
-            if len(circuits.reserved) < _RELAYS:
-                await circuits.reserve(link)
+        if self._reservations and self.is_hidden:
+            await self._reservations.top_up(dials=dials)
 
     def _relay_addresses(self) -> list[Multiaddr]:
-        addresses = []
-        for link, dialled in self._circuits.reserved.items() if self._circuits else ():
-            options = [dialled, *map(Multiaddr, filter(is_direct, link.addresses))]
-            addresses.append(next((option for option in options if option.is_public), dialled).via(link.peer_id))
-        return addresses
+        return self._reservations.addresses if self._reservations else []
 
     def _announce(self) -> None:
         addresses, relays = self._own, self._relay_addresses()
