@@ -7,11 +7,11 @@ import gc
 import multiprocessing
 import sys
 
-from tests.simulation import accidents, crowds, paces, rounds, swarms, training
+from tests.simulation import accidents, clients, crowds, paces, rounds, swarms, training
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 
-MODULES = [rounds, training, paces, crowds, swarms, accidents]
+MODULES = [rounds, training, paces, crowds, swarms, clients, accidents]
 
 
 def find(name):

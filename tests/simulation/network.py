@@ -33,6 +33,18 @@ class Network:
         self.machines[machine.name] = machine
         return machine
 
+    def replace_machine(self, dead):
+        """A new process at the address of one that has died."""
+        machine = self.add_machine(delay=dead.delay, bandwidth=dead.bandwidth)
+        machine.address, dead.successor = dead.address, machine
+        return machine
+
+    def machine_at(self, address):
+        machine = self.machines[address.host.removesuffix(".invalid")]
+        while machine.successor:
+            machine = machine.successor
+        return machine
+
     def cut(self, source, target):
         """Stop bytes in one direction. As with TCP, they arrive after all if the cut heals in time."""
         self.cuts.add((source.name, target.name))
@@ -85,7 +97,8 @@ class Machine:
         self.sending = 0
         self.flow_bandwidth = math.inf  # What one connection can send.
         self.frames_sent = 0
-        self.on_channel = None
+        self.on_channel = self.circuits = self.successor = None
+        self.relays = True
         self.context = contextvars.Context()
         self.context.run(current_machine.set, self)
 
@@ -123,7 +136,9 @@ class Machine:
         return [self.address]
 
     async def dial(self, address):
-        network, target = self.network, self.network.machines[address.host.removesuffix(".invalid")]
+        if address.relay:
+            return await self.circuits.open(address)
+        network, target = self.network, self.network.machine_at(address)
         for _ in range(2):  # TCP's round trip, then the handshake's.
             await asyncio.sleep(network.latency(self, target) + network.latency(target, self))
             await network.changed.until(
@@ -131,9 +146,12 @@ class Machine:
             )
             if target.on_channel is None or self.is_dead:
                 raise UnreachableError(f"{address}: connection refused")
+        return self.connect(target, target.accept)
+
+    def connect(self, target, accept):
         near, far = SimulatedChannel(self, target), SimulatedChannel(target, self)
         near.other, far.other = far, near
-        network.loop.call_soon(target.accept, far, context=target.context)
+        self.network.loop.call_soon(accept, far, context=target.context)
         return near
 
     def accept(self, channel):
@@ -144,6 +162,44 @@ class Machine:
 
     async def aclose(self):
         self.on_channel = None
+
+
+class SimulatedCircuits:
+    """Stands for `Circuits` and `Relay`, which handle sockets. A circuit ends with either end's link to its relay."""
+
+    def __init__(self, machine, host):
+        self.reserved, self.changed = {}, Signal()
+        self._machine, self._host = machine, host
+
+    async def reserve(self, link):
+        relay = await self._ask(link)
+        if not relay.relays:
+            raise UnreachableError("it does not relay")
+        self.reserved[link] = link.dialled
+        link.watch("relay", lambda _: (self.reserved.pop(link, None), self.changed.notify()))
+        self.changed.notify()
+
+    async def open(self, address):
+        machine, network = self._machine, self._machine.network
+        if address.relay == self._host.peer_id:
+            raise UnreachableError("we are its relay, and it is not connected to us")
+        link = await self._host.connect(address.relay, [str(address.of_relay())])
+        for _ in range(3):  # The request, the connection to the relay, and the handshake.
+            await self._ask(link)
+        target = next(other for other in network.machines.values() if other.identity.peer_id == address.peer_id)
+        onward = next((own for own in target.circuits.reserved if own.peer_id == address.relay), None)
+        if onward is None or target.is_dead or target.backlog is not None:
+            raise UnreachableError("its relay failed: that peer is not connected to this relay")
+        near = machine.connect(target, target.circuits._host._table.accept)
+        near.route = near.other.route = Route(Way.RELAYED)
+        for end, own in ((near, link), (near.other, onward)):
+            own.watch("relay", lambda _, end=end: end.arrive(HANG_UP))
+        return near
+
+    async def _ask(self, link):
+        if link.dialled is None or not await link.answers(8):
+            raise UnreachableError("its relay does not answer")
+        return self._machine.network.machine_at(link.dialled)
 
 
 class SimulatedChannel:

@@ -8,9 +8,10 @@ from unittest import mock
 
 from covey.dht import DHTNode
 from covey.net import Host
+from covey.net.reservations import Reservations
 from covey.utils.tasks import settle
 from tests.simulation.loop import BrokenPromise, VirtualLoop, check, current_machine
-from tests.simulation.network import Network
+from tests.simulation.network import Network, SimulatedCircuits
 
 UPDATE_SECONDS = 0.2
 
@@ -24,12 +25,15 @@ class World:
 
     async def add_node(self, via=(), *, client_mode=False, limits=None, **link):
         """Start a machine with a DHT node, which joins through the machines `via`."""
-        machine = self.network.add_machine(**link)
+        return await self.start_node(self.network.add_machine(**link), via, client_mode=client_mode, limits=limits)
 
+    async def start_node(self, machine, via=(), *, client_mode=False, limits=None):
         async def start():
             host = await Host.create(
                 identity=machine.identity, transport=machine, client_mode=client_mode, limits=limits, rng=machine.rng
             )
+            machine.circuits = SimulatedCircuits(machine, host)
+            host.reservations = Reservations(host, machine.circuits)
             return await DHTNode.create([other.address for other in via], host=host, wall_clock=machine.wall_clock)
 
         machine.node = await machine.spawn(start())

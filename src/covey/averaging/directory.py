@@ -30,14 +30,14 @@ class Directory:
     """Each entry is signed by its one writer, whose versions keep rising even if its wall clock is set back."""
 
     def __init__(self, node: DHTNode, key: str, me: Member) -> None:
-        self._node, self._name, self._key, self._me = node, key, int(DHTID.generate(key)), me
+        self._node, self._name, self._key, self.me = node, key, int(DHTID.generate(key)), me
         self._version = -math.inf
 
     async def write(self, lifetime: float, priority: float | None = 0.0, status: object = None) -> None:
-        entry = encode(Listing(self._me.moved_with(self._node.host), priority, msgspec.Raw(encode(status))))
+        entry = encode(Listing(self.me.moved_with(self._node.host), priority, msgspec.Raw(encode(status))))
         for leap in _LEAPS:
             self._version = max(self._node.wall_clock() + lifetime + leap, math.nextafter(self._version, math.inf))
-            record = Record(_subkey(self._me), entry, self._version, lifetime, lifetime)
+            record = Record(_subkey(self.me), entry, self._version, lifetime, lifetime)
             if Verdict.STALE not in (await self._node.offer_records([(self._key, record)]))[0]:
                 return
 

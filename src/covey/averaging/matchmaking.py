@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import msgspec
 
 from covey.averaging.bucket import Bucket, Petition
 from covey.averaging.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat, TooSlow
@@ -48,6 +51,27 @@ def check_group_bits(bits: object) -> str:
     return bits
 
 
+class Fallback(Protocol):
+    """What a client knows of the run that its groups are for."""
+
+    changed: Signal
+
+    @property
+    def me(self) -> Member:
+        """With addresses, while others can call it."""
+
+    def hubs(self) -> list[Member]:
+        """The others that it can call."""
+
+    def obstacle(self) -> str | None:
+        """Why it must not be a group by itself."""
+
+    def is_cut_off(self) -> bool:
+        """Whether any group would lack all the other trainers. An auxiliary is no company."""
+
+    def note_absent(self, absent: Iterable[PeerID]) -> None: ...
+
+
 class Matchmaker:
     """One member's search for groups, one at a time."""
 
@@ -61,6 +85,7 @@ class Matchmaker:
         self._bucket: Bucket | None = None
         self._visited: dict[str, Bucket] = {}
         self._has_grouped = False
+        self._fallback: Fallback | None = None
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -68,6 +93,20 @@ class Matchmaker:
         if self.bits and (count := await self._highest_count()) > 1:
             self._round_count = count
         self._enter(self.bits)
+
+    def follow(self, fallback: Fallback) -> None:
+        """For a client that visits its buckets: be wherever `fallback` is, and never fork its run."""
+
+        def keep_up() -> None:
+            self._me = fallback.me
+            for bucket in self._visited.values():
+                bucket.roster.move(self._me.contact.addresses)
+                for hub in fallback.hubs():
+                    bucket.roster.introduce(hub)
+
+        self._fallback = fallback
+        fallback.changed.listen(keep_up)
+        keep_up()
 
     def visit(self, names: Sequence[str]) -> None:
         """In place of `start`: look for groups in the first of these buckets, and be a member of them all."""
@@ -111,10 +150,13 @@ class Matchmaker:
         """Wait in one bucket. Return None after a whole lonely window, if there is a wider bucket to try."""
         step, petition = search.step, Petition(bucket, mailbox)
         awaited: list[PeerID] = []
+        is_cut_off = False
         with contextlib.ExitStack() as stack:
             stack.callback(petition.conclude)
             stack.enter_context(bucket.roster.changed.listening(search.changed.notify))
             stack.enter_context(step.changed.listening(search.changed.notify))
+            if self._fallback:
+                stack.enter_context(self._fallback.changed.listening(search.changed.notify))
             while mailbox.group is None:
                 if isinstance(mailbox.answer, TooSlow):
                     raise TooSlowError(
@@ -126,6 +168,9 @@ class Matchmaker:
                     petition.forget_overdue()
                     if self._end_lonely_window(bucket, search) and bits:
                         return None
+                was_cut_off, is_cut_off = is_cut_off, self._fallback is not None and self._fallback.is_cut_off()
+                if was_cut_off and not is_cut_off:
+                    search.start_whole_window()
                 now = self._now()
                 if petition.has_just_lost_its_leader():
                     # It may have told others of a group with us in it. They need a moment to tell us.
@@ -135,10 +180,10 @@ class Matchmaker:
                 if now >= step.deadline or not step.is_wanted():
                     raise self._failure(bucket, search)
                 settled_at = self._settled_at(bucket, step)
-                if bucket.roster.is_synced:
+                if bucket.roster.is_synced and not is_cut_off:
                     awaited = self._awaited(bucket, step)
                     ask = Ask(
-                        seat=seat,
+                        seat=self._seat_now(seat, awaits_anyone=bool(awaited) and now < search.window_end),
                         tag=step.tag,
                         target_size=self._options.target_size,
                         awaited=[id_.to_bytes() for id_ in awaited[:MAX_GROUP_SIZE]],
@@ -154,7 +199,17 @@ class Matchmaker:
         present = {seat.member.id for seat in mailbox.group.seats}
         step.absent = [id_ for id_ in awaited if id_ not in present] if mailbox.group.is_overdue else []
         bucket.attendance.note_group(present, step.absent, search.started_at)
+        if self._fallback and step.absent:
+            self._fallback.note_absent(step.absent)
         return mailbox.group
+
+    def _seat_now(self, seat: Seat, *, awaits_anyone: bool) -> Seat:
+        """A client that loses its hub in a round loses everyone, so it asks for a round that then counts for nobody."""
+        if self._fallback is None:
+            return seat
+        is_rotating = len(self._visited) > 1  # Such groups differ anyway, and average their weights later.
+        least = 2 if not is_rotating and (awaits_anyone or self._fallback.obstacle()) else 1
+        return msgspec.structs.replace(seat, member=self._me, min_group_size=max(seat.min_group_size, least))
 
     def _awaited(self, bucket: Bucket, step: Step) -> list[PeerID]:
         if self.bits:
@@ -180,6 +235,8 @@ class Matchmaker:
     def _end_lonely_window(self, bucket: Bucket, search: "_Search") -> bool:
         """Raise if waiting on is pointless or unwanted. Return whether the window was a whole one."""
         roster = bucket.roster
+        if self._fallback:
+            self._fallback.note_absent(roster.members)
         blocked = roster.recent_strangers() or any(absentee.is_alive for absentee in roster.absentees.values())
         if not search.step.allow_retries or (blocked and not roster.members):
             raise self._failure(bucket, search)
@@ -198,15 +255,16 @@ class Matchmaker:
         if roster.members:
             names = ", ".join(map(str, list(roster.members)[:3])) + (", ..." if len(roster.members) > 3 else "")
             causes.append(f"{len(roster.members)} other peers are live ({names}), but too few called step() in time")
-        if self._me.is_client and all(entry.member.is_client for entry in roster.members.values()):
+        if obstacle := self._fallback and self._fallback.obstacle():
+            causes.append(obstacle)
+        elif self._me.is_client and all(entry.member.is_client for entry in roster.members.values()):
             causes.append("this peer is in client mode, so it needs a partner that accepts connections")
         if not causes:
             causes.append("no other peer is there; check that all use the same prefix, group bits and initial_peers")
         kind = MismatchError if strangers and not roster.members else GroupingError
         waited = self._now() - search.started_at
-        return kind(
-            f"no group of {self._options.min_size} formed under '{self._prefix}' in {waited:.1f} s: {'; '.join(causes)}"
-        )
+        size = max(self._options.min_size, 2 if obstacle else 1)
+        return kind(f"no group of {size} formed under '{self._prefix}' in {waited:.1f} s: {'; '.join(causes)}")
 
     def _enter(self, bits: str) -> Bucket:
         if self._visited and self._bucket:
@@ -267,6 +325,11 @@ class _Search:
         self._window_start = self._now()
         self.step.window_end = self._window_start + _EXTENSION_SECONDS
         self.step.deadline = max(self.step.deadline, self.step.window_end + 4 * self._options.request_timeout)
+
+    def start_whole_window(self) -> None:
+        """Even past the deadline, since those whom we have just found again have had no time to ask."""
+        self.start_window()
+        self.step.deadline = max(self.step.deadline, self._now() + self._options.window + self._options.request_timeout)
 
     def start_window(self) -> None:
         self._window_start = self._now()

@@ -9,7 +9,7 @@ import msgspec
 
 from covey.dht.routing import Contact
 from covey.errors import LimitError, UnreachableError
-from covey.net import Host, PeerID
+from covey.net import Host, Multiaddr, PeerID
 from covey.net.address import heard_from
 from covey.net.link import Link
 from covey.net.linking import DIAL_SECONDS
@@ -41,6 +41,10 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
             return await host.accept_from(self.contact.peer_id, DIAL_SECONDS)
         # Anyone may have written these. Loopback ones count only from the DHT, which hears them first-hand.
         addresses = heard_from(False, self.contact.addresses)
+        if not addresses and not host.link_to(self.contact.peer_id):
+            # The DHT has no contact for a client, but it has one for each relay.
+            for relay in dict.fromkeys(Multiaddr(text).relay for text in heard_from(True, self.contact.addresses)):
+                addresses += tuple(await host.through(relay) if relay else ())
         try:
             return await host.connect(self.contact.peer_id, addresses)
         except UnreachableError as error:
@@ -51,7 +55,10 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
 
     def moved_with(self, host: Host) -> "Member":
         """This host's member, at its present addresses."""
-        return self if self.is_client else Member(Contact(self.contact.peer, host.addresses), self.index)
+        return self if self.is_client or host.client_mode else self.at(host.addresses)
+
+    def at(self, addresses: tuple[str, ...]) -> "Member":
+        return Member(Contact(self.contact.peer, addresses), self.index)
 
 
 @functools.lru_cache(maxsize=1 << 14)

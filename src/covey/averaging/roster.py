@@ -69,6 +69,7 @@ class Introduce(Message):
 
 class Bye(Message):
     index: Index
+    clients: tuple[Member, ...] = ()  # For a client, which hears of the others in no other way.
 
 
 RosterMessage = Here | Update | Explain | Introduce | Bye
@@ -129,6 +130,7 @@ class Roster(Generic[Status]):
         self._strangers: dict[PeerID, Stranger[Status]] = {}
         self.absentees: dict[PeerID, Absentee] = {}
         self.farewells = collections.deque[PeerID](maxlen=_REMEMBERED_FAREWELLS)  # Who left in good order.
+        self.left_behind: list[PeerID] = []  # The clients of the latest to do so.
         self.changed = Signal()
         self.is_synced = False  # Everyone who was listed when we came has been greeted.
         self._loop = asyncio.get_running_loop()
@@ -138,7 +140,7 @@ class Roster(Generic[Status]):
         self._host, self._key, self._terms, self._digest = node.host, key, terms, digest_of(terms)
         self._directory = Directory(node, key, me)
         self._greetings: dict[PeerID, asyncio.Future[None]] = {}
-        self._hurry = Signal()
+        self._hurry, self._listed_at = Signal(), -math.inf
         self._tasks = Tasks()
         self._host.subscribe(self._topic(me), RosterMessage, self._on_message)
         self._tasks.spawn(self._keep_up(_LONGEST_READ_GAP if is_brief else _FIRST_READ_GAP))
@@ -158,8 +160,24 @@ class Roster(Generic[Status]):
         """Look for more members now."""
         self._hurry.notify()
 
+    def move(self, addresses: tuple[str, ...]) -> None:
+        """For a client: be called at these addresses from now on, or with none, be a client again."""
+        if addresses != self.me.contact.addresses:
+            self.me = self._directory.me = self.me.at(addresses)
+            self._broadcast(self._here(wants_answer=False))
+            self._tasks.spawn(self._relist_and_look())
+
+    async def relist(self) -> None:
+        if not self.me.is_client:
+            self._listed_at = self._now()
+            await self._directory.write(_LISTING_SECONDS, status=self.status)
+
+    def introduce(self, member: Member) -> None:
+        self._greet(member)
+
     def close(self) -> None:
-        self._broadcast(Bye(self.me.index))
+        clients = tuple(entry.member for entry in self.members.values() if entry.member.is_client)
+        self._broadcast(Bye(self.me.index, clients))
         self._host.unsubscribe(self._topic(self.me))
         self._tasks.cancel()
         while self.members:
@@ -183,12 +201,14 @@ class Roster(Generic[Status]):
     def _explanation(self, *, wants_answer: bool) -> Explain:
         return Explain(self.me, list(self._terms), msgspec.Raw(encode(self.status)), wants_answer)
 
+    async def _relist_and_look(self) -> None:
+        await self.relist()
+        self.hurry()
+
     async def _keep_up(self, gap: float) -> None:
-        listed_at = -math.inf
         while True:
-            if not self.me.is_client and self._now() - listed_at >= _RELIST_SECONDS:
-                listed_at = self._now()
-                await self._directory.write(_LISTING_SECONDS, status=self.status)
+            if self._now() - self._listed_at >= _RELIST_SECONDS:
+                await self.relist()
             listings = (await self._directory.read())[: self._host.limits.members]
             listed = {listing.member.id for listing, _ in listings}
             self.absentees = {id_: absentee for id_, absentee in self.absentees.items() if id_ in listed}
@@ -224,7 +244,10 @@ class Roster(Generic[Status]):
             watch = link.watch(self._topic(member), lambda _: self._end_greeting(member.id))
             try:
                 link.post(watch.topic, self._here(wants_answer=True))
+                announced = self.me
                 await answered
+                if self.me is not announced and member.id in self.members:  # It missed the word that we moved.
+                    link.post(watch.topic, self._here(wants_answer=False))
             finally:
                 watch.cancel()
         except UnreachableError as error:
@@ -257,6 +280,7 @@ class Roster(Generic[Status]):
                 self._drop(id_ := link.peer_id.derive(message.index))
                 self._end_greeting(id_)
                 self.farewells.append(id_)
+                self.left_behind = [client.id for client in message.clients[: self._host.limits.members]]
         self.changed.notify()
 
     def _admit(self, link: Link, here: Here) -> None:
@@ -271,14 +295,16 @@ class Roster(Generic[Status]):
             self.last_arrival = self._now()
             while id_ in self.farewells:
                 self.farewells.remove(id_)
+        known = self.members.get(id_)
+        if not member.is_client and (known is None or known.member.is_client):
             for entry in self.members.values():
-                if entry.member.is_client and not member.is_client:
+                if entry.member.is_client and entry is not known:
                     entry.watch.link.post(entry.watch.topic, Introduce(member))
-        if (known := self.members.get(id_)) and known.watch.link is link:
-            known.status = status
+        if known and known.watch.link is link:
+            known.member, known.status = member, status
         else:
             self._drop(id_)
-            watch = link.watch(topic, lambda reason: self._on_lost(member, reason))
+            watch = link.watch(topic, lambda reason: self._on_lost(id_, reason))
             self.members[id_] = Entry(member, status, watch, self._now())
         self._strangers.pop(id_, None)
         self.absentees.pop(id_, None)
@@ -299,9 +325,10 @@ class Roster(Generic[Status]):
         if message.wants_answer:
             link.post(self._topic(message.member), self._explanation(wants_answer=False))
 
-    def _on_lost(self, member: Member, reason: str) -> None:
+    def _on_lost(self, id_: PeerID, reason: str) -> None:
         logger.debug("Under %s: %s", self._key, reason)
-        self._drop(member.id)
+        member = self.members[id_].member
+        self._drop(id_)
         self.changed.notify()
         self._greet(member)  # A reset connection is back at once.
 

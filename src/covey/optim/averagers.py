@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.averaging.averager import DecentralizedAverager
+from covey.averaging.matchmaking import Fallback
 from covey.averaging.sharing import Snapshot
 from covey.averaging.step import Step
 from covey.averaging.terms import Terms
@@ -27,6 +28,13 @@ class RunAverager(DecentralizedAverager):
         self._member_index, self._terms = index, settings
         self._resources.callback(on_stop)
         self.run_in_background()
+
+    def follow(self, fallback: Fallback | None) -> None:
+        async def follow() -> None:
+            if fallback:
+                self._running_peer.matchmaker.follow(fallback)
+
+        self._call(follow)
 
     async def visit(self, buckets: Sequence[str]) -> None:
         self._running_peer.matchmaker.visit(buckets)
