@@ -57,6 +57,7 @@ class DHTNode:
     ) -> None:
         self.own_subkey = subkey_of(host.peer_id)
         self.host, self.peer_id, self.wall_clock = host, host.peer_id, wall_clock
+        self.initial_peers = initial_peers
         self._num_replicas = check_count("num_replicas", num_replicas)
         self._parallelism = check_count("num_workers", num_workers)
         self._cache_locally, self._cache_nearest = cache_locally, check_count("cache_nearest", cache_nearest, 0)

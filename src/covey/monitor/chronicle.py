@@ -13,6 +13,7 @@ from covey.optim.bulletins import Bulletin
 from covey.optim.front_desk import Milestone, Milestones
 from covey.optim.journal import MAX_METRICS, Mean, Page, add_means
 from covey.optim.progress import Activity, Stamp
+from covey.optim.run_list import mention, remark_on
 from covey.utils.text import printable
 
 MOST_EVENTS = 200
@@ -20,12 +21,14 @@ MOST_EVENTS = 200
 _REPEAT_SECONDS = 60.0
 _NOTABLE_WAIT_SECONDS = 3.0
 _MOST_FAREWELLS = 1024
+_LASTING_SECONDS = 5.0  # A run's first peer is alone for a moment, which is no event.
 
 
 class Chronicle:
     """`now` is monotonic, and `started_at` is the time of day at which it read zero."""
 
     def __init__(self, run_id: str, now: Callable[[], float], started_at: float) -> None:
+        self.other_runs: list[str] = []  # The most similar name first.
         self._run_id = run_id
         self._time: Callable[[], float] = lambda: started_at + now()
         self._peers: dict[str, WatchedPeer] = {}
@@ -38,6 +41,7 @@ class Chronicle:
         self._max_epochs: int | None = None
         self._state: State | None = None
         self._closing_since = math.inf
+        self._remark, self._remark_is_due_at = "", math.inf
 
     def note(self, kind: EventKind, text: str) -> None:
         """A complaint that is repeated stands once a minute."""
@@ -95,6 +99,7 @@ class Chronicle:
             epoch_progress=self._epoch_progress(),
             samples_per_second=speed,
             waiting_for=self._waiting_for(),
+            remark=self._update_remark(),
             metrics=dict(self._metrics),
             fresh_metrics=values_of(fresh),
             peers=self._peer_views(),
@@ -159,6 +164,20 @@ class Chronicle:
             self.note("warning", "All peers have gone. Waiting for the run to resume")
         self._state = state
         return state
+
+    def _update_remark(self) -> str:
+        """Call after `_update_state`."""
+        remark = ""
+        if self._state == "training":
+            remark = remark_on(self._run_id, len(self._peers), self.other_runs)
+        elif self._state == "waiting" and self.other_runs:
+            remark = mention(self.other_runs)
+        if remark != self._remark:
+            self._remark, self._remark_is_due_at = remark, self._time() + _LASTING_SECONDS * (not self.other_runs)
+        if remark and self._time() >= self._remark_is_due_at:
+            self._remark_is_due_at = math.inf
+            self.note("warning", remark)
+        return remark
 
     def _in_step(self) -> list[WatchedPeer]:
         trainers = self._trainers()

@@ -39,7 +39,8 @@ class Terminal:
         place = run.state, run.epoch, len(run.peers)
         if self._live:
             self._live.start()
-            self._live.update(Group(Text(f"\n{_summary(run)}", "bold"), self._table(run)), refresh=True)
+            remark = [Text(run.remark, _STYLES["warning"])] * bool(run.remark)
+            self._live.update(Group(Text(f"\n{_summary(run)}", "bold"), *remark, self._table(run)), refresh=True)
         elif place != self._printed and (run.state != self._printed[0] or run.time >= self._printed_at + _LINE_SECONDS):
             self._printed_at, self._printed = run.time, place
             self._print(run.time, _summary(run), "")

@@ -60,6 +60,7 @@ class RunView(msgspec.Struct):
     epoch_progress: float  # From 0 to 1.
     samples_per_second: float
     waiting_for: list[str]  # Those whom the closing epoch has awaited for a while.
+    remark: str  # On a run that has no peer or one, or a name like another's.
     metrics: dict[str, float]  # The latest value of each.
     fresh_metrics: dict[str, float]  # Those that came since the last view.
     peers: list[PeerView]

@@ -14,6 +14,7 @@ from covey.monitor.chronicle import Chronicle
 from covey.net import PeerID
 from covey.optim.bulletins import Inquiry, inquire
 from covey.optim.front_desk import read_milestones
+from covey.optim.run_list import other_runs
 from covey.utils.tasks import Tasks
 from covey.utils.text import describe
 
@@ -67,6 +68,7 @@ class Watcher:
         self._versions = {listing.member.id: version for listing, version in listings}
         self._unreached &= self._versions.keys()
         self._chronicle.reach(await read_milestones(node, self._run_id))
+        self._chronicle.other_runs = await other_runs(node, self._run_id)
 
     def _meet(self, member: Member, via: Member) -> None:
         if source := self._sources.get(member.id):

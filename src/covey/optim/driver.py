@@ -13,8 +13,10 @@ from covey.optim.epochs import Epochs
 from covey.optim.front_desk import FrontDesk, Milestone
 from covey.optim.progress import Progress, Stamp
 from covey.optim.progress_tracker import ProgressTracker
+from covey.optim.relay_fallback import RelayFallback
 from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.rotation import most_companions
+from covey.optim.solitude import Solitude
 from covey.utils.runtime import background_loop
 
 T = TypeVar("T")
@@ -30,6 +32,7 @@ class RunTracker(ProgressTracker):
     def __init__(self, dht: DHT, options: EpochOptions, settings: Terms, **tracker_options: Any) -> None:
         super().__init__(dht, options.run_id, options.target_batch_size or 1, start=False, **tracker_options)
         self._options, self._terms, self._sample_above = options, settings, most_companions(options.group_size)
+        self.fallback: RelayFallback | None = None  # A client's.
         self._loop = background_loop()
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
@@ -52,10 +55,21 @@ class RunTracker(ProgressTracker):
             resources.push_async_callback(self._desk.aclose)
             epochs.ending.announce = self._desk.announce
             await self._desk.read()
+            await self._seek_company()
             return epochs
 
         self.run_in_background()
         return self._call(make)
+
+    async def _seek_company(self) -> None:
+        node, roster, run_id = self.dht.node, self._running_roster, self._options.run_id
+        if roster.me.is_client:
+            self.fallback = RelayFallback(node, roster, run_id)
+            self._resources.push_async_callback(self.fallback.aclose)
+            await self.fallback.start()
+        solitude = Solitude(node, roster, run_id, lambda: self.fallback and self.fallback.obstacle())
+        self._resources.push_async_callback(solitude.aclose)
+        await solitude.start()
 
     @property
     def milestone(self) -> Milestone:

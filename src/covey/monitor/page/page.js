@@ -42,7 +42,8 @@ function showFigures() {
   write($("run"), run.run_id);
   write($("state"), run.state, `pill ${run.state}`);
   const absence = run.state === "waiting" ? `No peer is in a run named '${run.run_id}'. Waiting for one.` : "";
-  write($("notice"), run.waiting_for.length ? `The epoch is waiting for ${run.waiting_for.slice(0, 5).join(", ")}` : absence);
+  const delay = run.waiting_for.length ? `The epoch is waiting for ${run.waiting_for.slice(0, 5).join(", ")}.` : "";
+  write($("notice"), [delay, absence, run.remark].filter(Boolean).join(" "));
   write($("epoch"), run.epoch.toLocaleString("en"));
   const limit = run.max_epochs && `of ${run.max_epochs.toLocaleString("en")}`;
   write($("last-epoch"), [limit, run.generation && `generation ${run.generation}`].filter(Boolean).join(", "));
