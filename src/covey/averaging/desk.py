@@ -29,6 +29,8 @@ def choose_group(asks: list[Ask]) -> list[Ask] | None:
         chosen = asks
     else:
         return None
+    if any(ask.needs_hub for ask in chosen) and all(ask.seat.member.is_client or ask.seat.auxiliary for ask in chosen):
+        return None
     return chosen if len(chosen) >= max(ask.seat.min_group_size for ask in chosen) else None
 
 

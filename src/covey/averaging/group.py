@@ -73,6 +73,7 @@ class Ask(Message):
     is_overdue: bool  # Its window has ended.
     is_update: bool  # It replaces an ask with the same ticket, if that still waits.
     max_slowdown: Annotated[float, msgspec.Meta(gt=1, le=1e300)] | None = None
+    needs_hub: bool = False  # Only a contributor that accepts connections can tell that nobody is left out.
 
 
 class Withdraw(Message):

@@ -191,6 +191,7 @@ class Matchmaker:
                         is_overdue=now >= search.window_end,
                         is_update=False,
                         max_slowdown=self._options.max_slowdown,
+                        needs_hub=self._misses_anyone(),
                     )
                     petition.update(ask)
                 moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
@@ -203,12 +204,19 @@ class Matchmaker:
             self._fallback.note_absent(step.absent)
         return mailbox.group
 
+    @property
+    def _rotates(self) -> bool:
+        return len(self._visited) > 1
+
+    def _misses_anyone(self) -> bool:
+        """Rotating groups always do, and make up for it by averaging their weights."""
+        return bool(self._fallback and not self._rotates and self._fallback.obstacle())
+
     def _seat_now(self, seat: Seat, *, awaits_anyone: bool) -> Seat:
         """A client that loses its hub in a round loses everyone, so it asks for a round that then counts for nobody."""
         if self._fallback is None:
             return seat
-        is_rotating = len(self._visited) > 1  # Such groups differ anyway, and average their weights later.
-        least = 2 if not is_rotating and (awaits_anyone or self._fallback.obstacle()) else 1
+        least = 2 if self._misses_anyone() or (awaits_anyone and not self._rotates) else 1
         return msgspec.structs.replace(seat, member=self._me, min_group_size=max(seat.min_group_size, least))
 
     def _awaited(self, bucket: Bucket, step: Step) -> list[PeerID]:
@@ -216,8 +224,7 @@ class Matchmaker:
             return []
         if step.awaited:
             # Those of a rotating group are known only through its bucket.
-            is_rotating = len(self._visited) > 1
-            return sorted(id_ for id_ in step.awaited() if not is_rotating or id_ in bucket.roster.members)
+            return sorted(id_ for id_ in step.awaited() if not self._rotates or id_ in bucket.roster.members)
         bucket.attendance.raise_hand(self._now())
         excused = step.excused()
         return [id_ for id_ in bucket.attendance.awaited() if id_ not in excused]

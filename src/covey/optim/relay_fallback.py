@@ -103,7 +103,7 @@ class RelayFallback:
             return None
         if self._host.client_mode and not self._host.links:
             cause = "no bootstrap node or relay is left; start one again at an address of its initial_peers"
-        elif self.me.is_client and not self._addresses():
+        elif self._is_standing_in and self.me.is_client:
             cause = "no peer relays for it; start `covey dht`, or a peer that accepts connections"
         else:
             cause = f"it gives up on those that show no sign of life for {_SILENCE_SECONDS:.0f} s"
