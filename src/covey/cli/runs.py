@@ -34,9 +34,14 @@ def status(
 ) -> None:
     """Print a run's epoch, speed and peers."""
     from covey.optim.front_desk import look_up
+    from covey.optim.run_list import other_runs, remark_on
 
-    found = _visit(look_up, initial_peers, run_id, identity_path, secret_path, token_path, proxy)
-    summary = {"run_id": run_id, **_summary(*found)}
+    async def survey(node: DHTNode, run_id: str) -> dict[str, Any]:
+        summary, others = _summary(*await look_up(node, run_id)), await other_runs(node, run_id)
+        remark = "" if summary["finished"] else remark_on(run_id, len(summary["peers"]), others)
+        return {"run_id": run_id, **summary, "other_runs": others, "remark": remark}
+
+    summary = _visit(survey, initial_peers, run_id, identity_path, secret_path, token_path, proxy)
     print(json.dumps(summary, indent=2) if as_json else _table(summary))
 
 
@@ -141,4 +146,4 @@ def _table(summary: dict[str, Any]) -> str:
         for peer in summary["peers"]
     ]
     header = [f"{'peer':53} {'activity':12} {'epoch':>7} {'samples':>9} {'samples/s':>11}"] * bool(rows)
-    return "\n".join([f"{summary['run_id']}: {', '.join(facts)}", *header, *rows])
+    return "\n".join([f"{summary['run_id']}: {', '.join(facts)}", *header, *rows, *filter(None, [summary["remark"]])])

@@ -115,6 +115,7 @@ class Parts:
         epochs = self.tracker.start_epochs(self.trainee, give_export, self._name, lambda: self.trainee.fingerprint)
         self.claims = epochs.company
         self.rounds.start_as(self.tracker.member_index, self._settings, self.trainee.release)
+        self.rounds.follow(self.tracker.fallback)
         self.run_state.start_as(self.tracker.member_index, self._settings)
         run_here(epochs.join(self.state.origin(), auxiliary=self.is_auxiliary))
         return epochs

@@ -18,6 +18,7 @@ from covey.net.frames import Count, Message, decode, encode
 from covey.optim.ending import holds_against
 from covey.optim.origins import origins_to_ignore
 from covey.optim.progress import Progress, Stamp
+from covey.optim.solitude import explain_absence
 from covey.utils.tasks import Tasks, first_result
 
 logger = logging.getLogger(__name__)
@@ -182,6 +183,5 @@ async def look_up(node: DHTNode, run_id: str) -> tuple[Overview | None, Mileston
             overview = await first_result(map(ask, members[start : start + _ASKED_AT_ONCE]), discard=bool)
             return overview, known.latest([own.stamp for _, own in overview.furthest_first()[:1]])
     if not (milestone := known.latest([])).is_end:
-        gone = f"none of its {len(members)} listed peers answers" if members else "check run_id and initial_peers"
-        raise UnknownRunError(f"this swarm has no live run named '{run_id}': {gone}")
+        raise UnknownRunError(await explain_absence(node, run_id, len(members)))
     return None, milestone
