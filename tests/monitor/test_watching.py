@@ -198,3 +198,14 @@ def test_weights_that_hold_nan_are_not_saved(swarm, tmp_path):
         run = screen.until(lambda run: run.events[-1].kind != "join" and "No run" not in run.events[-1].text)
     assert "0.bias holds NaN" in run.events[-1].text
     assert not os.listdir(tmp_path)
+
+
+def test_a_peer_that_is_left_out_is_shown_with_the_reason(swarm):
+    healthy, broken = peers = [Peer(swarm(), peer_name=name) for name in ("healthy", "broken")]
+    broken.model.register_forward_hook(lambda _, __, output: 1000 * output)
+    together(lambda peer: peer.train_until(2), peers)
+    with watched(swarm()) as screen:
+        run = screen.until(lambda run: len(run.peers) == 2)
+    assert {peer.name: peer.activity for peer in run.peers} == {"healthy": "training", "broken": "left out"}
+    assert any("broken is left out: its update is absurdly large" in event.text for event in run.events)
+    assert healthy.rounds[2][broken.opt.peer_id] == 0

@@ -144,7 +144,7 @@ async def no_node_left(world, mode="plain"):
     run.door = await world.start_node(world.network.replace_machine(run.door))
     if world.rng.random() < 0.5:
         hub = await run.add_hub(run.door)
-        hub.is_paused = True  # Or it would train from its own start, and the question would be whose state wins.
+        hub.is_paused = True  # Or it would train from its own start, and get an error when the clients return.
         await world.until(lambda: hub.roster.members, 30, "the clients' return")
         hub.is_paused = False
     await run.go_on(120)

@@ -111,6 +111,7 @@ def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, A
         {
             "peer_id": str(member.id),
             "activity": own.occupation,
+            "left_out_because": own.fault.description or None,
             "client_mode": member.is_client,
             "generation": own.stamp.generation,
             "epoch": own.epoch,
@@ -120,7 +121,7 @@ def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, A
         for member, own in (overview.furthest_first() if overview else ())
     ]
     generation, epoch = max(
-        [(milestone.generation, max(milestone.epoch, 0)), *((p["generation"], p["epoch"]) for p in peers)]
+        [(milestone.generation, max(milestone.epoch, 0)), *((p["generation"], p["epoch"]) for p in peers[:1])]
     )
     working = [peer for peer in peers if peer["activity"] in ("training", "closing", "averaging")]
     return {
@@ -142,7 +143,9 @@ def _table(summary: dict[str, Any]) -> str:
     ]
     rows = [
         f"{peer['peer_id']:53} {peer['activity']:12} {peer['epoch']:7} {peer['samples']:9,} "
-        f"{peer['samples_per_second']:11,.1f}" + "  client" * peer["client_mode"]
+        f"{peer['samples_per_second']:11,.1f}"
+        + "  client" * peer["client_mode"]
+        + (f"  {peer['left_out_because']}" if peer["left_out_because"] else "")
         for peer in summary["peers"]
     ]
     header = [f"{'peer':53} {'activity':12} {'epoch':>7} {'samples':>9} {'samples/s':>11}"] * bool(rows)

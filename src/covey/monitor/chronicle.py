@@ -12,6 +12,7 @@ from covey.monitor.view import Event, EventKind, PeerView, RunView, State
 from covey.optim.bulletins import Bulletin
 from covey.optim.front_desk import Milestone, Milestones
 from covey.optim.journal import MAX_METRICS, Mean, Page, add_means
+from covey.optim.origins import furthest_first
 from covey.optim.progress import Activity, Stamp
 from covey.optim.run_list import mention, remark_on
 from covey.utils.text import printable
@@ -59,6 +60,9 @@ class Chronicle:
             self._farewells.pop(id_, None)
             self.note("join", f"{peer.name} joined at epoch {peer.progress.epoch}")
         peer.update(self._time(), bulletin)
+        faults = [page.round.fault for page in bulletin.pages if page.round] + [peer.progress.fault]
+        for fault in filter(None, dict.fromkeys(faults)):
+            self.note("warning", f"{peer.name} is left out: {fault.description}. Its own log says more")
         for gone in bulletin.farewells:
             self._farewells[gone] = None
             if len(self._farewells) > _MOST_FAREWELLS:
@@ -136,10 +140,11 @@ class Chronicle:
         return peer is not None
 
     def _trainers(self) -> list[WatchedPeer]:
-        return [peer for peer in self._peers.values() if not peer.progress.is_auxiliary]
+        trainers = (peer for peer in self._peers.values() if not peer.progress.is_auxiliary)
+        return furthest_first(trainers, lambda peer: peer.progress)
 
     def _follow_the_furthest(self) -> None:
-        if furthest := max(self._trainers(), key=lambda peer: peer.progress.stamp.rank, default=None):
+        if furthest := next(iter(self._trainers()), None):
             stamp = furthest.progress.stamp
             if stamp.generation > self._stamp.generation and self._stamp != Stamp():
                 self.note("milestone", f"The run was rolled back, and is at epoch {stamp.epoch}")
@@ -181,17 +186,14 @@ class Chronicle:
 
     def _in_step(self) -> list[WatchedPeer]:
         trainers = self._trainers()
-        lead = max(
-            (peer.progress for peer in trainers), key=lambda own: (own.stamp.rank, own.has_offered), default=None
-        )
-        return [peer for peer in trainers if lead and peer.progress.is_in_step_with(lead)]
+        return [peer for peer in trainers if peer.progress.is_in_step_with(trainers[0].progress)]
 
     def _epoch_progress(self) -> float:
         if not (peers := self._in_step()) or self._is_finished():
             return float(self._is_finished())
         if steps := peers[0].bulletin.inner_steps:
             return min(sum(peer.progress.steps for peer in peers) / (steps * len(peers)), 1.0)
-        samples = sum(peer.progress.samples_accumulated for peer in peers)
+        samples = sum(peer.progress.samples_accumulated for peer in peers if not peer.progress.fault)
         return min(samples / (peers[0].bulletin.target_batch_size or 1), 1.0)
 
     def _waiting_for(self) -> list[str]:

@@ -59,7 +59,7 @@ def named_file(option: str, given: PathLike) -> Path:
 def _secret_in(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"a secret must be a string, not {type(text).__name__}")
-    if is_invitation(text):  # Perhaps after other words, as in the saved output of `covey dht --private`.
+    if is_invitation(text):  # Perhaps after other words, as in the saved output of `covey dht`.
         text = Invitation.parse(INVITATION_PREFIX + text.lower().partition(INVITATION_PREFIX)[2]).secret
     return unicodedata.normalize("NFC", text.strip())  # Systems differ in how they spell an accented letter.
 

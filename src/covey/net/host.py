@@ -173,7 +173,7 @@ class Host:
             self._may_warn_of_strangers = False
             logger.warning(
                 "Anyone who can reach %s can join this swarm, read its model and spoil it. To keep strangers out, "
-                "start it with `covey dht --private`, or give all peers a secret",
+                "start it with `covey dht`, or give all peers a secret",
                 public.host,
             )
 

@@ -20,7 +20,7 @@ class SecretGate(Gate):
         if len(secret) < LEAST_SECRET_LENGTH:
             raise CredentialError(
                 f"a secret needs at least {LEAST_SECRET_LENGTH} characters, or it could be guessed; "
-                "`covey dht --private` makes a good one"
+                "`covey dht` makes a good one"
             )
         self.secret, self._key = secret, _stretched(secret)
 

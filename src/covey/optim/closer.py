@@ -23,7 +23,7 @@ from covey.optim.company import Company
 from covey.optim.drift import DriftRepair
 from covey.optim.errand import OnLoop
 from covey.optim.journal import Journal
-from covey.optim.progress import Activity, Progress, Stamp
+from covey.optim.progress import Activity, Fault, Progress, Stamp
 from covey.optim.results import ResultLog
 from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.rotation import bucket_of, groups_beside
@@ -191,7 +191,9 @@ class Closer:
             if closing.is_triggered:
                 self.last_report = closing.step.report or self.last_report
             if closing.is_triggered and closing.errand.is_done and closing.step.report:
-                self.journal.add_round(closing.stamp, closing.step.report, closing.absent(outcome) if outcome else ())
+                fault = self.claimant.verdict_in(outcome).fault if outcome else Fault.NONE
+                absent = closing.absent(outcome) if outcome else ()
+                self.journal.add_round(closing.stamp, closing.step.report, absent, fault)
             if outcome is None:
                 self._publish(activity=Activity.TRAINING)
         return outcome

@@ -37,6 +37,17 @@ class RunTracker(ProgressTracker):
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "target_batch_size" and hasattr(self, name):
+            raise AttributeError("target_batch_size is fixed once the Optimizer has joined its run")
+        super().__setattr__(name, value)
+
+    def report_local_progress(self, local_epoch: int, samples_accumulated: int) -> None:
+        """`update_epoch` ends here too. The others would try to download an epoch that this peer does not have."""
+        raise RuntimeError(
+            "the Optimizer counts its own samples and epochs; to count them yourself, make a ProgressTracker"
+        )
+
     @property
     def member_index(self) -> int:
         return self._running_roster.me.index

@@ -16,7 +16,7 @@ from covey.errors import PeerError, ProtocolError, UnknownRunError
 from covey.net import Method, PeerID
 from covey.net.frames import Count, Message, decode, encode
 from covey.optim.ending import holds_against
-from covey.optim.origins import origins_to_ignore
+from covey.optim.origins import furthest_first
 from covey.optim.progress import Progress, Stamp
 from covey.optim.solitude import explain_absence
 from covey.utils.tasks import Tasks, first_result
@@ -63,9 +63,7 @@ class Overview(Message):
     max_epochs: Count | None
 
     def furthest_first(self) -> list[tuple[Member, Progress]]:
-        """Those that have brought another run's state come last."""
-        ignored = origins_to_ignore(Progress(), (own for _, own in self.peers))
-        return sorted(self.peers, key=lambda p: (p[1].stamp.origin not in ignored, p[1].stamp.rank), reverse=True)
+        return furthest_first(self.peers, lambda peer: peer[1])
 
 
 def _describe(run_id: str, member: Member) -> Method[None, Overview]:

@@ -13,7 +13,7 @@ from covey.averaging.report import RoundReport
 from covey.errors import LimitError
 from covey.net import PeerID
 from covey.net.frames import Amount, Count
-from covey.optim.progress import Stamp
+from covey.optim.progress import Fault, Stamp
 
 MAX_METRICS, MAX_LABEL_LENGTH, MAX_PAGES = 32, 64, 64
 
@@ -51,6 +51,7 @@ class RoundNote(msgspec.Struct, array_like=True):
     slowest: Label | None  # For whom the transfer did.
     lost: Annotated[dict[Label, Reason], msgspec.Meta(max_length=_MOST_NAMED)]
     error: Reason | None
+    fault: Fault = Fault.NONE  # Why it left this member's own update out.
 
 
 class Page(msgspec.Struct, array_like=True):
@@ -89,7 +90,7 @@ class Journal:
             self._non_finite |= values.keys() - means.keys()
             add_means(self._metrics, means)
 
-    def add_round(self, stamp: Stamp, report: RoundReport, absent: Collection[PeerID]) -> None:
+    def add_round(self, stamp: Stamp, report: RoundReport, absent: Collection[PeerID], fault: Fault) -> None:
         late = list(absent) or ([report.last_to_ask] if report.last_to_ask else [])
         lost = [(str(id_), member.loss[:_MAX_REASON_LENGTH]) for id_, member in report.members.items() if member.loss]
         note = RoundNote(
@@ -101,6 +102,7 @@ class Journal:
             str(slowest) if (slowest := report.waited_for) else None,
             dict(lost[:_MOST_NAMED]),
             report.error and report.error[:_MAX_REASON_LENGTH],
+            fault,
         )
         with self._lock:
             self._end_page(note)

@@ -7,14 +7,16 @@ are rivals. They ignore each other, and the peers that brought the second one ge
 
 import collections
 import hashlib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from covey.net.frames import Count, Token, encode
 from covey.optim.progress import Fault, Progress, Stamp
 from covey.optim.screening import Usual
+
+T = TypeVar("T")
 
 
 class Provenance(msgspec.Struct, frozen=True):
@@ -69,6 +71,18 @@ def sides_of(peers: Iterable[Progress]) -> dict[bytes, Side]:
 
 def prevailing(sides: dict[bytes, Side]) -> Side:
     return max(sides.values(), key=lambda side: side.standing)
+
+
+def furthest_first(items: Iterable[T], progress_of: Callable[[T], Progress]) -> list[T]:
+    """As an outsider sees a run. Those that have brought a rival state come last."""
+    items = list(items)
+    ignored = origins_to_ignore(Progress(), map(progress_of, items))
+
+    def order(item: T) -> tuple[object, ...]:
+        own = progress_of(item)
+        return own.stamp.origin not in ignored, own.stamp.rank, own.has_offered
+
+    return sorted(items, key=order, reverse=True)
 
 
 def origins_to_ignore(ours: Progress, others: Iterable[Progress]) -> set[bytes]:

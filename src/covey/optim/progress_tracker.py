@@ -12,6 +12,7 @@ from covey.averaging.roster import Roster
 from covey.averaging.terms import Terms
 from covey.dht import DHT
 from covey.errors import NotRunningError
+from covey.optim.origins import furthest_first
 from covey.optim.progress import Progress, Stamp
 from covey.utils.checks import check_amount, check_count
 from covey.utils.clock import get_dht_time
@@ -96,7 +97,7 @@ class ProgressTracker(Service):
         if not self._terms:  # Watching an Optimizer's run, whose peers tell it their progress every few seconds.
             peers += [(stranger.status, stranger.member.is_client) for stranger in roster.recent_strangers()]
         leaders = [roster.status, *(progress for progress, is_client in peers if not is_client)]
-        furthest = max(leaders, key=lambda progress: progress.stamp.rank)
+        furthest = furthest_first(leaders, lambda progress: progress)[0]
         peers.append((roster.status, roster.me.is_client))
         samples = sum(progress.samples_accumulated for progress, _ in peers if progress.is_in_step_with(furthest))
         speed = sum(progress.samples_per_second for progress, _ in peers)
