@@ -33,7 +33,7 @@ class Images:
     """A small convolutional net, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
 
     def __init__(self, hidden=128):
-        self._training, self._held_out, self._hidden = _read("train"), _read("t10k"), hidden
+        self._training, self._held_out, self._hidden = read_images("train"), read_images("t10k"), hidden
 
     def new_model(self):
         convolutions = nn.Conv2d(1, 8, 5, 2, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()
@@ -58,7 +58,7 @@ class Images:
 TASKS = {"language": Language, "images": Images}
 
 
-def _read(part):
+def read_images(part):
     def values(kind, header_bytes):
         data = gzip.decompress((FASHION_MNIST / f"{part}-{kind}-ubyte.gz").read_bytes())
         return torch.frombuffer(bytearray(data[header_bytes:]), dtype=torch.uint8)

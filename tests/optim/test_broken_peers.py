@@ -4,6 +4,7 @@ import functools
 import math
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -45,16 +46,16 @@ def test_two_broken_peers_of_three_do_not_outvote_the_runs_past(swarm):
     assert healthy.rounds[4][healthy.name] >= 24
 
 
-def test_a_broken_joiner_cannot_spoil_the_run_while_the_others_are_away(swarm, caplog):
-    founder = Member(swarm(), METHODS["default"], optimizer=plain_sgd)
-    founder.train_until(2)
+def test_a_broken_peer_cannot_spoil_the_run_while_the_others_are_away(swarm, caplog):
+    founder, broken = members = start(swarm, METHODS["default"], (3, 4), optimizer=plain_sgd)
+    train_members(members, 2)
     before = weights_of(founder.model)
     with founder.opt.paused():
-        broken = Member(swarm(), METHODS["default"], net(1), optimizer=plain_sgd)
         for _ in range(20):
             broken.step(factor=65536)
         assert (broken.opt.local_epoch, broken.opt.local_progress.fault) == (2, Fault.UPDATE)
         broken.train_until(3)  # Once mended, it counts again.
+        eventually(lambda: founder.opt.tracker.global_epoch == 3)
     assert_identical(weights_of(broken.model), weights_of(founder.model))
     assert max((founder.model.state_dict()[key] - value).abs().max() for key, value in before.items()) < 1
     assert "was left out" in caplog.text
@@ -127,6 +128,50 @@ def test_what_all_peers_do_to_their_weights_is_part_of_the_training(swarm, name)
     together(train_with_clamping, members)
     assert all(all(members[0].rounds[epoch].values()) for epoch in range(1, 5))
     assert_agree(members)
+
+
+@pytest.mark.parametrize("name", ["default", "DiLoCo"])
+def test_a_peer_whose_data_the_model_already_knows_makes_nobody_look_absurd(swarm, name):
+    members = start(swarm, METHODS[name], (3, 4), optimizer=plain_sgd)
+    members[0].loss_of = lambda model, batch: 1e-9 * loss_of(model, batch)
+    train_members(members, 3)
+    assert all(all(members[0].rounds[epoch].values()) for epoch in range(1, 4))
+
+
+def test_a_founder_that_is_broken_loses_its_say_to_a_healthy_majority(swarm):
+    founder = Member(swarm(), METHODS["default"])
+    founder.loss_of = lambda model, batch: 65536 * loss_of(model, batch)
+    founder.train_until(1)
+    joiners = start(swarm, METHODS["default"], (3, 5), model=lambda: net(1))
+    for joiner in joiners:
+        joiner.catch_up_with(founder)
+    train_members([founder, *joiners], 4)
+    assert [bool(joiners[0].rounds[4][member.name]) for member in (founder, *joiners)] == [False, True, True]
+
+
+def test_weights_that_are_swapped_in_and_back_around_a_pause_are_no_mistake(swarm):
+    members = start(swarm, METHODS["default"], (3, 4))
+    train_members(members, 1)
+    own = weights_of(members[0].model)
+    overwrite(members[0].model)
+    with members[0].opt.paused():
+        pass
+    members[0].model.load_state_dict(own)
+    members[0].step()
+    eventually(lambda: members[1].opt.tracker.global_progress.samples_accumulated)
+    train_members(members, 2)
+    assert_equals_reference(members, METHODS["default"].reference)
+
+
+def test_a_mask_that_follows_every_step_is_in_the_export_and_the_final_model(swarm, tmp_path):
+    member = Member(swarm(), METHODS["default"])
+    while member.opt.local_epoch < 4:
+        member.step()
+        member.model[2].weight.data.triu_()
+    masked = weights_of(member.model)
+    [path] = member.opt.export(tmp_path / "model.safetensors")
+    member.opt.finish()
+    assert_identical(masked, safetensors.torch.load_file(path), weights_of(member.model))
 
 
 def test_a_rate_that_one_peer_has_raised_by_hand_is_not_averaged_in(swarm, caplog):

@@ -130,6 +130,19 @@ def test_checkpoints_of_one_run_resume_in_any_order(swarm, tmp_path, abandoned, 
     assert not abandoned.exists()
 
 
+def test_a_released_checkpoint_beats_a_fresh_peer_though_its_samples_are_unknown(swarm, tmp_path):
+    options = METHODS["DiLoCo"].options | {"target_batch_size": None}
+    weights = checkpoint(swarm, tmp_path / "released", 5, mlp(1), is_released=True, **options)
+    fresh = Peer(swarm(), batch_size=64, **options)
+    fresh.train_until(2)
+    resumed = Peer(swarm(), mlp(2), **options)
+    resumed.opt.load_checkpoint(tmp_path / "released")
+    resumed.opt.load_state_from_peers()
+    eventually(lambda: not fresh.opt.is_synchronized_with_peers())
+    fresh.opt.load_state_from_peers()
+    assert_identical(weights, weights_of(fresh.model), weights_of(resumed.model))
+
+
 def test_an_epoch_set_by_hand_gains_a_trained_peer_nothing(swarm):
     peers = [Peer(swarm()) for _ in range(2)]
     train(peers, 3)

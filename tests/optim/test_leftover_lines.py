@@ -78,6 +78,16 @@ def test_a_second_optimizer_on_the_models_other_parameters(swarm, options):
         peer.step()
 
 
+def test_a_change_to_one_value_of_a_large_table_is_enough(swarm):
+    model = mlp()
+    model.table = nn.Parameter(torch.zeros(100_000, 4))
+    peer = Peer(swarm(), model, params=model[0].parameters())
+    peer.step()
+    model.table.data[54_321, 1] = 1e-3
+    with pytest.raises(RuntimeError, match="table is being trained by something else"):
+        peer.step()
+
+
 def test_parameters_that_nothing_steps_need_not_be_frozen(swarm):
     model = mlp()
     peer, expected = Peer(swarm(), model, params=model[0].parameters()), mlp()

@@ -77,9 +77,11 @@ class Ledger:
             check(old in trainer.saved, f"{trainer} threw away its training up to epoch {old.epoch}")
         if new.generation > old.generation:
             return
+        if old.origin != new.origin and len(ours) - self.stored(old) <= 2 < new.first_epoch:
+            return  # A checkpoint that does not say where it is from beats peers that have only just begun.
         check(kept >= had, f"{trainer} gave up a state of {had} samples for one of {kept}")
         if self._starts.get(old.key, old.key) != self._starts.get(new.key, new.key):
-            is_slight = len(ours) <= 2 or (len(ours) < 10 and kept >= 10 * had)
+            is_slight = len(ours) <= 2 or (len(ours) <= 5 and kept >= 20 * had)
             check(is_slight or old.generation, f"a state of another start replaced {len(ours)} epochs of {trainer}")
 
     def note_weights(self, trainer, tag, weights):

@@ -35,9 +35,13 @@ class Agreed:
         self.is_tentative = True  # Nothing has been trained, and the program may yet load other weights.
 
     def take_weights(self) -> None:
-        for name, copy in self.weights.items() if self.is_copy else ():
-            copy.copy_(self._shared[name].detach())
+        if self.is_copy:
+            self._copy_weights()
         self.fingerprint = hash_tensors(self.weights.values())
+
+    def _copy_weights(self) -> None:
+        for name, copy in self.weights.items():
+            copy.copy_(self._shared[name].detach())
 
     def take_buffers(self, buffers: Mapping[str, torch.Tensor]) -> None:
         for name, copy in self.buffers.items():

@@ -39,14 +39,12 @@ class Recipe(NamedTuple):
     tracking: dict[str, Any]
     max_epochs: int | None
     position: Position | None
-    batch_size: int
     peer_name: str | None
 
 
 class Parts:
     def __init__(self, recipe: Recipe, make_trainee: Callable[..., TorchTrainee] = TorchTrainee) -> None:
-        dht, run_id, mode, timeouts, training, averaging, tracking, max_epochs, position, *_ = recipe
-        self._name = recipe.peer_name
+        dht, run_id, mode, timeouts, training, averaging, tracking, max_epochs, position, self._name = recipe
         if dht is None:
             raise TypeError("dht must be a covey.DHT; only the ranks of a site after its first may pass None")
         self.mode = mode
@@ -91,7 +89,6 @@ class Parts:
             averaging_timeout=check_amount("averaging_timeout", timeouts.averaging, allow_zero=False),
             load_state_timeout=check_amount("load_state_timeout", timeouts.load_state, allow_zero=False),
             average_state_every=mode.average_state_every,
-            batch_size=recipe.batch_size,
             state_bytes=sum(tensor.nbytes for tensor in state.shared_weights.values()),
         )
         settings = run_settings(

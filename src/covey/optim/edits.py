@@ -7,53 +7,72 @@ import torch
 
 from covey.optim.probes import Probe
 
-LARGE_EDIT = 0.25  # Replacing any one tensor goes beyond this. Clamping weights after a step does not.
-SMALL_EDIT = 1e-5
+_EPOCHS_FOR_A_HABIT = 2
 
 
 class Edits:
-    """It compares a sample of each tensor, and waits for no device until someone asks for the result."""
+    """It compares a sample of each tensor, and waits for no device until someone asks for a size.
+
+    A size is that of the largest edit to any tensor, relative to that tensor.
+    """
 
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         self.are_spoilt = False  # The weights have held NaN or infinity.
         self._probe = Probe(weights)
         self._left: torch.Tensor | None = None  # As the last call left them.
-        self._changes: torch.Tensor | None = None  # The largest of each value, between any two calls.
-        self._size = 0.0
+        self._offset: torch.Tensor | None = None  # Since the last step. Swapping weights in and out again cancels.
+        self._largest: torch.Tensor | None = None  # Of the offsets at which batches were computed.
+        self._size, self._epochs_in_a_row = 0.0, 0
+
+    @property
+    def are_habitual(self) -> bool:
+        """Whether the program edits in every epoch, as one does that clamps or masks its weights."""
+        return self._epochs_in_a_row >= _EPOCHS_FOR_A_HABIT
 
     def leave(self) -> None:
-        """At the end of a call."""
+        """At the end of a call that may have changed the weights."""
         self._left = self._probe.read()
 
-    def enter(self) -> None:
+    def enter(self, *, is_step: bool) -> None:
         """At the start of a call."""
-        if self._left is not None and (now := self._probe.read()).shape == self._left.shape:
-            changes = (now - self._left.to(now)).abs()
-            self._changes = changes if self._changes is None else torch.maximum(changes, self._changes.to(changes))
-            self._left = now
+        left, self._left = self._left, self._probe.read()
+        if left is None or (left.shape, left.device) != (self._left.shape, self._left.device):
+            self._offset = self._largest = None
+        elif not (left.is_cpu and torch.equal(left, self._left)):
+            self._offset = self._left - left + (0 if self._offset is None else self._offset)
+        if is_step and self._offset is not None:
+            moved, self._offset = self._offset.abs(), None
+            self._largest = moved if self._largest is None else torch.maximum(moved, self._largest)
 
     def add(self, size: float) -> None:
         """That of another rank's edits."""
         self._size = max(self._size, size)
 
     def size(self) -> float:
-        """The largest edit of any tensor, relative to that tensor and to a typical one, since a bias may be zero."""
-        changes, self._changes = self._changes, None
-        if changes is not None and self._left is not None and changes.any():
-            moved, norms = (
-                torch.stack([part.norm() for part in torch.split(values.abs().cpu().double(), self._probe.sizes)])
-                for values in (changes, self._left)
-            )
-            norms = torch.minimum(norms, (norms - moved).abs())  # An overwrite may have made them any size.
-            size = (moved / (norms + norms.median()).clamp(min=1e-30)).max().item()
-            self.add(math.inf if math.isnan(size) else size)
-        return self._size
+        """Of all that have not been taken."""
+        return max(self._size, self._size_of(self._largest), self._size_of(self._offset))
 
     def take(self) -> float:
-        size = self.size()
-        self._size = 0.0
+        """The size of those that batches have been computed with."""
+        size = max(self._size, self._size_of(self._largest))
+        self._size, self._largest = 0.0, None
         return size
+
+    def note_epoch(self, size: float) -> None:
+        self._epochs_in_a_row = self._epochs_in_a_row + 1 if size else 0
 
     def forget(self) -> None:
         """The edits have been undone, or have become the state."""
-        self._changes, self._size, self.are_spoilt = None, 0.0, False
+        self._offset = self._largest = None
+        self._size, self.are_spoilt = 0.0, False
+
+    def _size_of(self, changes: torch.Tensor | None) -> float:
+        if changes is None or self._left is None or not changes.any():
+            return 0.0
+        moved, norms = (
+            torch.stack([part.norm() for part in torch.split(values.abs().cpu().double(), self._probe.sizes)])
+            for values in (changes, self._left)
+        )
+        norms = torch.minimum(norms, (norms - moved).abs())  # An overwrite may have made them any size.
+        size: float = (moved / (norms + norms.median()).clamp(min=1e-30)).max().item()  # A bias may be near zero.
+        return math.inf if math.isnan(size) else size

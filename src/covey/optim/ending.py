@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def holds_against(end: Stamp, live: Iterable[Stamp]) -> bool:
     """Whether a state at the run's last epoch is the end for peers with these states too."""
     return not any(
-        (stamp.generation, stamp.samples) > (end.generation, end.samples) or stamp.is_rival_of(end)
+        stamp.training > end.training or stamp.is_rival_of(end)
         for stamp in live
         if not stamp.is_final or stamp.generation > end.generation
     )

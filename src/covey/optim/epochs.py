@@ -116,7 +116,7 @@ class Epochs:
         """The state is a checkpoint's. That of another run, or one that does not say, is a new start for this run."""
         await self.abandon()
         options = self._options
-        guess = epoch * (options.target_batch_size or (options.inner_steps or 1) * options.batch_size)
+        guess = epoch * (options.target_batch_size or options.inner_steps or 1)
         origin, first_epoch = new_origin(options.run_id, digest), epoch
         if saved and saved.run_id == options.run_id:
             origin, first_epoch = saved.origin, saved.first_epoch

@@ -9,7 +9,7 @@ import torch
 
 from covey.averaging.reduction import is_finite
 from covey.optim.inner_optimizer import is_sharded, local_part
-from covey.optim.probes import Probe
+from covey.optim.probes import checksums_of
 from covey.optim.strategies import Strategy
 from covey.optim.training_state import TrainingState, is_taking_a_step
 
@@ -33,8 +33,9 @@ class Guard:
         self._known = {id(weight): weight for weight in (state.parameters | state.frozen).values()}
         self._held = {id(weight) for weight in state.parameters.values()}
         self._frozen = {name: weight for name, weight in state.frozen.items() if not weight.requires_grad}
-        self._unheld: dict[str, torch.Tensor] = {}  # Trainable, though the run treats them as frozen.
-        self._unheld_probe, self._unheld_values = Probe(()), torch.empty(0, device="cpu")
+        # These are trainable, though the run treats them as frozen. That is right for as long as they stay the same.
+        self._unheld = {name: weight for name, weight in state.frozen.items() if weight.requires_grad}
+        self._sums: dict[str, int] = {}  # As of the last step.
         self._scanned_epoch: int | None = None
         self._has_own_scheduler = self._had_initial_rate = False
         self._rates: list[Any] = []
@@ -55,14 +56,16 @@ class Guard:
         self._hooks.close()
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self, *, is_step: bool = False) -> Iterator[None]:
         """Around any call that may change the state, so that its changes do not pass for the program's."""
-        self._state.edits.enter()
+        self._state.edits.enter(is_step=is_step)
         if not self._inner.schedule and self._notice_own_scheduler():
             self._note_changed_rates()
+        may_load = bool(self._sums) and not is_step and self._sums == self._sum_unheld()
         try:
             yield
         finally:
+            self._sums = self._sum_unheld() if may_load else self._sums  # A checkpoint may hold frozen weights.
             self._leave()
 
     def _leave(self) -> None:
@@ -70,8 +73,6 @@ class Guard:
         self._had_initial_rate = "initial_lr" in self._inner.optimizer.param_groups[0]
         if not self._inner.schedule:
             self._rates = [_plain(group.get("lr")) for group in self._inner.optimizer.param_groups]
-        if self._unheld:
-            self._unheld_values = self._unheld_probe.read()
 
     def check_step(self, epoch: int) -> None:
         state, self._passes = self._state, 0
@@ -85,8 +86,8 @@ class Guard:
         for name, weight in self._frozen.items():
             if weight.requires_grad and weight.grad is not None and not _is_held(weight):
                 raise _unheld_error(name, "was frozen when the run began and has a gradient now")
-        if self._unheld and not torch.equal(values := self._unheld_probe.read(), self._unheld_values):
-            self._refuse_changed(values)
+        if self._unheld:
+            self._check_unheld()
         if epoch != self._scanned_epoch:  # Walking the model at every step would slow small ones down.
             self._scan()
             self._scanned_epoch = epoch
@@ -100,25 +101,17 @@ class Guard:
                 continue
             if not is_sharded(state.parameters.get(name, state.frozen.get(name))):  # FSDP swaps whole ones in.
                 raise _unheld_error(name, "was added or replaced after the run began")
-        if self._scanned_epoch is None:  # Until now, the program may have been loading weights.
-            self._watch_unheld()
 
-    def _watch_unheld(self) -> None:
-        frozen = self._state.frozen
-        self._unheld = {name: w for name, w in frozen.items() if name not in self._frozen and not _is_held(w)}
-        self._unheld_probe = Probe(self._unheld.values())
-        self._unheld_values = self._unheld_probe.read()
-
-    def _refuse_changed(self, values: torch.Tensor) -> None:
-        sizes = self._unheld_probe.sizes
-        parts = zip(
-            self._unheld_probe.tensors, torch.split(values, sizes), torch.split(self._unheld_values, sizes), strict=True
-        )
-        changed = {id(weight) for weight, now, before in parts if not torch.equal(now, before)}
-        for name, weight in self._unheld.items():
-            if id(weight) in changed and not _is_held(weight):
+    def _check_unheld(self) -> None:
+        """Few models have any, and those that do compute their gradients too, which costs more than this."""
+        before, self._sums = self._sums, self._sum_unheld()
+        for name, checksum in self._sums.items():
+            if before.get(name, checksum) != checksum:
                 raise _unheld_error(name, "is being trained by something else, such as a second optimizer")
-        self._watch_unheld()
+
+    def _sum_unheld(self) -> dict[str, int]:
+        unheld = {name: weight for name, weight in self._unheld.items() if not _is_held(weight)}
+        return dict(zip(unheld, checksums_of(unheld.values()), strict=True))
 
     def _check_schedule(self) -> None:
         if self._inner.schedule:

@@ -159,20 +159,20 @@ class Lifecycle:
             return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen))
 
     @contextlib.contextmanager
-    def _training(self) -> Iterator[None]:
+    def _training(self, *, is_step: bool = False) -> Iterator[None]:
         """Around a call that may move the run on."""
         if self._shows_shared_weights:
             raise RuntimeError("inside shared_weights() the model lacks its local steps, so it cannot train or load")
-        with self._changing_state():
+        with self._changing_state(is_step=is_step):
             yield
         self._conclude_call()
 
     @contextlib.contextmanager
-    def _changing_state(self) -> Iterator[None]:
+    def _changing_state(self, *, is_step: bool = False) -> Iterator[None]:
         self._peer.check_alive()
         self._calls += 1
         try:
-            with self._guard.calling():
+            with self._guard.calling(is_step=is_step):
                 yield
         finally:
             self._calls -= 1

@@ -160,7 +160,6 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             },
             max_epochs=max_epochs,
             position=data.position if data else None,
-            batch_size=batch_size_per_step or 1,
             peer_name=None if peer_name is None else check_label("peer_name", peer_name),
         )
         self.run_id, self.target_batch_size = run_id, mode.target_batch_size
@@ -245,9 +244,9 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         batch_size = self._check_batch_size(batch_size)
         if grad_scaler is not None and not isinstance(grad_scaler, GradScaler):
             raise TypeError("grad_scaler must be a covey.GradScaler; with torch's, call scaler.step(optimizer)")
-        with self._training():
-            with torch.enable_grad():
-                loss = closure() if closure else None
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with self._training(is_step=True):
             self._guard.check_step(self.local_epoch)
             has_overflowed = self._peer.step(batch_size, grad_scaler.admit_gradients(self) if grad_scaler else 1.0)
             if grad_scaler:
@@ -375,6 +374,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
 # Python would accept an assignment to any of these, and nothing would change.
 _FIXED_SETTINGS = inspect.signature(Optimizer).parameters.keys() - {"batch_size_per_step", "verbose"}
+_FIXED_SETTINGS -= {"model", "params", "optimizer", "data", "process_group"}  # A subclass may well keep these.
 
 
 def _join(recipe: Recipe, process_group: Any) -> "Peer | Site":

@@ -38,8 +38,7 @@ class Side(NamedTuple):
     @property
     def standing(self) -> tuple[object, ...]:
         """The side that was training here before the other came, as far as that can be told."""
-        is_trained = not self.best.is_untrained
-        return is_trained, is_trained and not self.best.revision, self.size, self.best.rank
+        return self.size > 0, not self.best.is_untrained, self.size, not self.best.revision, self.best.rank
 
     def __str__(self) -> str:
         best = self.best

@@ -184,7 +184,7 @@ class Peer:
         if not epoch and self.is_alive() and self.is_behind() and self._epochs.company.lag() > 0:
             raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
         with self.parts.run_state.get_tensors():
-            return self._export(frozen).write(output)
+            return self._export(self._trainee.finished_weights(), frozen).write(output)
 
     def request_leave(self) -> None:
         if self._asked_to_leave_at is None:
@@ -302,10 +302,8 @@ class Peer:
             )
             self._warned_of = known
 
-    def _export(self, frozen: bool) -> Export:
-        return Export.of_state(
-            self._state, self._trainee.agreed.weights, self._trainee.riders.agreed_buffers(), frozen=frozen
-        )
+    def _export(self, weights: Mapping[str, torch.Tensor], frozen: bool) -> Export:
+        return Export.of_state(self._state, weights, self._trainee.riders.agreed_buffers(), frozen=frozen)
 
     def _save_abandoned(self) -> str | None:
         run_id, folder = self.parts.options.run_id, self._checkpoints.folder
@@ -321,7 +319,9 @@ class Peer:
             with self.parts.run_state.get_tensors():
                 if subject == fetching.CHECKPOINT:
                     return fetching.snapshot_of(self._shared_checkpoint())
-                return fetching.snapshot_of(self._export(subject == fetching.WITH_FROZEN).plain())
+                return fetching.snapshot_of(
+                    self._export(self._trainee.agreed.weights, subject == fetching.WITH_FROZEN).plain()
+                )
 
         return None if self.parts.is_auxiliary else await in_worker(take)
 

@@ -1,4 +1,4 @@
-"""Cheap views of large tensors: a sample of their values, their norm, and a sketch of them all."""
+"""Cheap views of large tensors: a sample of their values, their checksums, their norm, and a sketch of them all."""
 
 import math
 from collections.abc import Iterable
@@ -42,6 +42,13 @@ def _spaced(tensor: torch.Tensor) -> torch.Tensor:
     in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     flat = in_memory_order.view(-1) if in_memory_order.is_contiguous() else in_memory_order[(0,) * (tensor.dim() - 1)]
     return flat[:: len(flat) // _VALUES_PER_TENSOR | 1][: _VALUES_PER_TENSOR * 2]
+
+
+def checksums_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """The sum of each one's bits, taken where it lies."""
+    flat = (local_part(tensor).reshape(-1) for tensor in tensors)
+    sums = [values.view(torch.int16 if values.itemsize > 1 else torch.int8).sum() for values in flat]
+    return [int(checksum) for checksum in sums]
 
 
 def norm_of(tensors: Iterable[torch.Tensor]) -> float:

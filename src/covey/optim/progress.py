@@ -11,7 +11,7 @@ from covey.averaging.workload import Outcome
 from covey.net.frames import Amount, Count, Token, encode
 
 _FRESH_EPOCHS = 2
-_FEW_EPOCHS, _DWARFING = 10, 10
+_FEW_EPOCHS, _DWARFING = 5, 20
 
 
 class Stamp(msgspec.Struct, array_like=True, frozen=True):
@@ -44,14 +44,20 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
     @property
     def is_untrained(self) -> bool:
         """Whether this run has added next to nothing to the state with which it began."""
-        return self.epoch - self.first_epoch <= _FRESH_EPOCHS
+        is_rolled_back = self.generation > 0 and not self.first_epoch  # However far, that was someone's choice.
+        return self.epoch - self.first_epoch <= _FRESH_EPOCHS and not is_rolled_back
 
     @property
-    def rank(self) -> tuple[int, int, bool, int, bool, int, tuple[float, ...], bytes]:
+    def training(self) -> tuple[int, int, int]:
+        """What decides a fork. The samples behind another run's checkpoint may be unknown, so its epoch comes first."""
+        return self.generation, self.first_epoch if self.first_epoch > _FRESH_EPOCHS else 0, self.samples
+
+    @property
+    def rank(self) -> tuple[tuple[int, int, int], bool, int, bool, int, tuple[float, ...], bytes]:
         is_intact = not (self.samples and self.revision)  # A state that a program has set loses a tie.
         # Before any training, the first to come wins: its weights may be pretrained, and a joiner's random.
         precedence = () if self.epoch else (self.seniority, self.revision)
-        return self.generation, self.samples, is_intact, self.epoch, self.is_final, self.phase, precedence, self.history
+        return self.training, is_intact, self.epoch, self.is_final, self.phase, precedence, self.history
 
     def outranks(self, other: "Stamp") -> bool:
         """Whether a peer with the `other` state should take this one, unless they are rivals."""
@@ -63,8 +69,9 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
         if self.origin == other.origin:
             return False
         lower, higher = sorted((self, other), key=lambda stamp: stamp.rank)
-        is_dwarfed = lower.epoch - lower.first_epoch < _FEW_EPOCHS and _DWARFING * lower.samples <= higher.samples
-        return not (lower.is_untrained or is_dwarfed)
+        # When all peers restart, fresh ones may take a few epochs before one has loaded the run's checkpoint.
+        is_dwarfed = lower.epoch <= _FEW_EPOCHS and not lower.generation and _DWARFING * lower.samples <= higher.samples
+        return not (lower.is_untrained or (is_dwarfed and not higher.is_untrained))
 
     def after(self, outcome: Outcome, samples: int, rounds_per_epoch: int, *, is_chained: bool) -> "Stamp":
         """`samples` are those behind the state once this epoch is over."""

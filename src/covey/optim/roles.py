@@ -30,7 +30,6 @@ class EpochOptions:
     averaging_timeout: float
     load_state_timeout: float
     average_state_every: int = 1
-    batch_size: int = 1  # To guess the samples behind a checkpoint that does not record them.
     state_bytes: int = 0  # Roughly, to judge whether a download is worth several donors.
 
     @property

@@ -18,7 +18,9 @@ from covey.errors import ProtocolError
 from covey.net.frames import Amount, Count, decode
 from covey.optim.progress import Fault
 
-_NORM_MARGIN = 1000.0
+NORM_MARGIN = 1000.0
+LARGE_EDIT = 0.25  # Replacing any one tensor goes beyond this. Clamping weights after a step does not.
+
 _PEAK_MARGIN = 30.0  # Once a run has converged, a peer with new data is honestly far above the recent norms.
 _DECAY = 0.9  # Of the recent norm, in each epoch.
 _BATCH_MARGIN, _TARGET_MARGIN = 100.0, 16.0
@@ -39,12 +41,15 @@ class Usual(msgspec.Struct, array_like=True, frozen=True):
     update: Level = Level()
     buffers: Level = Level()
     batch_size: Amount = 0.0
+    edit: Amount = 0.0
 
 
 class Measures(msgspec.Struct, array_like=True, frozen=True):
+    """Both norms have a floor, so that a peer whose data the model already knows makes no other look absurd."""
+
     update: Amount  # The norm of the mean gradient; with local steps, the distance covered for each step.
     buffers: Amount = 0.0
-    edit: Amount = 0.0  # How far the program itself has moved the weights, if that is far enough to matter.
+    edit: Amount = 0.0  # How far the program itself has moved the weights.
 
 
 class Claim(msgspec.Struct, array_like=True, frozen=True):
@@ -78,8 +83,9 @@ def screen(target_batch_size: int | None, claims: Sequence[bytes]) -> list[bool]
 
 
 def judge(claims: Sequence[Claim], target_batch_size: int | None) -> list[Verdict]:
-    usual = _merged(claims)
-    update_limit, buffer_limit = (_norm_limit(claims, usual, name) for name in ("update", "buffers"))
+    usual = _usual_of(claims)
+    update_limit = _norm_limit(claims, usual.update, [claim.measures.update for claim in claims])
+    buffer_limit = _norm_limit(claims, usual.buffers, [claim.measures.buffers for claim in claims])
     sizes = [claim.batch_size for claim in claims]
     size = statistics.median_low(sizes) if len(sizes) > 1 else usual.batch_size or math.inf
     if target_batch_size:
@@ -87,8 +93,8 @@ def judge(claims: Sequence[Claim], target_batch_size: int | None) -> list[Verdic
     else:
         size_limit = _BATCH_MARGIN_WITHOUT_TARGET * size
     # What all peers do to their weights, such as clamping or pruning them, is part of the training.
-    is_unopposed = len(claims) > 1 or claims[0].is_alone
-    edit_limit = _EDIT_MARGIN * min(claim.measures.edit for claim in claims) if is_unopposed else 0.0
+    common_edit = min(claim.measures.edit for claim in claims) if _speak_for_the_run(claims) else 0.0
+    edit_limit = max(LARGE_EDIT, _EDIT_MARGIN * max(common_edit, usual.edit))
 
     def verdict(claim: Claim) -> Verdict:
         measures = claim.measures
@@ -122,7 +128,7 @@ def judge(claims: Sequence[Claim], target_batch_size: int | None) -> list[Verdic
 
 
 def usual_after(claims: Sequence[Claim], counted: Sequence[Claim]) -> Usual:
-    usual = _merged(claims)
+    usual = _usual_of(claims)
 
     def level(before: Level, norms: Iterable[float]) -> Level:
         typical = _typical(norms)
@@ -132,24 +138,32 @@ def usual_after(claims: Sequence[Claim], counted: Sequence[Claim]) -> Usual:
         level(usual.update, (claim.measures.update for claim in counted)),
         level(usual.buffers, (claim.measures.buffers for claim in counted)),
         _typical(claim.batch_size for claim in counted),
+        max(_DECAY * usual.edit, min(_typical(claim.measures.edit for claim in counted), 1.0)),
     )
 
 
-def _merged(claims: Sequence[Claim]) -> Usual:
+def _usual_of(claims: Sequence[Claim]) -> Usual:
     """Members differ in this only after rotating groups, or if some have loaded a checkpoint that lacks it."""
-    return max((claim.usual for claim in claims), key=lambda usual: usual.update.peak)
+    usual = max((claim.usual for claim in claims), key=lambda usual: usual.update.peak)
+    # If most members are newcomers, and all of those far below it, it is the founder that was broken.
+    newcomers = [claim.measures.update for claim in claims if not claim.is_trusted]
+    is_refuted = 2 * len(newcomers) > max(len(claims), 2) and NORM_MARGIN * max(newcomers) < usual.update.recent
+    return Usual() if is_refuted else usual
 
 
-def _norm_limit(claims: Sequence[Claim], usual: Usual, name: str) -> float:
+def _norm_limit(claims: Sequence[Claim], level: Level, norms: Sequence[float]) -> float:
     """A spike that comes from the shared weights lifts even the lowest norm. A few broken peers cannot."""
-    level: Level = getattr(usual, name)
     if not level.peak:
-        return _NORM_MARGIN * _typical(getattr(claim.measures, name) for claim in claims)
-    trusted = [getattr(claim.measures, name) for claim in claims if claim.is_trusted]
-    lowest: float = min(filter(None, trusted), default=0.0)
-    return max(_NORM_MARGIN * max(level.recent, lowest), _PEAK_MARGIN * level.peak)
+        return NORM_MARGIN * _typical(norms)
+    is_spike = _speak_for_the_run(claims) and any(claim.is_trusted for claim in claims)
+    return max(NORM_MARGIN * max(level.recent, min(norms) if is_spike else 0.0), _PEAK_MARGIN * level.peak)
+
+
+def _speak_for_the_run(claims: Sequence[Claim]) -> bool:
+    """One member does not, while other trainers are paused or on their way."""
+    return len(claims) > 1 or claims[0].is_alone
 
 
 def _typical(values: Iterable[float]) -> float:
-    """Zeros, as from a rate that starts at zero, say nothing about the scale."""
+    """A round may carry no update, as between two averagings of local steps."""
     return statistics.median_low(list(filter(None, values)) or [0.0])

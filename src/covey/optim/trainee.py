@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -19,12 +19,11 @@ from covey.optim.agreed import Agreed
 from covey.optim.averagers import RunAverager, RunGradients, RunState
 from covey.optim.cargo import Riders, WeightCopies, source_of
 from covey.optim.damage import Sketch
-from covey.optim.edits import LARGE_EDIT, SMALL_EDIT
 from covey.optim.modes import Mode
 from covey.optim.probes import Probe, norm_of
 from covey.optim.progress import Fault, Stamp
 from covey.optim.replica import Replica
-from covey.optim.screening import Measures, amount
+from covey.optim.screening import LARGE_EDIT, NORM_MARGIN, Measures, amount
 from covey.optim.statistics import Statistics
 from covey.optim.stepper import Stepper
 from covey.optim.strategies import Result
@@ -33,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 # The distances between peers' weights, relative to their norm, that rounding and a lossy codec can explain.
 _LEAST_ROUNDING, _CODEC_ROUNDING = 1e-4, 0.05
+# No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
+_PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
 
 
 class TorchTrainee:
@@ -114,9 +115,17 @@ class TorchTrainee:
     @torch.no_grad()
     def undo_edits(self) -> None:
         """Before a last save, which must not hold weights that were swapped in for an evaluation."""
-        if self._strategy.takes_local_steps and max(self._state.edits.size(), self._measures.edit) < LARGE_EDIT:
-            return
-        self._drop_local_work()
+        is_large = max(self._state.edits.size(), self._measures.edit) > LARGE_EDIT
+        if is_large or not (self._strategy.takes_local_steps or self._keeps_edits()):
+            self._drop_local_work()
+
+    def finished_weights(self) -> Mapping[str, torch.Tensor]:
+        """The agreed ones, with the clamping or masking that the program does after every step."""
+        return self._state.parameters if self._keeps_edits() else self.agreed.weights
+
+    def _keeps_edits(self) -> bool:
+        edits = self._state.edits
+        return self.agreed.is_copy and edits.are_habitual and max(edits.size(), self._measures.edit) <= LARGE_EDIT
 
     @torch.no_grad()
     def show_shared_weights(self) -> None:
@@ -136,6 +145,9 @@ class TorchTrainee:
 
     def conclude(self) -> bytes:
         self.collect()
+        if self._keeps_edits():
+            with self._run_state.get_tensors():
+                self.agreed.take_weights()
         self._drop_local_work()
         return self.agreed.fingerprint + self.agreed.buffer_digest
 
@@ -172,12 +184,10 @@ class TorchTrainee:
         self.riders.read()
         if self._state.position:
             self._state.position.set_aside()
-        # Local steps differ anyway, so there only an edit that undoes the training matters.
-        edit, least = self._state.edits.take(), LARGE_EDIT if self._strategy.takes_local_steps else SMALL_EDIT
         self._measures = Measures(
-            norm_of(self._replica.gradients.values()),
-            1 + norm_of(buffer for buffer in self.riders.buffers.values() if buffer.is_floating_point()),
-            max(edit if edit >= least else 0.0, self._measures.edit),
+            _floored(norm_of(self._replica.gradients.values()), _PLAUSIBLE_GRADIENT),
+            _floored(norm_of(self.riders.buffers.values()), _PLAUSIBLE_BUFFERS),
+            max(self._state.edits.take(), self._measures.edit),
         )
 
     @torch.no_grad()
@@ -193,7 +203,8 @@ class TorchTrainee:
             return self._measures
         exchange = self._exchanges[turn]  # What is gathered may be encoded.
         update = map(self._replica.displacement, self._state.trained) if exchange.gather else exchange.tensors.values()
-        return Measures(norm_of(update), self._measures.buffers, self._measures.edit)
+        plausible = _PLAUSIBLE_DISTANCE * norm_of(self.agreed.weights.values()) if exchange.tensors else 0.0
+        return Measures(_floored(norm_of(update), plausible), self._measures.buffers, self._measures.edit)
 
     async def visit(self, buckets: Sequence[str]) -> None:
         await self._rounds.visit(buckets)
@@ -214,7 +225,7 @@ class TorchTrainee:
         with self._run_state.get_tensors(), torch.no_grad():
             if fault:
                 self._undo(fault)
-            elif self.agreed.is_copy and (len(shares) > 1 or not is_ours) and self._state.edits.size() >= LARGE_EDIT:
+            elif self._has_unjudged_edits(is_ours=is_ours, is_alone=len(shares) == 1):
                 logger.warning("This program changed the model's weights outside step(). They have been restored")
                 self._drop_local_work()
             if self._strategy.takes_local_steps and (self._strategy.overlaps or not is_ours):
@@ -236,8 +247,17 @@ class TorchTrainee:
                 first, *others = gathered["fingerprint"]
                 self._has_drifted = not all(torch.equal(first, other) for other in others)
                 self._last_common = self._last_common if self._has_drifted else self._last_probe
+                if is_ours:
+                    self._state.edits.note_epoch(self._measures.edit)
                 self._last_probe, self._measures = self._probe.read(), Measures(0.0)
             self._run_state.stamp = after
+
+    def _has_unjudged_edits(self, *, is_ours: bool, is_alone: bool) -> bool:
+        """No round has seen them, and the update would make them part of the agreed weights."""
+        if not self.agreed.is_copy or (is_ours and is_alone):
+            return False
+        edits = self._state.edits
+        return edits.size() > (LARGE_EDIT if is_ours or edits.are_habitual else 0)
 
     def reject(self, fault: Fault) -> None:
         self._undo(fault)
@@ -358,3 +378,7 @@ class TorchTrainee:
 
     def _turn(self, stamp: Stamp) -> int:
         return (stamp.epoch * self._strategy.rounds_per_epoch + stamp.phase) % len(self._sources)
+
+
+def _floored(norm: float, plausible: float) -> float:
+    return norm + plausible / NORM_MARGIN

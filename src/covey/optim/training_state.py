@@ -27,6 +27,7 @@ from covey.utils.text import describe, printable
 LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 EXTRA_TENSOR = "extra tensor"
 
+_EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
 _thread = threading.local()
 
 
@@ -87,7 +88,9 @@ class TrainingState:
         self.trained = self.shared_weights = (
             offload_to_cpu(self.optimizer, self.parameters) if offload else self.parameters
         )
-        self.edits = Edits(self.parameters.values())
+        # An embedding with `max_norm` rescales rows in its forward pass, other ones on each peer.
+        rescaled = {id(m.weight) for m in model.modules() if isinstance(m, _EMBEDDINGS) and m.max_norm}
+        self.edits = Edits(weight for weight in self.parameters.values() if id(weight) not in rescaled)
 
         # Buffers outside the state dict are caches, which may change size or differ between peers.
         # Sparse and expanded ones cannot be written in place, so they are taken for constants.

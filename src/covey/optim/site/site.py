@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _COMPARED_VALUES = 256
-_EDIT_UNIT, _SPOILT = 1e-6, 1 << 60  # Ranks exchange whole numbers.
+_EDIT_UNIT, _SPOILT = 2.0**-20, 1 << 60  # Ranks exchange whole numbers.
 
 
 class Site:
@@ -267,9 +267,8 @@ class Site:
     def _own_edit(self) -> int:
         """What the program has done to any rank's weights counts as done to the site's."""
         edits = self._rank.own.edits
-        size = math.inf if edits.are_spoilt else edits.size()
-        edits.forget()
-        return _SPOILT if math.isinf(size) else min(round(size / _EDIT_UNIT), _SPOILT - 1)
+        size, edits.are_spoilt = math.inf if edits.are_spoilt else edits.take(), False
+        return _SPOILT if math.isinf(size) else min(math.ceil(size / _EDIT_UNIT), _SPOILT - 1)
 
     def _gradient_digest(self) -> int:
         """Of a few values that the ranks' own exchange should have made equal."""
