@@ -1,9 +1,11 @@
 """One expert on its server: a module, and the optimizer that its backward passes step."""
 
+import contextlib
+import functools
 import logging
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +16,11 @@ from covey.averaging.reduction import is_finite
 from covey.averaging.snapshots import copy_to_cpu
 from covey.compression.registry import known_codecs
 from covey.errors import NonFiniteError
+from covey.moe import randomness
 from covey.moe.schema import BatchTensorDescriptor, Schema, map_leaves
+from covey.moe.spikes import RecentNorms, SpikeError
 from covey.moe.uids import check_uid
+from covey.moe.wire import Draws
 from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.utils.checks import check_amount, check_count
 
@@ -57,6 +62,13 @@ class ModuleBackend:
         for descriptor in (*self.inputs.descriptors, *self.outputs.descriptors):
             if (codec := descriptor.compression) not in codecs:
                 raise ValueError(f"compression must be a CompressionType or a registered number, not {codec!r}")
+        self.is_random, self._recent = False, RecentNorms()
+        try:
+            self.detect_randomness(self._made_up_inputs())
+        except randomness.UnrepeatableError as error:
+            raise ValueError(f"cannot serve expert {name}: {error}") from None
+        except Exception:  # It need not accept made-up inputs. Real ones will show whether it draws.
+            logger.debug("Expert %s did not take a trial batch", name, exc_info=True)
 
     @property
     def device(self) -> torch.device:
@@ -68,14 +80,19 @@ class ModuleBackend:
         """Flattened inputs to flattened outputs."""
         return self._run(inputs)
 
-    def backward(self, *tensors: torch.Tensor, updates: bool = True) -> list[torch.Tensor]:
-        """From the inputs, and the gradients of the floating-point outputs, to those of the floating-point inputs."""
+    def backward(self, *tensors: torch.Tensor, updates: bool = True, draws: Draws | None = None) -> list[torch.Tensor]:
+        """From the inputs, and the gradients of the floating-point outputs, to those of the floating-point inputs.
+
+        `draws` are those of the forward pass. Raise `SpikeError` in place of a step on an absurdly large gradient.
+        """
         count = len(self.inputs.descriptors)
         inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in tensors[:count]]
         floats = [tensor for tensor in inputs if tensor.requires_grad]
         weights = [p for p in self.module.parameters() if p.requires_grad] if updates and self.optimizer else []
         with torch.enable_grad():
-            outputs = self._run([tensor.clone() for tensor in inputs])  # Autograd lets no leaf be changed in place.
+            # Autograd lets no leaf be changed in place.
+            run = functools.partial(self._run, [tensor.clone() for tensor in inputs])
+            outputs = randomness.run_seeded(run, self.device, draws)[0] if draws else run()
         pairs = [
             (outputs[i], gradient) for i, gradient in zip(self.outputs.differentiable(), tensors[count:], strict=True)
         ]
@@ -84,12 +101,29 @@ class ModuleBackend:
         if pairs and gradients:
             differentiated, seeds = zip(*pairs, strict=True)
             gradients = torch.autograd.grad(differentiated, [*floats, *weights], seeds, allow_unused=True)
-        if weights:
-            self._update(weights, gradients[len(floats) :], len(inputs[0]))
-        return [
+        results = [
             torch.zeros_like(x) if gradient is None else gradient
             for x, gradient in zip(floats, gradients, strict=False)
         ]
+        if weights:
+            values = [g.coalesce().values() if g.is_sparse else g for g in gradients[len(floats) :] if g is not None]
+            if not all(map(is_finite, values)):
+                raise NonFiniteError("its gradient holds NaN or infinity, so the expert was not updated")
+            if not self._recent.admit(values):
+                raise SpikeError(results)
+            self._update(weights, gradients[len(floats) :], len(inputs[0]))
+        return results
+
+    @torch.no_grad()
+    def detect_randomness(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Try the module on flattened inputs, and return `is_random`, which stays true once it is."""
+
+        def trial() -> list[torch.Tensor]:
+            with _buffers_kept(self.module):
+                return self._run([tensor.clone() for tensor in inputs])
+
+        self.is_random |= randomness.is_random(trial, self.device)
+        return self.is_random
 
     def on_backward(self, batch_size: int) -> None:
         """Step on the gradients in `.grad`."""
@@ -110,6 +144,7 @@ class ModuleBackend:
                 "method": self._method(),
                 "lineage": self.lineage,
                 "updates": self.update_count,
+                "gradient_norms": list(self._recent.norms),
             }
             tensors: list[torch.Tensor] = []
             return dict(unflatten(flatten(state, tensors), list(map(copy_to_cpu, tensors))))
@@ -125,10 +160,11 @@ class ModuleBackend:
                 if here != there:
                     raise ValueError(f"{name} is {here} here and {there} there")
             lineage, updates = bytes(state["lineage"]), check_count("updates", state["updates"], 0)
+            recent = RecentNorms(state.get("gradient_norms", ()))
             if self.optimizer and state["optimizer"]:
                 self._load_optimizer(self.optimizer, state)
             self.module.load_state_dict(theirs)
-            self.lineage, self.update_count = lineage, updates
+            self.lineage, self.update_count, self._recent = lineage, updates, recent
 
     def _method(self) -> str:
         return " and ".join(type(part).__name__ for part in (self.optimizer, self.scheduler) if part)
@@ -150,8 +186,6 @@ class ModuleBackend:
         return outputs
 
     def _update(self, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None], rows: int) -> None:
-        if not all(is_finite(g.coalesce().values() if g.is_sparse else g) for g in gradients if g is not None):
-            raise NonFiniteError("its gradient holds NaN or infinity, so the expert was not updated")
         try:
             for weight, gradient in zip(weights, gradients, strict=True):
                 # Fused optimizers need a gradient that is laid out like its weight.
@@ -163,6 +197,11 @@ class ModuleBackend:
             for weight in weights:
                 weight.grad = None
 
+    def _made_up_inputs(self) -> list[torch.Tensor]:
+        """Ones where they are real numbers, since zeros would hide a mask."""
+        zeros = [descriptor.make_zeros(_PROBE_ROWS, device=self.device) for descriptor in self.inputs.descriptors]
+        return [tensor + 1 if tensor.is_floating_point() else tensor for tensor in zeros]
+
     def _infer_outputs(self) -> Any:
         args, kwargs = map_leaves(lambda leaf: leaf.make_zeros(_PROBE_ROWS, device=self.device), self.inputs.tree)
         modes = {module: module.training for module in self.module.modules()}
@@ -172,3 +211,16 @@ class ModuleBackend:
             module.training = is_training
         codec = self.inputs.descriptors[0].compression
         return map_leaves(lambda output: BatchTensorDescriptor.from_tensor(output, codec), outputs)
+
+
+@contextlib.contextmanager
+def _buffers_kept(module: nn.Module) -> Iterator[None]:
+    """The block works on copies, so that a trial does not enter running statistics."""
+    kept = [(layer, *named) for layer in module.modules() for named in layer.named_buffers(recurse=False)]
+    try:
+        for layer, name, buffer in kept:
+            setattr(layer, name, buffer.clone())
+        yield
+    finally:
+        for layer, name, buffer in kept:
+            setattr(layer, name, buffer)

@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import functools
+import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -12,11 +14,13 @@ from covey.errors import ExpertNotFoundError, PeerError, ProtocolError, RemoteEr
 from covey.moe import wire
 from covey.moe.router import Router
 from covey.moe.schema import BatchTensorDescriptor, Schema
-from covey.moe.wire import Answer, Job, Request, Task
+from covey.moe.wire import Answer, Draws, Job, Request, Task
 from covey.net import PeerID, Stream
 from covey.utils.runtime import prompt_gil
 from covey.utils.tasks import Signal, Tasks
 from covey.utils.text import printable
+
+logger = logging.getLogger(__name__)
 
 _TRIES_ON_ONE_SERVER = 2  # A connection may break while its server lives.
 
@@ -31,6 +35,7 @@ class Call:
     expected: Sequence[BatchTensorDescriptor]
     server: PeerID | None = None
     last_resort: PeerID | None = None  # A server to try although the DHT does not list it.
+    draws: Draws | None = None
     results: list[SerializedTensor] | None = None
     error: PeerError | None = None
     failed_at: list[PeerID] = dataclasses.field(default_factory=list)
@@ -45,7 +50,8 @@ class Call:
         return list(map(wire.decode_tensor, self.results))
 
 
-async def fetch_schemas(router: Router, uid: str, favourite: PeerID | None) -> tuple[Schema, Schema]:
+async def fetch_schemas(router: Router, uid: str, favourite: PeerID | None) -> tuple[Schema, Schema, bool]:
+    """Those of the inputs and the outputs, and whether the expert draws random numbers."""
     failure: PeerError = _not_found(uid)
     servers = [favourite] if favourite else []
     for is_fresh in (False, True):
@@ -53,7 +59,7 @@ async def fetch_schemas(router: Router, uid: str, favourite: PeerID | None) -> t
             servers.remove(server)
             try:
                 if card := await router.node.host.call(server, wire.DESCRIBE, uid):
-                    return wire.unpack_schemas(card.schemas)
+                    return *wire.unpack_schemas(card.schemas), card.is_random
             except PeerError as error:
                 router.note_down(server)
                 failure = error
@@ -150,7 +156,7 @@ class Dispatch:
             await self._route(again)
 
     async def _send(self, stream: Stream[Any, Any], calls: list[Call]) -> None:
-        request = Request([Job(call.uid, call.task, wire.forms_of(call.tensors)) for call in calls])
+        request = Request([Job(call.uid, call.task, wire.forms_of(call.tensors), call.draws) for call in calls])
         for call in calls:
             # Once it may have arrived, a repeat must not update the expert again, here or on a replica.
             call.task = Task.GRADIENTS if call.task is Task.BACKWARD else call.task
@@ -166,6 +172,9 @@ class Dispatch:
         if answer.error is None:
             self._check(answer, call)
             call.results, call.error = await wire.receive_tensors(stream, answer.forms), None
+            call.draws = answer.draws
+            if answer.warning:
+                _warn_once(call.uid, stream.peer_id, printable(answer.warning, 300))
         else:
             kind = ExpertNotFoundError if answer.is_absent else RemoteError
             call.error = kind(f"expert {call.uid} failed on peer {stream.peer_id}: {printable(answer.error)}")
@@ -183,6 +192,11 @@ class Dispatch:
         call.error = error
         self._open.discard(call)
         self._changed.notify()
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(uid: str, server: PeerID, warning: str) -> None:
+    logger.warning("Expert %s on peer %s: %s", uid, server, warning)
 
 
 def _not_found(uid: str) -> ExpertNotFoundError:

@@ -73,6 +73,7 @@ class Consultation:
         for share, call, results, is_sound in self._complete(self._shares, calls, self._patience[0]):
             outputs = outputs or [result.new_zeros(*self.weights.shape, *result.shape[1:]) for result in results]
             if is_sound is not None:  # The other rows stay out of the backward pass too.
+                is_sound &= call.draws is None  # Fewer rows would get other random numbers there.
                 share, results = share.only(is_sound), [result[is_sound] for result in results]
                 call.tensors = [encode_tensor(decode_tensor(t)[is_sound], t.compression) for t in call.tensors]
             for output, result in zip(outputs, results, strict=True):

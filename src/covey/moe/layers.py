@@ -84,7 +84,7 @@ def _sequences(batch_size: int, hidden_dim: int) -> tuple[torch.Tensor, torch.Te
 
 @register_expert_class("transformer", _sequences)
 class Transformer(nn.TransformerEncoderLayer):
-    """It has no dropout, since a backward pass runs it again."""
+    """It has no dropout, so that requests can share a batch."""
 
     def __init__(self, hidden_dim: int) -> None:
         if hidden_dim % _HEADS:

@@ -10,7 +10,7 @@ from covey.compression import SerializedTensor
 from covey.errors import ExpertNotFoundError, LimitError, NotRunningError, ProtocolError
 from covey.moe import wire
 from covey.moe.backend import ModuleBackend
-from covey.moe.runtime import Runtime
+from covey.moe.runtime import Output, Runtime
 from covey.moe.wire import Answer, Card, Job, Request, State, Task
 from covey.net import Host, PeerID, Stream
 from covey.optim.nesting import flatten
@@ -41,7 +41,8 @@ class Reception:
     async def _describe(self, uid: str, _: PeerID) -> Card | None:
         if (backend := self._backends.get(uid)) is None:
             return None
-        return Card(wire.pack_schemas(backend.inputs, backend.outputs), backend.lineage, backend.update_count)
+        schemas = wire.pack_schemas(backend.inputs, backend.outputs)
+        return Card(schemas, backend.lineage, backend.update_count, backend.is_random)
 
     async def _give_state(self, stream: Stream[str, Any]) -> None:
         backend, tensors = self._backend(await stream.receive()), list[Any]()
@@ -53,7 +54,7 @@ class Reception:
 
     async def _serve(self, stream: Stream[Any, Any]) -> None:
         request: Request = await wire.expect(stream, Request)
-        ended: asyncio.Queue[tuple[int, asyncio.Future[list[SerializedTensor]]]] = asyncio.Queue()
+        ended: asyncio.Queue[tuple[int, asyncio.Future[Output]]] = asyncio.Queue()
         async with self._room_for(sum(form.memory() for job in request.jobs for form in job.forms)):
             with contextlib.ExitStack() as results:
                 for index, job in enumerate(request.jobs):
@@ -63,23 +64,24 @@ class Reception:
                 for _ in request.jobs:
                     await self._answer(stream, *await ended.get())
 
-    def _begin(self, job: Job, tensors: list[SerializedTensor]) -> asyncio.Future[list[SerializedTensor]]:
+    def _begin(self, job: Job, tensors: list[SerializedTensor]) -> asyncio.Future[Output]:
         try:
             backend = self._backend(job.uid)
             _check(job, backend)
-            return asyncio.wrap_future(self._runtime.submit(backend, job.task, tensors))
+            return asyncio.wrap_future(self._runtime.submit(backend, job.task, tensors, job.draws))
         except (ValueError, ProtocolError, ExpertNotFoundError, NotRunningError) as error:
             refusal = asyncio.get_running_loop().create_future()
             refusal.set_exception(error)
             return refusal
 
-    async def _answer(self, stream: Stream[Any, Any], index: int, result: asyncio.Future[Any]) -> None:
+    async def _answer(self, stream: Stream[Any, Any], index: int, result: asyncio.Future[Output]) -> None:
         if error := result.exception():
             is_absent = isinstance(error, ExpertNotFoundError | NotRunningError)
             await stream.send(Answer(index, error=printable(describe(error)), is_absent=is_absent))
         else:
-            await stream.send(Answer(index, wire.forms_of(result.result())))
-            await wire.send_tensors(stream, result.result())
+            tensors, draws, warning = result.result()
+            await stream.send(Answer(index, wire.forms_of(tensors), draws=draws, warning=warning))
+            await wire.send_tensors(stream, tensors)
 
     def _backend(self, uid: str) -> ModuleBackend:
         if uid not in self._backends:

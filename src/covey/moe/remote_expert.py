@@ -31,7 +31,7 @@ class RemoteExpert(RemoteModule):
 
     @property
     def info(self) -> dict[str, Any]:
-        inputs, outputs = (schema.tree for schema in self.signature)
+        inputs, outputs = self.signature.inputs.tree, self.signature.outputs.tree
         return {"forward_schema": inputs, "outputs_schema": outputs, "keyword_names": tuple(inputs[1])}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

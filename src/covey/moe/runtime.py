@@ -7,18 +7,29 @@ import functools
 import threading
 import time
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from covey.compression import SerializedTensor
 from covey.errors import NotRunningError
+from covey.moe import randomness
 from covey.moe.backend import ModuleBackend
-from covey.moe.wire import Task, decode_tensor, encode_tensor
+from covey.moe.spikes import SpikeError
+from covey.moe.wire import Draws, Task, decode_tensor, encode_tensor
+from covey.optim.generators import GeneratorStates
 from covey.utils.tasks import outcome_of
 
 LONGEST_WAIT_SECONDS = 1.0  # For a batch to reach its least size.
 
-Result = concurrent.futures.Future[list[SerializedTensor]]
+
+class Output(NamedTuple):
+    tensors: list[SerializedTensor]
+    draws: Draws | None
+    warning: str | None
+
+
+Result = concurrent.futures.Future[Output]
 
 
 @dataclasses.dataclass
@@ -26,12 +37,18 @@ class _Job:
     backend: ModuleBackend
     task: Task
     tensors: Sequence[SerializedTensor]
+    draws: Draws | None
     result: Result
     arrival: float
 
     @property
     def rows(self) -> int:
         return self.tensors[0].size[0]
+
+    @property
+    def runs_alone(self) -> bool:
+        """A row's random numbers depend on its place in the batch, which must be the same in both passes."""
+        return self.draws is not None or self.backend.is_random
 
 
 @dataclasses.dataclass
@@ -53,13 +70,15 @@ class Runtime:
     def start(self) -> None:
         self._thread.start()
 
-    def submit(self, backend: ModuleBackend, task: Task, tensors: Sequence[SerializedTensor]) -> Result:
+    def submit(
+        self, backend: ModuleBackend, task: Task, tensors: Sequence[SerializedTensor], draws: Draws | None
+    ) -> Result:
         """Cancelling the result drops a job that has not begun."""
-        job = _Job(backend, task, tensors, Result(), time.monotonic())
+        job = _Job(backend, task, tensors, draws, Result(), time.monotonic())
         with self._changed:
             if self._is_closed:
                 raise NotRunningError("the server is shutting down")
-            key = backend.name, task, *(tensor.size[1:] for tensor in tensors)
+            key = backend.name, task, job.runs_alone, *(tensor.size[1:] for tensor in tensors)
             self._queues.setdefault(key, collections.deque()).append(job)
             self._changed.notify()
         job.result.add_done_callback(functools.partial(self._drop_if_cancelled, key))
@@ -100,9 +119,9 @@ class Runtime:
         return None
 
     def _take(self, key: Hashable) -> list[_Job]:
-        queue, batch = self._queues[key], []
+        queue, batch = self._queues[key], list[_Job]()
         room = queue[0].backend.max_batch_size
-        while queue and queue[0].rows <= room:
+        while queue and queue[0].rows <= room and not (batch and queue[0].runs_alone):
             if (job := queue.popleft()).result.set_running_or_notify_cancel():
                 batch.append(job)
                 room -= job.rows
@@ -127,16 +146,14 @@ class Runtime:
             self._run_apart_on_failure(batch[: len(batch) // 2])
             self._run_apart_on_failure(batch[len(batch) // 2 :])
 
-    def _run(self, batch: list[_Job]) -> list[list[SerializedTensor]]:
+    def _run(self, batch: list[_Job]) -> list[Output]:
         backend, task, started = batch[0].backend, batch[0].task, time.monotonic()
-        # Joining copies even a lone job, so an expert that works in place cannot spoil a second try.
-        columns = zip(*(job.tensors for job in batch), strict=True)
-        tensors = [torch.cat(list(map(decode_tensor, column))).to(backend.device) for column in columns]
+        draws, warning = None, None
         with backend.lock:
             if task is Task.FORWARD:
-                results, descriptors = backend.forward(*tensors), backend.outputs.descriptors
+                (results, draws), descriptors = _forward(batch), backend.outputs.descriptors
             else:
-                results = backend.backward(*tensors, updates=task is Task.BACKWARD)
+                results, warning = _backward(batch)
                 descriptors = [backend.inputs.descriptors[index] for index in backend.inputs.differentiable()]
         rows = [job.rows for job in batch]
         parts = [
@@ -146,9 +163,39 @@ class Runtime:
         tally = self.tallies[backend.name, task]
         tally.batches, tally.rows = tally.batches + 1, tally.rows + sum(rows)
         tally.seconds += time.monotonic() - started
-        return [[own[index] for own in parts] for index in range(len(batch))]
+        return [Output([own[index] for own in parts], draws, warning) for index in range(len(batch))]
+
+
+def _joined(batch: list[_Job]) -> list[torch.Tensor]:
+    """It copies even a lone job, so an expert that works in place cannot spoil a second try."""
+    columns = zip(*(job.tensors for job in batch), strict=True)
+    return [torch.cat(list(map(decode_tensor, column))).to(batch[0].backend.device) for column in columns]
+
+
+def _forward(batch: list[_Job]) -> tuple[list[torch.Tensor], Draws | None]:
+    job, backend, device = batch[0], batch[0].backend, batch[0].backend.device
+    if not job.runs_alone:
+        before = GeneratorStates.current(device).digest()
+        results = backend.forward(*_joined(batch))
+        # An expert may draw only for some inputs, or since a call of `train`.
+        if GeneratorStates.current(device).digest() == before or not backend.detect_randomness(_joined(batch)):
+            return results, None
+    if len(batch) > 1:
+        raise RuntimeError("an expert that draws random numbers takes one request at a time")  # So it is halved.
+    inputs, draws = _joined(batch), job.draws or Draws(randomness.new_seed())
+    return randomness.run_seeded(lambda: backend.forward(*inputs), device, draws)
+
+
+def _backward(batch: list[_Job]) -> tuple[list[torch.Tensor], str | None]:
+    job = batch[0]
+    try:
+        return job.backend.backward(*_joined(batch), updates=job.task is Task.BACKWARD, draws=job.draws), None
+    except SpikeError as spike:
+        if len(batch) > 1:
+            raise  # So it is halved, and the other requests still count.
+        return spike.input_gradients, str(spike)
 
 
 def _is_ready(queue: collections.deque[_Job], now: float) -> bool:
-    least = queue[0].backend.min_batch_size
+    least = 1 if queue[0].runs_alone else queue[0].backend.min_batch_size
     return least == 1 or now - queue[0].arrival >= LONGEST_WAIT_SECONDS or sum(job.rows for job in queue) >= least

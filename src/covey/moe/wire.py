@@ -20,6 +20,7 @@ from covey.utils.text import describe, printable
 
 MOST_JOBS = 4096
 MOST_ANSWER_BYTES = 4 << 30
+SEEDS = 1 << 32
 
 _PIECE_BYTES = 1 << 20
 _CODEC_OVERHEAD_BYTES = 1 << 16
@@ -48,10 +49,18 @@ class Form(msgspec.Struct, array_like=True):
         return max(decoded, self.nbytes)
 
 
+class Draws(msgspec.Struct, array_like=True):
+    """A pass's random numbers: their seed, and once it has run, a digest of where it left the generators."""
+
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=SEEDS)]
+    end: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
 class Job(msgspec.Struct, array_like=True):
     uid: Name
     task: Task
     forms: list[Form]  # The inputs; and for a backward pass, then the gradients of the floating-point outputs.
+    draws: Draws | None = None
 
 
 class Request(Message):
@@ -65,6 +74,8 @@ class Answer(Message):
     forms: list[Form] = msgspec.field(default_factory=list)
     error: str | None = None
     is_absent: bool = False  # The expert is not here, so another server may do.
+    draws: Draws | None = None  # Those of a forward pass, for its backward pass to repeat.
+    warning: str | None = None  # Why a backward pass that has results did not update the expert.
 
 
 class Piece(Message):
@@ -77,6 +88,7 @@ class Card(Message):
     schemas: bytes
     lineage: Token
     updates: Count
+    is_random: bool = False
 
 
 class State(Message):
