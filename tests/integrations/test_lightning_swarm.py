@@ -1,19 +1,21 @@
 """`SwarmStrategy`. Where a test needs one peer, each worker runs a swarm of its own."""
 
 import os
+import random
 import signal
 import sys
 import threading
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import covey
-from covey.errors import MissingExtraError
+from covey.errors import MismatchError, MissingExtraError
 from covey.optim import DiLoCo, Left
 from tests.integrations.lightning_workers import on_both
 
@@ -314,3 +316,56 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "covey.integrations.lightning", raising=False)
     with pytest.raises(MissingExtraError, match=r"pip install '.\[lightning\]'"):
         import covey.integrations.lightning  # noqa: F401
+
+
+@on_both
+def test_data_is_split_as_without_a_swarm_and_only_shuffled_apart(kit):
+    def fit(strategy):
+        splits, seen = [], []
+
+        def split(self):
+            splits.append((torch.randperm(64)[:32].tolist(), random.random(), np.random.rand()))
+            return DataLoader(torch.tensor(splits[-1][0]).float(), 8, shuffle=True)
+
+        def training_step(self, batch, batch_idx):
+            seen.extend(batch.tolist())
+            return self.net(batch[:, None].expand(-1, 3)).tanh().mean()
+
+        hooks = {"train_dataloader": split, "val_dataloader": split, "validation_step": lambda *_: None}
+        model = kit.variant(training_step=training_step, on_fit_start=split, **hooks)
+        random.seed(0)
+        np.random.seed(0)
+        kit.trainer(strategy, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(model)
+        split(model)  # As for a test after `fit`.
+        return splits, seen
+
+    (plain, _), (splits, seen) = fit("auto"), fit(kit.peer(target_batch_size=16, batch_size=None))
+    assert splits[:3] == plain[:3]  # A plain Trainer's later ones depend on how much it has drawn in training.
+    (first_splits, first_seen), (second_splits, second_seen) = kit.everyones((splits, seen))
+    assert first_splits == second_splits
+    assert first_seen[:32] != second_seen[:32]
+    assert first_seen[32:] != second_seen[32:]
+
+
+@on_both
+def test_peers_compare_a_limit_by_value(kit):
+    def fit(limit, addresses, *callbacks):
+        strategy = kit.peer(initial_peers=addresses, target_batch_size=10**6)
+        options = {"gradient_clip_val": limit, "gradient_clip_algorithm": "value", "max_steps": 9}
+        kit.trainer(strategy, *callbacks, **options).fit(kit.Model(), kit.loader(kit.batches(0)))
+
+    def wait_for_the_other(trainer):
+        dist.barrier()
+        dist.barrier()
+        trainer.should_stop = True
+
+    with kit.bootstrap() as addresses:
+        if kit.RANK == 0:
+            fit(0.1, addresses, kit.hooks(on_train_batch_end=wait_for_the_other))
+        else:
+            dist.barrier()
+            try:
+                with pytest.raises(MismatchError, match="gradient_clip_val"):
+                    fit(0.2, addresses, kit.hooks(on_train_epoch_end=lambda _: pytest.fail("it was let in")))
+            finally:
+                dist.barrier()

@@ -57,6 +57,8 @@ def swarm_clipping(trainer: Trainer, max_grad_norm: float | None) -> Iterator[fl
 
     with contextlib.ExitStack() as stack:
         if by_value:
+            for group in trainer.optimizers[0].param_groups:  # Only for peers to compare; nothing reads it.
+                group["gradient_clip_val"] = limit
             stack.enter_context(trainer.optimizers[0].register_step_pre_hook(clip_values))
         # The Trainer's clipping and a module's own `clip_gradients` both end in this method.
         plugin: Any = trainer.precision_plugin

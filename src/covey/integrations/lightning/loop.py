@@ -4,6 +4,7 @@ Lightning has no public way to say what a step is, or when to validate. All that
 """
 
 import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -105,6 +106,17 @@ class SwarmLoop(_TrainingEpochLoop):
     def _stop_if_finished(self) -> None:
         if self._optimizer.finished:
             self.trainer.should_stop, self.trainer.fit_loop.min_epochs, self.min_steps = True, 0, None
+
+
+@contextlib.contextmanager
+def around_dataloader_hooks(trainer: Trainer, context: Callable[[], Any]) -> Iterator[None]:
+    """During the block, each call of `train_dataloader` or `val_dataloader` runs in a new `context()`."""
+    sources: list[Any] = [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
+    with contextlib.ExitStack() as stack:
+        for source in sources:
+            source.dataloader = context()(source.dataloader)
+            stack.callback(delattr, source, "dataloader")
+        yield
 
 
 class SwarmScheduler:

@@ -5,13 +5,11 @@ import dataclasses
 import inspect
 import logging
 import operator
-import random
 import signal
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex, cast
 
-import numpy as np
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningModule, Trainer
@@ -24,7 +22,8 @@ from covey.dht import DHT
 from covey.errors import NotRunningError
 from covey.integrations.lightning import refusals
 from covey.integrations.lightning.gradients import Window, swarm_clipping
-from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler
+from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler, around_dataloader_hooks
+from covey.integrations.lightning.reseeding import Reseeding
 from covey.net.invitation import InitialPeers
 from covey.optim import Optimizer
 from covey.utils.checks import check_count
@@ -49,7 +48,7 @@ class SwarmStrategy(SingleDeviceStrategy):
 
     It joins through `initial_peers`, or through a `dht` of yours. `batch_size` gives a batch's weight, such as its
     tokens, and by default its first dimension. `reseed` gives this peer random numbers of its own, so that peers with
-    one seed shuffle differently. `options` go to `covey.Optimizer`.
+    one seed shuffle differently; data is still split by that seed. `options` go to `covey.Optimizer`.
     """
 
     strategy_name = "covey_swarm"
@@ -77,6 +76,7 @@ class SwarmStrategy(SingleDeviceStrategy):
         self._steps_per_epoch: int = getattr(options.get("strategy"), "inner_steps", None) or 1
         self._window, self._batch_size = Window(), 0
         self._optimizer: Optimizer | None = None
+        self._reseeding: Reseeding | None = None
         self._exits = contextlib.ExitStack()
         # The Trainer fills these in.
         self.parallel_devices: list[torch.device] = []
@@ -106,11 +106,13 @@ class SwarmStrategy(SingleDeviceStrategy):
             super().setup(trainer)
             return
         refusals.check_trainer(trainer, self._steps_per_epoch)
-        if self._reseeds:  # By now the model has been made, and the data has been split.
-            random.seed()
-            np.random.seed()
-            torch.seed()
+        if self._reseeds:
+            self._reseeding = Reseeding(self.root_device)
+            self._exits.callback(setattr, self, "_reseeding", None)
+            self._exits.callback(self._draw, own=False)
+            self._exits.enter_context(around_dataloader_hooks(trainer, self._reseeding.suspended))
         super().setup(trainer)
+        self._draw(own=False)  # `configure_optimizers` may have loaded the data, to count its batches.
         refusals.check_optimizers(trainer)
         self._optimizer = optimizer = self._join(trainer)
         self.optimizers = [optimizer]
@@ -131,6 +133,8 @@ class SwarmStrategy(SingleDeviceStrategy):
         self._loop.start_periods()
 
     def process_dataloader(self, dataloader: object) -> object:
+        if self._module.trainer.training:  # Lightning starts to read it at once.
+            self._draw(own=True)
         if isinstance(dataloader, DataLoader) and self._module.trainer.training and _has_a_fixed_order(dataloader):
             logger.warning(
                 "The training data comes in a fixed order, so peers that have the same data compute the same batches. "
@@ -139,6 +143,7 @@ class SwarmStrategy(SingleDeviceStrategy):
         return dataloader
 
     def on_train_start(self) -> None:
+        self._draw(own=True)
         if threading.current_thread() is threading.main_thread():
             self._leave_on_sigterm()
         self.optimizer.load_state_from_peers()  # Or the first batch would be dropped.
@@ -189,6 +194,10 @@ class SwarmStrategy(SingleDeviceStrategy):
     @property
     def _module(self) -> LightningModule:
         return cast("LightningModule", self.lightning_module)
+
+    def _draw(self, *, own: bool) -> None:
+        if self._reseeding:
+            self._reseeding.switch(own=own)
 
     def _join(self, trainer: Trainer) -> Optimizer:
         (inner,), options = self.optimizers, dict(self._options)
