@@ -1,10 +1,13 @@
 """The bytes of a sparse update."""
 
+import types
+
 import pytest
 import torch
 
 from covey.optim import SparseLoCo
 from covey.optim.strategies import top_k
+from covey.optim.strategies.base import Result
 from tests.optim.references import two_bit_top_k
 
 
@@ -36,3 +39,23 @@ def test_zeros_and_equal_magnitudes_are_exact(values):
 def test_a_count_outside_the_block_is_refused(k):
     with pytest.raises(ValueError, match="top_k"):
         SparseLoCo(top_k=k)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_message_that_is_not_finite_counts_as_zeros(poison, is_ours):
+    sound = torch.randn(2, top_k.BLOCK, generator=torch.Generator().manual_seed(0))
+    broken = sound.clone()
+    broken[1, 5] = poison
+    weight, restarts, strategy = torch.zeros_like(sound), [], SparseLoCo(top_k=8, head_start=0.5)
+    replica = types.SimpleNamespace(
+        shared_weights={"weight": weight},
+        displacement=lambda _: broken if is_ours else sound,
+        restart=lambda _, offset: restarts.append(offset),
+    )
+    strategy.start(replica)
+    strategy.contribute(0)
+    strategy.update(0, Result(True, [0.75, 0.25], [top_k.encode(blocks, 8).flatten() for blocks in (broken, sound)]))
+    sent = torch.stack([two_bit_top_k(block, 8) for block in sound])
+    assert torch.equal(weight, -0.25 * sent)
+    assert torch.equal(*restarts, torch.zeros_like(sound) if is_ours else 0.5 * (sound - sent))

@@ -1,5 +1,6 @@
 """SparseLoCo (Sarfi et al., 2025): DiLoCo that sends only the largest values, at two bits, and remembers the rest."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,6 +9,8 @@ from covey.optim.replica import Replica
 from covey.optim.strategies import top_k
 from covey.optim.strategies.base import Exchange, Result, Strategy
 from covey.utils.checks import check_amount, check_count, check_fraction
+
+logger = logging.getLogger(__name__)
 
 
 class SparseLoCo(Strategy):
@@ -48,11 +51,15 @@ class SparseLoCo(Strategy):
         self._message.copy_(top_k.encode(self._wanted, self.top_k))
 
     def update(self, turn: int, result: Result) -> None:
-        if result.is_ours:
+        # A round sees only bytes, so it cannot refuse NaN. All peers have the same bytes, and leave out the same.
+        if result.is_ours and top_k.is_finite(self._message, len(self._error)):
             self._error.copy_(top_k.add_to(self._wanted, self._message, self.top_k, -1.0))
         mean = torch.zeros_like(self._error)
         for message, share in zip(result.gathered, result.shares, strict=True):
-            top_k.add_to(mean, message, self.top_k, share)
+            if top_k.is_finite(message, len(mean)):
+                top_k.add_to(mean, message, self.top_k, share)
+            else:
+                logger.warning("A peer's sparse update holds NaN or infinity, so it counts as zeros")
         for name, part in self._parts(mean):
             self._replica.shared_weights[name].sub_(part, alpha=self.outer_lr)
         for name, error in self._parts(self._error):

@@ -41,8 +41,15 @@ def add_to(blocks: torch.Tensor, message: torch.Tensor, k: int, factor: float) -
     ones = torch.searchsorted(unary.cumsum(1, dtype=torch.int16), _counting(k).repeat(len(rows), 1).short(), right=True)
     positions = ((ones - _counting(k)) << low_bits | _numbers_of(low, k)).clamp_(0, BLOCK - 1)
     codes = _numbers_of(code_bits, k)
-    levels = rows[:, :_LEVEL_BYTES].flatten().clone().view(torch.bfloat16).view(-1, 2).float()
-    return blocks.scatter_add_(1, positions, factor * levels.gather(1, codes & 1) * (1 - (codes & 2)))
+    return blocks.scatter_add_(1, positions, factor * _levels_in(rows).gather(1, codes & 1) * (1 - (codes & 2)))
+
+
+def is_finite(message: torch.Tensor, blocks: int) -> bool:
+    return bool(_levels_in(message.view(blocks, -1)).isfinite().all())
+
+
+def _levels_in(rows: torch.Tensor) -> torch.Tensor:
+    return rows[:, :_LEVEL_BYTES].flatten().clone().view(torch.bfloat16).view(-1, 2).float()
 
 
 def _levels(magnitudes: torch.Tensor, is_large: torch.Tensor) -> torch.Tensor:
