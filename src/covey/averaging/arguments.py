@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from covey.averaging.overlaps import find_overlap
 from covey.averaging.runner import RoundTimeouts
 from covey.compression import CompressionBase, CompressionInfo, NoCompression
 from covey.compression.registry import check_is_codec
@@ -34,12 +35,13 @@ def check_tensors(tensors: torch.Tensor | Iterable[torch.Tensor]) -> tuple[torch
 def check_alpha(alpha: float, tensors: Sequence[torch.Tensor]) -> float:
     if not 0 < alpha <= 1:
         raise ValueError(f"averaging_alpha must be above 0 and at most 1, not {alpha!r}")
-    first_at: dict[object, int] = {}
-    for index, tensor in enumerate(tensors if alpha < 1 else ()):
-        if tensor.numel() and (first := first_at.setdefault((tensor.device, tensor.data_ptr()), index)) != index:
-            raise ValueError(
-                f"tensors {first} and {index} share memory, which averaging_alpha would move twice; pass one of them"
-            )
+    if alpha < 1 and (overlap := find_overlap(tensors)):
+        first, second = overlap
+        if first == second:
+            raise ValueError(f"tensor {first} overlaps itself, which averaging_alpha would move twice; pass a clone")
+        raise ValueError(
+            f"tensors {first} and {second} share memory, which averaging_alpha would move twice; pass each value once"
+        )
     return float(alpha)
 
 
