@@ -9,6 +9,7 @@ import io
 import logging
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -533,3 +534,27 @@ def test_the_debug_log_names_each_operations_tensors():
         "critic: allreduce on bucket 0 (56 bytes): 4.bias, 4.weight",
         "critic: allreduce on bucket 1 (1016 bytes): 2.bias, 2.weight, 0.bias, 0.weight",
     ]
+
+
+@on_ranks(2)
+def test_what_one_rank_loads_after_wrapping_raises_at_the_first_step():
+    trained = net(7)
+    train(trained, donor := sgd(trained), 1)
+    for part in ("weights", "optimizer"):
+        optimizer = sgd(module := net())
+        model = DDP(module, optimizers=[optimizer])
+        if rank() == 0:
+            model(batch(0))  # A trial, which must not communicate.
+            target, source = (module, trained) if part == "weights" else (optimizer, donor)
+            target.load_state_dict(source.state_dict())
+        with pytest.raises(RankMismatchError, match=r"parameter 0\.weight or its optimizer state has come to differ"):
+            train(model, optimizer, 1)
+
+    ours, theirs = DDP(net()), TorchDDP(net(7))
+    ours.module.load_state_dict(net(7).state_dict())
+    for model in (ours, theirs):
+        train(model, sgd(model), 1)
+    with mock.patch("covey.cluster.replicas.digests", side_effect=AssertionError("only the first step pays")):
+        for model in (ours, theirs):
+            train(model, sgd(model), 1)
+    close(weights(ours), weights(theirs))

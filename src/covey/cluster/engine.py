@@ -170,6 +170,9 @@ class Engine(LeftOutOfCopies):
         self.parameters = replicas.trainable_parameters(self.module)
         self._frozen = [parameter for parameter in shared.values() if not parameter.requires_grad]
         self._stock = Stock(self.module, shared)
+        # One rank alone may yet load a checkpoint. Algorithms that average weights would mend that; the others never.
+        self._compares_weights = broadcasts and algorithm.keeps_ranks_equal
+        self._digests: dict[str, int] = {}
         if broadcasts:
             buffers = replicas.shared_buffers(self.module) if self.options.buffers_at_start else {}
             replicas.broadcast_tensors(self._comm, [*shared.values(), *buffers.values()])
@@ -212,6 +215,8 @@ class Engine(LeftOutOfCopies):
             elif self.autotuner and self.autotuner.advance(self._watcher.order):
                 self._make_buckets()
             self._open_step(inputs)
+        elif self.require_backward_grad_sync:  # The pass that opened the step may have been only a trial.
+            self._take_digests()
         self._watcher.before_forward()
 
     def _after_forward(self, outputs: Any) -> Any:
@@ -224,10 +229,16 @@ class Engine(LeftOutOfCopies):
     def _open_step(self, inputs: Any = ()) -> None:
         if not self._is_step_open:
             self._is_step_open = True
+            self._take_digests()
             if self.autotuner:
                 self.autotuner.begin_step()
             with torch.no_grad():
                 self._on_forward(inputs)
+
+    def _take_digests(self) -> None:
+        """Before a forward pass, which may change weights. Ranks compare later, as one may make it alone."""
+        if self._compares_weights:
+            self._digests = replicas.digests(self.module, self.optimizers)
 
     def _take_gradient(self, name: str) -> None:
         self._open_step()  # A second pass through a retained graph has had no forward.
@@ -247,6 +258,9 @@ class Engine(LeftOutOfCopies):
         if self.autotuner:
             self.autotuner.end_step()
         self._stock.check_held()
+        if self._compares_weights:
+            replicas.check_digests_alike(self._comm, self._digests)
+            self._compares_weights = False
 
     @torch.no_grad()
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from covey.cluster.communicator import Communicator
@@ -82,6 +83,30 @@ def check_alike(comm: Communicator, lines: Sequence[str]) -> None:
         pairs = itertools.zip_longest(first_lines, other_lines, fillvalue="nothing more")
         first, theirs = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankMismatchError(f"rank {comm.members[0]} has {first}; but rank {other} has {theirs}")
+
+
+def digests(module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, int]:
+    """For each shared parameter, of its values and its state in the optimizers."""
+    found = {}
+    for name, parameter in shared_parameters(module).items():
+        states = [optimizer.state.get(parameter, {}) for optimizer in optimizers]
+        digest = xxhash.xxh3_64()
+        for value in (parameter, *(state[key] for state in states for key in sorted(state, key=str))):
+            if isinstance(value, torch.Tensor) and value.numel():
+                values = value.detach().flatten().to("cpu", memory_format=torch.contiguous_format, copy=True)
+                digest.update(values.view(torch.uint8).numpy().data)
+        found[name] = digest.intdigest()
+    return found
+
+
+def check_digests_alike(comm: Communicator, ours: Mapping[str, int]) -> None:
+    if dissent := comm.dissent(ours):
+        first, other, theirs = dissent
+        name = next(name for name in first | theirs if first.get(name) != theirs.get(name))
+        raise RankMismatchError(
+            f"since the model was wrapped, parameter {name} or its optimizer state has come to differ between ranks "
+            f"{comm.members[0]} and {other}. Load or initialise before wrapping, or do it alike on all ranks"
+        )
 
 
 def check_gradients_alike(comm: Communicator, parameters: Sequence[torch.Tensor], device: torch.device) -> None:
