@@ -15,7 +15,7 @@ import covey
 torch.set_num_threads(1)  # The peers share this machine.
 model = torch.nn.Sequential(torch.nn.Linear(2, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
 
-# To let other machines in, add host_maddrs=["0.0.0.0:0"].
+# For several machines, run `covey dht` on one, and give each peer the invitation that it prints.
 dht = covey.DHT(initial_peers=sys.argv[1:], start=True)
 opt = covey.Optimizer(
     dht=dht,

@@ -62,7 +62,7 @@ if arguments.site:
     cluster.init_process_group()
     model = fully_shard(model) if arguments.site == "fsdp" else nn.parallel.DistributedDataParallel(model)
 
-# Only a site's first rank talks to the swarm. To let other machines in, add host_maddrs=["0.0.0.0:0"].
+# Only a site's first rank talks to the swarm. Across machines, --join the invitation that `covey dht` prints.
 dht = covey.DHT(arguments.join, start=True) if rank == 0 else None
 opt = covey.Optimizer(
     dht=dht,
