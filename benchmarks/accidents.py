@@ -202,6 +202,7 @@ def measure_slow_batches(seconds=30, epochs=4):
 CHECKS = [
     (edits_module.Edits, "enter"),
     (edits_module.Edits, "take"),
+    (edits_module.Edits, "size"),
     (guard.Guard, "_leave"),
     (guard.Guard, "check_step"),
     (trainee_module, "norm_of"),
@@ -212,7 +213,7 @@ CHECKS = [
 ]
 
 
-def measure_cost(epochs=60, batches=4):
+def measure_cost(epochs=60, batches=8):
     """One peer, so that no wait for others makes the epoch longer."""
     spent = collections.Counter()
 

@@ -80,7 +80,7 @@ def test_a_second_optimizer_on_the_models_other_parameters(swarm, options):
 
 def test_a_change_to_one_value_of_a_large_table_is_enough(swarm):
     model = mlp()
-    model.table = nn.Parameter(torch.zeros(100_000, 4))
+    model.table = nn.Parameter(torch.zeros(100_000, 4).double())
     peer = Peer(swarm(), model, params=model[0].parameters())
     peer.step()
     model.table.data[54_321, 1] = 1e-3

@@ -12,9 +12,13 @@ from covey.optim.inner_optimizer import wide_copy
 
 
 def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
+    return _hash(map(to_bytes, tensors))
+
+
+def _hash(parts: Iterable[memoryview]) -> bytes:
     digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        digest.update(to_bytes(tensor))
+    for part in parts:
+        digest.update(part)
     return digest.digest()
 
 
@@ -31,17 +35,19 @@ class Agreed:
         self.weights = {name: copy_to_cpu(weight) for name, weight in shared.items()} if are_exposed else shared
         # Masks of -inf and the like are constants, and could not be told from poison.
         self.buffers = {name: wide_copy(b) for name, b in buffers.items() if is_finite(b) and not b.is_complex()}
+        self._bytes = list(map(to_bytes, self.weights.values())) if are_exposed else None
         self.fingerprint = self.buffer_digest = b""
         self.is_tentative = True  # Nothing has been trained, and the program may yet load other weights.
 
     def take_weights(self) -> None:
         if self.is_copy:
             self._copy_weights()
-        self.fingerprint = hash_tensors(self.weights.values())
+        self.fingerprint = _hash(self._bytes or map(to_bytes, self.weights.values()))
 
+    @torch.no_grad()
     def _copy_weights(self) -> None:
         for name, copy in self.weights.items():
-            copy.copy_(self._shared[name].detach())
+            copy.copy_(self._shared[name])
 
     def take_buffers(self, buffers: Mapping[str, torch.Tensor]) -> None:
         for name, copy in self.buffers.items():

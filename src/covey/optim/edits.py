@@ -18,7 +18,9 @@ class Edits:
 
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         self.are_spoilt = False  # The weights have held NaN or infinity.
+        self.looks_at_every_step = True  # Or only when asked, which will do if no other step changes the weights.
         self._probe = Probe(weights)
+        self._is_step, self._has_looked, self._is_outdated = False, True, True
         self._left: torch.Tensor | None = None  # As the last call left them.
         self._offset: torch.Tensor | None = None  # Since the last step. Swapping weights in and out again cancels.
         self._largest: torch.Tensor | None = None  # Of the offsets at which batches were computed.
@@ -29,20 +31,20 @@ class Edits:
         """Whether the program edits in every epoch, as one does that clamps or masks its weights."""
         return self._epochs_in_a_row >= _EPOCHS_FOR_A_HABIT
 
-    def leave(self) -> None:
-        """At the end of a call that may have changed the weights."""
-        self._left = self._probe.read()
-
     def enter(self, *, is_step: bool) -> None:
         """At the start of a call."""
-        left, self._left = self._left, self._probe.read()
-        if left is None or (left.shape, left.device) != (self._left.shape, self._left.device):
-            self._offset = self._largest = None
-        elif not (left.is_cpu and torch.equal(left, self._left)):
-            self._offset = self._left - left + (0 if self._offset is None else self._offset)
-        if is_step and self._offset is not None:
-            moved, self._offset = self._offset.abs(), None
-            self._largest = moved if self._largest is None else torch.maximum(moved, self._largest)
+        self._is_step, self._has_looked = is_step, False
+        if self.looks_at_every_step or not is_step:
+            self._look()
+
+    def note_own_change(self) -> None:
+        """The present call has changed the weights."""
+        self._has_looked = self._is_outdated = True
+
+    def leave(self) -> None:
+        """At the end of a call."""
+        if self._is_outdated or not self._is_step:
+            self._left, self._is_outdated = self._probe.read(), False
 
     def add(self, size: float) -> None:
         """That of another rank's edits."""
@@ -50,10 +52,12 @@ class Edits:
 
     def size(self) -> float:
         """Of all that have not been taken."""
+        self._look()
         return max(self._size, self._size_of(self._largest), self._size_of(self._offset))
 
     def take(self) -> float:
         """The size of those that batches have been computed with."""
+        self._look()
         size = max(self._size, self._size_of(self._largest))
         self._size, self._largest = 0.0, None
         return size
@@ -65,6 +69,17 @@ class Edits:
         """The edits have been undone, or have become the state."""
         self._offset = self._largest = None
         self._size, self.are_spoilt = 0.0, False
+        self.note_own_change()
+
+    def _look(self) -> None:
+        if self._has_looked:
+            return
+        left, self._left, self._has_looked = self._left, self._probe.read(), True
+        if left is not None and not (left.is_cpu and torch.equal(left, self._left)):
+            self._offset = self._left - left + (0 if self._offset is None else self._offset)
+        if self._is_step and self._offset is not None:
+            moved, self._offset = self._offset.abs(), None
+            self._largest = moved if self._largest is None else torch.maximum(moved, self._largest)
 
     def _size_of(self, changes: torch.Tensor | None) -> float:
         if changes is None or self._left is None or not changes.any():

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
+from covey.averaging.reduction import NUMPY_FLOATS
 from covey.optim.damage import SKETCH_LENGTH
 from covey.optim.inner_optimizer import is_sharded, local_part, wide_dtype
 
-_VALUES_PER_TENSOR = 64
+_VALUES_PER_TENSOR = 16  # Each costs a cache miss, at every step.
 _COLUMNS = 251  # A prime, so that no layer's width lines up with it.
 
 
@@ -21,6 +24,7 @@ class Probe:
         self._is_sharded = any(map(is_sharded, self.tensors))
         self._addresses: list[int] = []
         self._views: list[list[torch.Tensor]] = []
+        self._arrays: list[npt.NDArray[Any]] = []  # The same views, if numpy can read them all, which is quicker.
 
     @property
     def sizes(self) -> list[int]:
@@ -34,6 +38,11 @@ class Probe:
             for tensor in tensors:
                 by_device.setdefault(tensor.device, []).append(_spaced(tensor.detach()))
             self._addresses, self._views = addresses, list(by_device.values())
+            views = [view for views in self._views for view in views]
+            is_plain = all(view.is_cpu and view.dtype in NUMPY_FLOATS for view in views)
+            self._arrays = [view.numpy() for view in views] if is_plain else []
+        if self._arrays:
+            return torch.from_numpy(np.concatenate(self._arrays))
         first, *others = [torch.cat(views) for views in self._views] or [torch.empty(0, device="cpu")]
         return torch.cat([first, *(other.to(first.device) for other in others)]) if others else first
 
@@ -55,7 +64,7 @@ def norm_of(tensors: Iterable[torch.Tensor]) -> float:
     """Of all their values together. On the CPU, a dot product is several times faster than torch's norm."""
     squares, others = 0.0, []
     for tensor in tensors:
-        if tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64):
+        if tensor.is_cpu and tensor.dtype in NUMPY_FLOATS:
             flat = tensor.reshape(-1)
             squares += flat.dot(flat).item()
         elif tensor.is_floating_point():

@@ -56,8 +56,8 @@ class Timing:
     def _counted(self) -> list[Progress]:
         """Samples that the round is likely to leave out must not cut the others' epoch short."""
         peers = [self._company.roster.status, *self._company.fellows()]
-        sound = [peer for peer in peers if peer.fault not in (Fault.UPDATE, Fault.BATCH_SIZE) and not peer.is_auxiliary]
-        return sound or peers
+        sound = list(filter(_is_sound, peers))
+        return sound if sound or any(_is_sound(entry.status) for entry in self._waiting.awaited().values()) else peers
 
     def _calls_us(self, other: Progress) -> bool:
         """Whether it has begun to close the epoch that our batches are for."""
@@ -69,3 +69,7 @@ class Timing:
         return other.stamp.history == ours.stamp.history and (
             is_in_a_faster_group or (is_closing and other.epoch == ours.epoch)
         )
+
+
+def _is_sound(peer: Progress) -> bool:
+    return peer.fault not in (Fault.UPDATE, Fault.BATCH_SIZE) and not peer.is_auxiliary

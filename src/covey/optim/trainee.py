@@ -57,6 +57,7 @@ class TorchTrainee:
 
         if strategy.takes_local_steps:
             state.keep_shared_weights_apart()
+        state.edits.looks_at_every_step = strategy.takes_local_steps or mode.delays_round or mode.delays_update
         are_exposed = self._has_the_programs_model and state.shared_weights is state.parameters
         self.agreed = run_state.agreed = Agreed(state.shared_weights, state.buffers, are_exposed=are_exposed)
         self.riders = Riders(state, self.agreed, gradients.used_flags if gradients else None)
@@ -232,6 +233,8 @@ class TorchTrainee:
                 is_ours &= not self._drop_spoilt_steps()
             result = Result(is_ours, shares, gathered.get("gradient", ()))
             self.is_torn = True
+            if self.agreed.is_copy:
+                self._state.edits.note_own_change()
             self._strategy.update(turn, result)
             self.agreed.take_weights()
             if fault and self._strategy.takes_local_steps:  # A strategy may keep a distance from the new weights.

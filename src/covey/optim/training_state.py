@@ -139,6 +139,7 @@ class TrainingState:
 
     def update_model(self) -> None:
         _copy(self.trained, self.parameters)
+        self.edits.note_own_change()
 
     def take_model_weights(self) -> None:
         _copy(self.parameters, self.trained)

@@ -62,6 +62,7 @@ class Rank:
     def take(self, parts: Part) -> None:
         """From the leader's peer."""
         own = self.own
+        own.edits.note_own_change()
         if Part.WEIGHTS in parts:
             self._take_weights()
         if Part.BUFFERS in parts:
