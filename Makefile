@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-cluster bench-internet
+.PHONY: docs demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -40,6 +40,9 @@ simulate: MODES := plain delayed_round delayed_update delayed_both two_rounds tw
 simulate: .venv/installed
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000
+	$(SIMULATE) random_accidents --seeds 100000
+	for name in hub_lost hub_idle only_clients no_node_left relay_lost no_relay clients_under_random_faults; do \
+		$(SIMULATE) $$name --seeds 50 || exit; done
 	for mode in $(MODES); do $(SIMULATE) random_training_faults --seeds 300 --option "mode='$$mode'" --option guests=True || exit; done
 	for mode in $(MODES); do $(SIMULATE) ending_under_faults --seeds 200 --option "mode='$$mode'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
@@ -83,6 +86,9 @@ bench-long-runs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --millions 302 --modes default
 	$(BIN)/python -m benchmarks.long_runs
+
+bench-accidents: .venv/installed
+	$(BIN)/python -m benchmarks.accidents
 
 bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster

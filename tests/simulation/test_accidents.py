@@ -10,7 +10,7 @@ from tests.simulation.world import simulate
 
 
 def test_random_accidents_break_no_promise():
-    for seed in range(60):
+    for seed in (*range(60), 575, 1180):  # The last two roll back near a stray, and restore during a download.
         simulate(accidents.random_accidents, seed)
 
 

@@ -232,7 +232,7 @@ class Trainer:
 
     def load(self, snapshot, instead_of):
         stamp = decode(snapshot.header, Stamp)
-        if not stamp.outranks(instead_of):
+        if not stamp.may_replace(instead_of):
             return None
         self.downloads += 1
         self.ledger.check_healing(self, instead_of, stamp)

@@ -64,6 +64,9 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
         # Of rotating groups, one is always first to end an epoch.
         return self.rank > other.rank and (self.history != other.history or self.epoch > other.epoch + 1)
 
+    def may_replace(self, other: "Stamp") -> bool:
+        return self.outranks(other) and not self.is_rival_of(other)
+
     def is_rival_of(self, other: "Stamp") -> bool:
         """Whether the two share no start, and the one that would be replaced has real training."""
         if self.origin == other.origin:

@@ -96,4 +96,4 @@ class Trainee(Protocol):
     async def snapshot(self) -> Snapshot | None: ...
 
     def load(self, snapshot: Snapshot, instead_of: Stamp) -> Stamp | None:
-        """Take all of a donor's state if it outranks ours, and return its stamp; or else change nothing."""
+        """Take all of a donor's state if it may replace ours, and return its stamp; or else change nothing."""

@@ -339,7 +339,7 @@ class TorchTrainee:
         if not isinstance(metadata, dict) or not isinstance(metadata.get("stamp"), bytes):
             raise StateError("the donor's state does not say which run it belongs to")
         stamp: Stamp = decode(metadata["stamp"], Stamp)
-        if not stamp.outranks(instead_of):
+        if not stamp.may_replace(instead_of):  # The donor may have changed its state since we chose it.
             return None
         names = [*self._state.shared_weights, *self._state.buffers]
         buffers = dict(list(zip(names, tensors, strict=False))[len(self._state.shared_weights) :])

@@ -34,6 +34,7 @@ class Waiting:
         self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
         self._batch_times = collections.deque[float](maxlen=_TIMED_BATCHES)
         self._batch_began = self._now()
+        self._known_pace: float | None = None
         self._drops, self._warned_at = 0, -math.inf
 
     def begin_batch(self) -> None:
@@ -42,6 +43,7 @@ class Waiting:
     def end_batch(self) -> float:
         """Return our pace, in seconds for a batch. One long gap, such as an evaluation, does not change it."""
         self._batch_times.append(self._now() - self._batch_began)
+        self._known_pace = None
         return statistics.median_low(self._batch_times)
 
     def note_batch(self, *, is_counted: bool) -> None:
@@ -109,8 +111,12 @@ class Waiting:
             self._idle[id_] = entries[id_].updated_at
 
     def _usual_pace(self) -> float:
-        paces = [peer.batch_seconds for peer in (self._company.roster.status, *self._company.others())]
-        return statistics.median_low(list(filter(None, paces)) or [0.0])
+        """Worked out once for each batch, since it is asked about for every peer."""
+        if (pace := self._known_pace) is None:
+            paces = [other.batch_seconds for other in self._company.others()]
+            paces += [statistics.median_low(self._batch_times)] if self._batch_times else []
+            pace = self._known_pace = statistics.median_low(list(filter(None, paces)) or [0.0])
+        return pace
 
     def _is_worth_its_batch(self, entry: Entry[Progress]) -> bool:
         theirs, ours, options = entry.status, self._company.roster.status, self._options
