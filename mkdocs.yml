@@ -49,6 +49,7 @@ nav:
       - strategies.md
       - long-runs.md
       - checkpoints.md
+      - accidents.md
       - monitor.md
       - sites.md
       - experts.md

@@ -44,7 +44,7 @@ class World:
         self._cleanups.append((machine, cleanup))
 
     async def within(self, seconds, tasks, what):
-        """Promise 5: nothing hangs."""
+        """Promise 6: nothing hangs."""
         tasks = list(tasks)
         if tasks:
             await asyncio.wait(tasks, timeout=seconds)
