@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import signal
 import sys
 from importlib.metadata import version
@@ -31,7 +32,13 @@ def at_step(kit, step, action):
 
 
 def spoil(peer):
-    peer.model.lm_head.weight.data.fill_(torch.nan)
+    """The next step leaves NaN, so that no copy of the weights is sound."""
+
+    def fill(*_):
+        peer.model.lm_head.weight.data.fill_(torch.nan)
+        hook.remove()
+
+    hook = peer.swarm.opt.register_step_post_hook(fill)
 
 
 @pytest.mark.parametrize("kind", ["causal", "lora"])
@@ -77,11 +84,21 @@ def test_a_callback_stops_this_peer_and_finish_stops_the_run(kit):
 def test_broken_weights_are_not_saved_and_are_rolled_back(kit, scales):
     peer = make_peer(kit, max_rollbacks=1)
     peer.accelerator.scaler = torch.amp.GradScaler("cpu") if scales else None
-    peer.add_callback(at_step(kit, 4, functools.partial(spoil, peer)))
+    peer.add_callback(at_step(kit, 3, functools.partial(spoil, peer)))
     result = peer.run()
     assert [log["step"] for log in result.logs[:-1]] == [1, 2, 3, 4, 3, 4, 5, 6]
     assert peer.swarm.generation == 1
     assert_identical(make_peer(kit, run_id="unbroken").run().weights, result.weights)
+
+
+@forked
+def test_weights_that_a_callback_has_spoilt_are_restored(kit):
+    peer = make_peer(kit)
+    peer.add_callback(at_step(kit, 3, lambda: peer.model.lm_head.weight.data.fill_(torch.nan)))
+    result = peer.run()
+    assert (peer.swarm.local_epoch, peer.swarm.generation) == (6, 0)
+    assert all(weight.isfinite().all() for weight in peer.model.parameters())
+    assert all(math.isfinite(log["loss"]) for log in result.logs[:-1])
 
 
 @forked

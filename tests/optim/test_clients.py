@@ -10,6 +10,7 @@ import safetensors.torch
 import covey
 from covey.errors import UnknownRunError
 from covey.net.transport import Way
+from covey.optim import checkpoint_files
 from tests.cli.test_runs import at, run
 from tests.monitor.support import watched
 from tests.optim.helpers import Peer, assert_equals_plain_torch, assert_identical, mlp, train, weights_of
@@ -64,9 +65,11 @@ def test_a_run_of_clients_is_watched_exported_and_stopped_and_listens_nowhere(sw
             assert {peer.id for peer in screen.until(lambda run: len(run.peers) == 3).peers} == ids
     run("export", path := tmp_path / "model.safetensors", *at(bootstrap))
     assert_identical(safetensors.torch.load_file(path), weights_of(clients[2].model))
-    run("stop", *at(bootstrap))
-    together(lambda peer: eventually(lambda: peer.step() or peer.opt.finished), clients)
-    assert_identical(*(weights_of(client.model) for client in clients))
+    with ThreadPoolExecutor() as pool:
+        stopping = pool.submit(run, "stop", "--output", final := tmp_path / "final.safetensors", *at(bootstrap))
+        together(lambda peer: eventually(lambda: peer.step() or peer.opt.finished), clients)
+        stopping.result()
+    assert_identical(checkpoint_files.read(final)["model"], *(weights_of(client.model) for client in clients))
     assert not listened
 
 

@@ -143,6 +143,29 @@ def test_a_released_checkpoint_beats_a_fresh_peer_though_its_samples_are_unknown
     assert_identical(weights, weights_of(fresh.model), weights_of(resumed.model))
 
 
+def test_a_joiner_gets_weights_that_were_loaded_after_the_optimizers_state(swarm):
+    old = Peer(swarm())
+    old.train_until(4)
+    old.opt.shutdown()
+    resumed = Peer(swarm(), mlp(1))
+    resumed.opt.load_state_dict(old.opt.state_dict())
+    resumed.model.load_state_dict(old.weights[4])
+    joiner = Peer(swarm(), mlp(2))
+    joiner.opt.load_state_from_peers()
+    assert_identical(old.weights[4], weights_of(joiner.model))
+
+
+def test_weights_that_are_overwritten_just_after_resuming_do_not_become_the_runs(swarm, tmp_path):
+    weights = checkpoint(swarm, tmp_path / "saved", 4, mlp())
+    healthy, broken = peers = [Peer(swarm(), mlp(seed)) for seed in (1, 2)]
+    for peer in peers:
+        peer.opt.load_checkpoint(tmp_path / "saved")
+    broken.model.load_state_dict(weights_of(mlp(3)))
+    train(peers, 5)
+    assert healthy.rounds[5][broken.opt.peer_id] == 0
+    torch.testing.assert_close(weights_of(broken.model), weights, rtol=0, atol=0.05)
+
+
 def test_an_epoch_set_by_hand_gains_a_trained_peer_nothing(swarm):
     peers = [Peer(swarm()) for _ in range(2)]
     train(peers, 3)

@@ -294,3 +294,15 @@ def test_leftover_lines_raise_on_all_ranks():
         with pytest.raises(RuntimeError, match="stepped by hand"):
             site.step()
         site.leave()
+
+
+@on_ranks(2)
+def test_a_site_ends_with_the_agreed_weights():
+    for kind, name in CASES:
+        site = SiteMember(kind, name)
+        site.train_until(1)
+        agreed = whole_weights(site.model)
+        site.overwrite()
+        site.opt.finish()
+        assert_identical(agreed, whole_weights(site.model))
+        site.leave()

@@ -37,7 +37,7 @@ class Agreed:
         self.buffers = {name: wide_copy(b) for name, b in buffers.items() if is_finite(b) and not b.is_complex()}
         self._bytes = list(map(to_bytes, self.weights.values())) if are_exposed else None
         self.fingerprint = self.buffer_digest = b""
-        self.is_tentative = True  # Nothing has been trained, and the program may yet load other weights.
+        self.is_tentative = True  # The program may yet load its weights, so joiners get the model's own.
 
     def take_weights(self) -> None:
         if self.is_copy:

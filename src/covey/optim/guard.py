@@ -13,7 +13,7 @@ from covey.optim.probes import checksums_of
 from covey.optim.strategies import Strategy
 from covey.optim.training_state import TrainingState, is_taking_a_step
 
-_FIRST_SUSPICIOUS_PASS = 4
+_FIRST_SUSPICIOUS_COUNT = 8  # Four backward passes without a step, since each is counted twice.
 
 _guards = weakref.WeakSet["Guard"]()
 
@@ -147,7 +147,7 @@ class Guard:
         Zeros in place of the NaN let the next batch through, and its step then restores the agreed weights.
         """
         self._passes += 1
-        if self._passes < 2 * _FIRST_SUSPICIOUS_PASS or self._passes.bit_count() > 1 or weight.grad is None:
+        if self._passes < _FIRST_SUSPICIOUS_COUNT or self._passes.bit_count() > 1 or weight.grad is None:
             return
         if not weight.grad.is_sparse and not is_finite(local_part(weight.grad)):
             for values in map(local_part, self._state.parameters.values()):

@@ -116,13 +116,16 @@ class Saver:
                 target.copy_(source)
             if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
                 state.restart_from_shared_weights()
-            self._trainee.agreed.is_tentative = False
+            self._trainee.agreed.is_tentative = weights is None and not saved  # The model may be loaded after us.
             self._trainee.start_over()
             run_here(self._epochs.restore(epoch, state.origin(), provenance, generation, imposes=bool(rollback)))
             self._run_state.state_sharing_priority = epoch
             if self._mode.strategy.takes_local_steps and not rollback:
                 self._epochs.resume_counting(**counts)
-        self._expected_weights = bytes.fromhex(own["model"]) if saved and weights is None else self._hash_model()
+        if weights is not None and epoch:  # Whatever now changes the model is no part of restoring it.
+            self._expected_weights = None
+        else:
+            self._expected_weights = bytes.fromhex(own["model"]) if saved and weights is None else self._hash_model()
 
     @contextlib.contextmanager
     def checkpoint(self, frozen: bool) -> Iterator[dict[str, Any]]:
@@ -222,6 +225,7 @@ class Saver:
     def notice_changes(self) -> None:
         """Programs often load a model's weights, or set the epoch, after making or restoring its optimizer."""
         expected, self._expected_weights = self._expected_weights, None
+        self._trainee.agreed.is_tentative &= not self._state.epoch
         if expected is not None:
             self._trainee.collect()
         if expected is not None and expected != self._hash_model():

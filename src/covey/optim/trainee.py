@@ -39,8 +39,6 @@ _PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.
 class TorchTrainee:
     """A `Trainee`. `rounds` also accumulates the gradients, unless the strategy takes local steps."""
 
-    _has_the_programs_model = True
-
     def __init__(self, mode: Mode, run_state: RunState, rounds: RunAverager) -> None:
         self._strategy, self._run_state, self._state, self._rounds = mode.strategy, run_state, run_state.state, rounds
         self._gradients = gradients = rounds if isinstance(rounds, RunGradients) else None
@@ -58,7 +56,7 @@ class TorchTrainee:
         if strategy.takes_local_steps:
             state.keep_shared_weights_apart()
         state.edits.looks_at_every_step = strategy.takes_local_steps or mode.delays_round or mode.delays_update
-        are_exposed = self._has_the_programs_model and state.shared_weights is state.parameters
+        are_exposed = state.shared_weights is state.parameters
         self.agreed = run_state.agreed = Agreed(state.shared_weights, state.buffers, are_exposed=are_exposed)
         self.riders = Riders(state, self.agreed, gradients.used_flags if gradients else None)
         self._probe = Probe(self.agreed.weights.values())

@@ -113,7 +113,7 @@ class Feeder:
             scale = scaler.get_scale()
             scaler.step(self._swarm, batch_size=batch_size)
             scaler.update()
-            # A scaler would skip every batch of broken weights, and so hide them from the swarm's recovery.
+            # A scaler skips every batch of broken weights. We can tell the swarm at once, and so lose no more of them.
             if scaler.get_scale() >= scale or has_finite_weights(self._swarm):
                 return
         self._swarm.step(batch_size=batch_size)

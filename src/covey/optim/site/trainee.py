@@ -106,7 +106,7 @@ class SiteTrainee(TorchTrainee):
 class ShardedTrainee(SiteTrainee):
     """Its model is a stand-in, which gets the ranks' gradients and local steps when a round or a file needs them."""
 
-    _has_the_programs_model = _is_stale = False
+    _is_stale = False
     _samples = 0
 
     def begin_call(self) -> None:
@@ -125,6 +125,11 @@ class ShardedTrainee(SiteTrainee):
         else:
             self._samples += batch_size
             self._orders.give("accumulate", batch_size / self._samples, self.stepper.loss_scale)
+
+    def update(self, outcome: Outcome, stamp: Stamp, after: Stamp, fault: Fault) -> None:
+        with self._run_state.get_tensors():
+            self.agreed.restore_weights()  # A save may have gathered weights that the program had swapped in.
+        super().update(outcome, stamp, after, fault)
 
     def discard(self) -> None:
         self._samples = 0
