@@ -26,6 +26,10 @@ def test_a_run_ends_with_one_model_under_faults(seed, mode):
     simulate(training.ending_under_faults, 2 * list(training.MODES).index(mode) + seed, mode=mode)
 
 
+def test_a_reset_just_as_the_run_ends_leaves_no_peer_with_other_weights(seed):
+    simulate(training.ending_under_faults, 143 + seed)
+
+
 @pytest.mark.parametrize("seconds_apart", [0, 120])
 def test_a_split_swarm_is_one_model_within_three_epochs_of_reunion(seed, seconds_apart):
     epochs, _ = simulate(training.split_and_heal, seed, seconds_apart=seconds_apart)

@@ -13,6 +13,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterable
 
 from covey.averaging.workload import Outcome
+from covey.net import PeerID
 from covey.optim.catching_up import Follower
 from covey.optim.closer import Closer
 from covey.optim.company import Company
@@ -22,6 +23,8 @@ from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.waiting import Waiting
 
 logger = logging.getLogger(__name__)
+
+_RECONNECT_SECONDS = 2.0
 
 
 def holds_against(end: Stamp, live: Iterable[Stamp]) -> bool:
@@ -114,20 +117,28 @@ class Ending:
     async def _await_the_others(self, before: Stamp) -> None:
         """They may need our state, or be about to have a better one."""
         company, started = self._company, self._now()
+        deadlines = self._deadlines(before, started)
         await self.announce(company.stamp)
-        while not company.is_behind() and (patience := self._waits_until(before, started) - self._now()) > 0:
-            await company.roster.changed.wait(patience)
+        while not company.is_behind():
+            roster = company.roster
+            # A link that was only reset is back at once, and its peer may be finishing a round.
+            back_by = self._now() + _RECONNECT_SECONDS
+            lost = deadlines.keys() - roster.members.keys() - set(roster.farewells)
+            deadlines = {id_: min(deadlines[id_], back_by) for id_ in lost} | self._deadlines(before, started)
+            if (patience := max(deadlines.values(), default=-math.inf) - self._now()) <= 0:
+                return
+            await roster.changed.wait(patience)
 
-    def _waits_until(self, before: Stamp, started: float) -> float:
-        options, moments = self._options, [-math.inf]
-        for entry in self._company.entries().values():
+    def _deadlines(self, before: Stamp, started: float) -> dict[PeerID, float]:
+        """Until when each peer that lacks our final state is awaited."""
+        options, deadlines = self._options, {}
+        for id_, entry in self._company.entries().items():
             theirs, is_alike = entry.status, entry.status.stamp.key == before.key
             has_ended = theirs.is_auxiliary or theirs.stamp.history == self._company.stamp.history
-            if not has_ended and not (is_alike and theirs.activity is Activity.PAUSED):
-                patience = (
-                    options.matchmaking_time if is_alike else max(options.matchmaking_time, options.averaging_timeout)
-                )
-                moments.append(max(entry.updated_at, started) + patience)
-                if not is_alike:  # It needs our state, and asks for it only after its batch.
-                    moments.append(self._waiting.due_by(entry))
-        return max(moments)
+            if has_ended or (is_alike and theirs.activity is Activity.PAUSED):
+                continue
+            deadlines[id_] = max(entry.updated_at, started) + options.matchmaking_time
+            if not is_alike:  # It needs our state, and asks for it only after its batch.
+                timeout = max(entry.updated_at, started) + options.averaging_timeout
+                deadlines[id_] = max(deadlines[id_], timeout, self._waiting.due_by(entry))
+        return deadlines
