@@ -10,7 +10,8 @@ from tests.simulation.world import simulate
 
 
 def test_random_accidents_break_no_promise():
-    for seed in (*range(60), 575, 1180):  # The last two roll back near a stray, and restore during a download.
+    # A rollback near a stray, a restore during a download, and a download during a delayed update.
+    for seed in (*range(60), 575, 1180, 22711):
         simulate(accidents.random_accidents, seed)
 
 

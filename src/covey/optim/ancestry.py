@@ -19,6 +19,12 @@ class Ancestry:
     def extend(self, stamp: Stamp) -> None:
         self.keys = self.keys[-_KEY_BYTES * _REMEMBERED_EPOCHS :] + stamp.key[:_KEY_BYTES]
 
+    def adopt(self, keys: bytes, stamp: Stamp) -> None:
+        """After a download. A donor whose update runs in the background has yet to list its newest state."""
+        self.keys = keys
+        if not (stamp.phase or stamp.is_final or stamp.revision or stamp.key[:_KEY_BYTES] in _split(keys)):
+            self.extend(stamp)
+
     def has_training_beyond(self, others: bytes) -> bool:
         """Whether two or more of our epochs did not lead to the state with these keys.
 

@@ -122,7 +122,7 @@ class Follower:
         self.save_if_abandoned(header.ancestry, "the run goes on from a state with more samples, or was rolled back")
         stamp = self._trainee.load(dataclasses.replace(snapshot, header=header.rest), instead_of=self._company.stamp)
         if stamp:
-            self._closer.ancestry.keys = header.ancestry
+            self._closer.ancestry.adopt(header.ancestry, stamp)
             self._closer.claimant.start_from(header.usual, is_own_state=False)
         return stamp
 
