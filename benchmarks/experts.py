@@ -60,7 +60,7 @@ class Worker:
         return addresses_of(self.server.dht)
 
     def join(self, initial_peers, path):
-        layers = importlib.import_module("covey.moe.layers")
+        layers = importlib.import_module("covey.moe.server.layers")
         self.dht, self.modules = start_dht(self.system, initial_peers, client_mode=True), []
         for weights in torch.load(path):  # Both systems' ffn has the same tensors in the same order.
             self.modules.append(layers.FeedForward(WIDTH))

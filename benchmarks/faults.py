@@ -9,7 +9,7 @@ import xxhash
 
 from benchmarks import rounds
 from benchmarks.process import Child, call_all, serve
-from covey.net.link import Link
+from covey.net.links.link import Link
 
 
 class Worker(rounds.Worker):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import covey
 from covey import cluster
 from covey.cli import app
-from covey.net.authority import Authority
+from covey.net.auth.authority import Authority
 from covey.net.identity import Identity
 from tests.cluster.ranks import run
 from tests.support import ROOT

@@ -127,7 +127,9 @@ def step_unless_alone(peer):
 
 
 def test_the_only_partner_speaks_another_protocol_version(swarm, monkeypatch):
-    monkeypatch.setattr("covey.averaging.member.heard_from", lambda _, addresses: addresses)  # As if not loopback.
+    monkeypatch.setattr(
+        "covey.averaging.membership.member.heard_from", lambda _, addresses: addresses
+    )  # As if not loopback.
     swarm()
     other, tensor = swarm(), torch.ones(3)
     other.node.host._transport._version += 1  # Its link to the first peer stays, so it can still list itself.

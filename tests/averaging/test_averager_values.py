@@ -7,7 +7,7 @@ import torch
 
 import covey
 from covey.averaging import AveragingMode
-from covey.averaging.layout import Rule, segment_of, views_of
+from covey.averaging.tensors.layout import Rule, segment_of, views_of
 from covey.compression import Float16Compression, NoCompression
 from tests.averaging.helpers import assert_agree_on, begin, group_of, ids, mean_of, needs_cuda, randn, step_all
 from tests.support import eventually

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from covey.averaging.layout import Layout, Rule, segment_of
-from covey.averaging.pool import BufferPool
-from covey.averaging.reduction import is_finite, weighted_mean
-from covey.averaging.tensor_workload import TensorWorkload
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
+from covey.averaging.tensors.layout import Layout, Rule, segment_of
+from covey.averaging.tensors.pool import BufferPool
+from covey.averaging.tensors.reduction import is_finite, weighted_mean
+from covey.averaging.tensors.workload import TensorWorkload
 from covey.compression import Float16Compression
 from covey.errors import AveragingError
 from tests.averaging.helpers import PATIENCE, begin, group_of, ids

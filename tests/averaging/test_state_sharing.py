@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import covey
-from covey.averaging.sharing import Snapshot
-from covey.averaging.snapshots import decode_state, encode_state
+from covey.averaging.state.snapshots import decode_state, encode_state
+from covey.averaging.state.transfer import Snapshot
 from covey.compression import Float16Compression, NoCompression
 from covey.errors import ProtocolError
 from covey.net.frames import encode

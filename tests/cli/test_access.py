@@ -18,8 +18,8 @@ HERE, ELSEWHERE = "127.0.0.1:1", "192.0.2.7:1"  # Neither is dialled.
 
 # A command listens as it would for a user, but it tells only of loopback, so all connections stay there.
 PROGRAM = """
-import runpy, sys, covey.net.tcp
-covey.net.tcp.local_hosts = lambda family: ["127.0.0.1"]
+import runpy, sys, covey.net.tcp.transport
+covey.net.tcp.transport.local_hosts = lambda family: ["127.0.0.1"]
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 EXPERT = "--num_experts 1 --hidden_dim 2 --optimizer none"

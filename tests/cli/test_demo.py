@@ -17,13 +17,13 @@ import safetensors.torch
 import covey
 from covey.cli.demo.model import ByteTransformer
 from covey.errors import AdmissionError
-from covey.net.invitation import read_initial_peers
+from covey.net.auth.invitation import read_initial_peers
 from tests.support import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # Keeps the connections of a demo with --listen on loopback.
-HIDE_OTHER_INTERFACES = "import covey.net.tcp; covey.net.tcp.local_hosts = lambda family: ['127.0.0.1']"
+HIDE_OTHER_INTERFACES = "from covey.net.tcp import transport; transport.local_hosts = lambda family: ['127.0.0.1']"
 
 NUDGE_ONE_WEIGHT = """
 import torch

@@ -13,7 +13,7 @@ import covey
 from covey.cli import app
 from covey.errors import AddressError, AdmissionError, CredentialError, UnreachableError
 from covey.net import Host, Identity, Invitation, Limits, speed_test
-from covey.net.tcp import TcpTransport
+from covey.net.tcp.transport import TcpTransport
 from tests.support import Child, eventually, together
 
 SECRET = "correct horse battery"

@@ -12,7 +12,8 @@ from torch import nn
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
-from covey.cluster import QAdamAlgorithm, QAdamOptimizer, reductions, swaps
+from covey.cluster import QAdamAlgorithm, QAdamOptimizer
+from covey.cluster.comm import reductions, swaps
 from covey.compression import Float16Compression, MinMax8BitQuantization
 from tests.cluster import formulas
 from tests.cluster.models import assert_identical_everywhere, close, gradients, loss_of, net, sgd, train, weights

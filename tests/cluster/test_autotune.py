@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
-from covey.cluster.search import Plan, search
+from covey.cluster.engine.search import Plan, search
 from tests.cluster.models import batch, close, loss_of, net, sgd, train, weights
 from tests.cluster.ranks import everyones, on_ranks, rank
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from covey import cluster
-from covey.cluster.groups import set_nccl_streams
+from covey.cluster.comm.groups import set_nccl_streams
 from covey.errors import NotRunningError, RankMismatchError
 from tests.cluster.models import assert_identical_everywhere, net, sgd, train, weights
 from tests.cluster.ranks import everyones, on_ranks, rank, ranks, run

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import covey.compat
-from covey.cluster.groups import default_group
+from covey.cluster.comm.groups import default_group
 from covey.errors import ClusterError
 from tests.cluster import formulas
 from tests.cluster.models import close, loss_of, net, train, weights

@@ -89,7 +89,7 @@ class Trap:
 def test_a_backend_of_1_0_loads_a_checkpoint_and_refuses_bad_ones(hivemind, old_swarm, tmp_path, capsys):
     from hivemind.moe.server.checkpoints import load_experts
 
-    module = covey.moe.layers.FeedForward(2)
+    module = covey.moe.server.layers.FeedForward(2)
     schema = (hivemind.BatchTensorDescriptor(2, requires_grad=True),)
     backends = {
         "ffn.0": hivemind.ExpertBackend("ffn.0", module, torch.optim.Adam(module.parameters()), args_schema=schema)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from covey.averaging.snapshots import decode_state, encode_state
+from covey.averaging.state.snapshots import decode_state, encode_state
 from covey.compression import (
     BFloat16Compression,
     BlockwiseQuantization,

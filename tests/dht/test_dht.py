@@ -11,7 +11,7 @@ import pytest
 import covey
 from covey.errors import AddressError, IdentityError, ListenError, NotRunningError, UnreachableError
 from covey.net import Method
-from covey.utils.tasks import uninterrupted
+from covey.utils.concurrency.tasks import uninterrupted
 from tests.support import Child, together
 
 LATER = covey.get_dht_time() + 10_000
@@ -89,7 +89,7 @@ def test_a_handler_that_ignores_cancellation_cannot_hang_the_shutdown(swarm, cap
 
 def test_shutdown_leaks_nothing_and_torch_is_never_imported():
     with program("""
-        from covey.utils.runtime import background_loop
+        from covey.utils.concurrency.runtime import background_loop
         gc.disable()  # Or it could close what we leak.
         for _ in range(5):
             with covey.DHT(start=True) as a, covey.DHT(a.get_visible_maddrs(), start=True) as b:

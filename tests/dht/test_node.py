@@ -10,7 +10,8 @@ import pytest
 from covey.dht import DHTID, DHTNode, protocol
 from covey.dht.routing import Contact
 from covey.errors import IdentityInUseError, LimitError, NotRunningError, RemoteError, UnreachableError
-from covey.net import Identity, Limits, linking
+from covey.net import Identity, Limits
+from covey.net.links import linking
 from tests.dht.model import Model
 from tests.net.support import link, until
 

@@ -10,8 +10,8 @@ import pydantic
 import pytest
 from msgspec.structs import replace
 
-from covey.averaging.directory import Directory, Listing
-from covey.averaging.member import enlist
+from covey.averaging.membership.directory import Directory, Listing
+from covey.averaging.membership.member import enlist
 from covey.dht import DHT, DHTID, RecordValidatorBase, RSASignatureValidator, SchemaValidator, protocol
 from covey.dht.storage import Record, Verdict
 from covey.net.frames import encode

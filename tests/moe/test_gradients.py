@@ -99,7 +99,7 @@ def test_noise_that_cannot_be_repeated_is_refused(swarm, serve):
 
 def test_a_scaled_gradient_is_answered_but_only_the_others_are_stepped_on(swarm, serve, monkeypatch):
     warnings = []
-    monkeypatch.setattr("covey.moe.calls.logger.warning", lambda text, *words: warnings.append(text % words))
+    monkeypatch.setattr("covey.moe.client.calls.logger.warning", lambda text, *words: warnings.append(text % words))
     module = Noisy(lambda x: x)
     server, remote = serve({"expert.0": module}, rate=1e-9), find(swarm())
     inputs, scales = [rows(3, seed).requires_grad_() for seed in range(4)], [1, 1, 65536, 20]

@@ -14,10 +14,11 @@ from torch import nn
 import covey
 from covey.compression import CompressionType
 from covey.errors import ExpertNotFoundError, RemoteError, UnreachableError
-from covey.moe import BatchTensorDescriptor, ExpertInfo, RemoteExpert, Server, background_server, get_experts, runtime
-from covey.moe.layers import find_expert_class
-from covey.moe.passes import Signature
+from covey.moe import BatchTensorDescriptor, ExpertInfo, RemoteExpert, Server, background_server, get_experts
+from covey.moe.client.passes import Signature
 from covey.moe.schema import Schema, leaves_of
+from covey.moe.server import runtime
+from covey.moe.server.layers import find_expert_class
 from tests.averaging.helpers import needs_cuda
 from tests.moe.support import WIDTH, Expert, Turnstile, gradients_of, queued, rows
 from tests.support import eventually

@@ -20,10 +20,10 @@ from covey.moe import (
     catalogue,
     get_experts,
     load_experts,
-    replicas,
 )
-from covey.moe.router import Router
-from covey.net.circuits import Circuits
+from covey.moe.client.router import Router
+from covey.moe.server import replicas
+from covey.net.nat.circuits import Circuits
 from tests.moe.support import WIDTH, Expert, gradients_of, rows
 from tests.net.support import until
 from tests.support import ROOT, Child, eventually

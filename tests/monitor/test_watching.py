@@ -86,7 +86,7 @@ def test_it_tells_a_departure_from_a_failure(swarm, monkeypatch):
         _, polite, unlucky = [Peer(swarm(), peer_name=name) for name in ("stays", "polite", "unlucky")]
         screen.until(lambda run: len(run.peers) == 3)
         with monkeypatch.context() as silence:
-            silence.setattr("covey.averaging.roster.Roster._broadcast", lambda *_: None)
+            silence.setattr("covey.averaging.membership.roster.Roster._broadcast", lambda *_: None)
             unlucky.opt.dht.shutdown()
         assert screen.until_event("unlucky is gone").kind == "failure"
         polite.opt.shutdown()

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from covey.net import Host, Identity, Limits, Method, Multiaddr, frames
-from covey.net.tcp import TcpTransport
+from covey.net.tcp.transport import TcpTransport
 
 ECHO = Method("test.echo", bytes, bytes)
 BULK_ECHO = Method("test.bulk_echo", bytes, bytes, bulk=True)

@@ -6,7 +6,7 @@ import pytest
 from covey.errors import AddressError
 from covey.net import Identity, Multiaddr
 from covey.net.address import parse_addresses
-from covey.net.interfaces import local_hosts
+from covey.net.tcp.interfaces import local_hosts
 
 PEER = Identity(bytes(32)).peer_id
 

@@ -10,12 +10,13 @@ import pytest
 
 from covey.dht import DHTNode
 from covey.errors import AddressError, AdmissionError, CredentialError
-from covey.net import AccessToken, Authority, Identity, Invitation, Multiaddr, TokenAuthorizerBase, admission, frames
-from covey.net.authorizer import AuthorizerGate
-from covey.net.gates import choose_gate
-from covey.net.shared_secret import SecretGate
-from covey.net.token_gate import TokenFileGate, TokenGate
-from covey.net.tokens import Token
+from covey.net import AccessToken, Authority, Identity, Invitation, Multiaddr, TokenAuthorizerBase, frames
+from covey.net.auth.authorizer import AuthorizerGate
+from covey.net.auth.gates import choose_gate
+from covey.net.auth.shared_secret import SecretGate
+from covey.net.auth.token_gate import TokenFileGate, TokenGate
+from covey.net.auth.tokens import Token
+from covey.net.links import admission
 from covey.utils.crypto import RSAPrivateKey
 from tests.net.support import BULK_ECHO, ECHO, assert_serves, link, until
 

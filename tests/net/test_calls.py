@@ -8,7 +8,7 @@ import pytest
 
 from covey.errors import ProtocolError, RemoteError, UnreachableError
 from covey.net import Method
-from covey.net.calls import WINDOW_BYTES
+from covey.net.links.calls import WINDOW_BYTES
 from tests.net.support import BULK_ECHO, ECHO, HANG, hang, link, until
 from tests.support import ROOT, Child
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from covey.errors import AddressError, IdentityError, ProtocolError
 from covey.net import Identity, Multiaddr, PeerID, frames
-from covey.net.secure import Credentials, Handshake
+from covey.net.tcp.secure import Credentials, Handshake
 from tests.utils.strategies import damaged
 
 IDENTITY = Identity(bytes(32))

@@ -8,8 +8,10 @@ import threading
 import pytest
 
 from covey.errors import AddressError, IdentityInUseError, ListenError, NotRunningError, UnreachableError, VersionError
-from covey.net import Host, Identity, Limits, linking, liveness, tcp
-from covey.net import link as link_module
+from covey.net import Host, Identity, Limits
+from covey.net.links import link as link_module
+from covey.net.links import linking, liveness
+from covey.net.tcp import transport as tcp
 from tests.net.support import ECHO, HANG, assert_serves, hang, link, needs_ipv6, until
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import Child
 
 SET_UP = "ip link set lo up && ip address add 10.9.0.1/24 dev lo && ip address add 10.9.0.2/24 dev lo"
-PROGRAM = "import socket; from covey.net.interfaces import local_hosts; print(*local_hosts(socket.AF_INET))"
+PROGRAM = "import socket; from covey.net.tcp.interfaces import local_hosts; print(*local_hosts(socket.AF_INET))"
 
 
 def test_every_address_of_an_interface_is_found():

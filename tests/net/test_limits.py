@@ -9,8 +9,10 @@ import msgspec
 import pytest
 
 from covey.errors import LimitError, RemoteError, UnreachableError
-from covey.net import Identity, Limits, Method, frames, linking, tcp
-from covey.net.calls import WINDOW_BYTES
+from covey.net import Identity, Limits, Method, frames
+from covey.net.links import linking
+from covey.net.links.calls import WINDOW_BYTES
+from covey.net.tcp import transport as tcp
 from tests.net.support import BULK_ECHO, ECHO, HANG, assert_serves, hang, link, read_to_end, until
 from tests.support import ROOT
 

@@ -8,8 +8,9 @@ import socket
 import pytest
 
 from covey.errors import AddressError, PeerError, UnreachableError
-from covey.net import Identity, Limits, Multiaddr, circuits, relay
+from covey.net import Identity, Limits, Multiaddr
 from covey.net.address import heard_from
+from covey.net.nat import circuits, relay
 from covey.net.transport import Way
 from tests.net.support import BULK_ECHO, ECHO, Proxy, link, read_to_end, until
 

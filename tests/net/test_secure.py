@@ -9,8 +9,9 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from covey.errors import ProtocolError, UnreachableError, VersionError
-from covey.net import Identity, Limits, secure
-from covey.net.tcp import TcpTransport
+from covey.net import Identity, Limits
+from covey.net.tcp import secure
+from covey.net.tcp.transport import TcpTransport
 from tests.net.support import BULK_ECHO, ECHO, assert_serves, link, read_to_end, until
 
 # The first bytes from Hivemind 1.1.12, recorded as it listened and as it dialled.

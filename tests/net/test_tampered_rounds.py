@@ -9,7 +9,7 @@ import torch
 
 from covey import DHT
 from covey.errors import AveragingError
-from covey.net.secure import PREAMBLE, TAG_BYTES
+from covey.net.tcp.secure import PREAMBLE, TAG_BYTES
 from tests.averaging.helpers import PATIENCE, assert_agree_on, averager, begin, mean_of, randn, step_all
 
 HANDSHAKE_MESSAGES = {"inputs": 2, "results": 1}

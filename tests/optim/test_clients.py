@@ -27,7 +27,7 @@ def eager_clients(monkeypatch):
 
 def crash(peer, monkeypatch):
     with monkeypatch.context() as silence:
-        silence.setattr("covey.averaging.roster.Roster._broadcast", lambda *_: None)
+        silence.setattr("covey.averaging.membership.roster.Roster._broadcast", lambda *_: None)
         peer.opt.dht.shutdown()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from covey.averaging.snapshots import decode_state
+from covey.averaging.state.snapshots import decode_state
 from covey.compression import Float16Compression
 from covey.errors import MismatchError
 from covey.optim import trainee

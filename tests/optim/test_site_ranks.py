@@ -15,8 +15,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 
 import covey
 from covey import cluster
-from covey.cluster.communicator import Wiring
-from covey.cluster.groups import as_group
+from covey.cluster.comm.communicator import Wiring
+from covey.cluster.comm.groups import as_group
 from covey.errors import CheckpointError, NotRunningError, RankError, RankMismatchError
 from covey.optim import DiLoCo
 from covey.optim.site import shards

@@ -5,8 +5,8 @@ import types
 import pytest
 import torch
 
+from covey.compression import top_k
 from covey.optim import SparseLoCo
-from covey.optim.strategies import top_k
 from covey.optim.strategies.base import Result
 from tests.optim.references import two_bit_top_k
 

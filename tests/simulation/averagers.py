@@ -6,12 +6,12 @@ import dataclasses
 
 import numpy as np
 
-from covey.averaging.matchmaking import GroupingOptions
-from covey.averaging.member import enlist
+from covey.averaging.grouping.matchmaking import GroupingOptions
+from covey.averaging.membership.member import enlist
 from covey.averaging.peer import AveragingPeer, PeerOptions
-from covey.averaging.runner import RoundTimeouts
+from covey.averaging.round.runner import RoundTimeouts
+from covey.averaging.round.workload import NO_BYTES
 from covey.averaging.step import Step
-from covey.averaging.workload import NO_BYTES
 from covey.errors import AveragingError, NonFiniteError
 from tests.simulation.loop import check
 

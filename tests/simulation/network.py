@@ -9,7 +9,7 @@ import random
 from covey.errors import UnreachableError
 from covey.net import Identity, Multiaddr
 from covey.net.transport import PlainPayload, Route, Way
-from covey.utils.tasks import Signal
+from covey.utils.concurrency.tasks import Signal
 from tests.simulation.loop import current_machine
 
 SLICE_SECONDS = 0.2  # A long frame shows progress this often.

@@ -6,8 +6,8 @@ import itertools
 
 import numpy as np
 
-from covey.averaging.group import Ask, Begin, Lonely, TooSlow, Withdraw, Withdrawn
-from covey.averaging.messages import Envelope, Published
+from covey.averaging.round.group import Ask, Begin, Lonely, TooSlow, Withdraw, Withdrawn
+from covey.averaging.round.messages import Envelope, Published
 from covey.net import frames
 from tests.simulation.averagers import Averager, check_agreement, check_all_or_nothing
 from tests.simulation.loop import check

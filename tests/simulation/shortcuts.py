@@ -3,9 +3,9 @@
 import contextlib
 from unittest import mock
 
-from covey.averaging.messages import Done, Evict, Leave, Published
-from covey.averaging.round import Phase, Round
-from covey.averaging.runner import RoundRunner
+from covey.averaging.round.messages import Done, Evict, Leave, Published
+from covey.averaging.round.protocol import Phase, Round
+from covey.averaging.round.runner import RoundRunner
 
 REAL = {name: getattr(Round, name) for name in ("_restart", "_shrink")}
 REAL_SEND, REAL_ON_ENVELOPE = RoundRunner.send, RoundRunner._on_envelope

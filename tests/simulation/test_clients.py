@@ -3,7 +3,7 @@ from unittest import mock
 import msgspec
 import pytest
 
-from covey.averaging.matchmaking import Matchmaker
+from covey.averaging.grouping.matchmaking import Matchmaker
 from covey.optim.relay_fallback import RelayFallback
 from tests.simulation import clients
 from tests.simulation.loop import BrokenPromise

@@ -56,7 +56,7 @@ def test_a_slow_link_is_relieved_of_its_slice_named_and_then_left_in_peace():
         assert report.waited_for == slow
         return slow
 
-    with mock.patch.object(logging.getLogger("covey.averaging.pace"), "warning") as warning:
+    with mock.patch.object(logging.getLogger("covey.averaging.round.pace"), "warning") as warning:
         slow = simulate(scenario, 0)
     lines = [call.args[0] % call.args[1:] for call in warning.call_args_list]
     assert len(lines) == 4  # Once on each member.

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from covey import Limits
-from covey.averaging.member import enlist
-from covey.averaging.sharing import Donor, Download, Snapshot
+from covey.averaging.membership.member import enlist
+from covey.averaging.state.transfer import Donor, Download, Snapshot
 from covey.errors import StateError
 from tests.simulation.world import simulate
 

@@ -5,11 +5,11 @@ import hashlib
 
 import numpy as np
 
-from covey.averaging.matchmaking import GroupingOptions
-from covey.averaging.member import enlist
+from covey.averaging.grouping.matchmaking import GroupingOptions
+from covey.averaging.membership.member import enlist
+from covey.averaging.membership.roster import Roster
 from covey.averaging.peer import AveragingPeer, PeerOptions
-from covey.averaging.roster import Roster
-from covey.averaging.sharing import Snapshot
+from covey.averaging.state.transfer import Snapshot
 from covey.errors import OriginError
 from covey.net.frames import decode, encode
 from covey.optim.damage import SKETCH_LENGTH, Sketch

@@ -8,8 +8,8 @@ from unittest import mock
 
 from covey.dht import DHTNode
 from covey.net import Host
-from covey.net.reservations import Reservations
-from covey.utils.tasks import settle
+from covey.net.nat.reservations import Reservations
+from covey.utils.concurrency.tasks import settle
 from tests.simulation.loop import BrokenPromise, VirtualLoop, check, current_machine
 from tests.simulation.network import Network, SimulatedCircuits
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from covey.errors import NotRunningError
-from covey.utils.futures import Future, commit
-from covey.utils.service import Service
+from covey.utils.concurrency.futures import Future, commit
+from covey.utils.concurrency.service import Service
 
 
 class Toy(Service):

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from covey.utils.runtime import WorkQueue, in_worker, prompt_gil
-from covey.utils.tasks import Signal, Tasks, uninterrupted
+from covey.utils.concurrency.runtime import WorkQueue, in_worker, prompt_gil
+from covey.utils.concurrency.tasks import Signal, Tasks, uninterrupted
 
 
 @pytest.mark.logs_errors

@@ -7,9 +7,9 @@ from covey.utils.lazy import lazy_exports
 if TYPE_CHECKING:
     from covey.averaging.averager import DecentralizedAverager
     from covey.averaging.control import StepControl
-    from covey.averaging.group import AveragingMode
-    from covey.averaging.load_balancing import load_balance_peers
     from covey.averaging.report import MemberReport, RoundReport
+    from covey.averaging.round.group import AveragingMode
+    from covey.averaging.round.load_balancing import load_balance_peers
     from covey.averaging.step import AveragingStage
 
 __all__ = [
@@ -27,8 +27,8 @@ __getattr__, __dir__ = lazy_exports(
     {
         "averager": ["DecentralizedAverager"],
         "control": ["StepControl"],
-        "group": ["AveragingMode"],
-        "load_balancing": ["load_balance_peers"],
+        "round.group": ["AveragingMode"],
+        "round.load_balancing": ["load_balance_peers"],
         "report": ["MemberReport", "RoundReport"],
         "step": ["AveragingStage"],
     },

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from covey.averaging.overlaps import find_overlap
-from covey.averaging.runner import RoundTimeouts
+from covey.averaging.round.runner import RoundTimeouts
 from covey.compression import CompressionBase, CompressionInfo, NoCompression
 from covey.compression.registry import check_is_codec
 from covey.utils.checks import check_amount, check_timeout

@@ -18,29 +18,29 @@ from covey.averaging.arguments import (
     check_timeouts,
 )
 from covey.averaging.control import StepControl
-from covey.averaging.donors import DonorList
-from covey.averaging.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
-from covey.averaging.layout import Segment
-from covey.averaging.matchmaking import GroupingOptions, check_group_bits
-from covey.averaging.member import Member, check_prefix, discharge, enlist
+from covey.averaging.grouping.matchmaking import GroupingOptions, check_group_bits
+from covey.averaging.membership.member import Member, check_prefix, discharge, enlist
 from covey.averaging.peer import AveragingPeer, PeerOptions
 from covey.averaging.report import RoundReport
-from covey.averaging.sharing import Donor, Download, Snapshot
-from covey.averaging.snapshots import CopiedState, decode_state, encode_state, spooled_copies
+from covey.averaging.round.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.donors import DonorList
+from covey.averaging.state.snapshots import CopiedState, decode_state, encode_state, spooled_copies
+from covey.averaging.state.transfer import Donor, Download, Snapshot
 from covey.averaging.step import Step
-from covey.averaging.tensors import TensorSource
-from covey.averaging.workload import Outcome
+from covey.averaging.tensors.layout import Segment
+from covey.averaging.tensors.source import TensorSource
 from covey.compression import CompressionBase, CompressionInfo
 from covey.dht import DHT
 from covey.errors import LimitError, NotRunningError, PeerError, ProtocolError, StateError
 from covey.net import PeerID
 from covey.utils.checks import check_amount, check_count, check_timeout
 from covey.utils.clock import get_dht_time
-from covey.utils.futures import block_on, refuse_to_block_the_loop
-from covey.utils.runtime import background_loop, in_worker
+from covey.utils.concurrency.futures import block_on, refuse_to_block_the_loop
+from covey.utils.concurrency.runtime import background_loop, in_worker
+from covey.utils.concurrency.service import Service
+from covey.utils.concurrency.tasks import uninterrupted
 from covey.utils.serialization import pack, unpack
-from covey.utils.service import Service
-from covey.utils.tasks import uninterrupted
 
 logger = logging.getLogger(__name__)
 

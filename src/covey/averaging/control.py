@@ -9,8 +9,8 @@ from covey.averaging.step import AveragingStage, Step
 from covey.net import PeerID
 from covey.utils.checks import check_amount
 from covey.utils.clock import get_dht_time
-from covey.utils.futures import Future, commit
-from covey.utils.runtime import background_loop
+from covey.utils.concurrency.futures import Future, commit
+from covey.utils.concurrency.runtime import background_loop
 
 __all__ = ["AveragingStage", "StepControl"]
 

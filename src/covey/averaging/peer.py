@@ -6,18 +6,18 @@ import dataclasses
 import logging
 from collections.abc import AsyncIterator, Iterator
 
-from covey.averaging.group import MAX_CHUNK_BYTES, Group, Seat
-from covey.averaging.matchmaking import GroupingOptions, Matchmaker
-from covey.averaging.member import Member
-from covey.averaging.pace import Pace
+from covey.averaging.grouping.matchmaking import GroupingOptions, Matchmaker
+from covey.averaging.membership.member import Member
+from covey.averaging.membership.terms import Terms
 from covey.averaging.report import RoundReport
-from covey.averaging.runner import RoundRunner, RoundTimeouts
+from covey.averaging.round.group import MAX_CHUNK_BYTES, Group, Seat
+from covey.averaging.round.pace import Pace
+from covey.averaging.round.runner import RoundRunner, RoundTimeouts
+from covey.averaging.round.workload import Outcome, Source, Workload
 from covey.averaging.step import AveragingStage, Step
-from covey.averaging.terms import Terms
-from covey.averaging.workload import Outcome, Source, Workload
 from covey.dht import DHTNode
 from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError, ZeroWeightError
-from covey.utils.tasks import Signal
+from covey.utils.concurrency.tasks import Signal
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Collection
 
 from covey.averaging.report import RoundReport
-from covey.averaging.workload import Screen
+from covey.averaging.round.workload import Screen
 from covey.net import PeerID
-from covey.utils.tasks import Signal
+from covey.utils.concurrency.tasks import Signal
 
 
 class AveragingStage(enum.Enum):

@@ -12,9 +12,9 @@ from covey.cli.private_node import DEFAULT_FOLDER, PrivateNode
 from covey.errors import CredentialError
 from covey.net import Invitation, Multiaddr
 from covey.net.address import parse_addresses
-from covey.net.gates import choose_gate
-from covey.net.invitation import read_initial_peers
-from covey.net.shared_secret import SecretGate
+from covey.net.auth.gates import choose_gate
+from covey.net.auth.invitation import read_initial_peers
+from covey.net.auth.shared_secret import SecretGate
 
 PUBLIC_HELP = "Admit anyone who can reach this machine."
 PRIVATE_HELP = "Print an invitation even on loopback, or with a secret of your own."

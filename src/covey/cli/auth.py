@@ -14,10 +14,10 @@ from covey.cli.bootstrap import ProxyOption, split_addresses
 from covey.errors import CredentialError, PeerError, UnreachableError
 from covey.net import Authority, Host, Identity, PeerID
 from covey.net.address import Multiaddr, parse_addresses
-from covey.net.gates import named_file
-from covey.net.linking import DIAL_SECONDS
-from covey.net.token_gate import TokenGate
-from covey.net.tokens import Revocations, Token, show_time
+from covey.net.auth.gates import named_file
+from covey.net.auth.token_gate import TokenGate
+from covey.net.auth.tokens import Revocations, Token, show_time
+from covey.net.links.linking import DIAL_SECONDS
 from covey.utils import environment
 from covey.utils.text import printable
 

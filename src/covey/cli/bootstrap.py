@@ -15,7 +15,7 @@ import typer
 from covey.cli.access import FOLDER_HELP, PRIVATE_HELP, PUBLIC_HELP, Access, choose_access
 from covey.cli.private_node import DEFAULT_FOLDER
 from covey.dht import DHTNode
-from covey.net.invitation import is_invitation
+from covey.net.auth.invitation import is_invitation
 
 logger = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ import typer
 from covey.cli.bootstrap import HostOption, IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
 from covey.errors import AdmissionError, IdentityInUseError, PeerError, UnreachableError, VersionError
 from covey.net import Host, Identity, Limits, Multiaddr, speed_test
-from covey.net.gates import choose_gate
-from covey.net.invitation import read_initial_peers
-from covey.net.link import Link
-from covey.net.linking import DIAL_SECONDS
-from covey.net.proxy import Proxy
-from covey.net.reachability import ask_for_dial_back
-from covey.net.secure import PROTOCOL_VERSION
-from covey.net.sockets import explain, hang_up
-from covey.net.tcp import TcpTransport
+from covey.net.auth.gates import choose_gate
+from covey.net.auth.invitation import read_initial_peers
+from covey.net.links.link import Link
+from covey.net.links.linking import DIAL_SECONDS
+from covey.net.nat.reachability import ask_for_dial_back
+from covey.net.tcp.proxy import Proxy
+from covey.net.tcp.secure import PROTOCOL_VERSION
+from covey.net.tcp.sockets import explain, hang_up
+from covey.net.tcp.transport import TcpTransport
 from covey.utils import environment
 from covey.utils.text import printable
 

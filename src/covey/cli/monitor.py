@@ -41,7 +41,7 @@ def monitor(
     further: bootstrap.FurtherAddresses = None,
 ) -> None:
     """Watch a run in the terminal and on a web page. Without --initial_peers, be its bootstrap node."""
-    from covey.averaging.member import check_prefix
+    from covey.averaging.membership.member import check_prefix
     from covey.monitor import loggers
     from covey.monitor.terminal import Terminal
     from covey.monitor.watching import Outlet, watch

@@ -13,8 +13,7 @@ from covey.cluster.algorithms import (
     QAdamAlgorithm,
     QAdamOptimizer,
 )
-from covey.cluster.bucket import Bucket, BucketTensor
-from covey.cluster.calls import ReduceOp
+from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.checkpoint import load_checkpoint, save_checkpoint
 from covey.cluster.collectives import (
     allgather,
@@ -29,11 +28,13 @@ from covey.cluster.collectives import (
     reduce_scatter,
     scatter,
 )
+from covey.cluster.comm.calls import ReduceOp
+from covey.cluster.comm.groups import ProcessGroup, from_torch_group, init_process_group, is_initialized, new_group
 from covey.cluster.data_parallel import DistributedDataParallel, with_bagua
+from covey.cluster.engine.options import Autotune
 from covey.cluster.env import get_local_rank, get_local_size, get_node_rank, get_rank, get_world_size
 from covey.cluster.functional import all_reduce
-from covey.cluster.fusing import fuse_optimizer
-from covey.cluster.groups import ProcessGroup, from_torch_group, init_process_group, is_initialized, new_group
+from covey.cluster.fusing.optimizer import fuse_optimizer
 from covey.cluster.inplace import (
     allgather_inplace,
     allreduce_inplace,
@@ -45,7 +46,6 @@ from covey.cluster.inplace import (
     scatter_inplace,
 )
 from covey.cluster.moe import MoE, is_moe_param
-from covey.cluster.options import Autotune
 from covey.cluster.pairs import recv, send
 from covey.cluster.sync_batchnorm import SyncBatchNorm
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from covey.cluster.calls import communicator_of
 from covey.cluster.checkpoint_entries import Entries, Shapes
 from covey.cluster.collectives import broadcast_object
+from covey.cluster.comm.calls import communicator_of
 from covey.cluster.data_parallel import DistributedDataParallel
-from covey.cluster.engine import replacing_weights
+from covey.cluster.engine.engine import replacing_weights
 from covey.errors import CheckpointError
 from covey.utils.checks import check_count
 from covey.utils.files import read_small_text, replacing

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from covey.cluster.calls import Call, ReduceOp, apart_from, communicator_of, filling, flat, reduce_op
-from covey.cluster.communicator import as_bytes
+from covey.cluster.comm.calls import Call, ReduceOp, apart_from, communicator_of, filling, flat, reduce_op
+from covey.cluster.comm.communicator import as_bytes
 from covey.errors import RankMismatchError
 
 P = ParamSpec("P")

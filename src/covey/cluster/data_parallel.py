@@ -10,11 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, as_algorithm
-from covey.cluster.bucket import Bucket
-from covey.cluster.engine import Engine
-from covey.cluster.groups import as_group
+from covey.cluster.buckets.bucket import Bucket
+from covey.cluster.comm.groups import as_group
+from covey.cluster.engine.engine import Engine
+from covey.cluster.engine.options import Autotune, Options
 from covey.cluster.nested import map_tensors
-from covey.cluster.options import Autotune, Options
 from covey.errors import ClusterError
 
 M = TypeVar("M", bound=nn.Module)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from covey.cluster.calls import ReduceOp, communicator_of, reduce_op
 from covey.cluster.collectives import allreduce
-from covey.cluster.communicator import Communicator
+from covey.cluster.comm.calls import ReduceOp, communicator_of, reduce_op
+from covey.cluster.comm.communicator import Communicator
 
 __all__ = ["all_reduce"]
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from covey.cluster import collectives
-from covey.cluster.calls import ReduceOp, filling, flat
 from covey.cluster.collectives import on_members
+from covey.cluster.comm.calls import ReduceOp, filling, flat
 
 
 def allreduce_inplace(tensor: Tensor, op: Any = ReduceOp.SUM, comm: Any = None) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from covey.cluster.calls import communicator_of
 from covey.cluster.collectives import alltoall, alltoall_v
+from covey.cluster.comm.calls import communicator_of
 from covey.cluster.gating import TopKGate
 from covey.utils.checks import check_count
 

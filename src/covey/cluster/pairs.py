@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from covey.cluster.calls import describe_values, filling, flat
 from covey.cluster.collectives import on_members
-from covey.cluster.communicator import Communicator, as_bytes
+from covey.cluster.comm.calls import describe_values, filling, flat
+from covey.cluster.comm.communicator import Communicator, as_bytes
 from covey.errors import RankMismatchError
 
 _HEADER_BYTES = 96

@@ -9,8 +9,8 @@ import torch
 import xxhash
 from torch import nn
 
-from covey.cluster.communicator import Communicator
-from covey.cluster.flat import flats_of, strides_of
+from covey.cluster.buckets.flat import flats_of, strides_of
+from covey.cluster.comm.communicator import Communicator
 from covey.cluster.moe import Experts, is_moe_param
 from covey.errors import RankMismatchError
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from covey.cluster.calls import communicator_of
-from covey.cluster.communicator import Communicator
+from covey.cluster.comm.calls import communicator_of
+from covey.cluster.comm.communicator import Communicator
 
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

@@ -9,12 +9,12 @@ from covey.dht.node import DHTNode
 from covey.dht.validation import RecordValidatorBase, check_validators
 from covey.errors import CredentialError, NotRunningError
 from covey.net import Multiaddr, PeerID
-from covey.net.invitation import InitialPeers, Invitation, read_initial_peers
-from covey.net.shared_secret import SecretGate
+from covey.net.auth.invitation import InitialPeers, Invitation, read_initial_peers
+from covey.net.auth.shared_secret import SecretGate
 from covey.utils.checks import check_amount
 from covey.utils.clock import ValueWithExpiration
-from covey.utils.futures import Future
-from covey.utils.service import Service
+from covey.utils.concurrency.futures import Future
+from covey.utils.concurrency.service import Service
 
 logger = logging.getLogger(__name__)
 

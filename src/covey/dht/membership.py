@@ -10,10 +10,10 @@ from covey.dht.protocol import FIND, PING, DHTProtocol
 from covey.dht.traversal import Traversal
 from covey.errors import IdentityInUseError, PeerError, UnreachableError
 from covey.net import Host, Multiaddr, PeerID
-from covey.net.link import Link
-from covey.net.linking import DIAL_SECONDS
+from covey.net.links.link import Link
+from covey.net.links.linking import DIAL_SECONDS
 from covey.net.transport import most_telling
-from covey.utils.tasks import Signal, Tasks
+from covey.utils.concurrency.tasks import Signal, Tasks
 
 logger = logging.getLogger(__name__)
 

@@ -21,13 +21,13 @@ from covey.dht.validation import RecordValidatorBase
 from covey.errors import LimitError, NotRunningError, ProtocolError
 from covey.net import Host, Identity, Limits, Multiaddr, PeerID, TokenAuthorizerBase
 from covey.net.address import Addresses
-from covey.net.gates import PathLike, choose_gate
-from covey.net.invitation import InitialPeers, read_initial_peers
+from covey.net.auth.gates import PathLike, choose_gate
+from covey.net.auth.invitation import InitialPeers, read_initial_peers
 from covey.utils import environment
 from covey.utils.checks import check_amount, check_count
 from covey.utils.clock import ValueWithExpiration, get_dht_time
+from covey.utils.concurrency.tasks import Tasks
 from covey.utils.serialization import pack, unpack
-from covey.utils.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

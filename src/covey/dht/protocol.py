@@ -17,8 +17,8 @@ from covey.errors import IdentityInUseError, NotRunningError, PeerError, RemoteE
 from covey.net import Host, Method, PeerID
 from covey.net.address import heard_from
 from covey.net.frames import Count, Message
-from covey.net.link import Link
-from covey.utils.tasks import Tasks
+from covey.net.links.link import Link
+from covey.utils.concurrency.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from covey.dht.holdings import Approved
 from covey.dht.lookup import Lookup
 from covey.dht.protocol import FIND, MAX_NEIGHBOURS, DHTProtocol, Find, Found
 from covey.dht.routing import ID_BYTES, Contact
-from covey.utils.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks
 
 
 class Traversal:

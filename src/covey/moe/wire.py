@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from covey.averaging.reduction import is_finite
+from covey.averaging.tensors.reduction import is_finite
 from covey.compression import CompressionType, SerializedTensor, deserialize_torch_tensor, serialize_torch_tensor
 from covey.compression.raw import from_bytes, parse_dtype, to_bytes
 from covey.errors import ProtocolError

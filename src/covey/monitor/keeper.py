@@ -13,9 +13,9 @@ from covey.monitor.view import RunView
 from covey.optim import checkpoint_files, fetching
 from covey.optim.checkpoint_slots import Slot
 from covey.optim.exporting import Export
+from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import Tasks
 from covey.utils.extras import import_extra
-from covey.utils.runtime import in_worker
-from covey.utils.tasks import Tasks
 from covey.utils.text import describe
 
 _RETRY_SECONDS = 60.0

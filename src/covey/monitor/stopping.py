@@ -10,16 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from covey.averaging.member import Member
+from covey.averaging.membership.member import Member
 from covey.dht import DHTNode
 from covey.errors import CheckpointError, CoveyError, PeerError, StateError
 from covey.optim import checkpoint_files, fetching
 from covey.optim.bulletins import Bulletin, Inquiry, inquire
 from covey.optim.checkpoint_files import Label
 from covey.optim.front_desk import Milestone, look_up, proclaim
+from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import Signal, Tasks
 from covey.utils.files import creating, drafting
-from covey.utils.runtime import in_worker
-from covey.utils.tasks import Signal, Tasks
 from covey.utils.text import reason_for
 
 _POLL_SECONDS, _ANSWER_SECONDS, _STEP_SECONDS = 0.25, 15.0, 600.0

@@ -6,8 +6,8 @@ import math
 import secrets
 from collections.abc import Callable
 
-from covey.averaging.directory import read_listings
-from covey.averaging.member import Member
+from covey.averaging.membership.directory import read_listings
+from covey.averaging.membership.member import Member
 from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError, RemoteError
 from covey.monitor.chronicle import Chronicle
@@ -15,7 +15,7 @@ from covey.net import PeerID
 from covey.optim.bulletins import Inquiry, inquire
 from covey.optim.front_desk import read_milestones
 from covey.optim.run_list import other_runs
-from covey.utils.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks
 from covey.utils.text import describe
 
 _ANSWER_SECONDS = 15.0

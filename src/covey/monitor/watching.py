@@ -10,7 +10,7 @@ from covey.dht import DHTNode
 from covey.monitor.chronicle import Chronicle
 from covey.monitor.view import RunView
 from covey.monitor.watcher import Watcher
-from covey.utils.runtime import in_worker
+from covey.utils.concurrency.runtime import in_worker
 from covey.utils.text import describe
 
 if TYPE_CHECKING:

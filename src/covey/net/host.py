@@ -11,24 +11,24 @@ from typing import Any, Self
 from covey.errors import AddressError, LimitError, NotRunningError, UnreachableError
 from covey.net import speed_test
 from covey.net.address import Addresses, Multiaddr, is_direct, parse_addresses
-from covey.net.admission import Gate
-from covey.net.calls import Method, Request, Response, Stream
-from covey.net.circuits import Circuits
-from covey.net.dial_back import DIAL_BACK, dial_back
 from covey.net.frames import MAX_ADDRESSES
 from covey.net.identity import Identity, PeerID
-from covey.net.lane_count import MAX_LANES
 from covey.net.limits import Limits
-from covey.net.link import Link, Listener, Switchboard
-from covey.net.linking import Admission, LinkTable
-from covey.net.proxy import Proxy
-from covey.net.reachability import Reachability
-from covey.net.relay import Relay
-from covey.net.reservations import Reservations
-from covey.net.tcp import TcpTransport
+from covey.net.links.admission import Gate
+from covey.net.links.calls import Method, Request, Response, Stream
+from covey.net.links.lane_count import MAX_LANES
+from covey.net.links.link import Link, Listener, Switchboard
+from covey.net.links.linking import Admission, LinkTable
+from covey.net.nat.circuits import Circuits
+from covey.net.nat.dial_back import DIAL_BACK, dial_back
+from covey.net.nat.reachability import Reachability
+from covey.net.nat.relay import Relay
+from covey.net.nat.reservations import Reservations
+from covey.net.tcp.proxy import Proxy
+from covey.net.tcp.transport import TcpTransport
 from covey.net.transport import Transport, most_telling
 from covey.utils.checks import check_count
-from covey.utils.tasks import settle
+from covey.utils.concurrency.tasks import settle
 
 logger = logging.getLogger(__name__)
 

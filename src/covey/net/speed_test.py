@@ -5,8 +5,8 @@ import contextlib
 from typing import Any
 
 from covey.errors import RemoteError
-from covey.net.calls import Method, Stream
-from covey.net.link import Link
+from covey.net.links.calls import Method, Stream
+from covey.net.links.link import Link
 
 _PIECE = bytes(1 << 16)
 _LONGEST_SECONDS = 3.0

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 import xxhash
 
-from covey.averaging.reduction import is_finite
-from covey.averaging.snapshots import copy_to_cpu
+from covey.averaging.state.snapshots import copy_to_cpu
+from covey.averaging.tensors.reduction import is_finite
 from covey.compression.raw import to_bytes
 from covey.optim.inner_optimizer import wide_copy
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from covey.averaging.group import MAX_GROUP_SIZE
-from covey.averaging.member import check_prefix
-from covey.averaging.sharing import Provider
+from covey.averaging.membership.member import check_prefix
+from covey.averaging.round.group import MAX_GROUP_SIZE
+from covey.averaging.state.transfer import Provider
 from covey.data.position import Position
 from covey.dht import DHT
 from covey.errors import LimitError

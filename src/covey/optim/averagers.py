@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.averaging.averager import DecentralizedAverager
-from covey.averaging.matchmaking import Fallback
-from covey.averaging.sharing import Snapshot
+from covey.averaging.grouping.matchmaking import Fallback
+from covey.averaging.membership.terms import Terms
+from covey.averaging.round.workload import Outcome, Source
+from covey.averaging.state.transfer import Snapshot
 from covey.averaging.step import Step
-from covey.averaging.terms import Terms
-from covey.averaging.workload import Outcome, Source
 from covey.compression import CompressionBase, NoCompression
 from covey.net.frames import encode
 from covey.optim.agreed import Agreed
 from covey.optim.grad_averager import GradientAverager
 from covey.optim.progress import Stamp
 from covey.optim.state_averager import TrainingStateAverager
-from covey.utils.futures import Future
-from covey.utils.runtime import in_worker
+from covey.utils.concurrency.futures import Future
+from covey.utils.concurrency.runtime import in_worker
 
 
 class RunAverager(DecentralizedAverager):

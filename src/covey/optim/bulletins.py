@@ -12,15 +12,15 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from covey.averaging.member import Member
-from covey.averaging.roster import Roster
+from covey.averaging.membership.member import Member
+from covey.averaging.membership.roster import Roster
 from covey.errors import ProtocolError, UnreachableError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message, Token, decode, encode
 from covey.optim.journal import MAX_PAGES, Journal, Label, Page
 from covey.optim.progress import Progress, Stamp
 from covey.optim.roles import EpochOptions
-from covey.utils.tasks import Signal
+from covey.utils.concurrency.tasks import Signal
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from covey.averaging.layout import Rule, Segment, segment_of
-from covey.averaging.reduction import is_finite
-from covey.averaging.snapshots import copy_to_cpu
-from covey.averaging.tensors import TensorSource
+from covey.averaging.state.snapshots import copy_to_cpu
+from covey.averaging.tensors.layout import Rule, Segment, segment_of
+from covey.averaging.tensors.reduction import is_finite
+from covey.averaging.tensors.source import TensorSource
 from covey.compression import CompressionBase, CompressionInfo, TensorRole
 from covey.optim.agreed import Agreed
 from covey.optim.probes import sketch_of

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from covey.averaging.sharing import Donor, Download, Snapshot
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.transfer import Donor, Download, Snapshot
 from covey.errors import AveragingError, PeerError, StateError
 from covey.net import Host
 from covey.net.frames import decode, encode

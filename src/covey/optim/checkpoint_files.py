@@ -16,7 +16,7 @@ import xxhash
 
 from covey.compression.raw import parse_dtype, to_bytes
 from covey.errors import CheckpointError, ProtocolError
-from covey.optim.nesting import find_unplain, flatten, unflatten
+from covey.tensors.nested import find_unplain, flatten, unflatten
 from covey.utils.files import replacing
 from covey.utils.progress_bar import with_progress
 from covey.utils.serialization import pack, unpack

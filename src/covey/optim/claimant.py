@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
 from covey.net.frames import encode
 from covey.optim.company import Company
 from covey.optim.progress import Fault, Progress

@@ -13,7 +13,7 @@ After a failed round the epoch stays open, and keeps its batches.
 import logging
 
 from covey.averaging.report import RoundReport
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
 from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError
 from covey.net import PeerID
 from covey.optim.ancestry import Ancestry
@@ -28,7 +28,7 @@ from covey.optim.results import ResultLog
 from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.rotation import bucket_of, groups_beside
 from covey.optim.waiting import Waiting
-from covey.utils.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import asyncio
 import functools
 
+from covey.averaging.round.workload import Outcome
 from covey.averaging.step import AveragingStage, Step
-from covey.averaging.workload import Outcome
 from covey.net import PeerID
 from covey.optim.claimant import Claimant
 from covey.optim.company import Company
@@ -13,8 +13,8 @@ from covey.optim.progress import Activity, Stamp
 from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.screening import claims_of, screen
 from covey.optim.waiting import Waiting
-from covey.utils.runtime import in_worker
-from covey.utils.tasks import Tasks, uninterrupted
+from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import Tasks, uninterrupted
 
 
 def stamp_after(stamp: Stamp, outcome: Outcome, options: EpochOptions, groups: int = 1) -> Stamp:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from covey.averaging.member import Member
-from covey.averaging.roster import Entry, Roster
+from covey.averaging.membership.member import Member
+from covey.averaging.membership.roster import Entry, Roster
 from covey.errors import MismatchError
 from covey.net import PeerID
 from covey.optim.origins import Side, origins_to_ignore, prevailing, sides_of

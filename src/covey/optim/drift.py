@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from covey.averaging.round.workload import Outcome
 from covey.averaging.step import Step
-from covey.averaging.workload import Outcome
 from covey.errors import AveragingError, NonFiniteError
 from covey.net import PeerID
 from covey.net.frames import encode
@@ -20,7 +20,7 @@ from covey.optim.damage import find_sound
 from covey.optim.errand import Errand, OnLoop
 from covey.optim.progress import Stamp
 from covey.optim.roles import EpochOptions, Trainee
-from covey.utils.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from covey.averaging.sharing import Donor, Provider
-from covey.averaging.terms import Terms
+from covey.averaging.membership.terms import Terms
+from covey.averaging.state.transfer import Donor, Provider
 from covey.dht import DHT
 from covey.optim.bulletins import Reporter
 from covey.optim.epochs import Epochs
@@ -17,7 +17,7 @@ from covey.optim.relay_fallback import RelayFallback
 from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.rotation import most_companions
 from covey.optim.solitude import Solitude
-from covey.utils.runtime import background_loop
+from covey.utils.concurrency.runtime import background_loop
 
 T = TypeVar("T")
 

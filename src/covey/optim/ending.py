@@ -12,7 +12,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable
 
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
 from covey.net import PeerID
 from covey.optim.catching_up import Follower
 from covey.optim.closer import Closer

@@ -8,8 +8,8 @@ import asyncio
 import logging
 import math
 
+from covey.averaging.membership.roster import Roster
 from covey.averaging.report import RoundReport
-from covey.averaging.roster import Roster
 from covey.errors import NonFiniteError, OriginError, TooSlowError, ZeroWeightError
 from covey.net import Host, PeerID
 from covey.optim.auxiliary import assist
@@ -24,7 +24,7 @@ from covey.optim.roles import EpochOptions, Trainee
 from covey.optim.screening import Usual
 from covey.optim.timing import Timing
 from covey.optim.waiting import Waiting
-from covey.utils.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

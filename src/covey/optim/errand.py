@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, Protocol, TypeVar
 
-from covey.utils.tasks import Signal, Tasks
+from covey.utils.concurrency.tasks import Signal, Tasks
 
 T = TypeVar("T")
 

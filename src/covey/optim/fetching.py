@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from covey.averaging.member import Member
-from covey.averaging.sharing import Download, Snapshot
-from covey.averaging.snapshots import CopiedState, decode_state, encode_state, spooled_copies
+from covey.averaging.membership.member import Member
+from covey.averaging.state.snapshots import CopiedState, decode_state, encode_state, spooled_copies
+from covey.averaging.state.transfer import Download, Snapshot
 from covey.compression import NoCompression
 from covey.dht import DHTNode
 from covey.errors import ProtocolError, StateError
 from covey.net.frames import Count
 from covey.optim.front_desk import look_up
-from covey.optim.nesting import flatten, unflatten
-from covey.utils.runtime import in_worker
+from covey.tensors.nested import flatten, unflatten
+from covey.utils.concurrency.runtime import in_worker
 
 WEIGHTS, WITH_FROZEN, CHECKPOINT = b"", b"with frozen weights", b"checkpoint"
 

@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from covey.averaging.directory import read_listings
-from covey.averaging.member import Member
-from covey.averaging.roster import Roster
+from covey.averaging.membership.directory import read_listings
+from covey.averaging.membership.member import Member
+from covey.averaging.membership.roster import Roster
 from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError, UnknownRunError
 from covey.net import Method, PeerID
@@ -19,7 +19,7 @@ from covey.optim.ending import holds_against
 from covey.optim.origins import furthest_first
 from covey.optim.progress import Progress, Stamp
 from covey.optim.solitude import explain_absence
-from covey.utils.tasks import Tasks, first_result
+from covey.utils.concurrency.tasks import Tasks, first_result
 
 logger = logging.getLogger(__name__)
 

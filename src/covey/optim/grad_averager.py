@@ -10,13 +10,13 @@ import torch
 
 from covey.averaging.averager import DecentralizedAverager
 from covey.averaging.control import StepControl
-from covey.averaging.layout import Rule, Segment, segment_of
+from covey.averaging.tensors.layout import Rule, Segment, segment_of
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
 from covey.optim.running_means import RunningMeans, wide_like
 from covey.utils.checks import check_count, check_timeout
 from covey.utils.clock import get_dht_time
-from covey.utils.futures import block_on
+from covey.utils.concurrency.futures import block_on
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from covey.averaging.reduction import is_finite
+from covey.averaging.tensors.reduction import is_finite
 from covey.optim.inner_optimizer import is_sharded, local_part
 from covey.optim.probes import checksums_of
 from covey.optim.strategies import Strategy

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, SupportsFloat, TypeVar
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.averaging.reduction import is_finite
 from covey.averaging.report import RoundReport
-from covey.averaging.sharing import Snapshot
+from covey.averaging.state.transfer import Snapshot
+from covey.averaging.tensors.reduction import is_finite
 from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
 from covey.net import PeerID
 from covey.optim import abandoned, fetching
@@ -27,7 +27,7 @@ from covey.optim.rollback import Rollback
 from covey.optim.saving import Saver
 from covey.optim.training_state import TrainingState
 from covey.utils.clock import get_dht_time
-from covey.utils.runtime import in_worker
+from covey.utils.concurrency.runtime import in_worker
 
 logger = logging.getLogger(__name__)
 

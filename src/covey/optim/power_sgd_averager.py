@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from covey.averaging.layout import Rule, Segment, segment_of
-from covey.averaging.reduction import is_finite
-from covey.averaging.snapshots import CopiedState, copy_to_cpu
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.snapshots import CopiedState, copy_to_cpu
 from covey.averaging.step import AveragingStage, Step
-from covey.averaging.tensors import TensorSource
-from covey.averaging.workload import Outcome
+from covey.averaging.tensors.layout import Rule, Segment, segment_of
+from covey.averaging.tensors.reduction import is_finite
+from covey.averaging.tensors.source import TensorSource
 from covey.compression import CompressionInfo, TensorRole
 from covey.errors import StateError
 from covey.optim.grad_averager import GradientAverager
 from covey.optim.strategies.power_sgd import Factors
 from covey.utils.checks import check_count, check_fraction
-from covey.utils.runtime import in_worker
-from covey.utils.tasks import uninterrupted
+from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import uninterrupted
 
 
 class PowerSGDGradientAverager(GradientAverager):

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from covey.averaging.reduction import NUMPY_FLOATS
+from covey.averaging.tensors.reduction import NUMPY_FLOATS
 from covey.optim.damage import SKETCH_LENGTH
 from covey.optim.inner_optimizer import is_sharded, local_part, wide_dtype
 

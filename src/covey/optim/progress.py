@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
 from covey.net.frames import Amount, Count, Token, encode
 
 _FRESH_EPOCHS = 2

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 
 import msgspec
 
-from covey.averaging.member import check_prefix, discharge, enlist
-from covey.averaging.roster import Roster
-from covey.averaging.terms import Terms
+from covey.averaging.membership.member import check_prefix, discharge, enlist
+from covey.averaging.membership.roster import Roster
+from covey.averaging.membership.terms import Terms
 from covey.dht import DHT
 from covey.errors import NotRunningError
 from covey.optim.origins import furthest_first
 from covey.optim.progress import Progress, Stamp
 from covey.utils.checks import check_amount, check_count
 from covey.utils.clock import get_dht_time
+from covey.utils.concurrency.service import Service
 from covey.utils.performance_ema import PerformanceEMA
-from covey.utils.service import Service
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,15 +11,15 @@ import logging
 import math
 from collections.abc import Iterable
 
-from covey.averaging.directory import Directory, read_listings
-from covey.averaging.member import Member
-from covey.averaging.roster import Entry, Roster
+from covey.averaging.membership.directory import Directory, read_listings
+from covey.averaging.membership.member import Member
+from covey.averaging.membership.roster import Entry, Roster
 from covey.dht import DHTNode
 from covey.errors import NotRunningError
 from covey.net import PeerID
-from covey.net.reservations import REVIEW_SECONDS
+from covey.net.nat.reservations import REVIEW_SECONDS
 from covey.optim.progress import Activity, Progress
-from covey.utils.tasks import Signal, Tasks
+from covey.utils.concurrency.tasks import Signal, Tasks
 
 logger = logging.getLogger(__name__)
 

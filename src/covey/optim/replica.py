@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from covey.averaging.reduction import is_finite
+from covey.averaging.tensors.reduction import is_finite
 from covey.errors import NonFiniteError
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection
 
 import msgspec
 
-from covey.averaging.group import Group
-from covey.averaging.messages import Claims, View
-from covey.averaging.sharing import Snapshot
-from covey.averaging.workload import Outcome
+from covey.averaging.round.group import Group
+from covey.averaging.round.messages import Claims, View
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.transfer import Snapshot
 from covey.net.frames import Amount, decode, encode
 from covey.optim.progress import Activity, Progress
-from covey.utils.runtime import in_worker
+from covey.utils.concurrency.runtime import in_worker
 from covey.utils.spool import Spool
 
 # While someone joins, keep a few large results or many small ones.

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
-from covey.averaging.sharing import Snapshot
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.transfer import Snapshot
 from covey.averaging.step import Step
-from covey.averaging.workload import Outcome
 from covey.optim.damage import Sketch
 from covey.optim.progress import Fault, Stamp
 from covey.optim.screening import Measures

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 from collections.abc import Sequence
 
-from covey.averaging.member import MAX_PREFIX_LENGTH
+from covey.averaging.membership.member import MAX_PREFIX_LENGTH
 from covey.dht import DHTNode
 from covey.utils.text import printable
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import torch
 
-from covey.averaging.group import AveragingMode
-from covey.averaging.reduction import is_finite
+from covey.averaging.round.group import AveragingMode
+from covey.averaging.tensors.reduction import is_finite
 from covey.errors import CheckpointError
 from covey.optim.agreed import hash_tensors
 from covey.optim.averagers import RunState
@@ -18,13 +18,13 @@ from covey.optim.driver import run_here
 from covey.optim.epochs import Epochs
 from covey.optim.exporting import Packaging
 from covey.optim.modes import Mode
-from covey.optim.nesting import is_plain
 from covey.optim.origins import Provenance
 from covey.optim.progress import Stamp
 from covey.optim.rollback import Rollback
 from covey.optim.strategies import AverageGradients
 from covey.optim.trainee import TorchTrainee
 from covey.optim.training_state import LOCAL_OPTIONS, plain_name
+from covey.tensors.nested import is_plain
 from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from covey.averaging.reduction import is_finite
+from covey.averaging.tensors.reduction import is_finite
 from covey.optim.inner_optimizer import is_sharded, local_part
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
 from covey.errors import ProtocolError
 from covey.net.frames import Amount, Count, decode
 from covey.optim.progress import Fault

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from covey.averaging.tensors import describe_tensor
-from covey.averaging.terms import Terms
+from covey.averaging.membership.terms import Terms
+from covey.averaging.tensors.source import describe_tensor
 from covey.compression import TensorDescriptor
 from covey.optim.inner_optimizer import wide_dtype
 from covey.optim.training_state import LOCAL_OPTIONS, TrainingState, plain_name

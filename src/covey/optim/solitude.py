@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from covey.averaging.roster import Roster
+from covey.averaging.membership.roster import Roster
 from covey.dht import DHTNode
 from covey.optim.progress import Progress
 from covey.optim.relay_fallback import count_clients
 from covey.optim.run_list import RENEWAL_SECONDS, list_run, mention, other_runs, similar_to
-from covey.utils.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

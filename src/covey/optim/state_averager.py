@@ -11,10 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.averager import DecentralizedAverager
 from covey.averaging.control import StepControl
-from covey.averaging.layout import Rule, Segment, segment_of
-from covey.averaging.reduction import is_finite
+from covey.averaging.round.workload import Outcome
 from covey.averaging.step import Step
-from covey.averaging.workload import Outcome
+from covey.averaging.tensors.layout import Rule, Segment, segment_of
+from covey.averaging.tensors.reduction import is_finite
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
 from covey.net import PeerID
@@ -24,8 +24,8 @@ from covey.optim.state_copies import StateCopies
 from covey.optim.statistics import Statistics
 from covey.optim.training_state import TrainingState
 from covey.utils.checks import check_count
-from covey.utils.futures import Future, block_on
-from covey.utils.runtime import in_worker
+from covey.utils.concurrency.futures import Future, block_on
+from covey.utils.concurrency.runtime import in_worker
 
 
 class _DelayedStep(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from covey.averaging.layout import Segment
-from covey.averaging.snapshots import copy_to_cpu
-from covey.averaging.tensors import TensorSource
+from covey.averaging.state.snapshots import copy_to_cpu
+from covey.averaging.tensors.layout import Segment
+from covey.averaging.tensors.source import TensorSource
 
 
 class SegmentCopy:

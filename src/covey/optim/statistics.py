@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from covey.averaging.layout import Segment, segment_of
+from covey.averaging.tensors.layout import Segment, segment_of
 from covey.optim.inner_optimizer import wide_dtype
 from covey.optim.training_state import TrainingState
 

@@ -2,7 +2,7 @@
 
 from covey.optim.averagers import RunGradients, RunState
 from covey.optim.modes import Mode
-from covey.utils.futures import Future
+from covey.utils.concurrency.futures import Future
 
 
 class Stepper:

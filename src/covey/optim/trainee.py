@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from covey.averaging.reduction import is_finite
-from covey.averaging.sharing import Snapshot
-from covey.averaging.snapshots import decode_state, spooled_copies
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.snapshots import decode_state, spooled_copies
+from covey.averaging.state.transfer import Snapshot
 from covey.averaging.step import Step
-from covey.averaging.tensors import TensorSource
-from covey.averaging.workload import Outcome
+from covey.averaging.tensors.reduction import is_finite
+from covey.averaging.tensors.source import TensorSource
 from covey.compression import NoCompression, TensorRole
 from covey.errors import StateError
 from covey.net.frames import decode

@@ -9,17 +9,17 @@ import torch
 import xxhash
 
 from covey.averaging.arguments import is_expanded
-from covey.averaging.reduction import is_finite
-from covey.averaging.snapshots import CopiedState, spooled_copies
-from covey.averaging.tensors import describe_tensor
+from covey.averaging.state.snapshots import CopiedState, spooled_copies
+from covey.averaging.tensors.reduction import is_finite
+from covey.averaging.tensors.source import describe_tensor
 from covey.compression import CompressionInfo, TensorRole
 from covey.data.position import Position
 from covey.errors import StateError
 from covey.optim.agreed import hash_tensors
 from covey.optim.edits import Edits
 from covey.optim.inner_optimizer import OptimizerSpec, Params, build_optimizer, offload_to_cpu, wide_copy, wide_dtype
-from covey.optim.nesting import flatten, is_plain, unflatten
 from covey.optim.schedule import Overrides, Schedule, SchedulerSpec
+from covey.tensors.nested import flatten, is_plain, unflatten
 from covey.utils.progress_bar import with_progress
 from covey.utils.text import describe, printable
 

@@ -11,7 +11,7 @@ import math
 import statistics
 from collections.abc import Collection
 
-from covey.averaging.roster import Entry
+from covey.averaging.membership.roster import Entry
 from covey.net import PeerID
 from covey.optim.company import Company
 from covey.optim.progress import Activity, Fault, Progress

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from covey.averaging.group import MAX_GROUP_SIZE
+from covey.averaging.round.group import MAX_GROUP_SIZE
 from covey.cli.access import choose_access
 from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Wishes
 from covey.cli.bootstrap import AnnounceOption, HostOption, PublicOption, split_addresses

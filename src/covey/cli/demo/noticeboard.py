@@ -4,7 +4,7 @@ import covey
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.methods import METHODS
 from covey.dht import DHT
-from covey.net.invitation import is_invitation
+from covey.net.auth.invitation import is_invitation
 from covey.utils.clock import get_dht_time
 
 RUN_ID = "covey-demo"

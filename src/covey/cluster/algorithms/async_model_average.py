@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from covey.cluster.algorithms.background_average import BackgroundAverage
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
-from covey.cluster.background_average import BackgroundAverage
-from covey.cluster.bucket import Bucket, BucketTensor
-from covey.cluster.engine import Engine
-from covey.cluster.groups import ProcessGroup
+from covey.cluster.buckets.bucket import Bucket, BucketTensor
+from covey.cluster.comm.groups import ProcessGroup
+from covey.cluster.engine.engine import Engine
 from covey.utils.checks import check_amount, check_count
 
 

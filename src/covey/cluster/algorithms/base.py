@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from covey.cluster.bucket import Bucket, BucketTensor
-from covey.cluster.copies import LeftOutOfCopies
-from covey.cluster.groups import ProcessGroup
+from covey.cluster.buckets.bucket import Bucket, BucketTensor
+from covey.cluster.comm.copies import LeftOutOfCopies
+from covey.cluster.comm.groups import ProcessGroup
 
 if TYPE_CHECKING:
-    from covey.cluster.engine import Engine
+    from covey.cluster.engine.engine import Engine
 
 
 class Algorithm(abc.ABC):

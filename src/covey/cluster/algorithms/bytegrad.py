@@ -4,7 +4,7 @@ import dataclasses
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
 from covey.cluster.algorithms.gradient_allreduce import GradientAllReduce
-from covey.cluster.groups import ProcessGroup
+from covey.cluster.comm.groups import ProcessGroup
 from covey.compression import DeviceCodec, MinMax8BitQuantization
 
 

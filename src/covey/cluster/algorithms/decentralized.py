@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
-from covey.cluster.bucket import Bucket, BucketTensor
-from covey.cluster.engine import Engine
-from covey.cluster.groups import ProcessGroup
-from covey.cluster.teams import Teams
+from covey.cluster.buckets.bucket import Bucket, BucketTensor
+from covey.cluster.comm.groups import ProcessGroup
+from covey.cluster.comm.teams import Teams
+from covey.cluster.engine.engine import Engine
 from covey.utils.checks import check_count
 
 

@@ -3,9 +3,9 @@
 import dataclasses
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
-from covey.cluster.bucket import Bucket
-from covey.cluster.engine import Engine
-from covey.cluster.groups import ProcessGroup
+from covey.cluster.buckets.bucket import Bucket
+from covey.cluster.comm.groups import ProcessGroup
+from covey.cluster.engine.engine import Engine
 from covey.compression import DeviceCodec
 
 

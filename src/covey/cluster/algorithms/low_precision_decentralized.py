@@ -12,14 +12,14 @@ import torch
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
 from covey.cluster.algorithms.decentralized import Periodic
-from covey.cluster.bucket import Bucket, BucketTensor
-from covey.cluster.communicator import Communicator
-from covey.cluster.engine import Engine
-from covey.cluster.flat import Flat, flats_of
-from covey.cluster.groups import ProcessGroup
-from covey.cluster.overflow import overflow_together
+from covey.cluster.buckets.bucket import Bucket, BucketTensor
+from covey.cluster.buckets.flat import Flat, flats_of
+from covey.cluster.comm.communicator import Communicator
+from covey.cluster.comm.groups import ProcessGroup
+from covey.cluster.comm.overflow import overflow_together
+from covey.cluster.comm.teams import Teams
+from covey.cluster.engine.engine import Engine
 from covey.cluster.replicas import parameters_of
-from covey.cluster.teams import Teams
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_count
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
-from covey.cluster.bucket import Bucket
-from covey.cluster.engine import Engine
-from covey.cluster.groups import ProcessGroup
-from covey.cluster.reductions import reduction
+from covey.cluster.buckets.bucket import Bucket
+from covey.cluster.comm.groups import ProcessGroup
+from covey.cluster.comm.reductions import reduction
+from covey.cluster.engine.engine import Engine
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_amount, check_count
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from covey import cluster
+from covey.cluster.buckets.scheduler import Scheduler
 from covey.cluster.c.communicator import Communicator
 from covey.cluster.c.errors import InUseError
 from covey.cluster.c.handles import Resource, handles
 from covey.cluster.c.memory import Bucket, Tensor
 from covey.cluster.replicas import check_alike
-from covey.cluster.scheduler import Scheduler
 from covey.errors import ClusterError
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from covey import cluster
 from covey.cluster.c.errors import InUseError
 from covey.cluster.c.handles import Resource, handles
-from covey.cluster.groups import default_group
+from covey.cluster.comm.groups import default_group
 
 
 class Communicator(Resource):

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Sequence
 
 from covey.cluster import Bucket
-from covey.cluster.groups import default_group
-from covey.cluster.scheduler import Scheduler
+from covey.cluster.buckets.scheduler import Scheduler
+from covey.cluster.comm.groups import default_group
 
 _of_models: weakref.WeakValueDictionary[str, "Backend"] = weakref.WeakValueDictionary()
 _without_models: dict[str, "Backend"] = {}

@@ -6,8 +6,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from covey.cluster import Bucket, ProcessGroup
-from covey.cluster.copies import LeftOutOfCopies
-from covey.cluster.groups import as_group
+from covey.cluster.comm.copies import LeftOutOfCopies
+from covey.cluster.comm.groups import as_group
 from covey.compat.bagua.operations import AsyncAverage, DecentralizedAverage, RingExchange
 from covey.compat.bagua.tensors import check_contiguous, registration_of
 

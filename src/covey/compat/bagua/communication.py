@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from covey import cluster
-from covey.cluster.communicator import Communicator
-from covey.cluster.flat import flats_of
+from covey.cluster.buckets.flat import flats_of
+from covey.cluster.comm.communicator import Communicator
 from covey.utils import environment
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from covey import cluster
-from covey.cluster.copies import LeftOutOfCopies
+from covey.cluster.comm.copies import LeftOutOfCopies
 from covey.compat.bagua.bucket import BaguaBucket
 from covey.compat.bagua.tensors import (
     Registration,

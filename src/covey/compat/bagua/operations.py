@@ -9,8 +9,8 @@ from torch import Tensor
 from covey.cluster import Bucket, DecentralizedAlgorithm, ProcessGroup
 from covey.cluster.algorithms.decentralized import average_in_pairs
 from covey.cluster.algorithms.low_precision_decentralized import RingPlace
-from covey.cluster.reductions import reduce_over, reduction
-from covey.cluster.teams import Teams
+from covey.cluster.comm.reductions import reduce_over, reduction
+from covey.cluster.comm.teams import Teams
 
 
 class DecentralizedAverage:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from covey.cluster import BucketTensor
-from covey.cluster.copies import LeftOutOfCopies
-from covey.cluster.flat import strides_of
+from covey.cluster.buckets.flat import strides_of
+from covey.cluster.comm.copies import LeftOutOfCopies
 from covey.errors import ClusterError
 
 Getter = Callable[[Tensor], Any]

@@ -55,7 +55,7 @@ def run_dht() -> None:
 
 def run_server() -> None:
     from covey.cli.server import serve
-    from covey.compat.hivemind.servers import Server
+    from covey.compat.hivemind.moe.servers import Server
 
     install()  # A file of custom experts imports hivemind.
     serve(sys.argv[1:], Server.create, _without_udp)

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from covey.dht import DHTNode
 from covey.errors import IdentityError, PeerError, UnreachableError
 from covey.net import Host, Identity, Method, Multiaddr, PeerID
-from covey.net.invitation import read_initial_peers
+from covey.net.auth.invitation import read_initial_peers
 
 # libp2p's key is a protobuf of two fields: a type, and bytes.
 _RSA, _ED25519 = b"\x08\x00\x12", b"\x08\x01\x12"

@@ -26,17 +26,18 @@ _COMPRESSION = {
     f"{_HERE}.enums": "CompressionType",
 }
 _OPTIM = {
-    f"{_HERE}.optim": "GradientAverager Optimizer PowerSGDGradientAverager ProgressTracker TrainingStateAverager",
-    f"{_HERE}.training_averager": "TrainingAverager",
-    f"{_HERE}.collaborative": "CollaborativeAdaptiveOptimizer CollaborativeOptimizer",
-    f"{_HERE}.decentralized": "DecentralizedAdam DecentralizedOptimizer DecentralizedSGD",
+    f"{_HERE}.optim.optimizer": "GradientAverager Optimizer PowerSGDGradientAverager ProgressTracker "
+    "TrainingStateAverager",
+    f"{_HERE}.optim.training_averager": "TrainingAverager",
+    f"{_HERE}.optim.collaborative": "CollaborativeAdaptiveOptimizer CollaborativeOptimizer",
+    f"{_HERE}.optim.decentralized": "DecentralizedAdam DecentralizedOptimizer DecentralizedSGD",
     "covey.optim": "GradScaler HivemindGradScaler=GradScaler",
     "covey.utils": "PerformanceEMA",
 }
 _MOE = {
-    f"{_HERE}.servers": "ExpertBackend ModuleBackend Server background_server",
-    f"{_HERE}.experts": "MoEBeamSearcher RemoteExpert create_remote_experts get_experts",
-    f"{_HERE}.expert_files": "load_experts",
+    f"{_HERE}.moe.servers": "ExpertBackend ModuleBackend Server background_server",
+    f"{_HERE}.moe.experts": "MoEBeamSearcher RemoteExpert create_remote_experts get_experts",
+    f"{_HERE}.moe.expert_files": "load_experts",
     "covey.moe": "ExpertInfo RemoteMixtureOfExperts RemoteSwitchMixtureOfExperts declare_experts "
     "register_expert_class store_experts",
     "builtins": "ExpertUID=str",

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from covey.errors import LimitError, ProtocolError
 from covey.net import Host, Method, PeerID, Stream
-from covey.utils.runtime import background_loop
+from covey.utils.concurrency.runtime import background_loop
 
 T = TypeVar("T")
 Piece = tuple[bytes, bool]  # With whether it is its message's last.

@@ -3,7 +3,7 @@
 import functools
 import threading
 
-from covey.utils.service import Service
+from covey.utils.concurrency.service import Service
 
 
 class ProcessLike(Service):

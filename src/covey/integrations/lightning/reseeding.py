@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from covey.optim.generators import GeneratorStates
+from covey.tensors.generators import GeneratorStates
 
 
 class Reseeding:

@@ -24,7 +24,7 @@ from covey.integrations.lightning import refusals
 from covey.integrations.lightning.gradients import Window, swarm_clipping
 from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler, around_dataloader_hooks
 from covey.integrations.lightning.reseeding import Reseeding
-from covey.net.invitation import InitialPeers
+from covey.net.auth.invitation import InitialPeers
 from covey.optim import Optimizer
 from covey.utils.checks import check_count
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from covey.averaging.reduction import is_finite
+from covey.averaging.tensors.reduction import is_finite
 from covey.integrations.transformers.batches import Batch
 from covey.optim import Optimizer
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.cluster.communicator import Communicator
+from covey.cluster.comm.communicator import Communicator
 from covey.cluster.data_parallel import DistributedDataParallel
 from covey.cluster.moe import is_moe_param
 from covey.cluster.replicas import check_alike

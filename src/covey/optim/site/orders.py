@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from covey.cluster.groups import ProcessGroup
+from covey.cluster.comm.groups import ProcessGroup
 from covey.errors import ClusterError, RankError, RankMismatchError
 from covey.utils.text import describe
 

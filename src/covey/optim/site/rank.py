@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from covey.cluster import replicas
-from covey.cluster.communicator import Communicator
+from covey.cluster.comm.communicator import Communicator
 from covey.optim.assembly import Parts
 from covey.optim.inner_optimizer import local_part
 from covey.optim.modes import Mode

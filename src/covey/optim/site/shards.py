@@ -3,7 +3,7 @@
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from covey.cluster.communicator import Communicator, Pending, as_bytes
+from covey.cluster.comm.communicator import Communicator, Pending, as_bytes
 from covey.optim.inner_optimizer import local_part
 
 

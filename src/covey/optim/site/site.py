@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat, TypeVar, cast
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.cluster.groups import as_group
+from covey.cluster.comm.groups import as_group
 from covey.errors import NotRunningError, RankError, RankMismatchError
 from covey.optim.agreed import hash_tensors
 from covey.optim.assembly import Parts, Recipe

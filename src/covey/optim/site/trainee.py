@@ -1,7 +1,7 @@
 """The leader's trainee, which keeps the ranks and its whole state in agreement."""
 
-from covey.averaging.sharing import Snapshot
-from covey.averaging.workload import Outcome
+from covey.averaging.round.workload import Outcome
+from covey.averaging.state.transfer import Snapshot
 from covey.optim.averagers import RunAverager, RunState
 from covey.optim.modes import Mode
 from covey.optim.progress import Fault, Stamp

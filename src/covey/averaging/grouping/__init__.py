@@ -1,0 +1,1 @@
+"""How members find a group for their next round. No torch here."""

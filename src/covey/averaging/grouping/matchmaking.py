@@ -1,0 +1,343 @@
+"""Finding a group: windows, who is worth waiting for, and Moshpit's rotating buckets."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import msgspec
+
+from covey.averaging.grouping.bucket import Bucket, Petition
+from covey.averaging.membership.member import Member
+from covey.averaging.membership.terms import Terms
+from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat, TooSlow
+from covey.averaging.round.mailbox import Mailbox
+from covey.averaging.step import Step
+from covey.dht import DHTNode
+from covey.errors import GroupingError, LimitError, MismatchError, TooSlowError
+from covey.net import PeerID
+from covey.utils.concurrency.tasks import Signal, Tasks
+
+logger = logging.getLogger(__name__)
+
+MAX_GROUP_BITS = 256
+
+_QUIET_SECONDS = 2.0  # With no arrival for this long, peers that started together have all met.
+_SHORTEST_WINDOW = 0.02
+_EXTENSION_SECONDS = 0.1
+_WARNING_SECONDS = 30.0
+_COUNT_SECONDS = 3600.0
+_COUNT_SLOTS = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupingOptions:
+    target_size: int | None = None
+    min_size: int = 2
+    window: float = 5.0
+    request_timeout: float = 3.0
+    max_slowdown: float | None = None
+
+    def __post_init__(self) -> None:
+        if max(self.min_size, self.target_size or 0) > MAX_GROUP_SIZE:
+            raise LimitError(f"a group has at most {MAX_GROUP_SIZE} members; use initial_group_bits for a larger swarm")
+
+
+def check_group_bits(bits: object) -> str:
+    if not isinstance(bits, str) or bits.strip("01") or len(bits) > MAX_GROUP_BITS:
+        raise ValueError(f"group bits must be a string of at most {MAX_GROUP_BITS} zeros and ones, not {bits!r}")
+    return bits
+
+
+class Fallback(Protocol):
+    """What a client knows of the run that its groups are for."""
+
+    changed: Signal
+
+    @property
+    def me(self) -> Member:
+        """With addresses, while others can call it."""
+
+    def hubs(self) -> list[Member]:
+        """The others that it can call."""
+
+    def obstacle(self) -> str | None:
+        """Why it must not be a group by itself."""
+
+    def is_cut_off(self) -> bool:
+        """Whether any group would lack all the other trainers. An auxiliary is no company."""
+
+    def note_absent(self, absent: Iterable[PeerID]) -> None: ...
+
+
+class Matchmaker:
+    """One member's search for groups, one at a time."""
+
+    def __init__(
+        self, node: DHTNode, prefix: str, me: Member, terms: Terms, options: GroupingOptions, bits: str
+    ) -> None:
+        self.bits = bits
+        self._node, self._prefix, self._me, self._terms, self._options = node, prefix, me, terms, options
+        self._now = asyncio.get_running_loop().time
+        self._round_count = 0
+        self._bucket: Bucket | None = None
+        self._visited: dict[str, Bucket] = {}
+        self._has_grouped = False
+        self._fallback: Fallback | None = None
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        # A count just one ahead belongs to peers that started with us, and our bucket may still be filling.
+        if self.bits and (count := await self._highest_count()) > 1:
+            self._round_count = count
+        self._enter(self.bits)
+
+    def follow(self, fallback: Fallback) -> None:
+        """For a client that visits its buckets: be wherever `fallback` is, and never fork its run."""
+
+        def keep_up() -> None:
+            self._me = fallback.me
+            for bucket in self._visited.values():
+                bucket.roster.move(self._me.contact.addresses)
+                for hub in fallback.hubs():
+                    bucket.roster.introduce(hub)
+
+        self._fallback = fallback
+        fallback.changed.listen(keep_up)
+        keep_up()
+
+    def visit(self, names: Sequence[str]) -> None:
+        """In place of `start`: look for groups in the first of these buckets, and be a member of them all."""
+        for name in [name for name in self._visited if name not in names]:
+            self._visited.pop(name).close()
+        for name in names:
+            if name not in self._visited:
+                key = f"{self._prefix}.0b{name}"
+                window, is_brief = self._options.window, len(set(names)) > 1
+                self._visited[name] = Bucket(self._node, key, self._me, self._terms, window, is_brief=is_brief)
+        self._bucket = self._visited[names[0]] if names else None
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        if self._bucket and not self._visited:
+            self._bucket.close()
+        self.visit([])
+
+    async def find_group(self, step: Step, seat_for: Callable[[bytes], Seat]) -> tuple[Group, Mailbox]:
+        """Return a group with its mailbox, which the caller must close; or raise `GroupingError`."""
+        search = _Search(step, self._options, self._now)
+        dropped_bits = 0
+        while True:
+            bits = self.bits[dropped_bits:]
+            bucket = self._enter(bits)
+            with contextlib.ExitStack() as unless_grouped:
+                mailbox = Mailbox(self._node.host, search.changed)
+                unless_grouped.callback(mailbox.close)
+                if group := await self._ask(bucket, mailbox, search, seat_for(mailbox.ticket), bits):
+                    unless_grouped.pop_all()
+                    self._rotate(group, mailbox.ticket)
+                    return group, mailbox
+            count = await self._highest_count()
+            if count > self._round_count:
+                self._round_count = count
+            else:
+                dropped_bits += 1
+            search.start_window()
+
+    async def _ask(self, bucket: Bucket, mailbox: Mailbox, search: "_Search", seat: Seat, bits: str) -> Group | None:
+        """Wait in one bucket. Return None after a whole lonely window, if there is a wider bucket to try."""
+        step, petition = search.step, Petition(bucket, mailbox)
+        awaited: list[PeerID] = []
+        is_cut_off = False
+        with contextlib.ExitStack() as stack:
+            stack.callback(petition.conclude)
+            stack.enter_context(bucket.roster.changed.listening(search.changed.notify))
+            stack.enter_context(step.changed.listening(search.changed.notify))
+            if self._fallback:
+                stack.enter_context(self._fallback.changed.listening(search.changed.notify))
+            while mailbox.group is None:
+                if isinstance(mailbox.answer, TooSlow):
+                    raise TooSlowError(
+                        f"the others under '{self._prefix}' went on without this peer, whose link would make their "
+                        f"rounds {mailbox.answer.slowdown:.1f} times as long; raise max_slowdown to keep it"
+                    )
+                if isinstance(mailbox.answer, Lonely):
+                    mailbox.answer = None
+                    petition.forget_overdue()
+                    if self._end_lonely_window(bucket, search) and bits:
+                        return None
+                was_cut_off, is_cut_off = is_cut_off, self._fallback is not None and self._fallback.is_cut_off()
+                if was_cut_off and not is_cut_off:
+                    search.start_whole_window()
+                now = self._now()
+                if petition.has_just_lost_its_leader():
+                    # It may have told others of a group with us in it. They need a moment to tell us.
+                    step.window_end = max(step.window_end or 0.0, now + self._options.request_timeout)
+                if now >= search.window_end and (step.is_passive or not step.may_time_out()):
+                    search.extend_window()
+                if now >= step.deadline or not step.is_wanted():
+                    raise self._failure(bucket, search)
+                settled_at = self._settled_at(bucket, step)
+                if bucket.roster.is_synced and not is_cut_off:
+                    awaited = self._awaited(bucket, step)
+                    ask = Ask(
+                        seat=self._seat_now(seat, awaits_anyone=bool(awaited) and now < search.window_end),
+                        tag=step.tag,
+                        target_size=self._options.target_size,
+                        awaited=[id_.to_bytes() for id_ in awaited[:MAX_GROUP_SIZE]],
+                        is_settled=now >= settled_at,
+                        is_overdue=now >= search.window_end,
+                        is_update=False,
+                        max_slowdown=self._options.max_slowdown,
+                        needs_hub=self._misses_anyone(),
+                    )
+                    petition.update(ask)
+                moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
+                await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
+
+        present = {seat.member.id for seat in mailbox.group.seats}
+        step.absent = [id_ for id_ in awaited if id_ not in present] if mailbox.group.is_overdue else []
+        bucket.attendance.note_group(present, step.absent, search.started_at)
+        if self._fallback and step.absent:
+            self._fallback.note_absent(step.absent)
+        return mailbox.group
+
+    @property
+    def _rotates(self) -> bool:
+        return len(self._visited) > 1
+
+    def _misses_anyone(self) -> bool:
+        """Rotating groups always do, and make up for it by averaging their weights."""
+        return bool(self._fallback and not self._rotates and self._fallback.obstacle())
+
+    def _seat_now(self, seat: Seat, *, awaits_anyone: bool) -> Seat:
+        """A client that loses its hub in a round loses everyone, so it asks for a round that then counts for nobody."""
+        if self._fallback is None:
+            return seat
+        least = 2 if self._misses_anyone() or (awaits_anyone and not self._rotates) else 1
+        return msgspec.structs.replace(seat, member=self._me, min_group_size=max(seat.min_group_size, least))
+
+    def _awaited(self, bucket: Bucket, step: Step) -> list[PeerID]:
+        if self.bits:
+            return []
+        if step.awaited:
+            # Those of a rotating group are known only through its bucket.
+            return sorted(id_ for id_ in step.awaited() if not self._rotates or id_ in bucket.roster.members)
+        bucket.attendance.raise_hand(self._now())
+        excused = step.excused()
+        return [id_ for id_ in bucket.attendance.awaited() if id_ not in excused]
+
+    def _settled_at(self, bucket: Bucket, step: Step) -> float:
+        """From when a group may start short, just because everyone whom we know has asked."""
+        # In a rotating bucket, an early short group would strand those who are still on their way.
+        if self.bits or step.is_passive:
+            return float("inf")
+        if step.awaited or self._visited or self._has_grouped:
+            return 0.0
+        quiet = self._options.window if self._options.target_size else min(_QUIET_SECONDS, self._options.window)
+        return bucket.roster.last_arrival + quiet
+
+    def _end_lonely_window(self, bucket: Bucket, search: "_Search") -> bool:
+        """Raise if waiting on is pointless or unwanted. Return whether the window was a whole one."""
+        roster = bucket.roster
+        if self._fallback:
+            self._fallback.note_absent(roster.members)
+        blocked = roster.recent_strangers() or any(absentee.is_alive for absentee in roster.absentees.values())
+        if not search.step.allow_retries or (blocked and not roster.members):
+            raise self._failure(bucket, search)
+        if self._now() - search.warned_at >= _WARNING_SECONDS:
+            search.warned_at = self._now()
+            logger.warning("Still waiting: %s", self._failure(bucket, search))
+        roster.hurry()
+        was_whole = search.is_whole_window
+        search.start_window()
+        return was_whole
+
+    def _failure(self, bucket: Bucket, search: "_Search") -> GroupingError:
+        roster = bucket.roster
+        strangers = [f"peer {s.member.id} differs from us: {s.difference}" for s in roster.recent_strangers()]
+        causes = strangers[:3] + [str(absentee.error) for absentee in roster.absentees.values()][:3]
+        if roster.members:
+            names = ", ".join(map(str, list(roster.members)[:3])) + (", ..." if len(roster.members) > 3 else "")
+            causes.append(f"{len(roster.members)} other peers are live ({names}), but too few called step() in time")
+        if obstacle := self._fallback and self._fallback.obstacle():
+            causes.append(obstacle)
+        elif self._me.is_client and all(entry.member.is_client for entry in roster.members.values()):
+            causes.append("this peer is in client mode, so it needs a partner that accepts connections")
+        if not causes:
+            causes.append("no other peer is there; check that all use the same prefix, group bits and initial_peers")
+        kind = MismatchError if strangers and not roster.members else GroupingError
+        waited = self._now() - search.started_at
+        size = max(self._options.min_size, 2 if obstacle else 1)
+        return kind(f"no group of {size} formed under '{self._prefix}' in {waited:.1f} s: {'; '.join(causes)}")
+
+    def _enter(self, bits: str) -> Bucket:
+        if self._visited and self._bucket:
+            return self._bucket
+        # The count keeps a fast peer out of a bucket that is still filling for the round before.
+        key = f"{self._prefix}.0b{bits}.{self._round_count}" if bits else f"{self._prefix}.0b"
+        if self._bucket is None or self._bucket.key != key:
+            if self._bucket:
+                self._bucket.close()
+            self._bucket = Bucket(self._node, key, self._me, self._terms, self._options.window)
+        return self._bucket
+
+    def _rotate(self, group: Group, ticket: bytes) -> None:
+        """Move to the next bucket now, so that its members are found and dialled while this round runs."""
+        self._has_grouped = True
+        if not self.bits:
+            return
+        position = group.position(ticket) or 0
+        suffix = f"{group.next_indices[position]:0{group.index_bits}b}" if group.index_bits else ""
+        self.bits = (self.bits + suffix)[-len(self.bits) :]
+        self._round_count += 1
+        self._enter(self.bits)
+        if position == 0:
+            # Unsigned, so that leaders share a few slots. Any peer could sign a false count, so owners would not help.
+            count, expiration = self._round_count, self._node.wall_clock() + _COUNT_SECONDS
+            self._tasks.spawn(self._node.store(f"{self._prefix}.count", count, expiration, subkey=count % _COUNT_SLOTS))
+
+    async def _highest_count(self) -> int:
+        found = await self._node.get(f"{self._prefix}.count", latest=True)
+        entries = found.value.values() if found and isinstance(found.value, dict) else ()
+        counts = [getattr(entry, "value", None) for entry in entries]
+        return max((count for count in counts if isinstance(count, int) and count < 1 << 62), default=0)
+
+
+class _Search:
+    """The windows of one call to `find_group`."""
+
+    def __init__(self, step: Step, options: GroupingOptions, now: Callable[[], float]) -> None:
+        self.step, self.changed = step, Signal()
+        self.started_at = self.warned_at = now()
+        self._options, self._now = options, now
+        self._window_start = self.started_at
+        if step.window_end is None:
+            step.window_end = self.started_at + options.window
+
+    @property
+    def window_end(self) -> float:
+        """Early enough for the leader's answer to beat the deadline."""
+        margin = min(self._options.request_timeout, (self.step.deadline - self._window_start) / 4)
+        last_chance = max(self.step.deadline - margin, self._window_start + _SHORTEST_WINDOW)
+        return min(self.step.window_end or 0.0, last_chance)
+
+    @property
+    def is_whole_window(self) -> bool:
+        return self.window_end == self.step.window_end
+
+    def extend_window(self) -> None:
+        self._window_start = self._now()
+        self.step.window_end = self._window_start + _EXTENSION_SECONDS
+        self.step.deadline = max(self.step.deadline, self.step.window_end + 4 * self._options.request_timeout)
+
+    def start_whole_window(self) -> None:
+        """Even past the deadline, since those whom we have just found again have had no time to ask."""
+        self.start_window()
+        self.step.deadline = max(self.step.deadline, self._now() + self._options.window + self._options.request_timeout)
+
+    def start_window(self) -> None:
+        self._window_start = self._now()
+        self.step.window_end = self._window_start + max(self._options.window, _SHORTEST_WINDOW)

@@ -1,0 +1,1 @@
+"""How a peer downloads a state from others."""

@@ -1,0 +1,1 @@
+"""Torch tensors as the data of a round."""

@@ -1,0 +1,79 @@
+"""Torch tensors as the data of a round."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+
+from covey.averaging.membership.terms import Terms
+from covey.averaging.round.attempt import WINDOW_BYTES
+from covey.averaging.round.group import Group
+from covey.averaging.tensors.devices import gpus_of, pinned_memory, wait_for
+from covey.averaging.tensors.layout import Layout, Segment, choose_chunk_bytes, wire_ratio
+from covey.averaging.tensors.lock import TensorLock
+from covey.averaging.tensors.pool import BufferPool
+from covey.averaging.tensors.workload import Gathered, TensorWorkload
+from covey.compression import TensorDescriptor
+
+
+def describe_tensor(tensor: torch.Tensor | TensorDescriptor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+class TensorSource:
+    """A `Source` whose tensors are updated in place. All-gather segments arrive in `gathered` instead."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.lock = TensorLock()
+        self.gathered: Gathered = {}
+        self._tensors = [tensor for segment in segments for tensor in segment.tensors]
+        self._nbytes = sum(tensor.nbytes for tensor in self._tensors)
+        self._wire_ratio = wire_ratio(segments)
+        self._layout: Layout | None = None
+        spare_bytes = self._nbytes * 3 // 2 + 2 * WINDOW_BYTES
+        self._pool = BufferPool(spare_bytes, pinned_memory) if gpus_of(self._tensors) else BufferPool(spare_bytes)
+
+    @property
+    def terms(self) -> Terms:
+        """What another member must have in common with this one."""
+        terms = []
+        for segment in self.segments:
+            terms += [
+                (f"{segment.name} {index}", describe_tensor(info.descriptor))
+                for index, info in enumerate(segment.infos)
+            ]
+            terms += [
+                (f"the {segment.name} codec", repr(segment.codec)),
+                (f"the {segment.name} rule", segment.rule.value),
+            ]
+        return terms
+
+    def check_unchanged(self) -> None:
+        """Refuse tensors that were resized or cast since the others were told their shapes."""
+        for segment in self.segments:
+            for index, (tensor, info) in enumerate(zip(segment.tensors, segment.infos, strict=True)):
+                if tensor.shape != info.descriptor.size or tensor.dtype != info.descriptor.dtype:
+                    now = describe_tensor(tensor)
+                    raise ValueError(
+                        f"{segment.label(index)} was {describe_tensor(info.descriptor)} and has become {now}"
+                    )
+
+    def wait_for_devices(self) -> None:
+        """On the caller's thread: let the kernels that use our tensors finish before a round does."""
+        wait_for(gpus_of(self._tensors))
+
+    def workload(self, group: Group) -> TensorWorkload:
+        chunk_bytes, members = choose_chunk_bytes(group, self._nbytes, self._wire_ratio), len(group.seats)
+        layout = self._layout
+        if layout and layout.chunk_bytes != chunk_bytes:
+            self._pool.clear()
+        if layout is None or (layout.chunk_bytes, layout.members) != (chunk_bytes, members):
+            self._layout = layout = Layout(self.segments, chunk_bytes, members)
+        return TensorWorkload(layout, self._pool, gpus_of(self._tensors), self.gathered)
+
+    def locked(self) -> contextlib.AbstractAsyncContextManager[object]:
+        return self.lock.held_by_round()
+
+    def release(self) -> None:
+        self._pool.clear()

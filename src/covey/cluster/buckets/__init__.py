@@ -1,0 +1,1 @@
+"""Tensors that travel together, and the thread that sends them."""

@@ -1,0 +1,1 @@
+"""Connections among ranks, and the reductions on them."""

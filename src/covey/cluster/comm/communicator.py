@@ -1,0 +1,184 @@
+"""Connections among some ranks, made of torch's gloo and NCCL backends.
+
+They are built directly on the store. torch's `new_group` would need every rank of the world to take part.
+"""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import json
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch.distributed.distributed_c10d import PrefixStore, Store
+
+from covey.cluster.comm.failures import Alarm
+from covey.cluster.comm.rendezvous import roll_call
+
+_UNUSED_TAG = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Wiring:
+    timeout: float
+    uses_nccl: bool
+    streams: int = 1
+
+
+class Pending:
+    """Transfers that have begun."""
+
+    def __init__(self, works: Sequence[dist.Work], alarm: Alarm) -> None:
+        self._works, self._alarm = works, alarm
+
+    def wait(self) -> None:
+        with _explained_by(self._alarm):
+            for work in self._works:
+                work.wait()
+
+
+class Communicator:
+    """Use it from one thread at a time. Its members must all make it, and then make the same calls in the same order.
+
+    `members` are ranks of the world; all other ranks here count within the communicator. Tensors are contiguous.
+    """
+
+    def __init__(self, store: Store, rank: int, members: Sequence[int], wiring: Wiring, alarm: Alarm) -> None:
+        self.members, self.streams = tuple(members), wiring.streams
+        self._rank = self.members.index(rank) if rank in self.members else -1
+        self._store, self._wiring, self._alarm = store, wiring, alarm
+        self._timeout = datetime.timedelta(seconds=wiring.timeout)
+        self._gloo: list[Any] = []
+        self._nccl: Any = None
+        self._turns = itertools.cycle(range(self.streams))
+        if self.is_member:
+            self._connect(rank)
+
+    @property
+    def is_member(self) -> bool:
+        return self._rank >= 0
+
+    def rank(self) -> int:
+        """This process's place among the members, or -1."""
+        return self._rank
+
+    def nranks(self) -> int:
+        return len(self.members)
+
+    def abort(self) -> None:
+        """Make present and future calls in this communicator's group raise, on all ranks. Any thread may call it."""
+        self._alarm.abort("this rank has aborted the group")
+
+    def disconnect(self) -> None:
+        if self._nccl:
+            self._nccl.abort()
+        # gloo's `abort` does nothing, but it closes all its connections when a receive times out.
+        for backend in self._gloo:
+            for peer in set(range(self.nranks())) - {self._rank}:
+                with contextlib.suppress(RuntimeError):
+                    backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(0, 0.001))
+
+    def next_stream(self) -> int:
+        return next(self._turns)
+
+    def start(self, operation: str, tensor: torch.Tensor, *arguments: Any, stream: int = 0) -> Pending:
+        """Call a method of the backend that suits `tensor`."""
+        with _explained_by(self._alarm):
+            return Pending([getattr(self._backend(tensor, stream), operation)(*arguments)], self._alarm)
+
+    def start_allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, stream: int = 0) -> Pending:
+        return self.start("allreduce", tensor, tensor, op, stream=stream)
+
+    def start_reduce(self, tensor: torch.Tensor, root: int, op: Any = dist.ReduceOp.SUM) -> Pending:
+        """It may overwrite the tensor on every rank."""
+        return self.start("reduce", tensor, tensor, root, op)
+
+    def start_broadcast(self, tensor: torch.Tensor, root: int) -> Pending:
+        return self.start("broadcast", tensor, as_bytes(tensor), root)
+
+    def start_allgather(self, tensor: torch.Tensor, rows: torch.Tensor) -> Pending:
+        return self.start("allgather", tensor, self.byte_rows(rows), as_bytes(tensor))
+
+    def start_alltoall(self, tensor: torch.Tensor, received: torch.Tensor, stream: int = 0) -> Pending:
+        return self.start("alltoall_base", tensor, as_bytes(received), as_bytes(tensor), [], [], stream=stream)
+
+    def swap(self, tensor: torch.Tensor, received: Mapping[int, torch.Tensor]) -> None:
+        """Send to some peers, and receive from the same."""
+        calls = [(operation, peer) for peer in sorted(received) for operation in ("recv", "send")]
+        if tensor.is_cuda:  # NCCL runs a pair's calls in order, so one of the two must send first.
+            calls.sort(key=lambda call: (call[1], (call[0] == "send") != (self._rank < call[1])))
+        transfers = [
+            self.start(operation, part, [part], peer, 0, stream=stream)
+            for operation, peer in calls
+            for stream, part in enumerate(
+                as_bytes(tensor if operation == "send" else received[peer]).chunk(self.streams)
+            )
+        ]
+        for transfer in transfers:
+            transfer.wait()
+
+    def broadcast_bytes(self, data: bytes, root: int) -> bytes:
+        size = torch.tensor([len(data)], device="cpu")
+        self.start_broadcast(size, root).wait()
+        buffer = bytearray(data if self._rank == root else int(size))
+        if buffer:
+            self.start_broadcast(torch.frombuffer(buffer, dtype=torch.uint8), root).wait()
+        return bytes(buffer)
+
+    def broadcast_object(self, value: Any, root: int) -> Any:
+        """Every rank gets a copy. It is pickled, since a cluster trusts its ranks."""
+        return pickle.loads(self.broadcast_bytes(pickle.dumps(value) if self._rank == root else b"", root))
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        rows = torch.empty(self.nranks(), len(numbers), dtype=torch.int64, device="cpu")
+        self.start_allgather(rows.new_tensor(numbers), rows).wait()
+        return rows.tolist()
+
+    def dissent(self, view: Any) -> tuple[Any, int, Any] | None:
+        """Unless all ranks pass equal JSON, return the first's, and the world rank and JSON of one who differs."""
+        data = json.dumps(view).encode()
+        digests = self.gather_numbers([xxhash.xxh3_64_intdigest(data) >> 1])
+        other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+        if other is None:
+            return None
+        first, theirs = (json.loads(self.broadcast_bytes(data, root)) for root in (0, other))
+        return first, self.members[other], theirs
+
+    def byte_rows(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return list(as_bytes(tensor).tensor_split(self.nranks()))
+
+    def _connect(self, rank: int) -> None:
+        roll_call(self._store, rank, self.members, "here", self._wiring.timeout, "connect")
+        self._alarm.communicators.add(self)
+        with _explained_by(self._alarm):
+            for stream in range(self.streams):
+                store = PrefixStore(f"gloo{stream}", self._store)
+                self._gloo.append(dist.ProcessGroupGloo(store, self._rank, self.nranks(), self._timeout))
+            self._gloo[-1].barrier().wait()  # Rank 0 must not end, with its store, while others still read it.
+
+    def _backend(self, tensor: torch.Tensor, stream: int) -> Any:
+        if not (tensor.is_cuda and self._wiring.uses_nccl):
+            return self._gloo[stream]
+        if self._nccl is None:  # It opens its own streams, as `groups.set_nccl_streams` asks.
+            backend: Any = dist.ProcessGroupNCCL
+            self._nccl = backend(PrefixStore("nccl", self._store), self._rank, self.nranks(), self._timeout)
+        return self._nccl
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Backends move bytes, but not every dtype."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+@contextlib.contextmanager
+def _explained_by(alarm: Alarm) -> Iterator[None]:
+    alarm.check()
+    try:
+        yield
+    except RuntimeError as error:
+        raise alarm.explain(error) from error

@@ -1,0 +1,18 @@
+"""Making ranks agree on whether a loss scaler is to skip a step."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from covey.cluster.comm.communicator import Communicator
+
+
+def overflow_together(comm: Communicator, parameters: Iterable[torch.Tensor], device: torch.device) -> None:
+    """Collective. If any rank has a gradient that is not finite, spoil those of all, whichever optimizer has them."""
+    gradients = [p.grad for p in parameters if p.grad is not None and p.grad.numel() and not p.grad.is_sparse]
+    largest = torch.nn.utils.get_total_norm(gradients, math.inf).to(device)
+    overflows = largest.isfinite().logical_not().int()
+    comm.start_allreduce(overflows).wait()
+    for gradient in gradients if overflows else ():
+        gradient.fill_(math.nan)

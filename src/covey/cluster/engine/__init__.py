@@ -1,0 +1,1 @@
+"""Ties one model's training loop to an algorithm."""

@@ -1,0 +1,1 @@
+"""Stepping many small tensors as one."""

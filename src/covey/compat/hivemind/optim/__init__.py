@@ -1,0 +1,1 @@
+"""Hivemind's optimizers."""

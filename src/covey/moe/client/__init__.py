@@ -1,0 +1,1 @@
+"""Finding experts in the swarm, and calling them."""

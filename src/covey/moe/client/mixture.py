@@ -1,0 +1,156 @@
+"""A layer that sends each sample to its best experts in the swarm, and mixes their answers."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from covey.averaging.tensors.reduction import is_finite
+from covey.dht import DHT
+from covey.errors import ExpertNotFoundError, PeerError
+from covey.moe.client.beam_search import Choice, MoEBeamSearcher
+from covey.moe.client.consultation import Consultation, Patience, Share
+from covey.moe.client.passes import Signature
+from covey.moe.client.remote_module import RemoteModule
+from covey.moe.schema import leaves_of
+from covey.utils.checks import check_count, check_timeout
+
+logger = logging.getLogger(__name__)
+
+_ROUTINGS = 3
+_SIGNATURE_CANDIDATES = 8
+_REMEMBERED_COMPLAINTS = 1024
+
+
+class RemoteMixtureOfExperts(RemoteModule):
+    """The gate `proj` is its only parameter. All its experts must take and return the same. See `docs/experts.md`."""
+
+    def __init__(
+        self,
+        *,
+        in_features: int,
+        grid_size: Sequence[int],
+        dht: DHT,
+        uid_prefix: str,
+        k_best: int,
+        k_min: int = 1,
+        backward_k_min: int = 1,
+        forward_timeout: float | None = None,
+        backward_timeout: float | None = None,
+        timeout_after_k_min: float | None = None,
+        detect_anomalies: bool = False,
+        allow_zero_outputs: bool = False,
+        **search_options: Any,
+    ) -> None:
+        super().__init__(dht)
+        self.beam_search = MoEBeamSearcher(dht, uid_prefix, grid_size, **search_options)
+        self.k_best = check_count("k_best", k_best)
+        self.k_min = check_count("k_min", k_min, 0)
+        self.backward_k_min = check_count("backward_k_min", backward_k_min, 0)
+        if max(k_min, backward_k_min) > k_best:
+            raise ValueError(f"k_min and backward_k_min can be at most k_best, which is {k_best}")
+        self.forward_timeout = check_timeout("forward_timeout", forward_timeout)
+        self.backward_timeout = check_timeout("backward_timeout", backward_timeout)
+        self.timeout_after_k_min = timeout_after_k_min and check_timeout("timeout_after_k_min", timeout_after_k_min)
+        self.detect_anomalies, self.allow_zero_outputs = detect_anomalies, allow_zero_outputs
+        self.proj = nn.Linear(in_features, sum(self.beam_search.grid_size))
+        self._signature: Signature | None = None
+        self._complaints: set[str] = set()
+
+    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """All arguments go to the experts. The gate sees `input`, averaged over any middle dimensions."""
+        mixture, _ = self._mix(self._grid_scores(self._pooled(input)), ((input, *args), kwargs))
+        return mixture
+
+    def _pooled(self, input: torch.Tensor) -> torch.Tensor:
+        if not isinstance(input, torch.Tensor):
+            raise TypeError(f"the gate scores the first input, so that must be a tensor, not {type(input).__name__}")
+        if input.dim() < 2 or input.shape[-1] != self.proj.in_features:
+            raise ValueError(f"input must be [batch, ..., {self.proj.in_features}], not {list(input.shape)}")
+        return input.mean(list(range(1, input.dim() - 1))) if input.dim() > 2 else input
+
+    def _grid_scores(self, pooled: torch.Tensor) -> list[torch.Tensor]:
+        return list(self.proj(pooled).split(self.beam_search.grid_size, -1))
+
+    def _weights(self, scores: torch.Tensor, is_found: torch.Tensor, has_answered: torch.Tensor) -> torch.Tensor:
+        """A softmax over those that answered. A sample without any gets zeros, and no NaN in its gradient."""
+        has_any = has_answered.any(1, keepdim=True)
+        return scores.masked_fill(~has_answered, -math.inf).masked_fill(~has_any, 0).softmax(1) * has_any
+
+    def _mix(self, grid_scores: Sequence[torch.Tensor], arguments: Any) -> tuple[Any, Choice]:
+        if self.detect_anomalies and not all(map(is_finite, filter(torch.is_tensor, leaves_of(arguments)))):
+            raise ValueError("the mixture's input holds NaN or infinity")
+        choice, consultation, outputs = self._consult(grid_scores, arguments)
+        device = grid_scores[0].device
+        coordinates = choice.coordinates.to(device).unbind(2)
+        scores = torch.stack([s.gather(1, own) for s, own in zip(grid_scores, coordinates, strict=True)]).sum(0)
+        weights = self._weights(scores, choice.is_found.to(device), consultation.has_answered.to(device))
+        consultation.weights = weights.detach().cpu()
+        mixed = [(weights.view(*weights.shape, *[1] * (output.dim() - 2)) * output).sum(1) for output in outputs]
+        for output in mixed if self.detect_anomalies else ():
+            if output.requires_grad:
+                output.register_hook(_refuse_unless_finite)  # type: ignore[no-untyped-call]
+        return self._find_signature(choice).outputs.rebuild(mixed), choice
+
+    def _consult(
+        self, grid_scores: Sequence[torch.Tensor], arguments: Any
+    ) -> tuple[Choice, Consultation, Sequence[torch.Tensor]]:
+        """If samples lack experts because a server has just died or left, they choose again without it."""
+        least, grace = max(self.k_min, not self.allow_zero_outputs), self.timeout_after_k_min
+        patience = (
+            Patience(least, self.forward_timeout, grace),
+            Patience(self.backward_k_min, self.backward_timeout, grace),
+        )
+        choice = self.beam_search.choose(grid_scores, self.k_best)
+        for tries_left in reversed(range(_ROUTINGS)):
+            signature, shape = self._find_signature(choice), choice.is_found.shape
+            consultation = Consultation(self.dht, signature, self._shares(choice), shape, patience, self._complain)
+            outputs = consultation.outputs(signature.inputs.flatten(arguments))
+            counts = consultation.has_answered.sum(1)
+            if (counts >= least).all():
+                break
+            failed, choice = choice, self.beam_search.choose(grid_scores, self.k_best)
+            if not tries_left or all(map(torch.equal, choice, failed)) or (choice.is_found.sum(1) < least).any():
+                raise consultation.shortage(counts, least, "answer")
+        return choice, consultation, outputs
+
+    def _shares(self, choice: Choice) -> list[Share]:
+        places: dict[tuple[int, ...], list[list[int]]] = {}
+        for place, own in zip(
+            choice.is_found.nonzero().tolist(), choice.coordinates[choice.is_found].tolist(), strict=True
+        ):
+            places.setdefault(tuple(own), []).append(place)
+        return [
+            Share(self.beam_search.uid_at(own), *torch.tensor(found, device="cpu").T.contiguous())
+            for own, found in places.items()
+        ]
+
+    def _find_signature(self, choice: Choice) -> Signature:
+        if self._signature:
+            return self._signature
+        search = self.beam_search
+        failure: PeerError = ExpertNotFoundError(
+            f"no server in this swarm has experts under {search.uid_prefix} in a grid of {search.grid_size}"
+        )
+        anywhere = search.choose([torch.zeros(1, size) for size in search.grid_size], _SIGNATURE_CANDIDATES)
+        uids = {search.uid_at(own) for each in (choice, anywhere) for own in each.coordinates[each.is_found].tolist()}
+        for expert in search.experts_of(uids).values():
+            try:
+                self._signature = expert.signature
+                return self._signature
+            except PeerError as error:
+                failure = error
+        raise failure
+
+    def _complain(self, reason: str) -> None:
+        if reason not in self._complaints and len(self._complaints) < _REMEMBERED_COMPLAINTS:
+            self._complaints.add(reason)
+            logger.warning("Left an expert out: %s", reason)
+
+
+def _refuse_unless_finite(gradient: torch.Tensor) -> None:
+    if not is_finite(gradient):
+        raise ValueError("the gradient of the mixture's output holds NaN or infinity")

@@ -1,0 +1,44 @@
+"""Each expert's state in a folder of its own, in the Optimizer's file format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from covey.errors import CheckpointError
+from covey.moe.server.backend import ModuleBackend
+from covey.optim import checkpoint_files
+from covey.utils.text import describe, printable
+
+_KEPT = 2
+
+
+def store_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:
+    """Write `UID/epoch-N.safetensors` for each, where N counts its updates, and keep the one before."""
+    for uid, backend in experts.items():
+        store_state(checkpoint_dir, uid, backend.state_dict())
+
+
+def store_state(checkpoint_dir: str | os.PathLike[str], uid: str, state: dict[str, Any]) -> None:
+    checkpoint_files.write_numbered(Path(checkpoint_dir).expanduser() / uid, state["updates"], state, _KEPT)
+
+
+def load_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:
+    """Restore each that has a checkpoint, from its newest whole one."""
+    for uid, backend in experts.items():
+        if _has_checkpoint(folder := Path(checkpoint_dir).expanduser() / uid):
+            state = checkpoint_files.read_newest(folder)
+            try:
+                backend.load_state_dict(state)
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                raise CheckpointError(
+                    f"{folder} does not fit expert {uid}: {printable(describe(error), 300)}"
+                ) from None
+
+
+def saved_uids(checkpoint_dir: str | os.PathLike[str]) -> list[str]:
+    return sorted(folder.name for folder in Path(checkpoint_dir).expanduser().glob("*.*") if _has_checkpoint(folder))
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return folder.is_dir() and bool(checkpoint_files.numbered_files(folder))

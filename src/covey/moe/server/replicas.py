@@ -1,0 +1,153 @@
+"""Keeps a server's experts in step with those of the same UID on other servers."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from covey.averaging.averager import DecentralizedAverager
+from covey.averaging.state.snapshots import copy_to_cpu
+from covey.dht import DHT
+from covey.errors import AveragingError, PeerError, StateError
+from covey.moe import wire
+from covey.moe.catalogue import find_servers
+from covey.moe.server.backend import ModuleBackend
+from covey.net import PeerID
+from covey.tensors.nested import unflatten
+from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import Tasks
+from covey.utils.serialization import unpack
+from covey.utils.text import describe, printable
+
+logger = logging.getLogger(__name__)
+
+_LEAST_SEARCH_SECONDS = 10.0
+_IDLE_WEIGHT = 1e-6  # Above zero, so that replicas that are all idle still have a mean.
+
+
+class Replicas:
+    """Only those of one lineage average. Of two that began apart, the less trained takes the other's state.
+
+    Each counts by its updates since its last round. Clients favour one, and the idle would undo most of its learning.
+    """
+
+    def __init__(self, dht: DHT, backends: Mapping[str, ModuleBackend], period: float) -> None:
+        self.rounds = 0
+        self._dht, self._host, self._backends, self._period = dht, dht.node.host, backends, period
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._others: dict[str, list[PeerID]] = {}
+        self._shared_updates = {uid: backend.update_count for uid, backend in backends.items()}
+        self._tasks = Tasks()
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def start_from_live_ones(self) -> None:
+        """Raise `StateError` if a live replica is another kind of module."""
+        await self._look()
+        await asyncio.gather(*(self._follow(self._backends[uid], is_new=True) for uid in self._others))
+
+    async def review(self) -> None:
+        await self._look()
+        for uid in self._others:
+            if uid not in self._keepers or self._keepers[uid].done():
+                self._keepers[uid] = self._tasks.spawn(self._keep_in_step(self._backends[uid]))
+
+    async def _look(self) -> None:
+        found = await find_servers(self._dht.node, list(self._backends))
+        others = {uid: [peer for peer in servers if peer != self._host.peer_id] for uid, servers in found.items()}
+        self._others = {uid: servers for uid, servers in others.items() if servers}
+
+    async def _keep_in_step(self, backend: ModuleBackend) -> None:
+        while backend.name in self._others:
+            try:
+                await self._follow(backend, is_new=False)
+                await self._average_while_alike(backend)
+            except (AveragingError, StateError) as error:
+                logger.warning("Expert %s is not in step with its replicas: %s", backend.name, error)
+            await asyncio.sleep(self._period)
+
+    async def _average_while_alike(self, backend: ModuleBackend) -> None:
+        lineage, sent = backend.lineage, await in_worker(_copy_weights, backend)
+        if not sent:
+            return
+        means = [tensor.clone() for tensor in sent]
+        prefix = f"expert {backend.name.replace('.', '/')} {lineage.hex()}"
+        averager = DecentralizedAverager(
+            means, self._dht, start=False, prefix=prefix, min_matchmaking_time=self._period, allow_state_sharing=False
+        )
+        try:
+            averager.run_in_background(await_ready=False)
+            while await self._follow(backend, is_new=False) and backend.lineage == lineage:
+                updates = await in_worker(_read, backend, sent, means)
+                weight = max(updates - self._shared_updates[backend.name], _IDLE_WEIGHT)
+                await averager.step(weight=weight, timeout=3 * self._period + _LEAST_SEARCH_SECONDS, wait=False)
+                await in_worker(_write, backend, sent, means)
+                self._shared_updates[backend.name] = updates
+                self.rounds += 1
+                await asyncio.sleep(self._period)
+        finally:
+            averager.shutdown()
+
+    async def _follow(self, backend: ModuleBackend, *, is_new: bool) -> bool:
+        """Take the state of a replica that is ahead. Return whether any replica then has our lineage."""
+        others = self._others.get(backend.name, [])
+        asked = (self._host.call(peer, wire.DESCRIBE, backend.name) for peer in others)
+        answers = zip(others, await asyncio.gather(*asked, return_exceptions=True), strict=True)
+        cards = [(card.updates, card.lineage, peer) for peer, card in answers if isinstance(card, wire.Card)]
+        for updates, lineage, peer in sorted(cards, reverse=True):
+            is_ahead = lineage != backend.lineage and (updates, lineage) > (backend.update_count, backend.lineage)
+            if not (updates >= backend.update_count if is_new else is_ahead) or await self._download(backend, peer):
+                break
+        return any(lineage == backend.lineage for _, lineage, _ in cards)
+
+    async def _download(self, backend: ModuleBackend, peer: PeerID) -> bool:
+        try:
+            async with self._host.stream(peer, wire.DOWNLOAD) as stream:
+                await stream.send(backend.name, last=True)
+                state: wire.State = await wire.expect(stream, wire.State)
+                if sum(form.memory() for form in state.forms) > self._host.limits.state_bytes:
+                    raise StateError("its state is larger than Limits.state_bytes")
+                outline, encoded = unpack(state.outline), await wire.receive_tensors(stream, state.forms)
+        except PeerError as error:
+            logger.warning("Could not take expert %s from its replica: %s", backend.name, error)
+            return False
+        try:
+            await in_worker(lambda: backend.load_state_dict(unflatten(outline, list(map(wire.decode_tensor, encoded)))))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            reason = printable(describe(error), 300)
+            raise StateError(f"peer {peer} serves another kind of module as {backend.name}: {reason}") from None
+        self._shared_updates[backend.name] = backend.update_count
+        logger.info("Expert %s starts from its replica on peer %s", backend.name, peer)
+        return True
+
+
+def _weights(backend: ModuleBackend) -> list[torch.Tensor]:
+    tensors = {id(t): t for t in backend.module.state_dict(keep_vars=True).values() if isinstance(t, torch.Tensor)}
+    frozen = {id(parameter) for parameter in backend.module.parameters() if not parameter.requires_grad}
+    # Masks of minus infinity are constants, and could not be told from poison.
+    return [
+        t.detach() for key, t in tensors.items() if t.is_floating_point() and key not in frozen and not t.isinf().any()
+    ]
+
+
+def _copy_weights(backend: ModuleBackend) -> list[torch.Tensor]:
+    with backend.lock:
+        return list(map(copy_to_cpu, _weights(backend)))
+
+
+def _read(backend: ModuleBackend, *copies: Sequence[torch.Tensor]) -> int:
+    """Return how many updates the copies hold."""
+    with backend.lock:
+        for weight, *own in zip(_weights(backend), *copies, strict=True):
+            for copy in own:
+                copy.copy_(weight)
+        return backend.update_count
+
+
+def _write(backend: ModuleBackend, sent: Sequence[torch.Tensor], means: Sequence[torch.Tensor]) -> None:
+    """What the expert has learnt meanwhile stays. In this order, one that has not moved takes the mean exactly."""
+    with backend.lock:
+        for weight, before, mean in zip(_weights(backend), sent, means, strict=True):
+            weight.copy_(mean + (weight.cpu() - before))

@@ -1,0 +1,198 @@
+"""A peer that hosts experts."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from covey.dht import DHT
+from covey.errors import CheckpointError
+from covey.moe import catalogue
+from covey.moe.server.backend import ModuleBackend
+from covey.moe.server.checkpoints import load_experts, saved_uids, store_experts
+from covey.moe.server.creation import Blueprint, choose_uids
+from covey.moe.server.layers import run_custom_module
+from covey.moe.server.reception import Reception
+from covey.moe.server.replicas import Replicas
+from covey.moe.server.runtime import Runtime, Tally
+from covey.net import Multiaddr, PeerID
+from covey.net.auth.invitation import InitialPeers
+from covey.utils.checks import check_amount, check_count, check_timeout
+from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.service import Service
+from covey.utils.concurrency.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 5.0
+_QUEUED_BYTES = 1 << 30
+
+
+class Server(Service):
+    """Every `update_period` it announces its experts, saves them, and averages them with their replicas.
+
+    It owns its DHT, and shuts that down with itself. `num_connection_handlers` has no effect: one loop serves all.
+    """
+
+    def __init__(
+        self,
+        dht: DHT,
+        module_backends: Mapping[str, ModuleBackend],
+        num_connection_handlers: int = 1,
+        update_period: float = 30,
+        expiration: float | None = None,
+        start: bool = False,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        *,
+        stats_report_interval: float | None = None,
+        max_queued_bytes: int = _QUEUED_BYTES,
+    ) -> None:
+        super().__init__(dht, shutdown_timeout=_SHUTDOWN_SECONDS)
+        for uid, backend in module_backends.items():
+            if uid != backend.name:
+                raise ValueError(f"the expert under {uid!r} is named {backend.name!r}")
+        self.dht, self.module_backends, self.checkpoint_dir = dht, dict(module_backends), checkpoint_dir
+        self.update_period = check_amount("update_period", update_period, allow_zero=False)
+        self.expiration = 2 * update_period if expiration is None else check_amount("expiration", expiration)
+        if self.expiration <= self.update_period:
+            raise ValueError("expiration must be longer than update_period, or the experts would vanish in between")
+        self._stats_period = check_timeout("stats_report_interval", stats_report_interval)
+        self._max_queued_bytes = check_count("max_queued_bytes", max_queued_bytes)
+        self.ready, self.runtime = threading.Event(), Runtime()
+        self.replicas: Replicas | None = None
+        self._saved: dict[str, tuple[int, bytes, int]] = {}
+        self._saving = threading.Lock()
+        self._resources = contextlib.AsyncExitStack()
+        if start:
+            self.run_in_background()
+
+    @classmethod
+    def create(
+        cls,
+        num_experts: int | None = None,
+        expert_uids: Sequence[str] | None = None,
+        expert_pattern: str | None = None,
+        *,
+        start: bool,
+        initial_peers: InitialPeers | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        custom_module_path: str | os.PathLike[str] | None = None,
+        update_period: float = 30,
+        expiration: float | None = None,
+        stats_report_interval: float | None = None,
+        max_queued_bytes: int = _QUEUED_BYTES,
+        num_handlers: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """Make a DHT, experts and a server. `options` describe the experts (`docs/experts.md`) or go to the DHT."""
+        if custom_module_path is not None:
+            run_custom_module(Path(custom_module_path).expanduser().resolve())
+        blueprint = Blueprint(
+            **{f.name: options.pop(f.name) for f in dataclasses.fields(Blueprint) if f.name in options}
+        )
+        with contextlib.ExitStack() as on_failure:
+            dht = on_failure.enter_context(DHT(initial_peers, start=True, **options))
+            saved = [] if checkpoint_dir is None else saved_uids(checkpoint_dir)
+            uids = choose_uids(dht, num_experts, expert_uids, expert_pattern, saved)
+            server = cls(
+                dht,
+                {uid: blueprint.build(uid) for uid in uids},
+                update_period=update_period,
+                expiration=expiration,
+                start=start,
+                checkpoint_dir=checkpoint_dir,
+                stats_report_interval=stats_report_interval,
+                max_queued_bytes=max_queued_bytes,
+            )
+            on_failure.pop_all()
+        return server
+
+    def shutdown(self) -> None:
+        """Withdraw the experts, save them, and leave the swarm. Safe to repeat."""
+        super().shutdown()
+        self.dht.shutdown()
+
+    async def _start(self) -> None:
+        node, resources, backends = self.dht.node, self._resources, self.module_backends
+        if node.host.client_mode:
+            raise ValueError("nobody could call a server in client mode; `covey doctor` says why this peer is in it")
+        if self.checkpoint_dir is not None:
+            await in_worker(load_experts, backends, self.checkpoint_dir)
+        self.replicas = replicas = Replicas(self.dht, backends, self.update_period)
+        await replicas.start_from_live_ones()
+        await in_worker(self._save)  # Now, while someone is watching for errors.
+        resources.push_async_callback(self._save_or_complain)
+        resources.push_async_callback(replicas.aclose)
+        self.runtime.start()
+        resources.push_async_callback(in_worker, self.runtime.close, self.shutdown_timeout)
+        resources.callback(Reception(node.host, backends, self.runtime, self._max_queued_bytes).close)
+        resources.push_async_callback(self._withdraw)
+        await self._announce()
+        tasks = Tasks()
+        resources.push_async_callback(tasks.aclose)
+        for chore in (self._announce, replicas.review, self._save_or_complain):
+            tasks.spawn(_every(self.update_period, chore))
+        if self._stats_period:
+            tasks.spawn(_every(self._stats_period, self._report))
+        self.ready.set()
+
+    async def _stop(self) -> None:
+        self.ready.clear()
+        await self._resources.aclose()
+
+    async def _announce(self) -> None:
+        stored = await catalogue.declare(self.dht.node, list(self.module_backends), self.expiration)
+        if not all(stored.values()):
+            logger.warning("The DHT did not take the announcement of %d experts", list(stored.values()).count(False))
+
+    async def _withdraw(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.shutdown_timeout):
+                await catalogue.declare(self.dht.node, list(self.module_backends), 0)
+
+    def _save(self) -> None:
+        with self._saving:
+            for uid, backend in self.module_backends.items():
+                version = backend.update_count, backend.lineage, self.replicas.rounds if self.replicas else 0
+                if self.checkpoint_dir is not None and self._saved.get(uid) != version:
+                    store_experts({uid: backend}, self.checkpoint_dir)
+                    self._saved[uid] = version
+
+    async def _save_or_complain(self) -> None:
+        try:
+            await in_worker(self._save)
+        except CheckpointError as error:
+            logger.error("The experts were not saved: %s", error)
+
+    async def _report(self) -> None:
+        tallies = self.runtime.tallies
+        for uid, task in sorted(tallies.copy()):
+            tally: Tally = tallies.pop((uid, task))
+            batches = f"{tally.batches} batches of {tally.rows / max(tally.batches, 1):.0f} rows"
+            logger.info("%s %s: %s, in %.2f s", uid, task.name.lower(), batches, tally.seconds)
+
+
+class RunningServer(NamedTuple):
+    peer_id: PeerID
+    addrs: list[Multiaddr]
+
+
+@contextlib.contextmanager
+def background_server(*args: Any, **options: Any) -> Iterator[RunningServer]:
+    """`Server.create`, for the length of a block, in this process."""
+    with Server.create(*args, start=True, **options) as server:
+        yield RunningServer(server.dht.peer_id, server.dht.get_visible_maddrs())
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except Exception:  # One bad turn must not end the announcements, or the saves, for good.
+            logger.exception("A periodic job of the server failed, and will be tried again in %g s", seconds)

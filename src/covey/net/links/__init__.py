@@ -1,0 +1,1 @@
+"""Everything between this host and one peer: connections, calls and liveness."""

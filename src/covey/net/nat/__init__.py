@@ -1,0 +1,1 @@
+"""Reaching peers that cannot be dialled: relays and hole punching."""

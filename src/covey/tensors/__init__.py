@@ -1,0 +1,1 @@
+"""The few things that several packages do with tensors."""

@@ -1,0 +1,1 @@
+"""The event loop and the worker threads, and how other threads call them."""
