@@ -49,7 +49,7 @@ def parse():
 def read_blocks(path, tokenizer, length):
     """Sequences for training, of which the last may be short; and some that are held out."""
     try:
-        text = path.read_text("utf-16" if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_text(covey.utils.detect_encoding(path.read_bytes()))
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"cannot read {path} as UTF-8 or UTF-16 text: {error}")
     pieces = (text[start : start + CHARACTERS_AT_ONCE] for start in range(0, len(text), CHARACTERS_AT_ONCE))

@@ -16,6 +16,8 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from covey.utils import detect_encoding
+
 TOKENS, PAIRS = "tokens.bin", "pairs.npy"
 SPECIAL_TOKENS = 3  # [CLS] first [SEP] second [SEP]
 SHORTEST_TO_HALVE = 16  # A lone sentence with fewer tokens is mostly a heading.
@@ -49,11 +51,11 @@ def read_text(path):
     """Yield the documents, which blank lines separate."""
     try:
         with path.open("rb") as file:
-            encoding = "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            encoding = detect_encoding(file.read(1 << 20))
         with path.open(encoding=encoding) as file:
             for is_blank, lines in itertools.groupby(file, str.isspace):
                 if "\0" in (document := "".join(lines)):
-                    raise UnicodeError("it has NUL characters, as UTF-16 without a byte-order mark does")
+                    raise UnicodeError("it has NUL characters")
                 if not is_blank:
                     yield document
     except (OSError, UnicodeError) as error:

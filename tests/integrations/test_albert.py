@@ -85,9 +85,9 @@ def test_text_gives_the_same_pairs_however_it_was_saved(kit, tokenizer):
     plain = prepare_logbook(tokenizer)
     assert prepare_logbook(tokenizer, encoding="utf-8-sig", newline="\r\n") == plain
     assert prepare_logbook(tokenizer, encoding="utf-16", newline="\r\n") == plain
-    for encoding in ("cp1252", "utf-16-le"):
-        with pytest.raises(SystemExit, match=r"cannot read log\.txt as UTF-8 or UTF-16"):
-            prepare_logbook(tokenizer, encoding=encoding)
+    assert prepare_logbook(tokenizer, encoding="utf-16-le") == plain
+    with pytest.raises(SystemExit, match=r"cannot read log\.txt as UTF-8 or UTF-16"):
+        prepare_logbook(tokenizer, encoding="cp1252")
 
     Path("hub").mkdir()
     Path("hub/train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in [*logbook(), "", None]))

@@ -101,6 +101,8 @@ def find_latest(root: Path) -> tuple[int, Path] | None:
         text = read_small_text(root / MARKER).strip()  # People edit it to go back to an earlier checkpoint.
     except FileNotFoundError:
         return None
+    except ValueError as error:
+        raise CheckpointError(f"{MARKER} must hold the number of an iteration, but {error}") from None
     if not text.isdecimal():
         raise CheckpointError(f"{MARKER} must hold the number of an iteration, not {text[:40]!r}")
     folder = _folder(root, int(text))

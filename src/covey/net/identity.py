@@ -10,7 +10,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from covey.errors import AddressError, IdentityError
-from covey.utils.files import create_private_file, warn_unless_private
+from covey.utils.files import create_private_file, read_small_text, warn_unless_private
 from covey.utils.text import printable, reason_for
 
 # libp2p's multihashes, so that IDs look as users know them: an inlined Ed25519 key, or a SHA-256 digest.
@@ -20,7 +20,6 @@ _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 
 _FILE_MAGIC = "covey-identity"
 _FILE_VERSION = "1"
-_MAX_FILE_BYTES = 4096
 
 
 @functools.total_ordering
@@ -100,8 +99,7 @@ class Identity:
         try:
             if not os.path.lexists(path):  # A broken link may point into a disk that is not mounted yet.
                 cls()._save_unless_present(path)
-            with path.open("rb") as file:
-                identity = cls._parse(file.read(_MAX_FILE_BYTES), path)
+            identity = cls._load(path)
             warn_unless_private(path)
             return identity
         except OSError as error:
@@ -116,14 +114,16 @@ class Identity:
                 raise NotADirectoryError(f"{path.parent} is not a directory") from None
 
     @classmethod
-    def _parse(cls, content: bytes, path: Path) -> Self:
+    def _load(cls, path: Path) -> Self:
         def damaged(reason: str) -> IdentityError:
             return IdentityError(
                 f"the identity file {path} is damaged: {reason}. Restore it, or delete it to get a new peer ID"
             )
 
-        # The format is ASCII, so dropping these bytes undoes any byte-order mark, and UTF-16 too.
-        words = content.translate(None, b"\x00\xef\xbb\xbf\xfe\xff").decode("latin-1").split()
+        try:
+            words = read_small_text(path).split()
+        except ValueError as error:
+            raise damaged(str(error)) from None
         if words[:1] != [_FILE_MAGIC]:
             raise damaged(f"it does not start with '{_FILE_MAGIC}'" if words else "it is empty")
         if len(words) > 1 and words[1].isdecimal() and words[1] != _FILE_VERSION:

@@ -1,6 +1,5 @@
 """Files that appear whole or not at all, and small ones that people edit."""
 
-import codecs
 import contextlib
 import logging
 import os
@@ -16,6 +15,8 @@ from pathlib import Path
 
 import filelock
 
+from covey.utils.text import decode_text
+
 logger = logging.getLogger(__name__)
 
 _MOST_TEXT_BYTES = 1 << 20
@@ -24,19 +25,12 @@ _IDLE_SECONDS = 60.0
 
 
 def read_small_text(path: Path) -> str:
-    """As editors and shells save it: UTF-8 or UTF-16, with or without a mark, or else Windows' Western code page."""
+    """Raise `ValueError` for a file that is large, or no text."""
     with path.open("rb") as file:
         data = file.read(_MOST_TEXT_BYTES + 1)
     if len(data) > _MOST_TEXT_BYTES:
         raise ValueError(f"it is longer than {_MOST_TEXT_BYTES} bytes")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return decode_text(data)
 
 
 def increase_file_limit(wanted: int = 1 << 15) -> None:

@@ -1,6 +1,5 @@
 """The text to learn: read, made plain UTF-8, and split for training and evaluation."""
 
-import codecs
 import hashlib
 import unicodedata
 from pathlib import Path
@@ -8,20 +7,13 @@ from pathlib import Path
 import msgspec
 
 from covey.cli.demo.errors import DemoError
-from covey.utils.text import reason_for
+from covey.utils.text import decode_text, reason_for
 
 MIN_BYTES = 10_000
 MAX_BYTES = 50_000_000
 
 _PIECES = 40
 _HELD_OUT_EVERY = 10
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Corpus(msgspec.Struct, frozen=True):
@@ -67,9 +59,10 @@ def _read_text(path: Path) -> bytes:
         raise DemoError(f"cannot read --data {path}: {reason_for(error)}. Name a readable text file") from None
     if len(raw) > MAX_BYTES:
         raise DemoError(f"--data {path} is larger than {MAX_BYTES:,} bytes; pass a part of it")
-    text = _decode(raw)
-    if "\0" in text:
-        raise DemoError(f"--data {path} is not plain text; unpack it, or save it as UTF-8")
+    try:
+        text = decode_text(raw)
+    except ValueError:
+        raise DemoError(f"--data {path} is not plain text; unpack it, or save it as UTF-8") from None
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise DemoError(f"--data {path} is empty; pass at least {MIN_BYTES:,} bytes of text")
@@ -77,18 +70,3 @@ def _read_text(path: Path) -> bytes:
     if len(encoded) < MIN_BYTES:
         raise DemoError(f"--data {path} is too small: it has {len(encoded):,} bytes of text, and needs {MIN_BYTES:,}")
     return encoded
-
-
-def _decode(raw: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return raw.decode(encoding, "replace")
-    # UTF-16 without a mark shows in its zeros, which fall on one side of each pair.
-    even_zeros, odd_zeros = raw[::2].count(0), raw[1::2].count(0)
-    if abs(even_zeros - odd_zeros) > len(raw) // 4:
-        return raw.decode("utf-16-be" if even_zeros > odd_zeros else "utf-16-le", "replace")
-    text = raw.decode("utf-8", "replace")
-    damaged = text.count("\ufffd") - raw.count("\ufffd".encode())
-    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
-    # UTF-8 that `head -c` cut short is still UTF-8. Windows-1252 has all of Latin-1's printable characters.
-    return text if damaged <= sound else raw.decode("cp1252", "replace")
