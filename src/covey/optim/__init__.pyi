@@ -1,0 +1,19 @@
+# The package's names. lazy_loader reads this file when the package is imported.
+
+from .grad_averager import GradientAverager as GradientAverager
+from .lifecycle import Left as Left
+from .optimizer import Optimizer as Optimizer
+from .power_sgd_averager import PowerSGDGradientAverager as PowerSGDGradientAverager
+from .progress_tracker import ProgressTracker as ProgressTracker
+from .replica import Replica as Replica
+from .scaler import GradScaler as GradScaler
+from .state_averager import TrainingStateAverager as TrainingStateAverager
+from .strategies import AverageGradients as AverageGradients
+from .strategies import DiLoCo as DiLoCo
+from .strategies import Exchange as Exchange
+from .strategies import LocalUpdates as LocalUpdates
+from .strategies import PowerSGD as PowerSGD
+from .strategies import Result as Result
+from .strategies import SparseLoCo as SparseLoCo
+from .strategies import Strategy as Strategy
+from .strategies import StreamingDiLoCo as StreamingDiLoCo
