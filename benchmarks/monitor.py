@@ -46,7 +46,7 @@ def week(peers=100, epoch_seconds=60):
             story.hear(str(number), bulletin(f"spot {number}", epoch, {"loss": 1 / epoch}, farewells=[str(epoch)]))
         run = story.view()
         if story.seconds in (86400, WEEK_SECONDS):
-            assert f'covey_peers{{run_id="run"}} {peers}' in prometheus.render(run)
+            assert f'covey_peers{{run_id="run"}} {peers}.0' in prometheus.render(run).decode()
             milliseconds = (time.perf_counter() - started) / epoch * 1e3
             print(f"Day {story.seconds // 86400}: {resources()['mb']:.1f} MB, {milliseconds:.1f} ms a reading")
 

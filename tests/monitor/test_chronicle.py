@@ -69,7 +69,7 @@ def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
     assert f"{shown} joined at epoch 7" in printed
     assert f"{shown} 1e+300" in printed
     assert "\x1b[2J" not in printed
-    families = text_string_to_metric_families(prometheus.render(run))
+    families = text_string_to_metric_families(prometheus.render(run).decode())
     samples = {sample.name: sample for family in families for sample in family.samples}
     assert (samples["covey_epoch"].value, samples["covey_peers"].value) == (7, 1)
     assert samples["covey_metric"].labels == {"run_id": "run", "name": shown}

@@ -1,10 +1,14 @@
 """A run in Prometheus's text format."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from covey.monitor.view import PeerView, RunView
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
 _OF_THE_RUN: dict[str, tuple[str, Callable[[RunView], float]]] = {
     "epoch": ("The furthest epoch.", lambda run: run.epoch),
@@ -23,25 +27,27 @@ _OF_A_PEER: dict[str, tuple[str, Callable[[PeerView], float]]] = {
 }
 
 
-def render(run: RunView) -> str:
-    own, lines = {"run_id": run.run_id}, list[str]()
-    for name, (meaning, of_run) in _OF_THE_RUN.items():
-        lines += _family(name, meaning, [(own, of_run(run))])
-    metrics = [(own | {"name": name}, value) for name, value in run.metrics.items()]
-    lines += _family("metric", "The latest weighted mean of what peers publish.", metrics)
-    for name, (meaning, of_peer) in _OF_A_PEER.items():
-        samples = [(own | {"peer_id": peer.id, "name": peer.name}, of_peer(peer)) for peer in run.peers]
-        lines += _family(f"peer_{name}", meaning, samples)
-    return "\n".join(lines) + "\n"
+def render(run: RunView) -> bytes:
+    return generate_latest(_RunCollector(run))
 
 
-def _family(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], float]]) -> Iterator[str]:
-    yield f"# HELP covey_{name} {meaning}"
-    yield f"# TYPE covey_{name} {'counter' if name.endswith('_total') else 'gauge'}"
-    for labels, value in samples:
-        pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items())
-        yield f"covey_{name}{{{pairs}}} {value}"
+class _RunCollector(Collector):
+    def __init__(self, run: RunView) -> None:
+        self._run = run
 
+    def collect(self) -> Iterator[Metric]:
+        run = self._run
+        for name, (meaning, of_run) in _OF_THE_RUN.items():
+            yield self._family(name, meaning, [], [([], of_run(run))])
+        means = [([name], value) for name, value in run.metrics.items()]
+        yield self._family("metric", "The latest weighted mean of what peers publish.", ["name"], means)
+        for name, (meaning, of_peer) in _OF_A_PEER.items():
+            samples = [([peer.id, peer.name], of_peer(peer)) for peer in run.peers]
+            yield self._family(f"peer_{name}", meaning, ["peer_id", "name"], samples)
 
-def _escaped(text: str) -> str:
-    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+    def _family(self, name: str, meaning: str, labels: list[str], samples: list[tuple[list[str], float]]) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"covey_{name}", meaning, labels=["run_id", *labels])
+        for values, number in samples:
+            family.add_metric([self._run.run_id, *values], number)
+        return family

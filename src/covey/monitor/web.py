@@ -93,7 +93,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif view is None:
             self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, "The monitor is still joining the swarm")
         elif path == "/metrics":
-            self._send(prometheus.render(view).encode(), prometheus.CONTENT_TYPE)
+            self._send(prometheus.render(view), prometheus.CONTENT_TYPE)
         else:
             self._send(msgspec.json.encode(view), "application/json")
 
