@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
-from covey.cluster.nested import map_tensors
 from covey.errors import ClusterError, RankMismatchError
+from covey.tensors.nested import map_tensors
 from tests.cluster.models import assert_identical_everywhere, batch, close, gradients, loss_of, net, sgd, train, weights
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
 

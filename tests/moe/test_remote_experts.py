@@ -16,9 +16,10 @@ from covey.compression import CompressionType
 from covey.errors import ExpertNotFoundError, RemoteError, UnreachableError
 from covey.moe import BatchTensorDescriptor, ExpertInfo, RemoteExpert, Server, background_server, get_experts
 from covey.moe.client.passes import Signature
-from covey.moe.schema import Schema, leaves_of
+from covey.moe.schema import Schema
 from covey.moe.server import runtime
 from covey.moe.server.layers import find_expert_class
+from covey.tensors.nested import leaves_of
 from tests.averaging.helpers import needs_cuda
 from tests.moe.support import WIDTH, Expert, Turnstile, gradients_of, queued, rows
 from tests.support import eventually

@@ -14,8 +14,8 @@ from covey.cluster.buckets.bucket import Bucket
 from covey.cluster.comm.groups import as_group
 from covey.cluster.engine.engine import Engine
 from covey.cluster.engine.options import Autotune, Options
-from covey.cluster.nested import map_tensors
 from covey.errors import ClusterError
+from covey.tensors.nested import map_tensors
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -1,12 +1,13 @@
 """What an expert takes and returns: tensors with a batch dimension, nested in tuples, lists and dicts."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
 
 from covey.compression import CompressionType
+from covey.tensors.nested import leaves_of, map_leaves, structure_of, with_leaves
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -52,12 +53,12 @@ class Schema:
         self.tree, self._noun, self.descriptors = tree, noun, list[BatchTensorDescriptor](leaves_of(tree))
         if not self.descriptors or not all(isinstance(leaf, BatchTensorDescriptor) for leaf in self.descriptors):
             raise TypeError(f"the schema of an expert's {noun}s must hold BatchTensorDescriptors, and at least one")
-        self._outline = _outline(tree)
+        self._structure = structure_of(tree)
 
     def flatten(self, value: Any) -> list[torch.Tensor]:
         """Raise `TypeError` for another structure, and `ValueError` for another shape or, outside autocast, dtype."""
         tensors = leaves_of(value)
-        if _outline(value) != self._outline or not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
+        if structure_of(value) != self._structure or not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
             found = map_leaves(lambda leaf: type(leaf).__name__, value)
             raise TypeError(f"the expert's {self._noun}s must be {map_leaves(str, self.tree)}, not {found}")
         tensors = list(map(_undo_autocast, tensors, self.descriptors))
@@ -65,8 +66,7 @@ class Schema:
         return tensors
 
     def rebuild(self, tensors: Iterable[Any]) -> Any:
-        remaining = iter(tensors)
-        return map_leaves(lambda _: next(remaining), self.tree)
+        return with_leaves(self.tree, tensors)
 
     def count_rows(self, forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> int:
         """Check the shapes and dtypes of flattened tensors."""
@@ -83,29 +83,8 @@ class Schema:
         return [index for index, descriptor in enumerate(self.descriptors) if descriptor.dtype.is_floating_point]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """A dict's values go in the order of their keys, so that keyword arguments may come in any."""
-    if isinstance(tree, Mapping):
-        return {key: map_leaves(function, tree[key]) for key in sorted(tree)}
-    if isinstance(tree, tuple | list):
-        return (list if isinstance(tree, list) else tuple)([map_leaves(function, item) for item in tree])
-    return function(tree)
-
-
-def leaves_of(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, tree)
-    return leaves
-
-
 def _undo_autocast(tensor: torch.Tensor, descriptor: BatchTensorDescriptor) -> torch.Tensor:
     """Under autocast, the caller does not choose the precision of what an earlier layer returns."""
     are_floats, device = tensor.is_floating_point() and descriptor.dtype.is_floating_point, tensor.device.type
     is_cast = are_floats and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return tensor.to(descriptor.dtype) if is_cast else tensor
-
-
-def _outline(tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: _outline(item) for key, item in tree.items()}
-    return list(map(_outline, tree)) if isinstance(tree, tuple | list) else None

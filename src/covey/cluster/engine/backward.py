@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from covey.cluster.nested import map_tensors
 from covey.errors import ClusterError
+from covey.tensors.nested import map_tensors
 
 
 class BackwardWatcher:

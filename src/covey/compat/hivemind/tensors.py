@@ -7,7 +7,7 @@ import torch
 
 from covey import moe
 from covey.compat.notices import without
-from covey.moe.schema import leaves_of, map_leaves
+from covey.tensors.nested import leaves_of, with_leaves
 
 _NEEDLESS = {"a schema has only shapes, dtypes and codecs": "device layout pin_memory requires_grad"}
 
@@ -22,8 +22,7 @@ def nested_flatten(tree: Any) -> Iterator[Any]:
 
 
 def nested_pack(flat: Iterable[Any], structure: Any) -> Any:
-    remaining = iter(flat)
-    return map_leaves(lambda _: next(remaining), structure)
+    return with_leaves(structure, flat)
 
 
 def nested_map(function: Callable[..., Any], *trees: Any) -> Any:

@@ -15,7 +15,7 @@ from covey.moe.client.beam_search import Choice, MoEBeamSearcher
 from covey.moe.client.consultation import Consultation, Patience, Share
 from covey.moe.client.passes import Signature
 from covey.moe.client.remote_module import RemoteModule
-from covey.moe.schema import leaves_of
+from covey.tensors.nested import leaves_of
 from covey.utils.checks import check_count, check_timeout
 
 logger = logging.getLogger(__name__)

@@ -16,12 +16,12 @@ from covey.averaging.state.snapshots import copy_to_cpu
 from covey.averaging.tensors.reduction import is_finite
 from covey.compression.registry import known_codecs
 from covey.errors import NonFiniteError
-from covey.moe.schema import BatchTensorDescriptor, Schema, map_leaves
+from covey.moe.schema import BatchTensorDescriptor, Schema
 from covey.moe.server import randomness
 from covey.moe.server.spikes import RecentNorms, SpikeError
 from covey.moe.uids import check_uid
 from covey.moe.wire import Draws
-from covey.tensors.nested import flatten, is_plain, unflatten
+from covey.tensors.nested import flatten, is_plain, map_leaves, unflatten
 from covey.utils.checks import check_amount, check_count
 
 logger = logging.getLogger(__name__)

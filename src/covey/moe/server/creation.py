@@ -10,10 +10,11 @@ import torch
 from covey.compression import CompressionType
 from covey.dht import DHT
 from covey.moe.client.remote_expert import get_experts
-from covey.moe.schema import BatchTensorDescriptor, map_leaves
+from covey.moe.schema import BatchTensorDescriptor
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.layers import find_expert_class
 from covey.moe.uids import check_uid, uids_like
+from covey.tensors.nested import map_leaves
 from covey.utils.checks import check_count
 
 _SAMPLE_ROWS = 3
