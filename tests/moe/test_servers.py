@@ -1,5 +1,6 @@
 """Replicas, checkpoints, the choice of UIDs, and `covey server`."""
 
+import asyncio
 import functools
 import logging
 import signal
@@ -22,11 +23,12 @@ from covey.moe import (
     load_experts,
 )
 from covey.moe.client.router import Router
-from covey.moe.server import replicas
+from covey.moe.server import replicas, sharing
 from covey.net.nat.circuits import Circuits
+from covey.tensors.nested import unflatten
 from tests.moe.support import WIDTH, Expert, gradients_of, rows
 from tests.net.support import until
-from tests.support import ROOT, Child, eventually
+from tests.support import ROOT, Child, eventually, together
 
 
 def weight_of(server, uid="expert.0"):
@@ -55,6 +57,34 @@ def test_a_replica_starts_from_a_live_one_and_each_counts_by_its_updates(serve, 
         server.dht.run_coroutine(lambda *_, server=server: review(server.replicas))
     eventually(lambda: all(server.replicas.rounds for server in servers))
     torch.testing.assert_close(list(map(weight_of, servers)), [mean, mean], atol=1e-4, rtol=0)
+
+
+def test_the_experts_of_a_server_share_its_limit_on_copies(swarm, monkeypatch):
+    uids, copying, most = [f"{'long' * 30}.{n}" for n in range(3)], [], []
+    schema = [BatchTensorDescriptor(WIDTH, dtype=torch.float64)]
+    backends = {uid: ModuleBackend(uid, Expert(n), args_schema=schema) for n, uid in enumerate(uids)}
+    server = Server(swarm(limits=covey.Limits(state_downloads=1)), backends, start=True)
+
+    async def in_turn(work, *arguments):
+        copying.append(work)
+        most.append(copying.count(sharing._snapshot))
+        await asyncio.sleep(0.05)  # Time for another copy to overlap, if it may.
+        copying.remove(work)
+        return work(*arguments)
+
+    joiners = {uid: swarm() for uid in uids}
+
+    def download(uid):
+        return joiners.get(uid, server.dht).run_coroutine(
+            lambda _, node: sharing.download_state(node.host, server.dht.peer_id, uid)
+        )
+
+    monkeypatch.setattr(sharing, "in_worker", in_turn)
+    for uid, state in zip(uids, together(download, uids), strict=True):
+        assert torch.equal(unflatten(*state)["model"]["layer.weight"], weight_of(server, uid))
+    assert max(most) == 1
+    with pytest.raises(StateError, match="no longer has it"):
+        download("absent.0")
 
 
 def test_a_replica_must_be_the_same_kind_of_module(serve):

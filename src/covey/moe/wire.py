@@ -92,14 +92,8 @@ class Card(Message):
     is_random: bool = False
 
 
-class State(Message):
-    outline: bytes
-    forms: list[Form]
-
-
 CALL: Method[Any, Any] = Method("covey.moe.call", Request | Piece, Answer | Piece, bulk=True)  # type: ignore[arg-type]
 DESCRIBE: Method[str, Card | None] = Method("covey.moe.describe", str, Card | None)  # type: ignore[arg-type]
-DOWNLOAD: Method[str, Any] = Method("covey.moe.download", str, State | Piece, bulk=True)  # type: ignore[arg-type]
 
 
 def encode_tensor(tensor: torch.Tensor, codec: int = CompressionType.NONE) -> SerializedTensor:

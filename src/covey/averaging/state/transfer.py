@@ -82,9 +82,13 @@ def _method(prefix: str, donor: Member) -> Method[Query | Want, Manifest | Nothi
 
 
 class Donor:
-    """Serves snapshots. Each is taken once, and lives as long as the stream that asked for it."""
+    """Serves snapshots. Each is taken once, and lives as long as the stream that asked for it.
 
-    def __init__(self, host: Host, prefix: str, me: Member, provider: Provider) -> None:
+    Those that cost a copy take turns: that of the whole state, which has no subject, or with `always_copies` all.
+    """
+
+    def __init__(self, host: Host, prefix: str, me: Member, provider: Provider, *, always_copies: bool = False) -> None:
+        self._always_copies = always_copies
         self._host, self._method, self._provider = host, _method(prefix, me), provider
         self._slots = asyncio.Semaphore(host.limits.state_downloads)
         self._joiners = weakref.WeakValueDictionary[PeerID, asyncio.Semaphore]()
@@ -100,7 +104,7 @@ class Donor:
         if not isinstance(query, Query):
             raise ProtocolError("a download must start with a query")
         with contextlib.ExitStack() as turn:
-            if not query.subject:  # Only the whole state costs a copy.
+            if self._always_copies or not query.subject:
                 await self._take_turn(stream.peer_id, turn)
             taking = self._tasks.spawn(self._take(query.subject))
             try:

@@ -11,12 +11,9 @@ from covey.errors import ExpertNotFoundError, LimitError, NotRunningError, Proto
 from covey.moe import wire
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.runtime import Output, Runtime
-from covey.moe.wire import Answer, Card, Job, Request, State, Task
+from covey.moe.wire import Answer, Card, Job, Request, Task
 from covey.net import Host, PeerID, Stream
-from covey.tensors.nested import flatten
-from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Signal
-from covey.utils.serialization import pack
 from covey.utils.text import describe, printable
 
 
@@ -29,13 +26,11 @@ class Reception:
         self._host, self._backends, self._runtime = host, backends, runtime
         self._capacity = self._room = max_queued_bytes
         self._line, self._freed = asyncio.Lock(), Signal()
-        self._downloads = asyncio.Semaphore(host.limits.state_downloads)
         host.serve_stream(wire.CALL, self._serve)
         host.serve(wire.DESCRIBE, self._describe)
-        host.serve_stream(wire.DOWNLOAD, self._give_state)
 
     def close(self) -> None:
-        for method in (wire.CALL, wire.DESCRIBE, wire.DOWNLOAD):
+        for method in (wire.CALL, wire.DESCRIBE):
             self._host.stop_serving(method)
 
     async def _describe(self, uid: str, _: PeerID) -> Card | None:
@@ -43,14 +38,6 @@ class Reception:
             return None
         schemas = wire.pack_schemas(backend.inputs, backend.outputs)
         return Card(schemas, backend.lineage, backend.update_count, backend.is_random)
-
-    async def _give_state(self, stream: Stream[str, Any]) -> None:
-        backend, tensors = self._backend(await stream.receive()), list[Any]()
-        async with self._downloads:
-            outline = pack(flatten(await in_worker(backend.state_dict), tensors))
-            encoded = list(map(wire.encode_tensor, tensors))
-            await stream.send(State(outline, wire.forms_of(encoded)))
-            await wire.send_tensors(stream, encoded)
 
     async def _serve(self, stream: Stream[Any, Any]) -> None:
         request: Request = await wire.expect(stream, Request)

@@ -13,11 +13,11 @@ from covey.errors import AveragingError, PeerError, StateError
 from covey.moe import wire
 from covey.moe.catalogue import find_servers
 from covey.moe.server.backend import ModuleBackend
+from covey.moe.server.sharing import download_state
 from covey.net import PeerID
 from covey.tensors.nested import unflatten
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Tasks
-from covey.utils.serialization import unpack
 from covey.utils.text import describe, printable
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Replicas:
     def __init__(self, dht: DHT, backends: Mapping[str, ModuleBackend], period: float) -> None:
         self.rounds = 0
         self._dht, self._host, self._backends, self._period = dht, dht.node.host, backends, period
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._syncing: dict[str, asyncio.Task[None]] = {}
         self._others: dict[str, list[PeerID]] = {}
         self._shared_updates = {uid: backend.update_count for uid, backend in backends.items()}
         self._tasks = Tasks()
@@ -51,8 +51,8 @@ class Replicas:
     async def review(self) -> None:
         await self._look()
         for uid in self._others:
-            if uid not in self._keepers or self._keepers[uid].done():
-                self._keepers[uid] = self._tasks.spawn(self._keep_in_step(self._backends[uid]))
+            if uid not in self._syncing or self._syncing[uid].done():
+                self._syncing[uid] = self._tasks.spawn(self._keep_in_step(self._backends[uid]))
 
     async def _look(self) -> None:
         found = await find_servers(self._dht.node, list(self._backends))
@@ -98,23 +98,18 @@ class Replicas:
         cards = [(card.updates, card.lineage, peer) for peer, card in answers if isinstance(card, wire.Card)]
         for updates, lineage, peer in sorted(cards, reverse=True):
             is_ahead = lineage != backend.lineage and (updates, lineage) > (backend.update_count, backend.lineage)
-            if not (updates >= backend.update_count if is_new else is_ahead) or await self._download(backend, peer):
+            if not (updates >= backend.update_count if is_new else is_ahead) or await self._take_state(backend, peer):
                 break
         return any(lineage == backend.lineage for _, lineage, _ in cards)
 
-    async def _download(self, backend: ModuleBackend, peer: PeerID) -> bool:
+    async def _take_state(self, backend: ModuleBackend, peer: PeerID) -> bool:
         try:
-            async with self._host.stream(peer, wire.DOWNLOAD) as stream:
-                await stream.send(backend.name, last=True)
-                state: wire.State = await wire.expect(stream, wire.State)
-                if sum(form.memory() for form in state.forms) > self._host.limits.state_bytes:
-                    raise StateError("its state is larger than Limits.state_bytes")
-                outline, encoded = unpack(state.outline), await wire.receive_tensors(stream, state.forms)
+            outline, tensors = await download_state(self._host, peer, backend.name)
         except PeerError as error:
             logger.warning("Could not take expert %s from its replica: %s", backend.name, error)
             return False
         try:
-            await in_worker(lambda: backend.load_state_dict(unflatten(outline, list(map(wire.decode_tensor, encoded)))))
+            await in_worker(lambda: backend.load_state_dict(unflatten(outline, tensors)))
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             reason = printable(describe(error), 300)
             raise StateError(f"peer {peer} serves another kind of module as {backend.name}: {reason}") from None

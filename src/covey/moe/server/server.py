@@ -20,6 +20,7 @@ from covey.moe.server.layers import run_custom_module
 from covey.moe.server.reception import Reception
 from covey.moe.server.replicas import Replicas
 from covey.moe.server.runtime import Runtime, Tally
+from covey.moe.server.sharing import share_states
 from covey.net import Multiaddr, PeerID
 from covey.net.auth.invitation import InitialPeers
 from covey.utils.checks import check_amount, check_count, check_timeout
@@ -131,6 +132,7 @@ class Server(Service):
         self.runtime.start()
         resources.push_async_callback(in_worker, self.runtime.close, self.shutdown_timeout)
         resources.callback(Reception(node.host, backends, self.runtime, self._max_queued_bytes).close)
+        resources.callback(share_states(node.host, backends).close)
         resources.push_async_callback(self._withdraw)
         await self._announce()
         tasks = Tasks()
