@@ -31,7 +31,6 @@ from covey.cluster.collectives import (
 from covey.cluster.comm.calls import ReduceOp
 from covey.cluster.comm.groups import ProcessGroup, from_torch_group, init_process_group, is_initialized, new_group
 from covey.cluster.data_parallel import DistributedDataParallel, with_bagua
-from covey.cluster.engine.options import Autotune
 from covey.cluster.env import get_local_rank, get_local_size, get_node_rank, get_rank, get_world_size
 from covey.cluster.functional import all_reduce
 from covey.cluster.fusing.optimizer import fuse_optimizer
@@ -46,6 +45,7 @@ from covey.cluster.inplace import (
     scatter_inplace,
 )
 from covey.cluster.moe import MoE, is_moe_param
+from covey.cluster.options import Autotune
 from covey.cluster.pairs import recv, send
 from covey.cluster.sync_batchnorm import SyncBatchNorm
 

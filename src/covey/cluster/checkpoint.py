@@ -15,7 +15,7 @@ from covey.cluster.checkpoint_entries import Entries, Shapes
 from covey.cluster.collectives import broadcast_object
 from covey.cluster.comm.calls import communicator_of
 from covey.cluster.data_parallel import DistributedDataParallel
-from covey.cluster.engine.engine import replacing_weights
+from covey.cluster.engine.core import replacing_weights
 from covey.errors import CheckpointError
 from covey.utils.checks import check_count
 from covey.utils.files import read_small_text, replacing

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, as_algorithm
 from covey.cluster.buckets.bucket import Bucket
 from covey.cluster.comm.groups import as_group
-from covey.cluster.engine.engine import Engine
-from covey.cluster.engine.options import Autotune, Options
+from covey.cluster.engine.core import Engine
+from covey.cluster.options import Autotune, Options
 from covey.errors import ClusterError
 from covey.tensors.nested import map_tensors
 

@@ -3,9 +3,9 @@
 from covey.dht.dht import DHT
 from covey.dht.node import DHTNode
 from covey.dht.routing import DHTID
-from covey.dht.schema import BytesWithPublicKey, SchemaValidator
-from covey.dht.signatures import Ed25519SignatureValidator, RSASignatureValidator, owner_of, subkey_of
-from covey.dht.validation import CompositeValidator, DHTRecord, RecordValidatorBase
+from covey.dht.validators.base import CompositeValidator, DHTRecord, RecordValidatorBase
+from covey.dht.validators.schema import BytesWithPublicKey, SchemaValidator
+from covey.dht.validators.signatures import Ed25519SignatureValidator, RSASignatureValidator, owner_of, subkey_of
 
 __all__ = [
     "DHT",

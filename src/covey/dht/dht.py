@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, S
 from typing import Any, Literal, TypeVar, overload
 
 from covey.dht.node import DHTNode
-from covey.dht.validation import RecordValidatorBase, check_validators
+from covey.dht.validators.base import RecordValidatorBase, check_validators
 from covey.errors import CredentialError, NotRunningError
 from covey.net import Multiaddr, PeerID
 from covey.net.auth.invitation import InitialPeers, Invitation, read_initial_peers

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterable
 
 import msgspec
 
-from covey.dht.guard import Guard
 from covey.dht.replays import ReplayMemory
 from covey.dht.storage import Record, RecordStore, Verdict, merge
-from covey.dht.validation import RecordValidatorBase
+from covey.dht.validators.base import RecordValidatorBase
+from covey.dht.validators.guard import Guard
 from covey.net import Identity, Limits
 
 Approved = set[tuple[bytes | None, bytes, float, float]]

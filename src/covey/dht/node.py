@@ -14,10 +14,10 @@ from covey.dht.lookup import Lookup
 from covey.dht.membership import Membership
 from covey.dht.protocol import BATCH_KEYS, FIND, STORE, DHTProtocol
 from covey.dht.routing import DHTID, ID_BITS, Contact, node_id_of
-from covey.dht.signatures import subkey_of
 from covey.dht.storage import Record, Verdict, merge
 from covey.dht.traversal import Traversal
-from covey.dht.validation import RecordValidatorBase
+from covey.dht.validators.base import RecordValidatorBase
+from covey.dht.validators.signatures import subkey_of
 from covey.errors import LimitError, NotRunningError, ProtocolError
 from covey.net import Host, Identity, Limits, Multiaddr, PeerID, TokenAuthorizerBase
 from covey.net.address import Addresses

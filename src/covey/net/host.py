@@ -131,7 +131,7 @@ class Host:
             self.relay, self.circuits = Relay(self, transport, tasks), Circuits(self, transport, tasks)
             self.reservations = Reservations(self, self.circuits) if use_auto_relay else None
         if finds_addresses:
-            self.reachability = Reachability(self, transport.listening)
+            self.reachability = Reachability(self, transport.listening, self.reservations)
             tasks.spawn(self.reachability.keep_up())
 
     @property

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from covey.cluster.algorithms.background_average import BackgroundAverage
-from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, EngineView
 from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.comm.groups import ProcessGroup
-from covey.cluster.engine.engine import Engine
 from covey.utils.checks import check_amount, check_count
 
 
@@ -48,25 +47,25 @@ class AsyncModelAverage(AlgorithmImpl):
         self._is_aborted = False
         self._start()
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: EngineView) -> None:
         if engine.options.deterministic:
             raise ValueError("deterministic excludes the async algorithm, whose results follow the clock")
 
-    def init_tensors(self, engine: Engine) -> list[BucketTensor]:
+    def init_tensors(self, engine: EngineView) -> list[BucketTensor]:
         self._engine, self._is_warming_up = engine, engine.steps < self._settings.warmup_steps
         self._start()
         return super().init_tensors(engine) if self._is_warming_up else []
 
-    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+    def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
         bucket.append_centralized_synchronous_op()
 
-    def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
+    def init_forward_pre_hook(self, engine: EngineView) -> Callable[[Any], None]:
         return lambda inputs: self.averaging.serve() if self.averaging else None
 
-    def init_backward_hook(self, engine: Engine) -> Callable[[str, torch.Tensor], None]:
+    def init_backward_hook(self, engine: EngineView) -> Callable[[str, torch.Tensor], None]:
         return super().init_backward_hook(engine) if self._is_warming_up else lambda name, parameter: None
 
-    def init_post_backward_hook(self, engine: Engine) -> Callable[[], None]:
+    def init_post_backward_hook(self, engine: EngineView) -> Callable[[], None]:
         return super().init_post_backward_hook(engine) if self._is_warming_up else lambda: None
 
     def need_reset(self) -> bool:

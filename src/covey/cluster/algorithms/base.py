@@ -3,16 +3,35 @@
 import abc
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.comm.copies import LeftOutOfCopies
 from covey.cluster.comm.groups import ProcessGroup
+from covey.cluster.options import Options
 
-if TYPE_CHECKING:
-    from covey.cluster.engine.engine import Engine
+
+class EngineView(Protocol):
+    """What an algorithm may use of the engine that runs it."""
+
+    module: torch.nn.Module
+    parameters: dict[str, torch.nn.Parameter]
+    optimizers: list[torch.optim.Optimizer]
+    buckets: list[Bucket]
+    options: Options
+    device: torch.device
+    steps: int
+
+    def wait(self) -> None:
+        """Wait for the buckets whose tensors have been marked ready."""
+
+    def drop_unused_gradients(self) -> None:
+        """Collective. A parameter that had no gradient on any rank has none again."""
+
+    def share_buffers(self) -> None:
+        """Collective. Give all ranks the first one's buffers, unless the options say not to."""
 
 
 class Algorithm(abc.ABC):
@@ -52,10 +71,10 @@ class AlgorithmImpl(LeftOutOfCopies):
     def __init__(self, process_group: ProcessGroup) -> None:
         self.process_group = process_group
 
-    def check(self, engine: "Engine") -> None:
+    def check(self, engine: EngineView) -> None:
         """Raise if the model, its optimizers or the options do not suit. Nothing has been changed yet."""
 
-    def init_tensors(self, engine: "Engine") -> list[BucketTensor]:
+    def init_tensors(self, engine: EngineView) -> list[BucketTensor]:
         """Return what travels, in the order in which it is likely to become ready."""
         return [BucketTensor.gradient_of(name, parameter) for name, parameter in reversed(engine.parameters.items())]
 
@@ -65,19 +84,19 @@ class AlgorithmImpl(LeftOutOfCopies):
         owners = len(group.nodes if self.hierarchical else group.ranks)
         return [Bucket(members, str(number), do_flatten, owners) for number, members in enumerate(tensors)]
 
-    def init_operations(self, engine: "Engine", bucket: Bucket) -> None:
+    def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
         """Append what is to run on a bucket each time that it is full."""
 
-    def init_forward_pre_hook(self, engine: "Engine") -> Callable[[Any], None]:
+    def init_forward_pre_hook(self, engine: EngineView) -> Callable[[Any], None]:
         """The hook gets the inputs of a step's first forward pass."""
         return lambda inputs: None
 
-    def init_backward_hook(self, engine: "Engine") -> Callable[[str, torch.Tensor], None]:
+    def init_backward_hook(self, engine: EngineView) -> Callable[[str, torch.Tensor], None]:
         """The hook gets each parameter once its gradient is whole. Unused ones come last, perhaps with none."""
         tensors = {member.name: member for bucket in engine.buckets for member in bucket.tensors}
         return lambda name, parameter: tensors[name].mark_ready()
 
-    def init_post_backward_hook(self, engine: "Engine") -> Callable[[], None]:
+    def init_post_backward_hook(self, engine: EngineView) -> Callable[[], None]:
         def finish_exchange() -> None:
             engine.wait()
             engine.drop_unused_gradients()
@@ -85,7 +104,7 @@ class AlgorithmImpl(LeftOutOfCopies):
 
         return finish_exchange
 
-    def init_post_optimizer_step_hook(self, engine: "Engine") -> Callable[[torch.optim.Optimizer], None]:
+    def init_post_optimizer_step_hook(self, engine: EngineView) -> Callable[[torch.optim.Optimizer], None]:
         return lambda optimizer: None
 
     def need_reset(self) -> bool:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, EngineView
 from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.comm.groups import ProcessGroup
 from covey.cluster.comm.teams import Teams
-from covey.cluster.engine.engine import Engine
 from covey.utils.checks import check_count
 
 
@@ -39,10 +38,10 @@ class Periodic(AlgorithmImpl):
         super().__init__(group)
         self.hierarchical, self._interval = hierarchical, interval
 
-    def after_backward(self, engine: Engine, has_exchanged: bool) -> None:
+    def after_backward(self, engine: EngineView, has_exchanged: bool) -> None:
         """Called at the end of every step."""
 
-    def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
+    def init_forward_pre_hook(self, engine: EngineView) -> Callable[[Any], None]:
         def start(inputs: Any) -> None:
             for bucket in engine.buckets if engine.steps % self._interval == 0 else ():
                 for member in bucket.tensors:
@@ -50,10 +49,10 @@ class Periodic(AlgorithmImpl):
 
         return start
 
-    def init_backward_hook(self, engine: Engine) -> Callable[[str, torch.Tensor], None]:
+    def init_backward_hook(self, engine: EngineView) -> Callable[[str, torch.Tensor], None]:
         return lambda name, parameter: None
 
-    def init_post_backward_hook(self, engine: Engine) -> Callable[[], None]:
+    def init_post_backward_hook(self, engine: EngineView) -> Callable[[], None]:
         def finish() -> None:
             if has_exchanged := engine.steps % self._interval == 0:
                 engine.wait()
@@ -68,11 +67,11 @@ class Decentralized(Periodic):
         super().__init__(group, settings.hierarchical, settings.communication_interval)
         self._is_pairwise = settings.peer_selection_mode == "shift_one"
 
-    def init_tensors(self, engine: Engine) -> list[BucketTensor]:
+    def init_tensors(self, engine: EngineView) -> list[BucketTensor]:
         """They have no setter, so their buckets average copies, and the model has the mean only after backward."""
         return [BucketTensor(name, parameter) for name, parameter in engine.parameters.items()]
 
-    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+    def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
         if not self._is_pairwise:
             bucket.append_centralized_synchronous_op(self.hierarchical)
             return

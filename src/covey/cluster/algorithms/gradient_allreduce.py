@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, EngineView
 from covey.cluster.buckets.bucket import Bucket
 from covey.cluster.comm.groups import ProcessGroup
-from covey.cluster.engine.engine import Engine
 from covey.compression import DeviceCodec
 
 
@@ -29,5 +28,5 @@ class GradientAllReduce(AlgorithmImpl):
         super().__init__(group)
         self.hierarchical, self._average, self._codec = hierarchical, average, codec
 
-    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+    def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
         bucket.append_centralized_synchronous_op(self.hierarchical, self._average, compression=self._codec)

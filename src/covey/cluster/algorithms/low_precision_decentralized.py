@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, EngineView
 from covey.cluster.algorithms.decentralized import Periodic
 from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.buckets.flat import Flat, flats_of
@@ -18,7 +18,6 @@ from covey.cluster.comm.communicator import Communicator
 from covey.cluster.comm.groups import ProcessGroup
 from covey.cluster.comm.overflow import overflow_together
 from covey.cluster.comm.teams import Teams
-from covey.cluster.engine.engine import Engine
 from covey.cluster.replicas import parameters_of
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_count
@@ -78,7 +77,7 @@ class RingPlace:
 
 
 class LowPrecisionDecentralized(Periodic):
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: EngineView) -> None:
         if not engine.options.init_sync:
             raise ValueError("low_precision_decentralized needs init_sync: neighbours must start from equal weights")
         optimized = {id(parameter) for optimizer in engine.optimizers for parameter in parameters_of(optimizer)}
@@ -88,7 +87,7 @@ class LowPrecisionDecentralized(Periodic):
             if parameter.is_complex():
                 raise ValueError(f"low_precision_decentralized cannot compress {name}, a complex parameter")
 
-    def init_tensors(self, engine: Engine) -> list[BucketTensor]:
+    def init_tensors(self, engine: EngineView) -> list[BucketTensor]:
         self._teams = Teams.of(self.process_group, self.hierarchical)
         ring, sizes = self._teams.speakers, self._teams.sizes
         self._flats: list[Flat] = list(flats_of(engine.parameters.values(), _PART_BYTES))
@@ -101,7 +100,7 @@ class LowPrecisionDecentralized(Periodic):
     def tensors_to_buckets(self, tensors: Sequence[Sequence[BucketTensor]], do_flatten: bool) -> list[Bucket]:
         return [Bucket([member], member.name) for group in tensors for member in group]
 
-    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+    def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
         place = next(place for place in self.places if place.message is bucket.tensors[0].tensor)
 
         def swap_with_neighbours(name: str) -> None:
@@ -109,12 +108,12 @@ class LowPrecisionDecentralized(Periodic):
 
         bucket.append_python_op(swap_with_neighbours)
 
-    def after_backward(self, engine: Engine, has_exchanged: bool) -> None:
+    def after_backward(self, engine: EngineView, has_exchanged: bool) -> None:
         self._is_due |= has_exchanged  # It stays due over skipped steps.
         if self._is_due and self._teams.own:  # The node meets after the optimizer's step, so all or none must take it.
             overflow_together(self._teams.own, engine.parameters.values(), engine.device)
 
-    def init_post_optimizer_step_hook(self, engine: Engine) -> Callable[[torch.optim.Optimizer], None]:
+    def init_post_optimizer_step_hook(self, engine: EngineView) -> Callable[[torch.optim.Optimizer], None]:
         def publish(optimizer: torch.optim.Optimizer) -> None:
             self._stepped.add(id(optimizer))
             if self._is_due and len(self._stepped) == len(engine.optimizers):

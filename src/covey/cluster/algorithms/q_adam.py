@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl
+from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, EngineView
 from covey.cluster.buckets.bucket import Bucket
 from covey.cluster.comm.groups import ProcessGroup
 from covey.cluster.comm.reductions import reduction
-from covey.cluster.engine.engine import Engine
 from covey.compression import MinMax8BitQuantization
 from covey.utils.checks import check_amount, check_count
 
@@ -123,14 +122,14 @@ class QAdam(AlgorithmImpl):
         super().__init__(group)
         self._optimizer, self.hierarchical = optimizer, hierarchical
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: EngineView) -> None:
         if self._optimizer not in engine.optimizers:
             raise ValueError("qadam's optimizer must be among the optimizers, so that its state is the same everywhere")
         for name, parameter in engine.parameters.items():
             if parameter.is_complex():  # Now, and not after the warm-up.
                 raise ValueError(f"qadam cannot compress {name}, a complex parameter")
 
-    def init_forward_pre_hook(self, engine: Engine) -> Callable[[Any], None]:
+    def init_forward_pre_hook(self, engine: EngineView) -> Callable[[Any], None]:
         def read_optimizer(inputs: Any) -> None:
             groups = self._optimizer.param_groups
             self._is_warm = self._optimizer.is_warm
@@ -138,7 +137,7 @@ class QAdam(AlgorithmImpl):
 
         return read_optimizer
 
-    def init_operations(self, engine: Engine, bucket: Bucket) -> None:
+    def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
         def add_moments(sign: int) -> None:
             for member, gradient in bucket.views.items():
                 if state := self._optimizer.state.get(member.tensor):

@@ -10,8 +10,8 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 import torch
 
 from covey.cluster.comm.communicator import Communicator
-from covey.cluster.engine.options import Autotune
 from covey.cluster.engine.search import Plan, search
+from covey.cluster.options import Autotune
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from covey.cluster.algorithms.base import AlgorithmImpl
 from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.buckets.flat import split
 from covey.cluster.engine.autotune import Autotuner
-from covey.cluster.engine.options import Options, limits_for
 from covey.cluster.engine.search import Plan
+from covey.cluster.options import Options, limits_for
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from covey import cluster
 from covey.cluster.checkpoint import everywhere, failing_as, find_latest, on_rank_0
-from covey.cluster.engine.engine import replacing_weights
+from covey.cluster.engine.core import replacing_weights
 from covey.errors import CheckpointError
 
 _SHARED = "mp_rank_00_model_states.pt"

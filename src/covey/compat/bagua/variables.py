@@ -3,7 +3,7 @@
 import socket
 from typing import Any
 
-from covey.cluster.engine.options import MIB, Autotune
+from covey.cluster.options import MIB, Autotune
 from covey.compat.notices import without
 from covey.utils.checks import check_amount
 from covey.utils.environment import number, switch, text

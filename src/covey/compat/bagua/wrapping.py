@@ -12,8 +12,8 @@ from covey import cluster
 from covey.cluster.algorithms.base import as_algorithm
 from covey.cluster.comm.groups import as_group
 from covey.cluster.data_parallel import attach, listed
-from covey.cluster.engine.engine import Engine
-from covey.cluster.engine.options import Options
+from covey.cluster.engine.core import Engine
+from covey.cluster.options import Options
 from covey.compat.bagua import variables
 from covey.compat.bagua.backend import Backend
 from covey.compat.bagua.extension import Adapter, EitherAlgorithm

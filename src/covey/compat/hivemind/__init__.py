@@ -6,6 +6,6 @@ from covey.compat.hivemind.paths import PATHS
 __all__ = ["COMMANDS", "PATHS", "prepare"]
 
 COMMANDS = {
-    "hivemind-dht": ("covey.compat.hivemind.commands", "run_dht"),
-    "hivemind-server": ("covey.compat.hivemind.commands", "run_server"),
+    "hivemind-dht": ("covey.compat.hivemind_commands", "run_dht"),
+    "hivemind-server": ("covey.compat.hivemind_commands", "run_server"),
 }

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any, NamedTuple, Self
 
 from covey import dht
-from covey.compat.hivemind.dht import DHT
+from covey.compat.hivemind.node import BackgroundNode
 from covey.compat.hivemind.pipes import Piece, Pipe, method_named, on_loop
 from covey.errors import PeerError
 from covey.net import Identity, Multiaddr, PeerID, Stream
@@ -33,7 +33,7 @@ class P2P:
 
     @classmethod
     async def create(cls, initial_peers: Any = None, **options: Any) -> Self:
-        node = DHT(initial_peers, start=True, await_ready=False, **options)
+        node = BackgroundNode(initial_peers, start=True, await_ready=False, **options)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(node.shutdown)
             await _on_host(node, lambda: None)

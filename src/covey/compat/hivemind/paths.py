@@ -8,7 +8,12 @@ def _joined(*tables: dict[str, str]) -> dict[str, str]:
     return {home: " ".join(table[home] for table in tables if home in table) for home in homes}
 
 
-_DHT = {f"{_HERE}.dht": "DHT DHTNode", "covey.dht": "DHTID", "typing": "DHTValue=Any DHTKey=Any Subkey=Any"}
+_DHT = {
+    f"{_HERE}.dht": "DHT",
+    f"{_HERE}.node": "DHTNode",
+    "covey.dht": "DHTID",
+    "typing": "DHTValue=Any DHTKey=Any Subkey=Any",
+}
 _VALIDATORS = {
     "covey.dht": "BytesWithPublicKey CompositeValidator DHTRecord RSASignatureValidator RecordValidatorBase "
     "SchemaValidator"
@@ -100,6 +105,6 @@ PATHS = {
     "hivemind.utils.compression": _COMPRESSION,
     "hivemind.proto.auth_pb2": {"covey.net": "AccessToken"},
     "hivemind.proto.runtime_pb2": {f"{_HERE}.enums": "CompressionType"},
-    "hivemind.hivemind_cli.run_dht": {f"{_HERE}.commands": "main=run_dht"},
-    "hivemind.hivemind_cli.run_server": {f"{_HERE}.commands": "main=run_server"},
+    "hivemind.hivemind_cli.run_dht": {"covey.compat.hivemind_commands": "main=run_dht"},
+    "hivemind.hivemind_cli.run_server": {"covey.compat.hivemind_commands": "main=run_server"},
 }

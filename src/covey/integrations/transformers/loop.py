@@ -3,17 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
-from transformers import IntervalStrategy
+from transformers import IntervalStrategy, Trainer
 
 from covey.errors import NonFiniteError
 from covey.integrations.transformers.batches import Batch
 from covey.integrations.transformers.feeding import Feeder, MeanLoss, has_finite_weights
 from covey.optim import Left, Optimizer
-
-if TYPE_CHECKING:
-    from covey.integrations.transformers.trainer import SwarmTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -21,20 +17,21 @@ logger = logging.getLogger(__name__)
 class Loop:
     """A step lasts until the swarm's epoch changes, by however much. The whole run is one of the Trainer's epochs.
 
-    `evaluate_and_save` does what the Trainer's `control` asks for.
+    `evaluate_and_save` does what the Trainer's `control` asks for. `roll_back` recovers from an error, or raises it.
     """
 
     def __init__(
         self,
-        trainer: "SwarmTrainer",
+        trainer: Trainer,
         swarm: Optimizer,
         batches: Iterator[Batch],
         count: Callable[[Batch], int],
         evaluate_and_save: Callable[[], None],
+        roll_back: Callable[[NonFiniteError], None],
     ) -> None:
         self._trainer, self._swarm, self._evaluate_and_save = trainer, swarm, evaluate_and_save
         self._feeder = Feeder(trainer, swarm, batches, count, self._notify)
-        self._reported_step, self._rollbacks = trainer.state.global_step, 0
+        self._roll_back, self._reported_step = roll_back, trainer.state.global_step
 
     def run(self) -> float | None:
         """Return the mean loss of this peer's batches, if it had any."""
@@ -47,6 +44,8 @@ class Loop:
                     self._step()
                 except NonFiniteError as error:
                     self._roll_back(error)
+                    self._follow_swarm()
+                    self._reported_step = self._trainer.state.global_step
         except Left:
             self._trainer.control.should_evaluate = False
             self._trainer.control.should_save = self._trainer.args.save_strategy != IntervalStrategy.NO
@@ -106,16 +105,6 @@ class Loop:
             control.should_save = False
         control.should_log = False
         self._evaluate_and_save()
-
-    def _roll_back(self, error: NonFiniteError) -> None:
-        checkpoint = self._trainer.last_checkpoint()
-        if checkpoint is None or self._rollbacks >= self._trainer.max_rollbacks:
-            raise error
-        self._rollbacks += 1
-        logger.warning("Rolling the run back to %s, since %s", checkpoint, error)
-        self._trainer.roll_back(checkpoint)
-        self._follow_swarm()
-        self._reported_step = self._trainer.state.global_step
 
     def _follow_swarm(self) -> None:
         state = self._trainer.state

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import logging
 import os
 import random
@@ -18,7 +19,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from covey.dht import DHT
-from covey.errors import CheckpointError, MissingExtraError, NotRunningError
+from covey.errors import CheckpointError, MissingExtraError, NonFiniteError, NotRunningError
 from covey.integrations.transformers import limits
 from covey.integrations.transformers.batches import Batch, Counter, endless, warn_of_a_fixed_order
 from covey.integrations.transformers.loop import Loop
@@ -138,6 +139,15 @@ class SwarmTrainer(transformers.Trainer):
             model: Any = self.model_wrapped
             self._maybe_log_save_evaluate(self._tr_loss, None, model, None, 0, ignore_keys_for_eval, start_time)
 
+        rollbacks = itertools.count()
+
+        def roll_back(error: NonFiniteError) -> None:
+            checkpoint = self.last_checkpoint()
+            if checkpoint is None or next(rollbacks) >= self.max_rollbacks:
+                raise error
+            logger.warning("Rolling the run back to %s, since %s", checkpoint, error)
+            self.roll_back(checkpoint)
+
         saved = Path(resume_from_checkpoint, _SWARM_FILE) if resume_from_checkpoint else None
         if saved and not self._of_first_rank(saved.exists()):
             raise CheckpointError(
@@ -154,7 +164,7 @@ class SwarmTrainer(transformers.Trainer):
             swarm = self._join(resources)
             if saved:
                 swarm.load_checkpoint(saved)
-            loss = Loop(self, swarm, endless(train_dataloader, seed), count, evaluate_and_save).run()
+            loss = Loop(self, swarm, endless(train_dataloader, seed), count, evaluate_and_save, roll_back).run()
             swarm.zero_grad()
         self._tr_loss.fill_((loss or 0.0) * (self.state.global_step - first_step))  # It is divided by the steps.
 

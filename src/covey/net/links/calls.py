@@ -6,19 +6,16 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import msgspec
 
-from covey.errors import LimitError, PeerError, ProtocolError, RemoteError
-from covey.net.frames import Abort, CallFrame, Credit, End, Item, Numbered, Open, decode, encode
+from covey.errors import LimitError, PeerError, ProtocolError, RemoteError, UnreachableError
+from covey.net.frames import Abort, CallFrame, Credit, End, Item, Message, Numbered, Open, decode, encode
 from covey.net.identity import PeerID
 from covey.net.limits import Limits
 from covey.utils.concurrency.tasks import Signal, Tasks
 from covey.utils.text import describe, printable
-
-if TYPE_CHECKING:
-    from covey.net.links.link import Link
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +39,15 @@ class Method(Generic[Request, Response]):
     request: type[Request]
     response: type[Response]
     bulk: bool = False
+
+
+class FrameLink(Protocol):
+    """What calls need of the link that carries them. `Link.of` gives a handler the rest."""
+
+    peer_id: PeerID
+    error: UnreachableError | None
+
+    def send(self, frame: Message, *, bulk: bool = False) -> None: ...
 
 
 class Stream(Generic[In, Out]):
@@ -163,7 +169,7 @@ class Calls:
     """The calls in progress on one link, in both directions."""
 
     def __init__(
-        self, link: "Link", handlers: Mapping[str, tuple[Method[Any, Any], Handler]], limits: Limits, tasks: Tasks
+        self, link: FrameLink, handlers: Mapping[str, tuple[Method[Any, Any], Handler]], limits: Limits, tasks: Tasks
     ) -> None:
         self.link, self.limits = link, limits
         self.buffered_bytes = 0

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -100,6 +100,11 @@ class Link:
         self._ticker: asyncio.TimerHandle | None = None
         self._take_addresses(addresses)
         control.attach(self)
+
+    @staticmethod
+    def of(stream: Stream[Any, Any]) -> "Link":
+        """The link that carries a stream. Only links make streams."""
+        return cast(Link, stream.link)
 
     @property
     def in_use(self) -> bool:

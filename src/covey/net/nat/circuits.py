@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.errors import NotRunningError, PeerError, ProtocolError, UnreachableError
 from covey.net.address import Multiaddr, heard_from
@@ -16,15 +16,13 @@ from covey.net.identity import PeerID
 from covey.net.links.calls import Stream
 from covey.net.links.link import Link
 from covey.net.nat import relay
+from covey.net.nat.local_host import LocalHost
 from covey.net.nat.punching import punch
 from covey.net.nat.relay import CallMe, Circuit, Issued, Joined
 from covey.net.tcp.sockets import adopt, closed_on_failure, hang_up, near_end
 from covey.net.tcp.transport import TcpTransport
 from covey.net.transport import Way, most_telling
 from covey.utils.concurrency.tasks import Signal, Tasks
-
-if TYPE_CHECKING:
-    from covey.net.host import Host
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ _REMEMBERED_FAILURES = 4096
 class Circuits:
     """`reserved` holds the relays through which we can be called, each with the address to dial it at."""
 
-    def __init__(self, host: "Host", transport: TcpTransport, tasks: Tasks) -> None:
+    def __init__(self, host: LocalHost, transport: TcpTransport, tasks: Tasks) -> None:
         self.reserved: dict[Link, Multiaddr] = {}
         self.changed = Signal()
         self._host, self._transport, self._tasks = host, transport, tasks
@@ -109,7 +107,7 @@ class Circuits:
 
     async def _answer(self, stream: Stream[Any, bool]) -> None:
         """The caller chooses between the two sockets, by starting the handshake on one."""
-        address, request = self._address_of(stream.link), await _next(stream, Circuit)
+        address, request = self._address_of(Link.of(stream)), await _next(stream, Circuit)
         # A client listens on no port, not even for the moment that punching takes.
         await stream.send(request.may_punch and not (self._transport.dialler.proxy or self._host.client_mode))
         relayed, other = await self._join(stream, address)
@@ -124,9 +122,9 @@ class Circuits:
             self._transport.answer(punched, Way.PUNCHED)
 
     async def _call_back(self, stream: Stream[CallMe, bool]) -> None:
-        self._address_of(stream.link)
+        self._address_of(Link.of(stream))
         request, has_called = await stream.receive(), False
-        for address in map(Multiaddr, heard_from(stream.link.route.is_local, [request.address])):
+        for address in map(Multiaddr, heard_from(Link.of(stream).route.is_local, [request.address])):
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_REVERSE_SECONDS):
                     self._transport.answer(await self._transport.show(request.ticket, address), Way.REVERSED)
@@ -138,7 +136,7 @@ class Circuits:
         ticket = (await _next(stream, Issued)).ticket
         with closed_on_failure(await self._transport.show(ticket, address, shares_port=True)) as sock:
             other = (await _next(stream, Joined)).other
-        usable = heard_from(stream.link.route.is_local, [other] if other else [])
+        usable = heard_from(Link.of(stream).route.is_local, [other] if other else [])
         return sock, Multiaddr(usable[0]) if usable else None
 
     def _address_of(self, link: Link) -> Multiaddr:

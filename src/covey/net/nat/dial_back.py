@@ -28,7 +28,7 @@ DIAL_BACK: Method[int, Sighting] = Method("covey.dial_back", Port, Sighting)
 
 async def dial_back(transport: TcpTransport, stream: Stream[int, Sighting]) -> None:
     """Only the asker's own address is ever dialled, so nobody can aim us at a third machine."""
-    port, link = await stream.receive(), stream.link
+    port, link = await stream.receive(), Link.of(stream)
     if link.route.way is not Way.DIRECT or link.route.far_end is None:
         raise UnreachableError("it does not see where our connection comes from")
     if link.dialled:  # So we can.

@@ -4,18 +4,16 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from covey.errors import AddressError, PeerError
 from covey.net.address import Multiaddr
 from covey.net.links.link import Link
 from covey.net.nat.dial_back import DIAL_BACK, DIAL_BACK_SECONDS
-from covey.net.nat.reservations import REVIEW_SECONDS
+from covey.net.nat.local_host import LocalHost
+from covey.net.nat.reservations import REVIEW_SECONDS, Reservations
 from covey.net.transport import Way
 from covey.utils.text import printable
-
-if TYPE_CHECKING:
-    from covey.net.host import Host
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +45,11 @@ async def ask_for_dial_back(link: Link, port: int) -> Verdict:
 class Reachability:
     """`listening` gives this machine's own addresses, which may change."""
 
-    def __init__(self, host: "Host", listening: Callable[[], Sequence[Multiaddr]]) -> None:
+    def __init__(
+        self, host: LocalHost, listening: Callable[[], Sequence[Multiaddr]], reservations: Reservations | None
+    ) -> None:
         self.verdict: Verdict | None = None
-        self._host, self._listening, self._reservations = host, listening, host.reservations
+        self._host, self._listening, self._reservations = host, listening, reservations
         self._own = list(listening())
         self._is_withdrawn = False
         self._lock, self._now = asyncio.Lock(), asyncio.get_running_loop().time

@@ -8,7 +8,7 @@ import asyncio
 import collections
 import contextlib
 import socket
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -17,12 +17,10 @@ from covey.net.frames import Address, Message, Token
 from covey.net.identity import PeerID
 from covey.net.links.calls import Method, Stream
 from covey.net.links.link import Link
+from covey.net.nat.local_host import LocalHost
 from covey.net.tcp.sockets import far_end, hang_up
 from covey.net.tcp.transport import TICKET_BYTES, TcpTransport
 from covey.utils.concurrency.tasks import Tasks
-
-if TYPE_CHECKING:
-    from covey.net.host import Host
 
 TOPIC = "covey.relay"
 
@@ -64,7 +62,7 @@ CALL_BACK = Method("covey.relay.call_back", CallMe, bool)
 
 
 class Relay:
-    def __init__(self, host: "Host", transport: TcpTransport, tasks: Tasks) -> None:
+    def __init__(self, host: LocalHost, transport: TcpTransport, tasks: Tasks) -> None:
         self.bytes_forwarded = 0
         self._host, self._transport, self._tasks, self._limits = host, transport, tasks, host.limits
         self._guests: dict[PeerID, Link] = {}
@@ -81,17 +79,17 @@ class Relay:
             raise UnreachableError("it cannot be dialled itself")
         if stream.peer_id not in self._guests and len(self._guests) >= self._limits.relayed_peers:
             raise LimitError("it relays for too many peers (Limits.relayed_peers)")
-        self._guests[stream.peer_id] = stream.link
+        self._guests[stream.peer_id] = Link.of(stream)
         await stream.send(True, last=True)
 
     async def _reverse(self, stream: Stream[CallMe, bool]) -> None:
-        request, addresses = await stream.receive(), stream.link.addresses
+        request, addresses = await stream.receive(), Link.of(stream).addresses
         call = CallMe(stream.peer_id.to_bytes(), request.ticket, addresses[0] if addresses else "")
         await stream.send(bool(addresses) and await self._guest(request.other).call(CALL_BACK, call), last=True)
 
     async def _open(self, stream: Stream[Circuit, Stage]) -> None:
         request = await stream.receive()
-        links = stream.link, self._guest(request.other)
+        links = Link.of(stream), self._guest(request.other)
         with contextlib.ExitStack() as circuit:
             self._charge_circuit(circuit, [link.peer_id for link in links])
             async with asyncio.timeout(_ARRIVAL_SECONDS), links[1].stream(INCOMING) as onward:

@@ -4,15 +4,12 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from covey.errors import NotRunningError, PeerError
 from covey.net.address import Multiaddr, is_direct
 from covey.net.identity import PeerID
 from covey.net.nat.circuits import Circuits
-
-if TYPE_CHECKING:
-    from covey.net.host import Host
+from covey.net.nat.local_host import LocalHost
 
 REVIEW_SECONDS = 2.0
 
@@ -24,7 +21,7 @@ _RETRY_SECONDS = 60.0
 class Reservations:
     """`changed` fires when a relay is gained or lost."""
 
-    def __init__(self, host: "Host", circuits: Circuits) -> None:
+    def __init__(self, host: LocalHost, circuits: Circuits) -> None:
         self.changed = circuits.changed
         self._host, self._circuits = host, circuits
         self._tried_at: dict[PeerID, float] = {}

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 
 from covey import moe
-from covey.compat.hivemind.dht import NodeOptions
 from covey.compat.hivemind.moe.expert_files import as_own_state, convert_checkpoints
+from covey.compat.hivemind.node import NodeOptions
 from covey.compat.hivemind.services import ProcessLike
 from covey.compat.notices import renamed, without
 from covey.dht import DHT, DHTNode

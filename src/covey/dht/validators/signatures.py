@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import ClassVar
 
-from covey.dht.validation import DHTRecord, RecordValidatorBase
+from covey.dht.validators.base import DHTRecord, RecordValidatorBase
 from covey.net.identity import Identity, PeerID
 from covey.utils.crypto import RSAPrivateKey, RSAPublicKey
 from covey.utils.serialization import pack

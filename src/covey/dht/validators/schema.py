@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from covey.dht.routing import DHTID, ID_BYTES
-from covey.dht.signatures import names_an_owner
-from covey.dht.validation import NO_SUBKEY, DHTRecord, RecordValidatorBase
+from covey.dht.validators.base import NO_SUBKEY, DHTRecord, RecordValidatorBase
+from covey.dht.validators.signatures import names_an_owner
 from covey.errors import LimitError, ProtocolError
 from covey.utils.extras import import_extra
 from covey.utils.serialization import unpack

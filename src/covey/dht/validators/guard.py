@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from covey.dht.routing import ID_BYTES
-from covey.dht.signatures import Ed25519SignatureValidator
 from covey.dht.storage import Record
-from covey.dht.validation import NO_SUBKEY, CompositeValidator, DHTRecord, RecordValidatorBase, check_validators
+from covey.dht.validators.base import NO_SUBKEY, CompositeValidator, DHTRecord, RecordValidatorBase, check_validators
+from covey.dht.validators.signatures import Ed25519SignatureValidator
 from covey.errors import LimitError, ProtocolError
 from covey.net import Identity
 from covey.utils.serialization import pack, unpack

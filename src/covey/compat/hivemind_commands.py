@@ -11,8 +11,8 @@ from covey.cli.access import FOLDER_HELP, PRIVATE_HELP, PUBLIC_HELP, choose_acce
 from covey.cli.bootstrap import run_node
 from covey.compat.finder import install
 from covey.compat.hivemind.addresses import log_visible_maddrs, tcp_only
-from covey.compat.hivemind.dht import DHTNode, NodeOptions
 from covey.compat.hivemind.environment import prepare
+from covey.compat.hivemind.node import DHTNode, NodeOptions
 from covey.utils.checks import check_amount
 
 

@@ -23,9 +23,9 @@ from covey.cluster.comm.overflow import overflow_together
 from covey.cluster.engine.autotune import Autotuner
 from covey.cluster.engine.backward import BackwardWatcher
 from covey.cluster.engine.layout import Layout
-from covey.cluster.engine.options import Options
 from covey.cluster.engine.stock import Stock
 from covey.cluster.moe import Experts
+from covey.cluster.options import Options
 from covey.errors import CheckpointError, ClusterError
 
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()  # By the id of their module.
