@@ -31,7 +31,7 @@ class Worker(rounds.Worker):
 
     def await_everyone(self):
         """Wait until all three others are live."""
-        roster = self.averager._peer.matchmaker._bucket.roster
+        roster = self.averager._peer.matchmaker._pool.roster
         assert self.dht.run_coroutine(lambda *_: roster.changed.until(lambda: len(roster.members) == 3, 60))
 
     def check(self):

@@ -8,7 +8,7 @@ import time
 from benchmarks.process import Child, resources
 from benchmarks.swarm import Swarm
 from covey.monitor import prometheus
-from tests.monitor.support import Story, bulletin
+from tests.monitor.support import ScriptedHistory, bulletin
 
 WEEK_SECONDS = 7 * 86400
 
@@ -38,17 +38,17 @@ def slowdown(turns=8, seconds=4):
 
 def week(peers=100, epoch_seconds=60):
     """Made-up bulletins, with one peer replaced at every epoch."""
-    story, started = Story(), time.perf_counter()
+    history, started = ScriptedHistory(), time.perf_counter()
     for epoch in range(1, WEEK_SECONDS // epoch_seconds + 1):
-        story.seconds += epoch_seconds
-        story.lose(str(epoch - 1), "pre-empted")
+        history.seconds += epoch_seconds
+        history.lose(str(epoch - 1), "pre-empted")
         for number in range(epoch, epoch + peers):
-            story.hear(str(number), bulletin(f"spot {number}", epoch, {"loss": 1 / epoch}, farewells=[str(epoch)]))
-        run = story.view()
-        if story.seconds in (86400, WEEK_SECONDS):
+            history.hear(str(number), bulletin(f"spot {number}", epoch, {"loss": 1 / epoch}, farewells=[str(epoch)]))
+        run = history.view()
+        if history.seconds in (86400, WEEK_SECONDS):
             assert f'covey_peers{{run_id="run"}} {peers}.0' in prometheus.render(run).decode()
             milliseconds = (time.perf_counter() - started) / epoch * 1e3
-            print(f"Day {story.seconds // 86400}: {resources()['mb']:.1f} MB, {milliseconds:.1f} ms a reading")
+            print(f"Day {history.seconds // 86400}: {resources()['mb']:.1f} MB, {milliseconds:.1f} ms a reading")
 
 
 if __name__ == "__main__":

@@ -40,9 +40,9 @@ class Roamer:
 
         async def ways(dht, node):
             return {
-                str(link.peer_id): sorted({lane.route.way.value for lane in link.lanes.channels})
+                str(link.peer_id): sorted({connection.route.way.value for connection in link.data_connections.channels})
                 for link in node.host.links
-                if link.lanes.channels
+                if link.data_connections.channels
             }
 
         return self.dht.run_coroutine(ways)

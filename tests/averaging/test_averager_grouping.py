@@ -77,7 +77,7 @@ def test_prefixes_do_not_mix(swarm):
     assert [tensor[0] for tensor in tensors] == [1, 20, 1, 20]
 
 
-def test_set_group_bits_moves_a_peer_to_another_bucket(swarm):
+def test_set_group_bits_moves_a_peer_to_another_pool(swarm):
     peers = group_of(swarm, [torch.zeros(3), torch.ones(3)], [{}, {"initial_group_bits": "00101011101010"}])
     peers[0].set_group_bits("00101011101010")
     assert peers[0].get_group_bits() == "00101011101010"

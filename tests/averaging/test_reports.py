@@ -87,7 +87,7 @@ def test_a_fixed_number_of_streams_carries_an_exact_round(swarm):
 
     eventually(lambda: streams_after_a_round() == [4, 2])
     link = peers[0].dht.node.host.link_to(peers[1].dht.peer_id)
-    assert len(link.lanes.channels) == 4
+    assert len(link.data_connections.channels) == 4
 
 
 @pytest.mark.parametrize("count", [0, 17, 1.5])

@@ -14,7 +14,7 @@ import pytest
 
 import covey
 from covey.cli import main
-from covey.cli.demo import corpus, noticeboard
+from covey.cli.demo import corpus, dht_records
 from covey.cli.demo.corpus import load_corpus
 from covey.cli.demo.supervisor import invitation
 
@@ -132,11 +132,11 @@ def test_only_a_running_demo_of_this_version_can_be_joined(refusal, swarm, monke
     dht = swarm()
     address = dht.get_visible_maddrs()[0]
     assert "not running a demo" in refusal("--join", address)
-    noticeboard.announce_demo(dht, "digest", "telepathy")
+    dht_records.announce_demo(dht, "digest", "telepathy")
     assert "strategy that this covey lacks" in refusal("--join", address)
-    noticeboard.announce_demo(dht, "digest", "sparse")
-    assert noticeboard.ask_about_demo(str(address)) == ("digest", "sparse")
-    noticeboard.publish_hash(dht, "peer", "hash")
+    dht_records.announce_demo(dht, "digest", "sparse")
+    assert dht_records.ask_about_demo(str(address)) == ("digest", "sparse")
+    dht_records.publish_hash(dht, "peer", "hash")
     assert "just ended" in refusal("--join", address)
     monkeypatch.setattr(covey, "__version__", "99")
     assert "not 99" in refusal("--join", address)

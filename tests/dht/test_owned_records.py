@@ -47,9 +47,7 @@ async def careless(bench):
 
 
 def signed(owner, value, version=LATER, lifetime=100.0):
-    return owner.protocol.holdings.guard.sign(
-        KEY, Record(pack(owner.own_subkey), pack(value), version, *[lifetime] * 2)
-    )
+    return owner.protocol.local.guard.sign(KEY, Record(pack(owner.own_subkey), pack(value), version, *[lifetime] * 2))
 
 
 def skip(seconds, *nodes):

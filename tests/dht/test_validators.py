@@ -18,11 +18,11 @@ from covey.dht import (
     RSASignatureValidator,
     SchemaValidator,
     owner_of,
-    signatures,
     subkey_of,
 )
 from covey.dht.replays import REMEMBERED_SECONDS, ReplayMemory
 from covey.dht.storage import Record
+from covey.dht.validators import signatures
 from covey.net import Identity
 from covey.utils.crypto import RSAPrivateKey
 from covey.utils.serialization import pack

@@ -63,7 +63,7 @@ def assert_exact(peers):
 
 
 def ways_of(peers):
-    return {way for ways in call_all(peers, "ways") for lanes in ways.values() for way in lanes}
+    return {way for ways in call_all(peers, "ways") for taken in ways.values() for way in taken}
 
 
 @pytest.mark.parametrize(("randomises", "way"), [(False, "punched"), (True, "relayed")])

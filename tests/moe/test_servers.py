@@ -18,7 +18,7 @@ from covey.moe import (
     ModuleBackend,
     RemoteMixtureOfExperts,
     Server,
-    catalogue,
+    discovery,
     get_experts,
     load_experts,
 )
@@ -217,7 +217,7 @@ def test_another_optimizer_or_schedule_takes_only_the_weights(tmp_path, caplog):
 
 @pytest.mark.logs_errors
 def test_announcements_go_on_after_one_has_failed(serve, monkeypatch, caplog):
-    server, declare, turns = serve({"expert.0": Expert()}, update_period=0.05, expiration=60), catalogue.declare, []
+    server, declare, turns = serve({"expert.0": Expert()}, update_period=0.05, expiration=60), discovery.declare, []
 
     async def fail_once(*arguments):
         turns.append(arguments)
@@ -225,7 +225,7 @@ def test_announcements_go_on_after_one_has_failed(serve, monkeypatch, caplog):
             raise OSError("out of luck")
         return await declare(*arguments)
 
-    monkeypatch.setattr(catalogue, "declare", fail_once)
+    monkeypatch.setattr(discovery, "declare", fail_once)
     eventually(lambda: len(turns) > 1)
     assert "out of luck" in caplog.text
     assert server.is_alive()

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 
-from covey.monitor.chronicle import Chronicle
+from covey.monitor.history import RunHistory
 from covey.monitor.watching import watch
 from covey.optim.bulletins import Bulletin
 from covey.optim.journal import Mean, Page, RoundNote
@@ -27,9 +27,9 @@ class Screen:
 
 
 @contextlib.contextmanager
-def watched(dht, *outlets, keeper=None):
+def watched(dht, *sinks, saver=None):
     screen = Screen()
-    watching = dht.run_coroutine(lambda _, node: watch(node, "run", [*outlets, screen], 0.02, keeper), True)
+    watching = dht.run_coroutine(lambda _, node: watch(node, "run", [*sinks, screen], 0.02, saver), True)
     try:
         yield screen
     finally:
@@ -49,7 +49,7 @@ def bulletin(name, epoch, metrics=(), late=(), slowest=None, **changes):
     return Bulletin(name=name, pages=[page], **fields | changes)
 
 
-class Story(Chronicle):
+class ScriptedHistory(RunHistory):
     """Its clock moves only when it is told to."""
 
     def __init__(self):

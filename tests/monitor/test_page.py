@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from covey.monitor.web import WebServer
-from tests.monitor.support import Story, bulletin
+from tests.monitor.support import ScriptedHistory, bulletin
 
 MARKUP = "<img src=x onerror=document.title=1>"
 
@@ -31,16 +31,16 @@ def test_it_follows_a_run_of_a_hundred_peers_and_shows_their_text_as_text(server
     from playwright.sync_api import expect
 
     def advance(epoch):
-        story.seconds += 2
+        history.seconds += 2
         for number, name in enumerate([MARKUP, *(f"peer {number}" for number in range(1, 100))]):
-            story.hear(str(number), bulletin(name, epoch, {"loss": 1 / epoch, MARKUP: epoch}, late=["57"]))
-        server.show(story.view())
+            history.hear(str(number), bulletin(name, epoch, {"loss": 1 / epoch, MARKUP: epoch}, late=["57"]))
+        server.show(history.view())
 
-    story, errors, requests = Story(), [], []
+    history, errors, requests = ScriptedHistory(), [], []
     expect.set_options(timeout=60_000)
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: requests.append(request.url))
-    server.show(story.view())
+    server.show(history.view())
     page.goto(server.url)
     expect(page.get_by_role("status")).to_contain_text("No peer is in a run named 'run'")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from covey.errors import CoveyError, LimitError
-from covey.monitor.keeper import Keeper
+from covey.monitor.checkpoint_saver import CheckpointSaver
 from covey.optim import bulletins
 from tests.monitor.support import peer_named, watched
 from tests.optim.helpers import Peer, assert_identical, train, weights_of
@@ -65,7 +65,7 @@ def test_metrics_are_weighted_by_batch_size_and_bad_ones_are_left_out(swarm):
 
 
 def test_it_names_the_peer_that_holds_the_run_up(swarm, monkeypatch):
-    monkeypatch.setattr("covey.monitor.chronicle._NOTABLE_WAIT_SECONDS", 0)
+    monkeypatch.setattr("covey.monitor.history._NOTABLE_WAIT_SECONDS", 0)
     with watched(swarm()) as screen:
         quick, slow = peers = [Peer(swarm(), peer_name=name) for name in ("quick", "slow")]
         train(peers, 1)
@@ -116,7 +116,7 @@ def test_a_bad_bulletin_is_reported_and_ignored(swarm, monkeypatch, fault):
         assert ([peer.name for peer in run.peers], run.metrics) == (["honest"], {"loss": 1})
 
 
-def test_an_outlet_that_fails_stops_nothing(swarm):
+def test_a_sink_that_fails_stops_nothing(swarm):
     class FullDisk:
         def show(self, run):
             raise OSError(28, "No space left on device")
@@ -127,7 +127,7 @@ def test_an_outlet_that_fails_stops_nothing(swarm):
 
 @pytest.mark.parametrize("name", ["default", "delayed averaging", "PowerSGD", "DiLoCo, offloaded", "sparse"])
 def test_a_saved_checkpoint_is_what_a_joiner_gets_and_the_last_one_is_awaited(swarm, tmp_path, name):
-    with watched(swarm(), keeper=Keeper(tmp_path, 2, 5, None)) as screen:
+    with watched(swarm(), saver=CheckpointSaver(tmp_path, 2, 5, None)) as screen:
         members = start(swarm, METHODS[name], sizes=(3, 4))
         for member in members:
             member.step()
@@ -161,7 +161,7 @@ def test_the_end_is_saved_though_a_peer_from_before_a_rollback_still_says_finish
     peer.opt.save_checkpoint(tmp_path / "good")
     together(lambda peer: peer.opt.finish(), peers)
     peer.opt.roll_back(tmp_path / "good")
-    with watched(swarm(), keeper=Keeper(tmp_path, 10, 3, None)) as screen:
+    with watched(swarm(), saver=CheckpointSaver(tmp_path, 10, 3, None)) as screen:
         screen.until_event("Saved")
         idle.opt.shutdown()
         peer.train_until(2)
@@ -177,11 +177,11 @@ def test_a_final_save_and_a_final_upload_that_fail_are_tried_again(swarm, tmp_pa
             if self.is_down:
                 raise CoveyError("it is down")
 
-    monkeypatch.setattr("covey.monitor.keeper._RETRY_SECONDS", 0)
+    monkeypatch.setattr("covey.monitor.checkpoint_saver._RETRY_SECONDS", 0)
     peer, hub = Peer(swarm(), max_epochs=1), Hub()
     peer.train_until(1)
     (obstacle := tmp_path / "epoch-00000001.safetensors").mkdir()
-    with watched(swarm(), keeper=Keeper(tmp_path, 10, 3, hub)) as screen:
+    with watched(swarm(), saver=CheckpointSaver(tmp_path, 10, 3, hub)) as screen:
         screen.until_event("Could not save")
         obstacle.rmdir()
         screen.until_event("Could not upload")
@@ -194,7 +194,7 @@ def test_weights_that_hold_nan_are_not_saved(swarm, tmp_path):
     peer = Peer(swarm())
     with peer.opt.opt.register_step_post_hook(lambda *_: peer.model[0].bias.data.fill_(math.nan)):
         peer.train_until(1)
-    with watched(swarm(), keeper=Keeper(tmp_path, 1, 1, None)) as screen:
+    with watched(swarm(), saver=CheckpointSaver(tmp_path, 1, 1, None)) as screen:
         run = screen.until(lambda run: run.events[-1].kind != "join" and "No run" not in run.events[-1].text)
     assert "0.bias holds NaN" in run.events[-1].text
     assert not os.listdir(tmp_path)

@@ -84,9 +84,9 @@ async def test_a_stranger_gets_no_proof_and_no_service_and_cannot_reuse_a_proof(
     await link(member, server)
     overheard = server.link_to(member.peer_id).credential
     await member.shutdown()
-    for credential, is_lane in [(overheard, False), (None, False), (None, True)]:
+    for credential, is_data in [(overheard, False), (None, False), (None, True)]:
         peer = await bench.raw_peer(server, hello=False, identity=identity)
-        peer.send(frames.Hello(b"", (), b"", is_lane, credential), frames.Open(0, ECHO.name))
+        peer.send(frames.Hello(b"", (), b"", is_data, credential), frames.Open(0, ECHO.name))
         assert isinstance(await peer.frames.get(), frames.Refusal)
         await peer.closed
         assert peer.frames.empty()
@@ -139,7 +139,7 @@ async def test_a_revocation_spreads_and_outlives_a_restart(bench, caplog, author
     identity = Identity()
     await link(await bench.host(identity=identity, gate=TokenGate(authority.sign(identity.peer_id, DAY), news)), near)
     assert "revoked" in str(await until(lambda: lost.error))
-    assert not any(far.gate.learn(frames.encode(bulletin)) for bulletin in (stale, forged))
+    assert not any(far.gate.learn(frames.encode(gossip)) for gossip in (stale, forged))
 
     await far.shutdown()
     restarted = await bench.host(identity=far.identity, gate=TokenFileGate(tmp_path / "token"))

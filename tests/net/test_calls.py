@@ -150,7 +150,7 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(pair, bulk):
 
 
 @pytest.mark.parametrize("from_listener", [False, True])
-async def test_large_payloads_take_one_lane_which_the_dialler_opens(bench, from_listener):
+async def test_large_payloads_take_one_data_connection_which_the_dialler_opens(bench, from_listener):
     server, client, received = await bench.host(), await bench.host(client_mode=True), asyncio.Queue()
     proxy = await bench.proxy(server)
     await client.dial(proxy.address)
@@ -166,15 +166,15 @@ async def test_large_payloads_take_one_lane_which_the_dialler_opens(bench, from_
     assert await received.get() == (-1, b"small")
     assert proxy.connections == 1
     chunks = list(enumerate(os.urandom(1 << 20) for _ in range(5)))
-    connection.post("chunks", 99, memoryview(chunks[0][1]), "revoked before the lane opens")
-    connection.revoke("revoked before the lane opens")
+    connection.post("chunks", 99, memoryview(chunks[0][1]), "revoked before the data connection opens")
+    connection.revoke("revoked before the data connection opens")
     for number, chunk in chunks:
         connection.post("chunks", number, memoryview(chunk))
     connection.post("chunks", -2)
     assert [await received.get() for _ in range(6)] == [(-2, b""), *chunks]
-    connection.post("chunks", 99, memoryview(chunks[0][1]), "revoked from the lane")
+    connection.post("chunks", 99, memoryview(chunks[0][1]), "revoked from the data connection")
     connection.post("chunks", 0, memoryview(chunks[0][1]))
-    connection.revoke("revoked from the lane")
+    connection.revoke("revoked from the data connection")
     assert await received.get() == chunks[0]
     assert proxy.connections == 2
 

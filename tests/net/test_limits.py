@@ -121,7 +121,7 @@ async def test_buffered_bytes_that_the_peer_does_not_read(bench, limited):
     assert "does not read what we send (Limits.buffered_bytes)" in await ended
 
 
-async def test_buffered_bytes_that_wait_for_a_lane(bench, limited):
+async def test_buffered_bytes_that_wait_for_a_data_connection(bench, limited):
     peer, ended = await raw_link(bench, await limited(buffered_bytes=100_000))
     for call in range(3):
         peer.send(frames.Open(call, BULK_ECHO.name), item(call, bytes(40_000), last=True), frames.Ping(0.0))

@@ -52,7 +52,7 @@ async def test_each_way_carries_calls_and_data(bench, request, way, options):
     (middle, guest), data = await relay_and_guest(bench), os.urandom(3 << 20)
     found = await link(await bench.host(**options), guest)
     assert await found.call(BULK_ECHO, data) == data
-    assert {channel.route.way for channel in found.lanes.channels} == {found.route.way} == {way}
+    assert {channel.route.way for channel in found.data_connections.channels} == {found.route.way} == {way}
     assert (middle.relay.bytes_forwarded > 2 * len(data)) == (way is Way.RELAYED)
 
 

@@ -22,7 +22,7 @@ def _introduce(run):
     async def meet(trainer):
         for other in run.live:
             trainer.roster._greet(other.roster.me)
-            trainer.peer.matchmaker._bucket.roster._greet(other.roster.me)
+            trainer.peer.matchmaker._pool.roster._greet(other.roster.me)
 
     for trainer in run.live:
         trainer.machine.spawn(meet(trainer))

@@ -6,22 +6,22 @@ import itertools
 
 import numpy as np
 
-from covey.averaging.round.group import Ask, Begin, Lonely, TooSlow, Withdraw, Withdrawn
+from covey.averaging.round.group import Ask, Begin, TooFew, TooSlow, Withdraw, Withdrawn
 from covey.averaging.round.messages import Envelope, Published
 from covey.net import frames
 from tests.simulation.averagers import Averager, check_agreement, check_all_or_nothing
 from tests.simulation.loop import check
 
-SMALL_ROW, LARGE_ROW = 4, 4200  # A large row travels on the data lane, where control messages overtake it.
+SMALL_ROW, LARGE_ROW = 4, 4200  # A large row travels on a data connection, where control messages overtake it.
 HANG_SECONDS = 150
 
 
 def protocol_message(header):
     """Return the grouping or round message in a frame, or None."""
     frame = frames.decode(header, frames.LinkFrame | frames.Hello | frames.Welcome | frames.Refusal)
-    if not isinstance(frame, frames.Post) or not (frame.topic.startswith("round/") or "/desk/" in frame.topic):
+    if not isinstance(frame, frames.Post) or not (frame.topic.startswith("round/") or "/asks/" in frame.topic):
         return None
-    message = frames.decode(frame.body, Ask | Withdraw | Begin | Lonely | TooSlow | Withdrawn | Envelope)
+    message = frames.decode(frame.body, Ask | Withdraw | Begin | TooFew | TooSlow | Withdrawn | Envelope)
     return message.message if isinstance(message, Envelope) else message
 
 
@@ -63,7 +63,7 @@ async def assemble(world, size, *, rows, row=SMALL_ROW, clients=0, auxiliaries=0
 
 async def meet(world, averagers, seconds):
     """Wait until every averager knows exactly the others that it can reach."""
-    rosters = [averager.peer.matchmaker._bucket.roster for averager in averagers]
+    rosters = [averager.peer.matchmaker._pool.roster for averager in averagers]
 
     def is_complete(roster):
         others = [other.me for other in rosters if other is not roster]

@@ -185,7 +185,7 @@ def test_links_that_share_a_full_wire_do_not_race_each_other_to_more_streams():
     simulate(scenario, 0)
 
 
-def test_a_bulk_stream_keeps_its_order_over_several_lanes_while_control_calls_stay_prompt():
+def test_a_bulk_stream_keeps_its_order_over_several_connections_while_control_calls_stay_prompt():
     items, echo = Method("items", int, bytes, bulk=True), Method("echo", int, int)
 
     async def send_items(stream):
@@ -211,7 +211,7 @@ def test_a_bulk_stream_keeps_its_order_over_several_lanes_while_control_calls_st
                     await link.call(echo, 0)
                     assert world.now() - asked_at < 0.2
             assert numbers == list(range(120))
-            assert world.now() - started < 96 / 2.5  # One lane would take 96 s.
+            assert world.now() - started < 96 / 2.5  # One data connection would take 96 s.
 
         await near.spawn(download())
 

@@ -70,12 +70,12 @@ def test_a_data_connection_that_stalls_alone_ends_the_link():
     async def scenario(world):
         near, _, lost = await watched_link(world)
 
-        async def open_lane():
+        async def open_data_connection():
             near.link.post("anything", None, memoryview(bytes(100_000)))
             await asyncio.sleep(1)
 
-        await near.spawn(open_lane())
-        next(iter(near.link.lanes.channels)).attach(None)
+        await near.spawn(open_data_connection())
+        next(iter(near.link.data_connections.channels)).attach(None)
         assert "data connection has stalled" in await asyncio.wait_for(lost, 60)
 
     simulate(scenario, 0)

@@ -180,7 +180,7 @@ class DecentralizedAverager(Service):
         return self._peer.matchmaker.bits if self._peer else self._initial_bits
 
     def set_group_bits(self, group_bits: str) -> None:
-        """Choose the bucket in which the next step looks for a group."""
+        """Choose the pool in which the next step looks for a group."""
         self._initial_bits = check_group_bits(group_bits)
         if self._peer:
             self._peer.matchmaker.bits = group_bits

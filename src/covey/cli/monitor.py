@@ -9,7 +9,7 @@ import typer
 from covey.cli import bootstrap
 
 if TYPE_CHECKING:
-    from covey.monitor.keeper import Keeper
+    from covey.monitor.checkpoint_saver import CheckpointSaver
 
 
 def monitor(
@@ -44,7 +44,7 @@ def monitor(
     from covey.averaging.membership.member import check_prefix
     from covey.monitor import loggers
     from covey.monitor.terminal import Terminal
-    from covey.monitor.watching import Outlet, watch
+    from covey.monitor.watching import Sink, watch
     from covey.monitor.web import WebServer
 
     try:
@@ -60,24 +60,24 @@ def monitor(
         contextlib.ExitStack() as resources,
     ):
         server = resources.enter_context(WebServer(host, port))
-        keeper = _keeper(checkpoints, hub_repo, save_every, keep) if checkpoints or hub_repo else None
-        outlets: list[Outlet] = [server]
+        saver = _saver(checkpoints, hub_repo, save_every, keep) if checkpoints or hub_repo else None
+        sinks: list[Sink] = [server]
         if tensorboard:
-            outlets.append(resources.enter_context(loggers.TensorBoard(tensorboard.expanduser())))
+            sinks.append(resources.enter_context(loggers.TensorBoard(tensorboard.expanduser())))
         if wandb_project:
-            outlets.append(resources.enter_context(loggers.WeightsAndBiases(wandb_project, run_id)))
-        outlets.append(resources.enter_context(Terminal()))
+            sinks.append(resources.enter_context(loggers.WeightsAndBiases(wandb_project, run_id)))
+        sinks.append(resources.enter_context(Terminal()))
 
         async def serve() -> None:
             async with await setup.create() as node:
                 setup.invite(node)
                 print(f"Watch the run at {server.url}", flush=True)
-                await watch(node, run_id, outlets, refresh_period, keeper)
+                await watch(node, run_id, sinks, refresh_period, saver)
 
         bootstrap.run_until_signalled(serve())
 
 
-def _keeper(folder: Path | None, repository: str | None, every: int, keep: int) -> "Keeper":
-    from covey.monitor.keeper import Hub, Keeper  # It loads torch.
+def _saver(folder: Path | None, repository: str | None, every: int, keep: int) -> "CheckpointSaver":
+    from covey.monitor.checkpoint_saver import CheckpointSaver, Hub  # It loads torch.
 
-    return Keeper(folder and folder.expanduser(), every, keep, Hub(repository) if repository else None)
+    return CheckpointSaver(folder and folder.expanduser(), every, keep, Hub(repository) if repository else None)

@@ -84,9 +84,9 @@ def serve(
     stopping = threading.Event()
     with contextlib.ExitStack() as resources:
         with exiting_on_error(ValueError, TypeError, OSError, RuntimeError):
-            wishes = {name: options.pop(name, None) for name in ("public", "private", "folder")}
+            chosen = {name: options.pop(name, None) for name in ("public", "private", "folder")}
             arguments = adapt(_arguments(options))
-            access = resources.enter_context(choose_access(arguments.get("initial_peers", ()), arguments, **wishes))
+            access = resources.enter_context(choose_access(arguments.get("initial_peers", ()), arguments, **chosen))
             running = resources.enter_context((create or Server.create)(start=True, **access.options))
             ways = access.ways_in(running.dht.get_visible_maddrs())
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -41,8 +41,8 @@ def save_checkpoint(
     dcp = importlib.import_module(_DCP)
     folder = _folder(Path(checkpoints_path), check_count("iteration", iteration, minimum=0))
     draft, replaced = folder.with_suffix(".draft"), folder.with_suffix(".old")
-    if dissent := communicator_of(None).dissent(iteration):
-        raise CheckpointError("rank 0 saves iteration {}, but rank {} saves {}".format(*dissent))
+    if difference := communicator_of(None).first_difference(iteration):
+        raise CheckpointError("rank 0 saves iteration {}, but rank {} saves {}".format(*difference))
 
     def prepare() -> None:
         shutil.rmtree(draft, ignore_errors=True)

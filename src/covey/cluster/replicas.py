@@ -78,8 +78,8 @@ def describe(module: nn.Module, optimizers: Sequence[torch.optim.Optimizer], *, 
 
 def check_alike(comm: Communicator, lines: Sequence[str]) -> None:
     """Raise, on all ranks, the first line in which two of them differ."""
-    if dissent := comm.dissent(lines):
-        first_lines, other, other_lines = dissent
+    if difference := comm.first_difference(lines):
+        first_lines, other, other_lines = difference
         pairs = itertools.zip_longest(first_lines, other_lines, fillvalue="nothing more")
         first, theirs = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankMismatchError(f"rank {comm.members[0]} has {first}; but rank {other} has {theirs}")
@@ -100,8 +100,8 @@ def digests(module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> d
 
 
 def check_digests_alike(comm: Communicator, ours: Mapping[str, int]) -> None:
-    if dissent := comm.dissent(ours):
-        first, other, theirs = dissent
+    if difference := comm.first_difference(ours):
+        first, other, theirs = difference
         name = next(name for name in first | theirs if first.get(name) != theirs.get(name))
         raise RankMismatchError(
             f"since the model was wrapped, parameter {name} or its optimizer state has come to differ between ranks "

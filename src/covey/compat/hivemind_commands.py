@@ -31,13 +31,13 @@ def run_dht() -> None:
     parser.add_argument("--use_auto_relay", action="store_true", default=True)
     parser.add_argument("--refresh_period", type=float, default=30)
     options = vars(parser.parse_args())
-    wishes = {name: options.pop(name) for name in ("public", "private", "folder")}
+    flags = {name: options.pop(name) for name in ("public", "private", "folder")}
     with contextlib.ExitStack() as resources:
         try:
             period = check_amount("refresh_period", options.pop("refresh_period"), allow_zero=False)
             options = _without_udp(options)
             peers = options.pop("initial_peers") or []
-            access = resources.enter_context(choose_access(peers, options, **wishes))
+            access = resources.enter_context(choose_access(peers, options, **flags))
             given = NodeOptions(peers, access.options)
         except ValueError as error:
             parser.error(str(error))

@@ -2,8 +2,8 @@
 
 from covey.data.cache import CachedDataset, CacheLoader
 from covey.data.disk_store import DiskStore
-from covey.data.lanes import Shards
 from covey.data.loader import SwarmLoader
+from covey.data.partitions import Shards
 from covey.data.redis_store import RedisStore
 from covey.data.samplers import LoadBalancingDistributedBatchSampler, LoadBalancingDistributedSampler
 from covey.data.store import ClusterStore, Store

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader, default_collate
 
-from covey.data.dealer import Claims, Dealer, Plan
-from covey.data.lanes import Batches, lanes_of
+from covey.data.partitions import Batches, partitions_of
+from covey.data.planner import BatchPlanner, Claims, Plan
 from covey.data.position import Position
 from covey.utils.checks import check_count
 
@@ -50,14 +50,14 @@ class SwarmLoader:
         if clash := next((name for name in _ORDERING_OPTIONS if name in options), None):
             raise TypeError(f"a SwarmLoader chooses and shuffles the samples itself, so it takes no {clash}")
         self.batch_size, workers = check_count("batch_size", batch_size), check_count("num_workers", num_workers, 0)
-        self._lanes, self._collate = lanes_of(dataset, seed, workers + 1), collate_fn or default_collate
+        self._partitions, self._collate = partitions_of(dataset, seed, workers + 1), collate_fn or default_collate
         self._ahead = workers * check_count("prefetch_factor", prefetch_factor)
         self._options: dict[str, Any] = options | (
             {"num_workers": workers, "prefetch_factor": prefetch_factor} if workers else {}
         )
         # Workers take turns, so with a shard for each, none has to read past another's samples.
-        self._tracks = 1 if self._lanes.lengths else max(workers, 1)
-        self.position = Position(self._lanes.number, self._lanes.description)
+        self._tracks = 1 if self._partitions.lengths else max(workers, 1)
+        self.position = Position(self._partitions.number, self._partitions.description)
         self.passes = 0  # That the run has completed, as of the last batch.
         self._seat: Seat | None = None
         self._iteration: object = None
@@ -71,13 +71,15 @@ class SwarmLoader:
             raise RuntimeError("a SwarmLoader needs its run; pass it to the Optimizer as data=")
         self._iteration = this_iteration = object()
         size, todo = self.batch_size * seat.ranks, collections.deque[Plan]()
-        dealer = seat.claims and Dealer(self.position, self._lanes.lengths, size, self._tracks, seat.claims)
-        batches: Any = Batches(self._lanes, self._collate, seat.rank, seat.ranks)
+        planner = seat.claims and BatchPlanner(self.position, self._partitions.lengths, size, self._tracks, seat.claims)
+        batches: Any = Batches(self._partitions, self._collate, seat.rank, seat.ranks)
         loaded, sampler = None, iter(todo.popleft, None)
         while not seat.is_finished():
             if self._iteration is not this_iteration:
                 raise RuntimeError("a SwarmLoader can be read by only one loop at a time")
-            wanted, plans, self.passes = seat.lead(lambda: dealer and (*dealer.plan(self._ahead), self.position.passes))
+            wanted, plans, self.passes = seat.lead(
+                lambda: planner and (*planner.plan(self._ahead), self.position.passes)
+            )
             todo.extend(plans)
             if loaded is None:  # Only now, since it begins to prefetch.
                 loaded = iter(DataLoader(batches, None, sampler=sampler, collate_fn=_as_it_is, **self._options))
@@ -86,8 +88,8 @@ class SwarmLoader:
             except Exception:
                 seat.leave_if_asked()  # The signal may have killed the workers, and then no step will come.
                 raise
-            if dealer:
-                dealer.deliver(total)
+            if planner:
+                planner.deliver(total)
             if total:
                 yield batch
 

@@ -1,7 +1,7 @@
 """How far a run has come through its data.
 
-The data is cut into lanes, each of which one peer at a time reads in order. A lane's cursor holds its pass and its
-offset in one number that only grows, so peers merge their positions by taking the maximum.
+The data is cut into partitions, each of which one peer at a time reads in order. A partition's cursor holds its
+pass and its offset in one number that only grows, so peers merge their positions by taking the maximum.
 """
 
 import numpy as np
@@ -19,11 +19,11 @@ class Position:
     `offered` travels in the round, and comes back as the maximum. `description` tells this data from any other.
     """
 
-    def __init__(self, lanes: int, description: str) -> None:
+    def __init__(self, partitions: int, description: str) -> None:
         self.description = description
-        self.shared, self.offered = torch.zeros(2, lanes, dtype=torch.int64, device="cpu").unbind()
-        self._delivered, self._counted, self._aside = np.zeros((3, lanes), np.int64)
-        self._last_step = np.zeros(lanes, bool)
+        self.shared, self.offered = torch.zeros(2, partitions, dtype=torch.int64, device="cpu").unbind()
+        self._delivered, self._counted, self._aside = np.zeros((3, partitions), np.int64)
+        self._last_step = np.zeros(partitions, bool)
 
     @property
     def passes(self) -> int:
@@ -35,11 +35,11 @@ class Position:
         return np.maximum.reduce([self.shared.numpy(), self._delivered, self._counted, self._aside])  # type: ignore[no-any-return]
 
     def unsettled(self) -> list[int]:
-        """The lanes in which others may not yet know how far this peer has come."""
+        """The partitions in which others may not yet know how far this peer has come."""
         return list(map(int, np.flatnonzero((self.known() > self.shared.numpy()) | self._last_step)))
 
-    def deliver(self, lane: int, cursor: int) -> None:
-        self._delivered[lane] = max(self._delivered[lane], cursor)
+    def deliver(self, partition: int, cursor: int) -> None:
+        self._delivered[partition] = max(self._delivered[partition], cursor)
 
     def count(self) -> None:
         np.maximum(self._counted, self._delivered, out=self._counted)

@@ -18,7 +18,7 @@ from covey.utils.concurrency.tasks import Signal, Tasks
 logger = logging.getLogger(__name__)
 
 _UPKEEP_SECONDS = 1.0
-_FIRST_KNOCK_GAP = 0.25
+_FIRST_DIAL_GAP = 0.25
 _PROBES_PER_UPKEEP = 4
 _REFRESH_SECONDS = 60.0
 _LONELY_REFRESH_SECONDS = 5.0
@@ -46,7 +46,7 @@ class Membership:
         if peers_path:
             self._host.known_peers.load(peers_path)
             self._remembered = self._host.known_peers.dialable()
-        errors = await self._knock(patience)
+        errors = await self._dial_initial_peers(patience)
         await self._explore([self._protocol.node_id], self._width)
         if twin := self._protocol.twin:
             raise twin
@@ -62,16 +62,16 @@ class Membership:
         if peers_path:
             self._tasks.spawn(self._host.known_peers.keep_in(peers_path))
 
-    async def _knock(self, patience: float) -> list[PeerError]:
+    async def _dial_initial_peers(self, patience: float) -> list[PeerError]:
         if not self._initial_peers and not patience:  # Those whom we remember may be long gone.
             self._tasks.spawn(self._greet_initial_peers())
             return []
         now = asyncio.get_running_loop().time
-        deadline, pause = now() + patience, _FIRST_KNOCK_GAP
+        deadline, pause = now() + patience, _FIRST_DIAL_GAP
         while (errors := await self._greet_initial_peers()) and not self._protocol.table and now() < deadline:
             if most_telling(errors) is not UnreachableError:  # It is up, and refuses us.
                 break
-            if pause == _FIRST_KNOCK_GAP:
+            if pause == _FIRST_DIAL_GAP:
                 logger.info("Waiting for the swarm to come up: %s", errors[0])
             await asyncio.sleep(min(pause, deadline - now()))
             pause = min(2 * pause, _LONELY_REFRESH_SECONDS)

@@ -76,7 +76,7 @@ class DHTNode:
             parallel_rpc=_DEFAULT_PARALLEL_RPC if parallel_rpc is None else check_count("parallel_rpc", parallel_rpc),
             cache_size=None if cache_size is None else check_count("cache_size", cache_size, 0),
         )
-        self._holdings = self.protocol.holdings
+        self._local = self.protocol.local
         self.add_validators(record_validators)
         self.node_id = DHTID(self.protocol.node_id)
         self._membership = Membership(
@@ -165,7 +165,7 @@ class DHTNode:
 
     def add_validators(self, record_validators: Iterable[RecordValidatorBase]) -> None:
         """Check records with these too, and drop those already here that fail."""
-        self._holdings.add_validators(record_validators, self._now())
+        self._local.add_validators(record_validators, self._now())
 
     async def store(
         self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None, *, everywhere: bool = False
@@ -228,7 +228,7 @@ class DHTNode:
         verdicts: list[set[Verdict]] = [set() for _ in records]
         indices_by_key: dict[int, list[int]] = {}
         for index, (key, record) in enumerate(unsigned):
-            if (signed := self._holdings.guard.sign(key, record)) is None:
+            if (signed := self._local.guard.sign(key, record)) is None:
                 verdicts[index].add(Verdict.INVALID)
             elif record.remaining > 0:
                 records[index] = key, signed
@@ -248,7 +248,7 @@ class DHTNode:
                 held_here.add(lookup.target)
                 self.protocol.cache.discard(lookup.target)
                 for index in indices_by_key[lookup.target]:
-                    verdicts[index].add(self._holdings.put(self.protocol.storage, *records[index], started))
+                    verdicts[index].add(self._local.put(self.protocol.storage, *records[index], started))
 
         async def deliver(contact: Contact, indices: list[int]) -> None:
             share = [(records[index][0], records[index][1].aged(self._now() - started)) for index in indices]
@@ -259,8 +259,9 @@ class DHTNode:
         await asyncio.gather(*map(deliver, shares, shares.values()))
         for key, record in itertools.compress(records, map(_is_stored, verdicts)):
             if key not in held_here and self.protocol.local_records(key):
-                self._holdings.put(self.protocol.cache, key, record, started)  # Or we would go on reading an old copy.
-            self._holdings.saw(key, [record], started)
+                # Or we would go on reading an old copy.
+                self._local.put(self.protocol.cache, key, record, started)
+            self._local.saw(key, [record], started)
         for cause in {max(found) for found in verdicts if found and min(found) > Verdict.STALE}:
             reason = "fails a validator" if cause is Verdict.INVALID else "is past its nodes' limits"
             logger.warning("The DHT refused a record, which %s: %s", reason, cause.name.lower())
@@ -268,7 +269,7 @@ class DHTNode:
 
     async def get_records(self, keys: Sequence[int], *, latest: bool) -> list[list[Record]]:
         """Return the merged, live and valid records of each key, without their signatures."""
-        guard, revision = self._holdings.guard, self._holdings.guard.revision
+        guard, revision = self._local.guard, self._local.guard.revision
         found = {key: [] if latest else self.protocol.local_records(key) for key in keys}
         missing = [key for key, records in found.items() if not records]
         lacking: dict[Contact, list[tuple[int, Record]]] = {}
@@ -276,9 +277,9 @@ class DHTNode:
         async for lookup, contacts in self._search(missing, with_records=True, stop_at_first=not latest):
             key = lookup.target
             if guard.revision != revision:  # Validators were added during the search.
-                lookup.records = self.protocol.sift(key, lookup.records, set())
+                lookup.records = self.protocol.filter_reply(key, lookup.records, set())
             found[key] = records = merge(lookup.records + self.protocol.local_records(key), guard.protects)
-            self._holdings.saw(key, records, self._now())
+            self._local.saw(key, records, self._now())
             # Copies must not outlive the original, so the whole search counts against them.
             copies = [(key, record.aged(self._now() - started)) for record in records]
             if self._cache_locally:

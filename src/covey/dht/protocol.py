@@ -10,7 +10,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from covey.dht.backoff import Backoff
-from covey.dht.holdings import Approved, Holdings
+from covey.dht.local_records import Approved, LocalRecords
 from covey.dht.routing import ID_BYTES, Contact, RoutingTable, node_id_of
 from covey.dht.storage import Record, Verdict
 from covey.errors import IdentityInUseError, NotRunningError, PeerError, RemoteError, UnreachableError
@@ -81,8 +81,8 @@ class DHTProtocol:
     ) -> None:
         self.node_id = node_id_of(host.peer_id.to_bytes())
         self.table = RoutingTable(self.node_id, bucket_size)
-        self.holdings = Holdings(host.identity, host.limits, cache_size)
-        self.storage, self.cache = self.holdings.storage, self.holdings.cache
+        self.local = LocalRecords(host.identity, host.limits, cache_size)
+        self.storage, self.cache = self.local.storage, self.local.cache
         self.backoff = backoff
         self.twin: IdentityInUseError | None = None  # Set when a node says that our identity is taken.
         self.reunited = False  # Set when a node that we had given up on answers.
@@ -100,10 +100,10 @@ class DHTProtocol:
             host.serve(STORE, self._serve_store)
 
     def local_records(self, key: int) -> list[Record]:
-        return self.holdings.get(key, self._now())
+        return self.local.get(key, self._now())
 
-    def sift(self, key: int, reply: list[Record], approved: Approved) -> list[Record]:
-        return self.holdings.sift(key, reply, self._now(), approved)
+    def filter_reply(self, key: int, reply: list[Record], approved: Approved) -> list[Record]:
+        return self.local.filter_reply(key, reply, self._now(), approved)
 
     async def ask(self, contact: Contact, method: Method[Request, Response], request: Request) -> Response | None:
         """Call a node, or return None and back off from it if it does not answer."""
@@ -240,7 +240,7 @@ class DHTProtocol:
     async def _serve_store(self, request: Store, caller: PeerID) -> list[Verdict]:
         self._saw_caller(caller)
         store, now = self.cache if request.to_cache else self.storage, self._now()
-        return [self.holdings.put(store, int.from_bytes(key), record, now, caller) for key, record in request.records]
+        return [self.local.put(store, int.from_bytes(key), record, now, caller) for key, record in request.records]
 
 
 @functools.lru_cache(maxsize=1 << 14)

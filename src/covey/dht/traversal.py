@@ -5,7 +5,7 @@ import collections
 import functools
 from collections.abc import Iterable
 
-from covey.dht.holdings import Approved
+from covey.dht.local_records import Approved
 from covey.dht.lookup import Lookup
 from covey.dht.protocol import FIND, MAX_NEIGHBOURS, DHTProtocol, Find, Found
 from covey.dht.routing import ID_BYTES, Contact
@@ -84,7 +84,7 @@ class Traversal:
                 self.contacts.setdefault(node_id, contact)
         for lookup, (records, indices) in zip(lookups, found.answers, strict=False):
             if records:  # Checked at once, so that a forgery can neither end the search nor win the merge.
-                records = self._protocol.sift(lookup.target, records, self._approved[lookup.target])
+                records = self._protocol.filter_reply(lookup.target, records, self._approved[lookup.target])
             lookup.on_answer(node, records, [ids[index] for index in indices if usable[index]])
         for lookup in lookups[len(found.answers) :]:
             lookup.on_deferral(node)

@@ -83,7 +83,7 @@ class Piece(Message):
     data: memoryview
 
 
-class Card(Message):
+class Description(Message):
     """What a server says of an expert. Replicas of one `lineage` began with the same weights."""
 
     schemas: bytes
@@ -93,7 +93,7 @@ class Card(Message):
 
 
 CALL: Method[Any, Any] = Method("covey.moe.call", Request | Piece, Answer | Piece, bulk=True)  # type: ignore[arg-type]
-DESCRIBE: Method[str, Card | None] = Method("covey.moe.describe", str, Card | None)  # type: ignore[arg-type]
+DESCRIBE: Method[str, Description | None] = Method("covey.moe.describe", str, Description | None)  # type: ignore[arg-type]
 
 
 def encode_tensor(tensor: torch.Tensor, codec: int = CompressionType.NONE) -> SerializedTensor:

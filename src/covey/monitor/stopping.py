@@ -130,13 +130,13 @@ class Stopper:
             if not has_finished:
                 async with contextlib.AsyncExitStack() as on_failure:
                     on_failure.push_async_callback(donors.release)
-                    earlier = await self._rehearse(output)
+                    earlier = await self._dry_run(output)
                     milestone = await self._end()
                     on_failure.pop_all()
             await self._save(output, await donors.await_conclusion(milestone.generation), earlier)
             await donors.release()
 
-    async def _rehearse(self, output: Output) -> dict[str, Any] | None:
+    async def _dry_run(self, output: Output) -> dict[str, Any] | None:
         """Only a real checkpoint shows that there is room for one. It also serves if all peers die before the end."""
         try:
             content: dict[str, Any] = await fetching.fetch(self._node, self._run_id, fetching.CHECKPOINT)

@@ -10,7 +10,7 @@ from covey.averaging.membership.directory import read_listings
 from covey.averaging.membership.member import Member
 from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError, RemoteError
-from covey.monitor.chronicle import Chronicle
+from covey.monitor.history import RunHistory
 from covey.net import PeerID
 from covey.optim.bulletins import Inquiry, inquire
 from covey.optim.front_desk import read_milestones
@@ -35,8 +35,8 @@ class _Source:
 class Watcher:
     """`keeps` says whether peers should await this monitor at the run's end."""
 
-    def __init__(self, node: DHTNode, run_id: str, chronicle: Chronicle, keeps: Callable[[], bool]) -> None:
-        self._node, self._run_id, self._chronicle, self._keeps = node, run_id, chronicle, keeps
+    def __init__(self, node: DHTNode, run_id: str, history: RunHistory, keeps: Callable[[], bool]) -> None:
+        self._node, self._run_id, self._history, self._keeps = node, run_id, history, keeps
         self._now = asyncio.get_running_loop().time
         self._sources: dict[PeerID, _Source] = {}
         self._versions: dict[PeerID, float] = {}  # Of the listings. A peer that is gone stays listed for a while.
@@ -67,8 +67,8 @@ class Watcher:
                 self._meet(listing.member, listing.member)
         self._versions = {listing.member.id: version for listing, version in listings}
         self._unreached &= self._versions.keys()
-        self._chronicle.reach(await read_milestones(node, self._run_id))
-        self._chronicle.other_runs = await other_runs(node, self._run_id)
+        self._history.reach(await read_milestones(node, self._run_id))
+        self._history.other_runs = await other_runs(node, self._run_id)
 
     def _meet(self, member: Member, via: Member) -> None:
         if source := self._sources.get(member.id):
@@ -83,14 +83,14 @@ class Watcher:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 bulletin = await inquire(self._node.host, self._run_id, inquiry, source.via)
         except ProtocolError as error:
-            self._chronicle.note("warning", f"Ignored a malformed bulletin of {self._chronicle.name_of(id_)}: {error}")
+            self._history.note("warning", f"Ignored a malformed bulletin of {self._history.name_of(id_)}: {error}")
             source.serial = None
         except (PeerError, TimeoutError) as error:
             await self._miss(source, error)
         else:
             source.misses = 0
             source.serial = bulletin.pages[-1].serial if bulletin.pages else source.serial or 0
-            self._chronicle.hear(id_, bulletin)
+            self._history.hear(id_, bulletin)
             self._unreached.discard(member.id)
             if bulletin.progress.population > len(self._sources):
                 self._read_at = -math.inf
@@ -102,10 +102,10 @@ class Watcher:
         source.misses, source.serial, id_ = source.misses + 1, None, source.member.id
         if source.misses < _MISSES:
             return
-        self._chronicle.reach(await read_milestones(self._node, self._run_id))
+        self._history.reach(await read_milestones(self._node, self._run_id))
         del self._sources[id_]
-        is_in_swarm, chronicle = isinstance(error, RemoteError), self._chronicle
-        chronicle.lose(str(id_), "it is no longer in the run" if is_in_swarm else "it does not answer")
+        is_in_swarm, history = isinstance(error, RemoteError), self._history
+        history.lose(str(id_), "it is no longer in the run" if is_in_swarm else "it does not answer")
         if id_ in self._unreached and not is_in_swarm:  # It has renewed its listing since, so it lives.
-            chronicle.note("warning", f"This monitor cannot reach {chronicle.name_of(str(id_))}. {describe(error)}")
+            history.note("warning", f"This monitor cannot reach {history.name_of(str(id_))}. {describe(error)}")
         self._unreached.add(id_)

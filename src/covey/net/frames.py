@@ -37,8 +37,8 @@ class Hello(Message):
     process: Token  # Tells a restart from a second process with the same identity.
     addresses: AddressList
     link: Token
-    is_lane: bool
-    credential: Credential | None = None  # A lane needs none, since its link has been admitted.
+    is_data: bool
+    credential: Credential | None = None  # A data connection needs none, since its link has been admitted.
 
 
 class Welcome(Message):
@@ -77,12 +77,12 @@ class Pong(Message):
     sent_at: float | None  # None when it only acknowledges a long transfer.
 
 
-class WantLanes(Message):
+class WantConnections(Message):
     count: Count
 
 
 class Receipt(Message):
-    """The bytes that have arrived on lanes so far, by which the sender measures its link."""
+    """The bytes that have arrived on data connections so far, by which the sender measures its link."""
 
     time: Amount  # On the receiver's monotonic clock, so only differences mean anything.
     on_link: Count
@@ -126,13 +126,13 @@ CallFrame = Open | Item | End | Credit | Abort
 
 
 class Numbered(Message):
-    """A frame of a bulk call. Lanes overtake one another, so the receiver restores the order."""
+    """A frame of a bulk call. Data connections overtake one another, so the receiver restores the order."""
 
     number: Count
     frame: CallFrame
 
 
-LinkFrame = Post | Unheard | Ping | Pong | WantLanes | Receipt | Goodbye | Refusal | Moved | Numbered | CallFrame
+LinkFrame = Post | Unheard | Ping | Pong | WantConnections | Receipt | Goodbye | Refusal | Moved | Numbered | CallFrame
 
 encode = msgspec.msgpack.encode
 

@@ -16,8 +16,8 @@ from covey.net.identity import Identity, PeerID
 from covey.net.limits import Limits
 from covey.net.links.admission import Gate
 from covey.net.links.calls import Method, Request, Response, Stream
-from covey.net.links.lane_count import MAX_LANES
-from covey.net.links.link import Link, Listener, Switchboard
+from covey.net.links.connection_count import MAX_DATA_CONNECTIONS
+from covey.net.links.link import Link, LinkContext, Listener
 from covey.net.links.linking import Admission, LinkTable
 from covey.net.nat.circuits import Circuits
 from covey.net.nat.dial_back import DIAL_BACK, dial_back
@@ -58,9 +58,9 @@ class Host:
         self.limits, self.rng = limits, rng
         self.resolver: Resolver | None = None  # Finds the addresses of a peer that we know only by ID.
         self._transport = transport
-        self._board = Switchboard(limits, parallel_streams)
-        self._table = LinkTable(self.peer_id, transport, self._board, admit, gate, rng)
-        self.gate, self.known_peers = gate, self._board.known_peers
+        self._context = LinkContext(limits, parallel_streams)
+        self._table = LinkTable(self.peer_id, transport, self._context, admit, gate, rng)
+        self.gate, self.known_peers = gate, self._context.known_peers
         self.relay: Relay | None = None
         self.circuits: Circuits | None = None
         self.reservations: Reservations | None = None
@@ -93,8 +93,8 @@ class Host:
         `parallel_streams` fixes how many connections carry our data to each peer, which is otherwise measured.
         `docs/networking.md` describes the last three arguments.
         """
-        if parallel_streams is not None and check_count("parallel_streams", parallel_streams) > MAX_LANES:
-            raise LimitError(f"parallel_streams can be at most {MAX_LANES}, not {parallel_streams}")
+        if parallel_streams is not None and check_count("parallel_streams", parallel_streams) > MAX_DATA_CONNECTIONS:
+            raise LimitError(f"parallel_streams can be at most {MAX_DATA_CONNECTIONS}, not {parallel_streams}")
         wanted = parse_addresses(DEFAULT_HOST_MADDRS if host_maddrs is None else host_maddrs)
         announced = parse_addresses(announce_maddrs)
         if wildcard := next((address for address in announced if address.is_wildcard), None):
@@ -123,7 +123,7 @@ class Host:
     def _cross_nat(
         self, transport: TcpTransport, use_relay: bool, use_auto_relay: bool, *, finds_addresses: bool
     ) -> None:
-        tasks = self._board.tasks
+        tasks = self._context.tasks
         self.serve_stream(DIAL_BACK, functools.partial(dial_back, transport))
         self.serve_stream(speed_test.UPLOAD, speed_test.serve_upload)
         self.serve_stream(speed_test.DOWNLOAD, speed_test.serve_download)
@@ -156,11 +156,11 @@ class Host:
 
     @property
     def bytes_sent(self) -> int:
-        return self._board.bytes_sent
+        return self._context.bytes_sent
 
     @property
     def bytes_received(self) -> int:
-        return self._board.bytes_received
+        return self._context.bytes_received
 
     def get_visible_maddrs(self) -> list[Multiaddr]:
         """The addresses to give to other peers, each with this host's ID."""
@@ -191,12 +191,12 @@ class Host:
         self, method: Method[Request, Response], handler: Callable[[Stream[Request, Response]], Awaitable[None]]
     ) -> None:
         """Answer streams of `method` with `await handler(stream)`, which is cancelled if the caller leaves."""
-        if method.name in self._board.handlers:
+        if method.name in self._context.handlers:
             raise ValueError(f"this host already serves {method.name}")
-        self._board.handlers[method.name] = (method, handler)
+        self._context.handlers[method.name] = (method, handler)
 
     def stop_serving(self, method: Method[Any, Any]) -> None:
-        self._board.handlers.pop(method.name, None)
+        self._context.handlers.pop(method.name, None)
 
     async def call(self, peer_id: PeerID, method: Method[Request, Response], request: Request) -> Response:
         """Send one request and return its response. Cancelling this cancels the peer's handler."""
@@ -212,12 +212,12 @@ class Host:
 
     def subscribe(self, topic: str, kind: Any, listener: Listener) -> None:
         """Call `listener(link, message, payload)` for each post to `topic`."""
-        if topic in self._board.topics:
+        if topic in self._context.topics:
             raise ValueError(f"this host already listens to {topic}")
-        self._board.topics[topic] = (kind, listener)
+        self._context.topics[topic] = (kind, listener)
 
     def unsubscribe(self, topic: str) -> None:
-        self._board.topics.pop(topic, None)
+        self._context.topics.pop(topic, None)
 
     def link_to(self, peer_id: PeerID) -> Link | None:
         """Return the link to a peer, if one is open now."""
@@ -267,7 +267,7 @@ class Host:
         self._check_open()
         if dial not in self._dials:
             self._dials[dial] = asyncio.get_running_loop().create_future()
-            self._board.tasks.spawn(self._run_dial(dial))
+            self._context.tasks.spawn(self._run_dial(dial))
         return await asyncio.shield(self._dials[dial])
 
     async def _run_dial(self, dial: _Dial) -> None:
@@ -285,7 +285,7 @@ class Host:
         self._closed = True
         await self._transport.aclose()
         self._table.close()
-        await self._board.tasks.aclose()
+        await self._context.tasks.aclose()
         self._table.close()  # A dial may have succeeded meanwhile.
         while self._dials:
             settle(self._dials.popitem()[1], NotRunningError("the host was shut down"))

@@ -180,10 +180,10 @@ class Company:
         staying = [o.stamp for o in self.others() if o.activity is not Activity.PAUSED and not o.is_auxiliary]
         return bool(staying) and all(map(ours.outranks, staying))
 
-    def claim_lanes(self, lanes: Collection[int]) -> None:
+    def claim_partitions(self, lanes: Collection[int]) -> None:
         self.publish(lanes=tuple(sorted(lanes)))
 
-    def claimed_lanes(self) -> tuple[set[int], set[int]]:
+    def claimed_partitions(self) -> tuple[set[int], set[int]]:
         entries, me = self.entries(), self.roster.me.id
         contested = {lane for id_, entry in entries.items() if id_ < me for lane in entry.status.lanes}
         return {lane for entry in entries.values() for lane in entry.status.lanes}, contested

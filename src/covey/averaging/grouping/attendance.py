@@ -10,19 +10,19 @@ from covey.net import PeerID
 class Attendance:
     """A member that misses a window is not awaited again until it asks for a group.
 
-    Asks go only to the leader, so an asker also raises its hand to all, by changing its status in the roster.
+    Asks go only to the leader, so an asker also signals its interest to all, by changing its status in the roster.
     Twice a window is often enough, and keeps quick rounds free of the extra messages.
     """
 
     def __init__(self, roster: Roster[int], window: float) -> None:
         self._roster, self._window = roster, window
-        self._raised_at = -math.inf
-        self._idle: dict[PeerID, float] = {}  # When each of them last raised its hand.
+        self._signalled_at = -math.inf
+        self._idle: dict[PeerID, float] = {}  # When each of them last signalled.
         self._last_group: Collection[PeerID] = ()
 
-    def raise_hand(self, now: float) -> None:
-        if now - self._raised_at >= self._window / 2:
-            self._raised_at = now
+    def signal_interest(self, now: float) -> None:
+        if now - self._signalled_at >= self._window / 2:
+            self._signalled_at = now
             self._roster.publish(self._roster.status + 1)
 
     def awaited(self) -> list[PeerID]:

@@ -2,7 +2,7 @@
 
 import random
 
-from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Begin, Group, Lonely, TooSlow, Withdraw, Withdrawn
+from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Begin, Group, TooFew, TooSlow, Withdraw, Withdrawn
 from covey.averaging.round.mailbox import mailbox_topic
 from covey.averaging.round.speeds import slowdowns
 from covey.errors import ProtocolError
@@ -64,7 +64,7 @@ def _is_same(one: Ask, other: Ask) -> bool:
     return ours.index == theirs.index and ours.contact.peer == theirs.contact.peer
 
 
-def deal(asks: list[Ask], rng: random.Random) -> Group:
+def form_group(asks: list[Ask], rng: random.Random) -> Group:
     size = max(len(asks), min(ask.target_size or len(asks) for ask in asks))
     seats = tuple(sorted((ask.seat for ask in asks), key=lambda seat: seat.member.id))
     return Group(
@@ -77,8 +77,8 @@ def deal(asks: list[Ask], rng: random.Random) -> Group:
     )
 
 
-class Desk:
-    """Collects asks and deals groups, whether or not this member is asking itself."""
+class AskQueue:
+    """Collects asks and forms groups, whether or not this member is asking itself."""
 
     def __init__(self, host: Host, topic: str) -> None:
         self._host, self._topic = host, topic
@@ -116,16 +116,16 @@ class Desk:
     def _settle(self, tag: bytes) -> None:
         while chosen := choose_group(asks := [ask for ask, _ in self._asks.values() if ask.tag == tag]):
             too_slow = find_too_slow(chosen)
-            begin = Begin(deal([ask for ask in chosen if ask.seat.ticket not in too_slow], self._host.rng))
+            begin = Begin(form_group([ask for ask in chosen if ask.seat.ticket not in too_slow], self._host.rng))
             for ask in chosen:
                 self._answer(ask, TooSlow(too_slow[ask.seat.ticket]) if ask.seat.ticket in too_slow else begin)
                 self._remove(ask.seat.ticket)
         for ask in asks:
             if ask.is_overdue:
                 ask.is_overdue = False
-                self._answer(ask, Lonely())
+                self._answer(ask, TooFew())
 
-    def _answer(self, ask: Ask, message: Begin | Lonely | TooSlow) -> None:
+    def _answer(self, ask: Ask, message: Begin | TooFew | TooSlow) -> None:
         watch = self._asks[ask.seat.ticket][1]
         watch.link.post(watch.topic, message)
 

@@ -1,4 +1,4 @@
-"""Finding a group: windows, who is worth waiting for, and Moshpit's rotating buckets."""
+"""Finding a group: windows, who is worth waiting for, and Moshpit's rotating pools."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from typing import Protocol
 
 import msgspec
 
-from covey.averaging.grouping.bucket import Bucket, Petition
+from covey.averaging.grouping.candidates import CandidatePool, PendingAsk
 from covey.averaging.membership.member import Member
 from covey.averaging.membership.terms import Terms
-from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Group, Lonely, Seat, TooSlow
+from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Group, Seat, TooFew, TooSlow
 from covey.averaging.round.mailbox import Mailbox
 from covey.averaging.step import Step
 from covey.dht import DHTNode
@@ -82,47 +82,47 @@ class Matchmaker:
         self._node, self._prefix, self._me, self._terms, self._options = node, prefix, me, terms, options
         self._now = asyncio.get_running_loop().time
         self._round_count = 0
-        self._bucket: Bucket | None = None
-        self._visited: dict[str, Bucket] = {}
+        self._pool: CandidatePool | None = None
+        self._visited: dict[str, CandidatePool] = {}
         self._has_grouped = False
         self._fallback: Fallback | None = None
         self._tasks = Tasks()
 
     async def start(self) -> None:
-        # A count just one ahead belongs to peers that started with us, and our bucket may still be filling.
+        # A count just one ahead belongs to peers that started with us, and our pool may still be filling.
         if self.bits and (count := await self._highest_count()) > 1:
             self._round_count = count
         self._enter(self.bits)
 
     def follow(self, fallback: Fallback) -> None:
-        """For a client that visits its buckets: be wherever `fallback` is, and never fork its run."""
+        """For a client that visits its pools: be wherever `fallback` is, and never fork its run."""
 
         def keep_up() -> None:
             self._me = fallback.me
-            for bucket in self._visited.values():
-                bucket.roster.move(self._me.contact.addresses)
+            for pool in self._visited.values():
+                pool.roster.move(self._me.contact.addresses)
                 for hub in fallback.hubs():
-                    bucket.roster.introduce(hub)
+                    pool.roster.introduce(hub)
 
         self._fallback = fallback
         fallback.changed.listen(keep_up)
         keep_up()
 
     def visit(self, names: Sequence[str]) -> None:
-        """In place of `start`: look for groups in the first of these buckets, and be a member of them all."""
+        """In place of `start`: look for groups in the first of these pools, and be a member of them all."""
         for name in [name for name in self._visited if name not in names]:
             self._visited.pop(name).close()
         for name in names:
             if name not in self._visited:
                 key = f"{self._prefix}.0b{name}"
                 window, is_brief = self._options.window, len(set(names)) > 1
-                self._visited[name] = Bucket(self._node, key, self._me, self._terms, window, is_brief=is_brief)
-        self._bucket = self._visited[names[0]] if names else None
+                self._visited[name] = CandidatePool(self._node, key, self._me, self._terms, window, is_brief=is_brief)
+        self._pool = self._visited[names[0]] if names else None
 
     def close(self) -> None:
         self._tasks.cancel()
-        if self._bucket and not self._visited:
-            self._bucket.close()
+        if self._pool and not self._visited:
+            self._pool.close()
         self.visit([])
 
     async def find_group(self, step: Step, seat_for: Callable[[bytes], Seat]) -> tuple[Group, Mailbox]:
@@ -131,11 +131,11 @@ class Matchmaker:
         dropped_bits = 0
         while True:
             bits = self.bits[dropped_bits:]
-            bucket = self._enter(bits)
+            pool = self._enter(bits)
             with contextlib.ExitStack() as unless_grouped:
                 mailbox = Mailbox(self._node.host, search.changed)
                 unless_grouped.callback(mailbox.close)
-                if group := await self._ask(bucket, mailbox, search, seat_for(mailbox.ticket), bits):
+                if group := await self._ask(pool, mailbox, search, seat_for(mailbox.ticket), bits):
                     unless_grouped.pop_all()
                     self._rotate(group, mailbox.ticket)
                     return group, mailbox
@@ -146,14 +146,16 @@ class Matchmaker:
                 dropped_bits += 1
             search.start_window()
 
-    async def _ask(self, bucket: Bucket, mailbox: Mailbox, search: "_Search", seat: Seat, bits: str) -> Group | None:
-        """Wait in one bucket. Return None after a whole lonely window, if there is a wider bucket to try."""
-        step, petition = search.step, Petition(bucket, mailbox)
+    async def _ask(
+        self, pool: CandidatePool, mailbox: Mailbox, search: "_Search", seat: Seat, bits: str
+    ) -> Group | None:
+        """Wait in one pool. Return None after a whole lonely window, if there is a wider pool to try."""
+        step, pending = search.step, PendingAsk(pool, mailbox)
         awaited: list[PeerID] = []
         is_cut_off = False
         with contextlib.ExitStack() as stack:
-            stack.callback(petition.conclude)
-            stack.enter_context(bucket.roster.changed.listening(search.changed.notify))
+            stack.callback(pending.conclude)
+            stack.enter_context(pool.roster.changed.listening(search.changed.notify))
             stack.enter_context(step.changed.listening(search.changed.notify))
             if self._fallback:
                 stack.enter_context(self._fallback.changed.listening(search.changed.notify))
@@ -163,25 +165,25 @@ class Matchmaker:
                         f"the others under '{self._prefix}' went on without this peer, whose link would make their "
                         f"rounds {mailbox.answer.slowdown:.1f} times as long; raise max_slowdown to keep it"
                     )
-                if isinstance(mailbox.answer, Lonely):
+                if isinstance(mailbox.answer, TooFew):
                     mailbox.answer = None
-                    petition.forget_overdue()
-                    if self._end_lonely_window(bucket, search) and bits:
+                    pending.forget_overdue()
+                    if self._end_lonely_window(pool, search) and bits:
                         return None
                 was_cut_off, is_cut_off = is_cut_off, self._fallback is not None and self._fallback.is_cut_off()
                 if was_cut_off and not is_cut_off:
                     search.start_whole_window()
                 now = self._now()
-                if petition.has_just_lost_its_leader():
+                if pending.has_just_lost_its_leader():
                     # It may have told others of a group with us in it. They need a moment to tell us.
                     step.window_end = max(step.window_end or 0.0, now + self._options.request_timeout)
                 if now >= search.window_end and (step.is_passive or not step.may_time_out()):
                     search.extend_window()
                 if now >= step.deadline or not step.is_wanted():
-                    raise self._failure(bucket, search)
-                settled_at = self._settled_at(bucket, step)
-                if bucket.roster.is_synced and not is_cut_off:
-                    awaited = self._awaited(bucket, step)
+                    raise self._failure(pool, search)
+                settled_at = self._settled_at(pool, step)
+                if pool.roster.is_synced and not is_cut_off:
+                    awaited = self._awaited(pool, step)
                     ask = Ask(
                         seat=self._seat_now(seat, awaits_anyone=bool(awaited) and now < search.window_end),
                         tag=step.tag,
@@ -193,13 +195,13 @@ class Matchmaker:
                         max_slowdown=self._options.max_slowdown,
                         needs_hub=self._misses_anyone(),
                     )
-                    petition.update(ask)
+                    pending.update(ask)
                 moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
                 await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
 
         present = {seat.member.id for seat in mailbox.group.seats}
         step.absent = [id_ for id_ in awaited if id_ not in present] if mailbox.group.is_overdue else []
-        bucket.attendance.note_group(present, step.absent, search.started_at)
+        pool.attendance.note_group(present, step.absent, search.started_at)
         if self._fallback and step.absent:
             self._fallback.note_absent(step.absent)
         return mailbox.group
@@ -219,44 +221,44 @@ class Matchmaker:
         least = 2 if self._misses_anyone() or (awaits_anyone and not self._rotates) else 1
         return msgspec.structs.replace(seat, member=self._me, min_group_size=max(seat.min_group_size, least))
 
-    def _awaited(self, bucket: Bucket, step: Step) -> list[PeerID]:
+    def _awaited(self, pool: CandidatePool, step: Step) -> list[PeerID]:
         if self.bits:
             return []
         if step.awaited:
-            # Those of a rotating group are known only through its bucket.
-            return sorted(id_ for id_ in step.awaited() if not self._rotates or id_ in bucket.roster.members)
-        bucket.attendance.raise_hand(self._now())
+            # Those of a rotating group are known only through its pool.
+            return sorted(id_ for id_ in step.awaited() if not self._rotates or id_ in pool.roster.members)
+        pool.attendance.signal_interest(self._now())
         excused = step.excused()
-        return [id_ for id_ in bucket.attendance.awaited() if id_ not in excused]
+        return [id_ for id_ in pool.attendance.awaited() if id_ not in excused]
 
-    def _settled_at(self, bucket: Bucket, step: Step) -> float:
+    def _settled_at(self, pool: CandidatePool, step: Step) -> float:
         """From when a group may start short, just because everyone whom we know has asked."""
-        # In a rotating bucket, an early short group would strand those who are still on their way.
+        # In a rotating pool, an early short group would strand those who are still on their way.
         if self.bits or step.is_passive:
             return float("inf")
         if step.awaited or self._visited or self._has_grouped:
             return 0.0
         quiet = self._options.window if self._options.target_size else min(_QUIET_SECONDS, self._options.window)
-        return bucket.roster.last_arrival + quiet
+        return pool.roster.last_arrival + quiet
 
-    def _end_lonely_window(self, bucket: Bucket, search: "_Search") -> bool:
+    def _end_lonely_window(self, pool: CandidatePool, search: "_Search") -> bool:
         """Raise if waiting on is pointless or unwanted. Return whether the window was a whole one."""
-        roster = bucket.roster
+        roster = pool.roster
         if self._fallback:
             self._fallback.note_absent(roster.members)
         blocked = roster.recent_strangers() or any(absentee.is_alive for absentee in roster.absentees.values())
         if not search.step.allow_retries or (blocked and not roster.members):
-            raise self._failure(bucket, search)
+            raise self._failure(pool, search)
         if self._now() - search.warned_at >= _WARNING_SECONDS:
             search.warned_at = self._now()
-            logger.warning("Still waiting: %s", self._failure(bucket, search))
+            logger.warning("Still waiting: %s", self._failure(pool, search))
         roster.hurry()
         was_whole = search.is_whole_window
         search.start_window()
         return was_whole
 
-    def _failure(self, bucket: Bucket, search: "_Search") -> GroupingError:
-        roster = bucket.roster
+    def _failure(self, pool: CandidatePool, search: "_Search") -> GroupingError:
+        roster = pool.roster
         strangers = [f"peer {s.member.id} differs from us: {s.difference}" for s in roster.recent_strangers()]
         causes = strangers[:3] + [str(absentee.error) for absentee in roster.absentees.values()][:3]
         if roster.members:
@@ -273,19 +275,19 @@ class Matchmaker:
         size = max(self._options.min_size, 2 if obstacle else 1)
         return kind(f"no group of {size} formed under '{self._prefix}' in {waited:.1f} s: {'; '.join(causes)}")
 
-    def _enter(self, bits: str) -> Bucket:
-        if self._visited and self._bucket:
-            return self._bucket
-        # The count keeps a fast peer out of a bucket that is still filling for the round before.
+    def _enter(self, bits: str) -> CandidatePool:
+        if self._visited and self._pool:
+            return self._pool
+        # The count keeps a fast peer out of a pool that is still filling for the round before.
         key = f"{self._prefix}.0b{bits}.{self._round_count}" if bits else f"{self._prefix}.0b"
-        if self._bucket is None or self._bucket.key != key:
-            if self._bucket:
-                self._bucket.close()
-            self._bucket = Bucket(self._node, key, self._me, self._terms, self._options.window)
-        return self._bucket
+        if self._pool is None or self._pool.key != key:
+            if self._pool:
+                self._pool.close()
+            self._pool = CandidatePool(self._node, key, self._me, self._terms, self._options.window)
+        return self._pool
 
     def _rotate(self, group: Group, ticket: bytes) -> None:
-        """Move to the next bucket now, so that its members are found and dialled while this round runs."""
+        """Move to the next pool now, so that its members are found and dialled while this round runs."""
         self._has_grouped = True
         if not self.bits:
             return

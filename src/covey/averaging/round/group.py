@@ -43,7 +43,7 @@ class Group(msgspec.Struct, array_like=True, frozen=True):
 
     round_id: Token
     seats: Annotated[tuple[Seat, ...], msgspec.Meta(min_length=1, max_length=MAX_GROUP_SIZE)]
-    next_indices: tuple[Count, ...]  # Distinct and random: they scatter the members over the next buckets.
+    next_indices: tuple[Count, ...]  # Distinct and random: they scatter the members over the next pools.
     index_bits: Annotated[int, msgspec.Meta(ge=0, le=64)]
     is_overdue: bool  # It formed because a window ended.
     last_to_ask: Count  # A position.
@@ -84,12 +84,12 @@ class Begin(Message):
     group: Group
 
 
-class Lonely(Message):
-    """An overdue ask found too few others. It stays on the desk."""
+class TooFew(Message):
+    """An overdue ask found too few others. It stays in the leader's queue."""
 
 
 class TooSlow(Message):
-    """The group went on without the asker, whose ask has left the desk."""
+    """The group went on without the asker, whose ask has left the leader's queue."""
 
     slowdown: Amount
 

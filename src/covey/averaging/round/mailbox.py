@@ -6,7 +6,7 @@ Once it has closed, posts to it bounce, and the sender knows not to wait.
 
 from collections.abc import Callable
 
-from covey.averaging.round.group import Begin, Group, Lonely, TooSlow, Withdrawn
+from covey.averaging.round.group import Begin, Group, TooFew, TooSlow, Withdrawn
 from covey.averaging.round.messages import Envelope, Leave, Present, RoundMessage, WhichGroup
 from covey.errors import ProtocolError
 from covey.net import Host
@@ -28,13 +28,13 @@ class Mailbox:
     def __init__(self, host: Host, changed: Signal) -> None:
         self.ticket = host.rng.randbytes(12)
         self.group: Group | None = None
-        self.answer: Lonely | TooSlow | Withdrawn | None = None  # The leader's latest, until the asker clears it.
+        self.answer: TooFew | TooSlow | Withdrawn | None = None  # The leader's latest, until the asker clears it.
         self._host, self._changed = host, changed
         self._early: list[tuple[Link, Envelope, Payload]] = []
         self._early_bytes = 0
         self.is_orphan = False
         self._recipient: Recipient | None = None
-        host.subscribe(mailbox_topic(self.ticket), Begin | Lonely | TooSlow | Withdrawn | Envelope, self._on_message)
+        host.subscribe(mailbox_topic(self.ticket), Begin | TooFew | TooSlow | Withdrawn | Envelope, self._on_message)
 
     def orphan(self) -> None:
         """The leader is gone, perhaps after telling others of a group that we are in: ask whoever greets us."""
@@ -60,7 +60,7 @@ class Mailbox:
         self._recipient = None
 
     def _on_message(
-        self, link: Link, message: Begin | Lonely | TooSlow | Withdrawn | Envelope, payload: Payload
+        self, link: Link, message: Begin | TooFew | TooSlow | Withdrawn | Envelope, payload: Payload
     ) -> None:
         match message:
             case Envelope() if self._recipient:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from covey.averaging.report import MemberReport, RoundReport
 from covey.averaging.round.bandwidth import Gauge
 from covey.averaging.round.group import Group
-from covey.net.links.lanes import Lanes, Traffic
+from covey.net.links.data_connections import DataConnections, Traffic
 
 _READING_SECONDS = 0.05
 _SHORTEST_ENTRY_SECONDS = 0.001  # Looking at every member after every message would slow a small round.
@@ -25,22 +25,22 @@ class Meter:
         self._loop = asyncio.get_running_loop()
         self._round_bytes, self._late_senders = round_bytes, late_senders
         self.gauge = Gauge(self._loop.time(), round_bytes)
-        self._lanes: dict[int, Lanes] = {}
-        self._before: dict[Lanes, Traffic] = {}  # Members of one peer share their lanes.
+        self._connections: dict[int, DataConnections] = {}
+        self._before: dict[DataConnections, Traffic] = {}  # Members of one peer share their data connections.
         self._moved: dict[int, int] = {}
         self._active_at: dict[int, float] = {}
         self._last_heard: int | None = None
         self._entered_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def follow(self, member: int, lanes: Lanes) -> None:
-        self._lanes[member] = lanes
-        self._before.setdefault(lanes, dataclasses.replace(lanes.traffic))
+    def follow(self, member: int, connections: DataConnections) -> None:
+        self._connections[member] = connections
+        self._before.setdefault(connections, dataclasses.replace(connections.traffic))
 
     def start(self) -> None:
         self._entered_at = self._loop.time()
         self.gauge = Gauge(self._entered_at, self._round_bytes)
-        self._before = {lanes: dataclasses.replace(lanes.traffic) for lanes in self._before}
+        self._before = {connections: dataclasses.replace(connections.traffic) for connections in self._before}
         self._timer = self._loop.call_later(_READING_SECONDS, self._tick)
 
     def stop(self) -> None:
@@ -49,8 +49,8 @@ class Meter:
             self._timer = None
             self._enter_time()
             self._read_counters()
-            for member, lanes in self._lanes.items():
-                self.members[member].streams = min(lanes.count, len(lanes.channels))
+            for member, connections in self._connections.items():
+                self.members[member].streams = min(connections.count, len(connections.channels))
 
     def note_message(self, member: int, nbytes: int) -> None:
         """Call before the round sees the message."""
@@ -66,14 +66,14 @@ class Meter:
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_READING_SECONDS, self._tick)
-        if self._late_senders() or any(lanes.queue for lanes in self._before):
+        if self._late_senders() or any(connections.queue for connections in self._before):
             self._enter_time()  # Otherwise the next message will show whom we are waiting for.
         self._read_counters()
 
     def _enter_time(self) -> None:
         now = self._loop.time()
         seconds, self._entered_at = now - self._entered_at, now
-        if receivers := [member for member, lanes in self._lanes.items() if lanes.queue]:
+        if receivers := [member for member, connections in self._connections.items() if connections.queue]:
             self.report.sending_seconds += seconds
             for member in receivers:
                 self.members[member].sending_seconds += seconds
@@ -84,11 +84,16 @@ class Meter:
 
     def _read_counters(self) -> None:
         now = self._loop.time()
-        delivered = {lanes: lanes.traffic.delivered - before.delivered for lanes, before in self._before.items()}
-        arrived = {lanes: lanes.traffic.arrived - before.arrived for lanes, before in self._before.items()}
+        delivered = {
+            connections: connections.traffic.delivered - before.delivered
+            for connections, before in self._before.items()
+        }
+        arrived = {
+            connections: connections.traffic.arrived - before.arrived for connections, before in self._before.items()
+        }
         self.gauge.update(now, sum(delivered.values()), sum(arrived.values()))
-        for member, lanes in self._lanes.items():
+        for member, connections in self._connections.items():
             # With a bound, or other traffic on the link could excuse a member's silence for ever.
-            moved = min(delivered[lanes] + arrived[lanes], _MOST_TRAFFIC_IN_ROUNDS * self._round_bytes)
+            moved = min(delivered[connections] + arrived[connections], _MOST_TRAFFIC_IN_ROUNDS * self._round_bytes)
             if moved > self._moved.get(member, 0):
                 self._moved[member], self._active_at[member] = moved, now

@@ -172,7 +172,7 @@ class RoundRunner:
         if member in self._unlinked:
             topic = mailbox_topic(self._group.seats[member].ticket)
             self._watches[member] = link.watch(topic, lambda reason: self._lose(member, reason))
-            self.meter.follow(member, link.lanes)
+            self.meter.follow(member, link.data_connections)
             for message, data in self._unlinked.pop(member):
                 self.send(member, message, data)
 

@@ -7,7 +7,7 @@ import typer
 
 from covey.averaging.round.group import MAX_GROUP_SIZE
 from covey.cli.access import choose_access
-from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Wishes
+from covey.cli.bench.plan import LEAST_BYTES, MOST_BYTES, BenchError, Settings
 from covey.cli.bootstrap import AnnounceOption, HostOption, PublicOption, split_addresses
 from covey.dht import DHT
 
@@ -46,7 +46,7 @@ def bench(
     if client_mode and not join:
         raise BenchError("with --client_mode nobody can reach this machine; pass --join too")
     # Imported here, so that the other commands start without torch.
-    from covey.cli.bench.trials import Party, check_device
+    from covey.cli.bench.trials import Benchmark, check_device
     from covey.cli.bench.verdict import show_links, show_recommendation, show_trial
 
     tensor_device = check_device(device)
@@ -62,11 +62,11 @@ def bench(
             for way in access.ways_in([address for address in own if not address.is_loopback] or own):
                 print(f"  covey bench --join {way}" + " --public" * public)
         print(f"Waiting until {peers} machines are here.", flush=True)
-        party = Party(dht, tensor_device, Wishes(size, rounds), peers, timeout)
-        print(f"{len(party.members)} machines average {party.nbytes / 1e6:g} MB of fp32 values.\n", flush=True)
+        benchmark = Benchmark(dht, tensor_device, Settings(size, rounds), peers, timeout)
+        print(f"{len(benchmark.members)} machines average {benchmark.nbytes / 1e6:g} MB of fp32 values.\n", flush=True)
         trials = []
-        for trial in party.run_trials():
+        for trial in benchmark.run_trials():
             trials.append(trial)
             show_trial(trial, trials[0])
-        show_links(trials[0], party.me)
+        show_links(trials[0], benchmark.me)
         show_recommendation(trials)

@@ -19,7 +19,7 @@ class BenchError(CoveyError):
     """The benchmark cannot start, or cannot go on."""
 
 
-class Wishes(msgspec.Struct, array_like=True):
+class Settings(msgspec.Struct, array_like=True):
     """One machine's options. The largest of each holds for all."""
 
     nbytes: Annotated[int, msgspec.Meta(ge=LEAST_BYTES, le=MOST_BYTES)] | None

@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from covey.averaging import DecentralizedAverager, RoundReport
-from covey.cli.bench.plan import BenchError, Timing, Trial, Wishes
+from covey.cli.bench.plan import BenchError, Settings, Timing, Trial
 from covey.compression import (
     Blockwise4BitQuantization,
     BlockwiseQuantization,
@@ -47,15 +47,15 @@ def check_device(name: str) -> torch.device:
         raise BenchError(f"cannot use --device {printable(name, 40)}: {describe(error)}") from None
 
 
-class Party:
+class Benchmark:
     """The machines that have met. Each sees the same figures, so each takes the same decisions."""
 
-    def __init__(self, dht: DHT, device: torch.device, wishes: Wishes, peers: int, timeout: float) -> None:
+    def __init__(self, dht: DHT, device: torch.device, settings: Settings, peers: int, timeout: float) -> None:
         self._dht, self._device, self._turns = dht, device, itertools.count()
         with DecentralizedAverager([], dht, start=True, prefix="covey-bench", min_group_size=peers) as meeting:
             self.me = meeting.peer_id
             try:
-                everyone = _read(meeting.step(gather=msgspec.to_builtins(wishes), timeout=timeout), Wishes)
+                everyone = _read(meeting.step(gather=msgspec.to_builtins(settings), timeout=timeout), Settings)
             except GroupingError as error:
                 raise BenchError(
                     f"fewer than {peers} machines came; run `covey bench --join` on each ({error})"
@@ -65,8 +65,8 @@ class Party:
         self._prefix = (
             "covey-bench-" + hashlib.sha256(b"".join(id_.to_bytes() for id_ in self.members)).hexdigest()[:16]
         )
-        self._rounds = max(wish.rounds or 0 for wish in everyone.values()) or _ROUNDS
-        self.nbytes = max(wish.nbytes or 0 for wish in everyone.values()) or self._choose_size()
+        self._rounds = max(theirs.rounds or 0 for theirs in everyone.values()) or _ROUNDS
+        self.nbytes = max(theirs.nbytes or 0 for theirs in everyone.values()) or self._choose_size()
 
     def run_trials(self) -> Iterator[Trial]:
         for codec, is_recommendable in _CODECS:

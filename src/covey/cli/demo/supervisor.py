@@ -8,10 +8,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from covey.cli.demo import noticeboard
+from covey.cli.demo import dht_records
 from covey.cli.demo.corpus import Corpus
 from covey.cli.demo.display import Display
-from covey.cli.demo.flock import Flock
+from covey.cli.demo.local_swarm import LocalSwarm
 from covey.cli.demo.messages import Assignment, Finish
 from covey.cli.demo.methods import DEFAULT_METHOD, METHODS
 from covey.cli.demo.process import PeerProcess
@@ -33,52 +33,52 @@ def host_demo(
     assignment = functools.partial(Assignment, corpus, method, listen_on=listen_on, secret=secret)
     display.say(f"{_PEERS} peers train a byte-level transformer on {_describe(corpus)}.")
     _introduce(display, method)
-    with Flock(display, seconds) as flock, contextlib.ExitStack() as page:
-        first, contact, *others = [flock.start(f"peer {number + 1}") for number in range(_PEERS)]
-        display.say(f"Their process IDs: {' '.join(str(peer.pid) for peer in flock.peers)}")
+    with LocalSwarm(display, seconds) as swarm, contextlib.ExitStack() as page:
+        first, contact, *others = [swarm.start(f"peer {number + 1}") for number in range(_PEERS)]
+        display.say(f"Their process IDs: {' '.join(str(peer.pid) for peer in swarm.peers)}")
         first.tell(assignment([]))
-        flock.watch_until(lambda: first.joined, f"{first.name} to start")
+        swarm.watch_until(lambda: first.joined, f"{first.name} to start")
         contact.tell(assignment(_loopback(first), save_to=os.fsencode(save) if save else None))
         for peer in others:
             peer.tell(assignment(_loopback(first)))
-        flock.watch_until(lambda: all(peer.samples_counted for peer in flock.peers), "all peers to train")
+        swarm.watch_until(lambda: all(peer.samples_counted for peer in swarm.peers), "all peers to train")
         if monitor:  # Not through the first peer, which may be killed before the monitor has met another.
             page.enter_context(_page(display, _loopback(contact), secret))
         for line in invitation(_addresses(contact), corpus.file_name, secret):
             display.say(line)
 
-        flock.watch_until_second(flock.elapsed + _KILL_AT_FRACTION * (seconds - flock.elapsed))
+        swarm.watch_until_second(swarm.elapsed + _KILL_AT_FRACTION * (seconds - swarm.elapsed))
         first.kill()
         display.say(f"Killed {first.name}, through which the others joined, with SIGKILL.")
-        newcomer = flock.start(f"peer {_PEERS + 1}")
+        newcomer = swarm.start(f"peer {_PEERS + 1}")
         display.say(f"Started {newcomer.name} (process {newcomer.pid}), which joins through {contact.name}.")
         newcomer.tell(assignment(_loopback(contact)))
-        flock.watch_until(lambda: newcomer.samples_counted, f"{newcomer.name} to train")
+        swarm.watch_until(lambda: newcomer.samples_counted, f"{newcomer.name} to train")
         display.say(f"Caught up: the swarm now counts the samples of {newcomer.name}.")
 
-        flock.watch_until_second(seconds)
-        for peer in flock.survivors:
+        swarm.watch_until_second(seconds)
+        for peer in swarm.survivors:
             peer.tell(Finish())
-        flock.watch_until(lambda: all(peer.result for peer in flock.survivors), "the last epoch")
-        survivors = flock.survivors
+        swarm.watch_until(lambda: all(peer.result for peer in swarm.survivors), "the last epoch")
+        survivors = swarm.survivors
     return give_verdict(display, first, survivors, method)
 
 
 def join_demo(corpus: Corpus, address: str, save: Path | None, monitor: bool) -> bool:
     """Add one peer to a demo until that ends, and return whether all its peers end with identical weights."""
-    digest, method = noticeboard.ask_about_demo(address)
+    digest, method = dht_records.ask_about_demo(address)
     display = Display()
     display.say(f"Joining the demo as a guest that trains on {_describe(corpus)}.")
     _introduce(display, method)
     if digest != corpus.digest:
         display.say("The other peers have another text, so the model learns from both.")
-    with Flock(display, seconds=None) as flock, _page(display, [address]) if monitor else contextlib.nullcontext():
-        guest = flock.start("guest")
+    with LocalSwarm(display, seconds=None) as swarm, _page(display, [address]) if monitor else contextlib.nullcontext():
+        guest = swarm.start("guest")
         guest.tell(Assignment(corpus, method, [address], None, os.fsencode(save) if save else None))
-        flock.watch_until(lambda: guest.samples_counted or guest.result, "the guest to train")
+        swarm.watch_until(lambda: guest.samples_counted or guest.result, "the guest to train")
         if guest.samples_counted:
             display.say("Caught up: the swarm now counts the samples of the guest.")
-        flock.watch_until(lambda: guest.result, "the demo's end", math.inf)
+        swarm.watch_until(lambda: guest.result, "the demo's end", math.inf)
     return give_verdict(display, guest, [guest], method)
 
 
@@ -96,7 +96,7 @@ def invitation(addresses: list[Multiaddr], file_name: str | None, secret: str | 
 @contextlib.contextmanager
 def _page(display: Display, initial_peers: list[str], secret: str | None = None) -> Iterator[None]:
     with WebServer("127.0.0.1", 0) as server, DHT(initial_peers, client_mode=True, secret=secret, start=True) as dht:
-        watching = dht.run_coroutine(lambda _, node: watch(node, noticeboard.RUN_ID, [server], 1.0), return_future=True)
+        watching = dht.run_coroutine(lambda _, node: watch(node, dht_records.RUN_ID, [server], 1.0), return_future=True)
         display.say(f"Watch the run at {server.url}")
         try:
             yield

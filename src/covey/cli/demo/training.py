@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import covey
-from covey.cli.demo import noticeboard
+from covey.cli.demo import dht_records
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.messages import Assignment, Joined, Report, Result, Status
 from covey.cli.demo.methods import METHODS, TARGET_BATCH_SIZE, Method
@@ -48,7 +48,7 @@ class Trainer:
             ) as dht,
             covey.Optimizer(
                 dht=dht,
-                run_id=noticeboard.RUN_ID,
+                run_id=dht_records.RUN_ID,
                 model=model,
                 optimizer=lambda weights: torch.optim.AdamW(
                     weights, method.learning_rate, betas=(0.9, 0.98), weight_decay=0.05
@@ -62,7 +62,7 @@ class Trainer:
             ) as opt,
         ):
             if not is_guest:
-                noticeboard.announce_demo(dht, corpus.digest, assignment.method)
+                dht_records.announce_demo(dht, corpus.digest, assignment.method)
             self._report(Joined(list(map(str, dht.get_visible_maddrs())), first_loss))
             self._train(opt, windows_of(corpus.training), method)
             bytes_sent = dht.node.host.bytes_sent
@@ -138,12 +138,12 @@ def _learning_rate_factor(step: int) -> float:
 
 def _exchange_hashes(opt: covey.Optimizer, weights_hash: str) -> dict[str, str]:
     """Stay until everyone has published a hash, since a peer that is behind still needs our last round."""
-    noticeboard.publish_hash(opt.dht, str(opt.peer_id), weights_hash)
+    dht_records.publish_hash(opt.dht, str(opt.peer_id), weights_hash)
     hashes: dict[str, str] = {}
 
     def are_all_in() -> bool:
         swarm = opt.tracker.global_progress
-        hashes.update(noticeboard.read_hashes(opt.dht))
+        hashes.update(dht_records.read_hashes(opt.dht))
         return len(hashes) >= swarm.num_peers + swarm.num_clients and hashes.keys() >= set(map(str, opt.last_round))
 
     _wait_until(are_all_in)

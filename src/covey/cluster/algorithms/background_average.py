@@ -21,7 +21,7 @@ from covey.errors import RankError
 _VOTE_SECONDS = 0.25
 
 
-class _Wish(enum.IntEnum):
+class _Intent(enum.IntEnum):
     GO_ON = 0
     STOP = 1  # Once all wish it.
     EXIT = 2  # At once.
@@ -34,7 +34,7 @@ class BackgroundAverage:
         self.rounds = 0  # How many the weights have taken.
         self._group, self._interval, self._stream = group, interval, SideStream(weights[0].device)
         self._flats = list(flats_of(weights))  # They hold a snapshot z, and then mean(z) - z.
-        self._changed, self._wish = threading.Condition(), _Wish.GO_ON
+        self._changed, self._intent = threading.Condition(), _Intent.GO_ON
         self._wants_snapshot = self._has_snapshot = self._has_correction = self._has_ended = False
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="covey-average", daemon=True)
@@ -62,7 +62,7 @@ class BackgroundAverage:
     def stop(self) -> None:
         """Take part until all ranks have called this, and then give all the mean of their weights."""
         with self._changed:
-            self._wish = _Wish.STOP
+            self._intent = _Intent.STOP
             self._changed.notify_all()
             while not self._has_ended:
                 self.serve()
@@ -76,7 +76,7 @@ class BackgroundAverage:
     def _exit(self) -> None:
         """A thread that is inside the backend when Python ends would crash the process."""
         with self._changed:
-            self._wish = _Wish.EXIT
+            self._intent = _Intent.EXIT
             self._changed.notify_all()
         self._thread.join(4 * _VOTE_SECONDS)
         if self._thread.is_alive():
@@ -103,12 +103,12 @@ class BackgroundAverage:
             self._changed.notify_all()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._has_snapshot or self._wish is _Wish.EXIT, _VOTE_SECONDS)
-                vote = [self._wish, self._has_snapshot]
-            wishes, snapshots = zip(*comm.gather_numbers(vote), strict=True)
-            if gone := [rank for rank, wish in zip(comm.members, wishes, strict=True) if wish == _Wish.EXIT]:
+                self._changed.wait_for(lambda: self._has_snapshot or self._intent is _Intent.EXIT, _VOTE_SECONDS)
+                vote = [self._intent, self._has_snapshot]
+            intents, snapshots = zip(*comm.gather_numbers(vote), strict=True)
+            if gone := [rank for rank, intent in zip(comm.members, intents, strict=True) if intent == _Intent.EXIT]:
                 raise RankError(f"{name_ranks(gone)} ended without calling the async algorithm's abort()")
-            if all(wish == _Wish.STOP for wish in wishes):
+            if all(intent == _Intent.STOP for intent in intents):
                 return False
             if all(snapshots):
                 return True
@@ -123,4 +123,4 @@ class BackgroundAverage:
 
     def _rest(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._wish is not _Wish.GO_ON, self._interval)
+            self._changed.wait_for(lambda: self._intent is not _Intent.GO_ON, self._interval)

@@ -59,8 +59,8 @@ class Call:
         if error is not None:
             return
         name, first = self._terms[0], self._comm.members[0]
-        if dissent := self._comm.dissent([self._fault, ", ".join(self._terms)]):
-            (first_fault, first_call), other, (other_fault, other_call) = dissent
+        if difference := self._comm.first_difference([self._fault, ", ".join(self._terms)]):
+            (first_fault, first_call), other, (other_fault, other_call) = difference
             if first_fault or other_fault:
                 raise RankMismatchError(
                     f"{name} on rank {first if first_fault else other}: {first_fault or other_fault}"

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import xxhash
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
-from covey.cluster.comm.failures import Alarm
+from covey.cluster.comm.failures import FailureDetector
 from covey.cluster.comm.rendezvous import roll_call
 
 _UNUSED_TAG = 1
@@ -33,11 +33,11 @@ class Wiring:
 class Pending:
     """Transfers that have begun."""
 
-    def __init__(self, works: Sequence[dist.Work], alarm: Alarm) -> None:
-        self._works, self._alarm = works, alarm
+    def __init__(self, works: Sequence[dist.Work], detector: FailureDetector) -> None:
+        self._works, self._detector = works, detector
 
     def wait(self) -> None:
-        with _explained_by(self._alarm):
+        with _explained_by(self._detector):
             for work in self._works:
                 work.wait()
 
@@ -48,10 +48,12 @@ class Communicator:
     `members` are ranks of the world; all other ranks here count within the communicator. Tensors are contiguous.
     """
 
-    def __init__(self, store: Store, rank: int, members: Sequence[int], wiring: Wiring, alarm: Alarm) -> None:
+    def __init__(
+        self, store: Store, rank: int, members: Sequence[int], wiring: Wiring, detector: FailureDetector
+    ) -> None:
         self.members, self.streams = tuple(members), wiring.streams
         self._rank = self.members.index(rank) if rank in self.members else -1
-        self._store, self._wiring, self._alarm = store, wiring, alarm
+        self._store, self._wiring, self._detector = store, wiring, detector
         self._timeout = datetime.timedelta(seconds=wiring.timeout)
         self._gloo: list[Any] = []
         self._nccl: Any = None
@@ -72,7 +74,7 @@ class Communicator:
 
     def abort(self) -> None:
         """Make present and future calls in this communicator's group raise, on all ranks. Any thread may call it."""
-        self._alarm.abort("this rank has aborted the group")
+        self._detector.abort("this rank has aborted the group")
 
     def disconnect(self) -> None:
         if self._nccl:
@@ -88,8 +90,8 @@ class Communicator:
 
     def start(self, operation: str, tensor: torch.Tensor, *arguments: Any, stream: int = 0) -> Pending:
         """Call a method of the backend that suits `tensor`."""
-        with _explained_by(self._alarm):
-            return Pending([getattr(self._backend(tensor, stream), operation)(*arguments)], self._alarm)
+        with _explained_by(self._detector):
+            return Pending([getattr(self._backend(tensor, stream), operation)(*arguments)], self._detector)
 
     def start_allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, stream: int = 0) -> Pending:
         return self.start("allreduce", tensor, tensor, op, stream=stream)
@@ -139,7 +141,7 @@ class Communicator:
         self.start_allgather(rows.new_tensor(numbers), rows).wait()
         return rows.tolist()
 
-    def dissent(self, view: Any) -> tuple[Any, int, Any] | None:
+    def first_difference(self, view: Any) -> tuple[Any, int, Any] | None:
         """Unless all ranks pass equal JSON, return the first's, and the world rank and JSON of one who differs."""
         data = json.dumps(view).encode()
         digests = self.gather_numbers([xxhash.xxh3_64_intdigest(data) >> 1])
@@ -154,8 +156,8 @@ class Communicator:
 
     def _connect(self, rank: int) -> None:
         roll_call(self._store, rank, self.members, "here", self._wiring.timeout, "connect")
-        self._alarm.communicators.add(self)
-        with _explained_by(self._alarm):
+        self._detector.communicators.add(self)
+        with _explained_by(self._detector):
             for stream in range(self.streams):
                 store = PrefixStore(f"gloo{stream}", self._store)
                 self._gloo.append(dist.ProcessGroupGloo(store, self._rank, self.nranks(), self._timeout))
@@ -176,9 +178,9 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _explained_by(alarm: Alarm) -> Iterator[None]:
-    alarm.check()
+def _explained_by(detector: FailureDetector) -> Iterator[None]:
+    detector.check()
     try:
         yield
     except RuntimeError as error:
-        raise alarm.explain(error) from error
+        raise detector.explain(error) from error

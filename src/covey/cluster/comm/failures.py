@@ -10,14 +10,14 @@ from torch.distributed.distributed_c10d import PrefixStore, Store
 from covey.cluster.comm.rendezvous import absentees, name_ranks
 from covey.errors import RankError
 
-_INQUEST_SECONDS = 5.0
+_DIAGNOSIS_SECONDS = 5.0
 
 
 class Breakable(Protocol):
     def disconnect(self) -> None: ...
 
 
-class Alarm:
+class FailureDetector:
     """Shared by a group's communicators, which fail together.
 
     A rank that sees a failure closes all their connections, so that whoever waits for it fails at once too. Each then
@@ -26,7 +26,7 @@ class Alarm:
 
     def __init__(self, store: Store, rank: int, ranks: Sequence[int], timeout: float) -> None:
         self.communicators: weakref.WeakSet[Breakable] = weakref.WeakSet()
-        self._store, self._rank, self._ranks, self._timeout = PrefixStore("alarm", store), rank, ranks, timeout
+        self._store, self._rank, self._ranks, self._timeout = PrefixStore("failures", store), rank, ranks, timeout
         self._verdict: str | None = None
 
     def check(self) -> None:
@@ -42,14 +42,14 @@ class Alarm:
         if not self._verdict:
             self.abort("rank 0 has frozen, or the launcher on its node: its store does not answer")
             # A call to a frozen store may never return.
-            inquest = threading.Thread(target=self._inquire, args=[error], name="covey-inquest", daemon=True)
+            inquest = threading.Thread(target=self._diagnose, args=[error], name="covey-inquest", daemon=True)
             inquest.start()
-            inquest.join(_INQUEST_SECONDS + 2)
+            inquest.join(_DIAGNOSIS_SECONDS + 2)
         return RankError(self._verdict)
 
-    def _inquire(self, error: RuntimeError) -> None:
+    def _diagnose(self, error: RuntimeError) -> None:
         try:
-            absent = absentees(self._store, self._rank, self._ranks, "failed", _INQUEST_SECONDS)
+            absent = absentees(self._store, self._rank, self._ranks, "failed", _DIAGNOSIS_SECONDS)
         except RankError as loss:
             self._verdict = str(loss)
             return

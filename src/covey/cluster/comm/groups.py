@@ -16,7 +16,7 @@ from torch.distributed.distributed_c10d import PrefixStore, Store
 from covey.cluster import env
 from covey.cluster.comm.communicator import Communicator, Wiring
 from covey.cluster.comm.copies import LeftOutOfCopies
-from covey.cluster.comm.failures import Alarm
+from covey.cluster.comm.failures import FailureDetector
 from covey.cluster.comm.rendezvous import open_store, roll_call, start_session
 from covey.errors import NotRunningError, RankMismatchError
 from covey.utils import environment
@@ -42,7 +42,7 @@ class ProcessGroup(LeftOutOfCopies):
     def __init__(self, store: Store, ranks: Sequence[int], wiring: Wiring, node: int) -> None:
         self.ranks, self.timeout = tuple(ranks), wiring.timeout
         self._store, self._wiring, self._node, self._rank = store, wiring, node, dist.get_rank()
-        self._alarm = Alarm(store, self._rank, self.ranks, wiring.timeout)
+        self._detector = FailureDetector(store, self._rank, self.ranks, wiring.timeout)
         self._communicators: dict[tuple[int, ...], Communicator] = {}
         self._copies = itertools.count()
 
@@ -82,12 +82,12 @@ class ProcessGroup(LeftOutOfCopies):
         return ProcessGroup(store, self.ranks, dataclasses.replace(self._wiring, streams=streams), self._node)
 
     def abort(self, reason: str) -> None:
-        self._alarm.abort(reason)
+        self._detector.abort(reason)
 
     def _communicator(self, members: tuple[int, ...]) -> Communicator:
         if members not in self._communicators:
             store = PrefixStore(f"{members[:2]}{len(members)}", self._store)
-            self._communicators[members] = Communicator(store, self._rank, members, self._wiring, self._alarm)
+            self._communicators[members] = Communicator(store, self._rank, members, self._wiring, self._detector)
         return self._communicators[members]
 
 
@@ -139,8 +139,8 @@ def new_group(ranks: Iterable[int] | None = None, stream: object = None) -> Proc
     """Every rank of the world must call it alike. `stream` is ignored: each model has a CUDA stream of its own."""
     world = default_group().get_global_communicator()
     chosen = list(world.members) if ranks is None else sorted(check_count("a rank", r, minimum=0) for r in ranks)
-    if dissent := world.dissent(chosen):
-        raise RankMismatchError("rank 0 asks for a group of {}, but rank {} for one of {}".format(*dissent))
+    if difference := world.first_difference(chosen):
+        raise RankMismatchError("rank 0 asks for a group of {}, but rank {} for one of {}".format(*difference))
     if not chosen or chosen[-1] >= world.nranks() or len(set(chosen)) < len(chosen):
         raise ValueError(f"ranks must be distinct numbers from 0 to {world.nranks() - 1}, not {chosen}")
     group = from_torch_group(dist.new_group(chosen, datetime.timedelta(seconds=_start().timeout)))

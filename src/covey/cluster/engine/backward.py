@@ -2,7 +2,7 @@
 
 torch has no public hook for the end of a pass. But of the nodes that are ready, autograd runs the newest first. So
 the model's outputs are tied to a *sentinel*, a node older than all of the model's, which therefore runs last. Between
-them is a *herald*, newer than the model's nodes, which runs first and just if the sentinel will.
+them is a *start marker*, newer than the model's nodes, which runs first and just if the sentinel will.
 """
 
 import collections
@@ -40,7 +40,7 @@ class BackwardWatcher:
         self._visits: collections.Counter[str] = collections.Counter()
         self._whole: dict[str, None] = {}
         self._awaits_sentinel = self._has_ended_early = False
-        self._is_heralded = False
+        self._has_met_marker = False
         self._sentinels = threading.local()  # Autograd numbers the nodes of each thread apart.
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._on_visit, name))  # type: ignore[no-untyped-call]
@@ -68,10 +68,10 @@ class BackwardWatcher:
         """Return the outputs, tied to the sentinel. A model that is frozen for the moment has no pass to follow."""
         if not any(parameter.requires_grad for parameter in self._parameters.values()):
             return outputs
-        herald = _Sentinel.apply(self._sentinels.node, weakref.WeakMethod(self._on_herald))  # type: ignore[no-untyped-call]
+        start_marker = _Sentinel.apply(self._sentinels.node, weakref.WeakMethod(self._on_start_marker))  # type: ignore[no-untyped-call]
 
         def tied(output: torch.Tensor) -> Any:
-            return _Tie.apply(output, herald, self._on_output) if output.requires_grad else output  # type: ignore[no-untyped-call]
+            return _Tie.apply(output, start_marker, self._on_output) if output.requires_grad else output  # type: ignore[no-untyped-call]
 
         return map_tensors(tied, outputs)
 
@@ -103,15 +103,15 @@ class BackwardWatcher:
             self._on_gradient(name)
             # `backward(inputs=...)` skips the sentinel, and some outputs cannot be tied. But if it will come, leave the
             # end to it: a rank with an unused parameter ends only there, and may need us for a collective before that.
-            if len(self._whole) == len(self._parameters) and not self._is_heralded:
+            if len(self._whole) == len(self._parameters) and not self._has_met_marker:
                 self._has_ended_early = self._awaits_sentinel
                 self.end()
 
-    def _on_herald(self) -> None:
-        self._is_heralded = True
+    def _on_start_marker(self) -> None:
+        self._has_met_marker = True
 
     def _on_sentinel(self) -> None:
-        self._is_heralded = False
+        self._has_met_marker = False
         has_ended, self._awaits_sentinel, self._has_ended_early = self._has_ended_early, False, False
         if self.is_active and not has_ended:
             self.end()

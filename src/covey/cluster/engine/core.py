@@ -23,7 +23,7 @@ from covey.cluster.comm.overflow import overflow_together
 from covey.cluster.engine.autotune import Autotuner
 from covey.cluster.engine.backward import BackwardWatcher
 from covey.cluster.engine.layout import Layout
-from covey.cluster.engine.stock import Stock
+from covey.cluster.engine.parameter_check import ParameterCheck
 from covey.cluster.moe import Experts
 from covey.cluster.options import Options
 from covey.errors import CheckpointError, ClusterError
@@ -125,7 +125,7 @@ class Engine(LeftOutOfCopies):
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer must not overtake an exchange, as it could after a pass whose end we have not seen."""
         stepped = [parameter for parameter in replicas.parameters_of(optimizer) if parameter.grad is not None]
-        self._stock.check_held(stepped)  # A pass that reaches none of ours closes no step.
+        self._parameter_check.check_held(stepped)  # A pass that reaches none of ours closes no step.
         is_unfinished = self._is_step_open or self._watcher.is_in_a_pass
         if not (is_unfinished or self._unchecked):
             return
@@ -169,7 +169,7 @@ class Engine(LeftOutOfCopies):
         shared, algorithm = replicas.shared_parameters(self.module), self.algorithm
         self.parameters = replicas.trainable_parameters(self.module)
         self._frozen = [parameter for parameter in shared.values() if not parameter.requires_grad]
-        self._stock = Stock(self.module, shared)
+        self._parameter_check = ParameterCheck(self.module, shared)
         # One rank alone may yet load a checkpoint. Algorithms that average weights would mend that; the others never.
         self._compares_weights = broadcasts and algorithm.keeps_ranks_equal
         self._digests: dict[str, int] = {}
@@ -208,7 +208,7 @@ class Engine(LeftOutOfCopies):
                 "and did not go through tensors that forward returned, alone or in tuples, lists, dicts or dataclasses"
             )
         if self.require_backward_grad_sync and not self._is_step_open:
-            self._stock.check_forms()
+            self._parameter_check.check_forms()
             has_thawed = any(parameter.requires_grad for parameter in self._frozen)
             if has_thawed or (self.module.training and self.algorithm.need_reset()):
                 self._reset(broadcasts=True)
@@ -223,7 +223,7 @@ class Engine(LeftOutOfCopies):
         if not torch.is_grad_enabled():
             return outputs
         if not any(parameter.requires_grad for parameter in self.parameters.values()):
-            self._stock.check_held()  # No backward pass will close this step.
+            self._parameter_check.check_held()  # No backward pass will close this step.
         return self._watcher.tie(outputs)
 
     def _open_step(self, inputs: Any = ()) -> None:
@@ -257,7 +257,7 @@ class Engine(LeftOutOfCopies):
         self._is_step_open, self.steps = False, self.steps + 1
         if self.autotuner:
             self.autotuner.end_step()
-        self._stock.check_held()
+        self._parameter_check.check_held()
         if self._compares_weights:
             replicas.check_digests_alike(self._comm, self._digests)
             self._compares_weights = False

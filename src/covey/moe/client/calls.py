@@ -58,8 +58,8 @@ async def fetch_schemas(router: Router, uid: str, favourite: PeerID | None) -> t
         while server := router.best(uid, servers):
             servers.remove(server)
             try:
-                if card := await router.node.host.call(server, wire.DESCRIBE, uid):
-                    return *wire.unpack_schemas(card.schemas), card.is_random
+                if description := await router.node.host.call(server, wire.DESCRIBE, uid):
+                    return *wire.unpack_schemas(description.schemas), description.is_random
             except PeerError as error:
                 router.note_down(server)
                 failure = error

@@ -12,7 +12,7 @@ from covey.averaging.tensors.reduction import is_finite
 from covey.dht import DHT
 from covey.errors import ExpertNotFoundError, PeerError
 from covey.moe.client.beam_search import Choice, MoEBeamSearcher
-from covey.moe.client.consultation import Consultation, Patience, Share
+from covey.moe.client.fan_out import FanOut, Patience, Share
 from covey.moe.client.passes import Signature
 from covey.moe.client.remote_module import RemoteModule
 from covey.tensors.nested import leaves_of
@@ -83,21 +83,21 @@ class RemoteMixtureOfExperts(RemoteModule):
     def _mix(self, grid_scores: Sequence[torch.Tensor], arguments: Any) -> tuple[Any, Choice]:
         if self.detect_anomalies and not all(map(is_finite, filter(torch.is_tensor, leaves_of(arguments)))):
             raise ValueError("the mixture's input holds NaN or infinity")
-        choice, consultation, outputs = self._consult(grid_scores, arguments)
+        choice, fan_out, outputs = self._call_experts(grid_scores, arguments)
         device = grid_scores[0].device
         coordinates = choice.coordinates.to(device).unbind(2)
         scores = torch.stack([s.gather(1, own) for s, own in zip(grid_scores, coordinates, strict=True)]).sum(0)
-        weights = self._weights(scores, choice.is_found.to(device), consultation.has_answered.to(device))
-        consultation.weights = weights.detach().cpu()
+        weights = self._weights(scores, choice.is_found.to(device), fan_out.has_answered.to(device))
+        fan_out.weights = weights.detach().cpu()
         mixed = [(weights.view(*weights.shape, *[1] * (output.dim() - 2)) * output).sum(1) for output in outputs]
         for output in mixed if self.detect_anomalies else ():
             if output.requires_grad:
                 output.register_hook(_refuse_unless_finite)  # type: ignore[no-untyped-call]
         return self._find_signature(choice).outputs.rebuild(mixed), choice
 
-    def _consult(
+    def _call_experts(
         self, grid_scores: Sequence[torch.Tensor], arguments: Any
-    ) -> tuple[Choice, Consultation, Sequence[torch.Tensor]]:
+    ) -> tuple[Choice, FanOut, Sequence[torch.Tensor]]:
         """If samples lack experts because a server has just died or left, they choose again without it."""
         least, grace = max(self.k_min, not self.allow_zero_outputs), self.timeout_after_k_min
         patience = (
@@ -107,15 +107,15 @@ class RemoteMixtureOfExperts(RemoteModule):
         choice = self.beam_search.choose(grid_scores, self.k_best)
         for tries_left in reversed(range(_ROUTINGS)):
             signature, shape = self._find_signature(choice), choice.is_found.shape
-            consultation = Consultation(self.dht, signature, self._shares(choice), shape, patience, self._complain)
-            outputs = consultation.outputs(signature.inputs.flatten(arguments))
-            counts = consultation.has_answered.sum(1)
+            fan_out = FanOut(self.dht, signature, self._shares(choice), shape, patience, self._complain)
+            outputs = fan_out.outputs(signature.inputs.flatten(arguments))
+            counts = fan_out.has_answered.sum(1)
             if (counts >= least).all():
                 break
             failed, choice = choice, self.beam_search.choose(grid_scores, self.k_best)
             if not tries_left or all(map(torch.equal, choice, failed)) or (choice.is_found.sum(1) < least).any():
-                raise consultation.shortage(counts, least, "answer")
-        return choice, consultation, outputs
+                raise fan_out.shortage(counts, least, "answer")
+        return choice, fan_out, outputs
 
     def _shares(self, choice: Choice) -> list[Share]:
         places: dict[tuple[int, ...], list[list[int]]] = {}

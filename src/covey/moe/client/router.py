@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from covey.dht import DHTNode
 from covey.errors import NotRunningError, PeerError
-from covey.moe.catalogue import Branch, Offer, read_branches, servers_in
+from covey.moe.discovery import Branch, Offer, read_branches, servers_in
 from covey.moe.uids import split_uid
 from covey.net import PeerID
 from covey.utils.concurrency.tasks import Tasks

@@ -51,7 +51,7 @@ def _unclaimed(dht: DHT, candidates: Iterator[str]) -> Iterator[str]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class ExpertConfig:
     """Its fields are arguments of `Server.create`."""
 
     expert_cls: str = "ffn"

@@ -11,7 +11,7 @@ from covey.averaging.state.snapshots import copy_to_cpu
 from covey.dht import DHT
 from covey.errors import AveragingError, PeerError, StateError
 from covey.moe import wire
-from covey.moe.catalogue import find_servers
+from covey.moe.discovery import find_servers
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.sharing import download_state
 from covey.net import PeerID
@@ -95,12 +95,16 @@ class Replicas:
         others = self._others.get(backend.name, [])
         asked = (self._host.call(peer, wire.DESCRIBE, backend.name) for peer in others)
         answers = zip(others, await asyncio.gather(*asked, return_exceptions=True), strict=True)
-        cards = [(card.updates, card.lineage, peer) for peer, card in answers if isinstance(card, wire.Card)]
-        for updates, lineage, peer in sorted(cards, reverse=True):
+        descriptions = [
+            (description.updates, description.lineage, peer)
+            for peer, description in answers
+            if isinstance(description, wire.Description)
+        ]
+        for updates, lineage, peer in sorted(descriptions, reverse=True):
             is_ahead = lineage != backend.lineage and (updates, lineage) > (backend.update_count, backend.lineage)
             if not (updates >= backend.update_count if is_new else is_ahead) or await self._take_state(backend, peer):
                 break
-        return any(lineage == backend.lineage for _, lineage, _ in cards)
+        return any(lineage == backend.lineage for _, lineage, _ in descriptions)
 
     async def _take_state(self, backend: ModuleBackend, peer: PeerID) -> bool:
         try:

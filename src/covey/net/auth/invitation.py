@@ -6,7 +6,7 @@ from typing import Self
 
 from covey.errors import AddressError, CredentialError
 from covey.net.address import INVITATION_PREFIX, Multiaddr, parse_addresses
-from covey.net.auth import armour
+from covey.net.auth import text_form
 from covey.net.identity import PeerID
 
 _KIND = INVITATION_PREFIX.removesuffix("-")
@@ -31,13 +31,13 @@ class Invitation:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        peer, addresses, secret = armour.unwrap(_KIND, text, tuple[bytes, list[str], str])
+        peer, addresses, secret = text_form.unwrap(_KIND, text, tuple[bytes, list[str], str])
         return cls(tuple(Multiaddr(address).with_peer(PeerID(peer)) for address in addresses), secret)
 
     def __str__(self) -> str:
         peer_id = self.addresses[0].peer_id
         addresses = [str(address.with_peer(None)) for address in self.addresses]
-        return armour.wrap(_KIND, [peer_id.to_bytes() if peer_id else b"", addresses, self.secret])
+        return text_form.wrap(_KIND, [peer_id.to_bytes() if peer_id else b"", addresses, self.secret])
 
 
 InitialPeers = str | Multiaddr | Invitation | Iterable[str | Multiaddr | Invitation]

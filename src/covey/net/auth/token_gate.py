@@ -52,11 +52,11 @@ class TokenGate(Gate):
             return f"{_name(token)} expired at {show_time(token.expires)}; {_RENEW}, or check both machines' clocks"
         return None
 
-    def bulletin(self) -> bytes:
+    def gossip(self) -> bytes:
         return encode(self._revocations) if self._revocations else b""
 
-    def learn(self, bulletin: bytes) -> bool:
-        return self._take(decode(bulletin, Revocations))
+    def learn(self, gossip: bytes) -> bool:
+        return self._take(decode(gossip, Revocations))
 
     def _take(self, news: Revocations) -> bool:
         is_newer = self._revocations is None or news.number > self._revocations.number
@@ -83,8 +83,8 @@ class TokenFileGate(TokenGate):
         self.token = token
         return True
 
-    def learn(self, bulletin: bytes) -> bool:
-        if not super().learn(bulletin):
+    def learn(self, gossip: bytes) -> bool:
+        if not super().learn(gossip):
             return False
         try:
             with replacing(self._revocations_path) as draft:

@@ -8,7 +8,7 @@ import msgspec
 
 from covey.errors import AddressError, CredentialError
 from covey.net import frames
-from covey.net.auth import armour
+from covey.net.auth import text_form
 from covey.net.identity import Identity, PeerID
 from covey.utils.files import read_small_text
 from covey.utils.text import reason_for
@@ -28,7 +28,7 @@ class Signed(msgspec.Struct, array_like=True, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        parsed: Self = armour.unwrap(cls.kind, text, cls)
+        parsed: Self = text_form.unwrap(cls.kind, text, cls)
         if not parsed.is_genuine():
             raise CredentialError(f"the {cls.kind.removeprefix('covey-')}'s signature is wrong")
         return parsed
@@ -50,7 +50,7 @@ class Signed(msgspec.Struct, array_like=True, frozen=True, kw_only=True):
             return False
 
     def __str__(self) -> str:
-        return armour.wrap(self.kind, self)
+        return text_form.wrap(self.kind, self)
 
     def _statement(self) -> bytes:
         return f"{self.kind}:".encode() + frames.encode(msgspec.structs.replace(self, signature=b""))

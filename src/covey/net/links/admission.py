@@ -12,7 +12,7 @@ from typing import ClassVar
 from covey.errors import CredentialError
 from covey.net.frames import Credential, Scheme
 from covey.net.identity import PeerID
-from covey.net.links.link import Link, Switchboard
+from covey.net.links.link import Link, LinkContext
 from covey.net.refusals import RefusalLog
 from covey.net.transport import Payload
 from covey.utils.text import describe
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 REVIEW_SECONDS = 1.0
 
-_RENEWAL, _BULLETIN = "covey.admission.renewal", "covey.admission.bulletin"
+_RENEWAL, _GOSSIP = "covey.admission.renewal", "covey.admission.gossip"
 _NEEDS: dict[Scheme | None, str] = {
     None: "nothing",
     "secret": "a secret",
@@ -56,28 +56,28 @@ class Gate(abc.ABC):
         """Called at the start, and then every second. Return whether we have something new to prove."""
         return False
 
-    def bulletin(self) -> bytes:
+    def gossip(self) -> bytes:
         """What all members should know."""
         return b""
 
-    def learn(self, bulletin: bytes) -> bool:
-        """Return whether a member's bulletin was genuine and new."""
+    def learn(self, gossip: bytes) -> bool:
+        """Return whether a member's gossip was genuine and new."""
         return False
 
 
-class Doorkeeper:
+class AdmissionControl:
     """Without a `gate`, it admits exactly those who bring no credential."""
 
-    def __init__(self, peer_id: PeerID, gate: Gate | None, board: Switchboard, links: Callable[[], Iterable[Link]]):
+    def __init__(self, peer_id: PeerID, gate: Gate | None, context: LinkContext, links: Callable[[], Iterable[Link]]):
         self._peer_id, self._gate, self._links = peer_id, gate, links
         self._refusals = RefusalLog()
         self._has_renewed = False
         if gate:
-            board.topics[_RENEWAL] = (Credential, self._on_renewal)
-            board.topics[_BULLETIN] = (bytes, self._on_bulletin)
+            context.topics[_RENEWAL] = (Credential, self._on_renewal)
+            context.topics[_GOSSIP] = (bytes, self._on_gossip)
             # Apart, or a renewal that waits for a server would keep lapsed peers in.
-            board.tasks.spawn(self._keep_renewing(gate))
-            board.tasks.spawn(self._keep_reviewing(gate))
+            context.tasks.spawn(self._keep_renewing(gate))
+            context.tasks.spawn(self._keep_reviewing(gate))
 
     def credential(self, binding: bytes) -> Credential | None:
         gate = self._gate
@@ -95,8 +95,8 @@ class Doorkeeper:
         self._refusals.note(f"peer {peer_id}", reason)
 
     def welcome(self, link: Link) -> None:
-        if self._gate and (bulletin := self._gate.bulletin()):
-            link.post(_BULLETIN, bulletin)
+        if self._gate and (gossip := self._gate.gossip()):
+            link.post(_GOSSIP, gossip)
         if self._has_renewed and link.dialled:  # Perhaps while our Hello was on its way.
             link.post(_RENEWAL, self.credential(link.binding))
 
@@ -134,9 +134,9 @@ class Doorkeeper:
         else:
             link.credential = credential
 
-    def _on_bulletin(self, source: Link, bulletin: bytes, _: Payload) -> None:
-        if self._gate and self._gate.learn(bulletin):
+    def _on_gossip(self, source: Link, gossip: bytes, _: Payload) -> None:
+        if self._gate and self._gate.learn(gossip):
             self._expel_lapsed(self._gate)
             for link in self._links():
                 if link is not source:
-                    link.post(_BULLETIN, bulletin)
+                    link.post(_GOSSIP, gossip)

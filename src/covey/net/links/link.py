@@ -1,4 +1,4 @@
-"""Everything between this host and one peer: a control connection, and data lanes opened on demand."""
+"""Everything between this host and one peer: a control connection, and data connections opened on demand."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from covey.net.address import Multiaddr, heard_from
 from covey.net.known_peers import KnownPeers
 from covey.net.limits import Limits
 from covey.net.links.calls import Calls, Handler, Method, Request, Response, Stream
-from covey.net.links.lane_count import MAX_LANES
-from covey.net.links.lanes import Lanes, Traffic
+from covey.net.links.connection_count import MAX_DATA_CONNECTIONS
+from covey.net.links.data_connections import DataConnections, Traffic
 from covey.net.links.liveness import TICK_SECONDS, Liveness
 from covey.net.transport import Channel, EchoChannel, Frame, Payload
 from covey.utils.concurrency.tasks import Signal, Tasks
@@ -32,12 +32,12 @@ Listener = Callable[["Link", Any, Payload], None]
 
 
 @dataclasses.dataclass
-class Switchboard:
+class LinkContext:
     """What the links of one host share."""
 
     limits: Limits
     parallel_streams: int | None = None
-    lane_traffic: Traffic = dataclasses.field(default_factory=Traffic)
+    data_traffic: Traffic = dataclasses.field(default_factory=Traffic)
     tasks: Tasks = dataclasses.field(default_factory=Tasks)
     handlers: dict[str, tuple[Method[Any, Any], Handler]] = dataclasses.field(default_factory=dict)
     topics: dict[str, tuple[Any, Listener]] = dataclasses.field(default_factory=dict)
@@ -72,7 +72,7 @@ class Link:
     def __init__(
         self,
         control: Channel,
-        board: Switchboard,
+        context: LinkContext,
         *,
         token: bytes,
         process: bytes,
@@ -80,7 +80,7 @@ class Link:
         round_trip: float,
         credential: frames.Credential | None,
         dialled: Multiaddr | None,
-        dial_lane: Callable[["Link"], None],
+        dial_data: Callable[["Link"], None],
     ) -> None:
         self.peer_id, self.route, self.binding = control.peer_id, control.route, control.binding
         self.token, self.process, self.credential = token, process, credential
@@ -90,12 +90,12 @@ class Link:
         self.changed = Signal()  # The link has ended, or the peer has answered a ping.
         self._loop = asyncio.get_running_loop()
         self.last_used = self._made_at = self._loop.time()
-        self._control, self._board = control, board
-        dial = functools.partial(dial_lane, self) if dialled else None
-        self.lanes = Lanes(self.send, dial, board.lane_traffic, board.parallel_streams)
+        self._control, self._context = control, context
+        dial = functools.partial(dial_data, self) if dialled else None
+        self.data_connections = DataConnections(self.send, dial, context.data_traffic, context.parallel_streams)
         self._acknowledged_at: dict[Channel, float] = {}
-        self._frames_left, self._second_ends = board.limits.messages_per_second, self._loop.time() + 1
-        self._calls = Calls(self, board.handlers, board.limits, board.tasks)
+        self._frames_left, self._second_ends = context.limits.messages_per_second, self._loop.time() + 1
+        self._calls = Calls(self, context.handlers, context.limits, context.tasks)
         self._watches: dict[Watch, None] = {}
         self._ticker: asyncio.TimerHandle | None = None
         self._take_addresses(addresses)
@@ -121,15 +121,15 @@ class Link:
     ) -> None:
         """Send a one-way message to a topic. The payload must not change until it has left or is revoked.
 
-        A large payload takes a lane, and so does a small one that is part of a `bulk` transfer.
+        A large payload takes a data connection, and so does a small one that is part of a `bulk` transfer.
         """
         bulk = payload is not None and (bulk or payload.nbytes > SMALL_PAYLOAD_BYTES)
         self.send(frames.Post(topic, msgspec.Raw(frames.encode(message))), payload, owner, bulk=bulk)
 
     def revoke(self, owner: object) -> None:
         """Take back the posts of `owner` that are still queued."""
-        self.lanes.queue.revoke(owner)
-        for channel in (self._control, *self.lanes.channels):
+        self.data_connections.queue.revoke(owner)
+        for channel in (self._control, *self.data_connections.channels):
             channel.revoke(owner)
 
     def watch(self, topic: str, on_gone: Callable[[str], None]) -> Watch:
@@ -177,7 +177,7 @@ class Link:
         self.error = UnreachableError(f"lost peer {self.peer_id}: {reason}")
         logger.debug("%s", self.error)
         self._control.close()
-        self.lanes.close()
+        self.data_connections.close()
         if self._ticker:
             self._ticker.cancel()
         self._calls.fail(self.error)
@@ -197,27 +197,27 @@ class Link:
             return
         header = frames.encode(frame)
         nbytes = len(header) + (payload.nbytes if payload else 0)
-        if nbytes > self._board.limits.message_bytes:
+        if nbytes > self._context.limits.message_bytes:
             raise LimitError(f"a message of {nbytes} bytes is past Limits.message_bytes")
-        self._board.bytes_sent += nbytes
+        self._context.bytes_sent += nbytes
         if not bulk:
             self._control.send(header, payload, owner)
             return
-        self.lanes.send(Frame(header, payload, owner))
-        if self.lanes.queue.nbytes > self._board.limits.buffered_bytes:
-            fault = "read what we send" if self.lanes.channels else "open a data connection"
+        self.data_connections.send(Frame(header, payload, owner))
+        if self.data_connections.queue.nbytes > self._context.limits.buffered_bytes:
+            fault = "read what we send" if self.data_connections.channels else "open a data connection"
             self._loop.call_soon(self.close, f"it does not {fault} (Limits.buffered_bytes)")
 
-    def add_lane(self, lane: Channel) -> None:
-        if self.error or len(self.lanes.channels) >= MAX_LANES:
-            lane.close()
+    def add_data_connection(self, connection: Channel) -> None:
+        if self.error or len(self.data_connections.channels) >= MAX_DATA_CONNECTIONS:
+            connection.close()
             return
-        self.lanes.add(lane)
-        if lane is not self._control:
-            lane.attach(self)
+        self.data_connections.add(connection)
+        if connection is not self._control:
+            connection.attach(self)
 
     def on_frame(self, channel: Channel, header: bytes, payload: Payload) -> None:
-        self._board.bytes_received += len(header) + payload.nbytes
+        self._context.bytes_received += len(header) + payload.nbytes
         self._frames_left -= 1
         if self._frames_left <= 0:
             self._throttle(channel)
@@ -243,7 +243,7 @@ class Link:
         self.addresses = heard_from(self.route.is_local, addresses)
         proven = [str(self.dialled.with_peer(None))] if self.dialled and not self.dialled.relay else []
         if not isinstance(self._control, EchoChannel):
-            self._board.known_peers.note(self.peer_id, [*proven, *self.addresses] if addresses else [])
+            self._context.known_peers.note(self.peer_id, [*proven, *self.addresses] if addresses else [])
 
     def _throttle(self, channel: Channel) -> None:
         """Stop reading for the rest of this second. A post cannot be refused, so its sender is made to wait."""
@@ -259,15 +259,15 @@ class Link:
             channel.attach(self)
 
     def _begin_second(self) -> None:
-        self._frames_left, self._second_ends = self._board.limits.messages_per_second, self._loop.time() + 1
+        self._frames_left, self._second_ends = self._context.limits.messages_per_second, self._loop.time() + 1
 
     def _heard(self, channel: Channel, *, is_data: bool) -> None:
         self.liveness.heard(channel)
         self.last_used = self._loop.time()
         if not is_data:
             return
-        if channel in self.lanes.channels:
-            self.lanes.note_data(channel)
+        if channel in self.data_connections.channels:
+            self.data_connections.note_data(channel)
         # The peer's pings may be stuck behind its own data, so we say unasked that the data arrives.
         if self.last_used - self._acknowledged_at.get(channel, self._made_at) > TICK_SECONDS:
             self._acknowledged_at[channel] = self.last_used
@@ -276,7 +276,7 @@ class Link:
     def _dispatch(self, channel: Channel, frame: frames.LinkFrame, payload: Payload) -> None:
         match frame:
             case frames.Post():
-                if subscription := self._board.topics.get(frame.topic):
+                if subscription := self._context.topics.get(frame.topic):
                     kind, listener = subscription
                     listener(self, frames.decode(frame.body, kind), payload)
                 elif not payload.nbytes:  # A bounce for each late chunk would be noise.
@@ -290,10 +290,10 @@ class Link:
                 if frame.sent_at is not None:
                     self.liveness.measured(self._loop.time() - frame.sent_at)
                     self.changed.notify()
-            case frames.WantLanes():
-                self.lanes.request(frame.count)
+            case frames.WantConnections():
+                self.data_connections.request(frame.count)
             case frames.Receipt():
-                self.lanes.on_receipt(frame, self.liveness.round_trip)
+                self.data_connections.on_receipt(frame, self.liveness.round_trip)
             case frames.Numbered():
                 self._calls.on_numbered(frame)
                 self._keep_ticking()
@@ -316,11 +316,13 @@ class Link:
         self._ticker = None
         if not self.in_use:
             return
-        # A first lane that never opens has stalled too.
-        if reason := self.liveness.tick(self.lanes.channels or ["unopened"][: self.lanes.requested]):
+        # A first data connection that never opens has stalled too.
+        if reason := self.liveness.tick(
+            self.data_connections.channels or ["unopened"][: self.data_connections.requested]
+        ):
             self.close(reason)
             return
         ping = frames.encode(frames.Ping(self._loop.time()))
-        for channel in (self._control, *self.lanes.channels):
+        for channel in (self._control, *self.data_connections.channels):
             channel.send(ping)
         self._keep_ticking()

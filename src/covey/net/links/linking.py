@@ -11,8 +11,8 @@ from covey.errors import AdmissionError, IdentityInUseError, PeerError, Protocol
 from covey.net.address import Multiaddr, is_direct
 from covey.net.frames import Hello, Moved, Refusal, Welcome, decode, encode
 from covey.net.identity import PeerID
-from covey.net.links.admission import Doorkeeper, Gate
-from covey.net.links.link import Link, Switchboard
+from covey.net.links.admission import AdmissionControl, Gate
+from covey.net.links.link import Link, LinkContext
 from covey.net.transport import Channel, EchoChannel, Payload, Transport, most_telling
 from covey.utils.concurrency.tasks import Signal, settle
 from covey.utils.text import printable
@@ -36,7 +36,7 @@ class LinkTable:
         self,
         peer_id: PeerID,
         transport: Transport,
-        board: Switchboard,
+        context: LinkContext,
         admit: Admission | None,
         gate: Gate | None,
         rng: random.Random,
@@ -44,13 +44,13 @@ class LinkTable:
         self.addresses: tuple[str, ...] = ()
         self.links: dict[PeerID, Link] = {}
         self.changed = Signal()
-        self._peer_id, self._transport, self._board, self._admit, self._rng = peer_id, transport, board, admit, rng
-        self._door = Doorkeeper(peer_id, gate, board, self.others)
+        self._peer_id, self._transport, self._context, self._admit, self._rng = peer_id, transport, context, admit, rng
+        self._admission = AdmissionControl(peer_id, gate, context, self.others)
         self._process = rng.randbytes(16)
         self._greeting: set[PeerID] = set()  # Peers that have our Hello and have not answered it yet.
         self._unintroduced: dict[Channel, asyncio.Task[None]] = {}
         echo = EchoChannel(peer_id)
-        self._add(echo, b"", Welcome(self._process, ()), 0.0, None).add_lane(echo)
+        self._add(echo, b"", Welcome(self._process, ()), 0.0, None).add_data_connection(echo)
 
     def others(self) -> list[Link]:
         return [link for link in self.links.values() if link.peer_id != self._peer_id]
@@ -102,7 +102,7 @@ class LinkTable:
             on_failure.callback(give_up)
             try:
                 for address in addresses:
-                    attempts.append(self._board.tasks.spawn(attempt(address)))
+                    attempts.append(self._context.tasks.spawn(attempt(address)))
                     await ended.wait(_NEXT_RELAY_SECONDS if address.relay else _NEXT_ADDRESS_SECONDS)
                     if winner.done():
                         break
@@ -133,7 +133,7 @@ class LinkTable:
             if peer_id in self.links and peer_id != self._peer_id:
                 return self.links[peer_id]
             token, sent_at = self._rng.randbytes(16), loop.time()
-            hello = Hello(self._process, self.addresses, token, False, self._door.credential(channel.binding))
+            hello = Hello(self._process, self.addresses, token, False, self._admission.credential(channel.binding))
             self._greeting.add(peer_id)
             try:
                 answer = await _ask(channel, hello, address)
@@ -141,7 +141,7 @@ class LinkTable:
                 self._greeting.discard(peer_id)
                 self.changed.notify()
             if isinstance(answer, Welcome):
-                if reason := self._door.objection(peer_id, answer.credential, channel.binding):
+                if reason := self._admission.objection(peer_id, answer.credential, channel.binding):
                     channel.send(encode(Refusal("not admitted", reason)))
                     raise AdmissionError(f"{address}: we do not admit the peer there: {reason}")
                 keep()
@@ -155,7 +155,7 @@ class LinkTable:
         error = _ERRORS.get(answer.kind, UnreachableError)
         raise error(f"{address} refused us: {printable(answer.reason, 300)}")
 
-    async def _dial_lane(self, link: Link, address: Multiaddr) -> None:
+    async def _dial_data(self, link: Link, address: Multiaddr) -> None:
         try:
             async with asyncio.timeout(DIAL_SECONDS + 4 * link.liveness.patience):
                 if address.relay:  # A punched link outlives the relay that introduced it.
@@ -168,20 +168,20 @@ class LinkTable:
                     if isinstance(answer, Refusal):
                         raise UnreachableError(printable(answer.reason, 300))
                     keep()
-            link.add_lane(channel)
+            link.add_data_connection(channel)
         except (UnreachableError, TimeoutError) as error:
             reason = str(error) or "timed out"
-            if link.lanes.channels:
+            if link.data_connections.channels:
                 logger.debug("Could not open another data connection to peer %s: %s", link.peer_id, reason)
             else:
                 link.close(f"no data connection could be opened ({reason})")
 
     def accept(self, channel: Channel) -> None:
-        if len(self._unintroduced) >= self._board.limits.handshakes:
+        if len(self._unintroduced) >= self._context.limits.handshakes:
             oldest = next(iter(self._unintroduced))
             self._unintroduced.pop(oldest).cancel()
             oldest.close()
-        self._unintroduced[channel] = self._board.tasks.spawn(self._answer(channel))
+        self._unintroduced[channel] = self._context.tasks.spawn(self._answer(channel))
 
     async def _answer(self, channel: Channel) -> None:
         try:
@@ -189,13 +189,13 @@ class LinkTable:
                 async with asyncio.timeout(DIAL_SECONDS):
                     hello = await _first_frame(channel, Hello)
                     refusal = self._check_admission(channel, hello) or await self._judge(channel.peer_id, hello)
-                credential = None if refusal or hello.is_lane else self._door.credential(channel.binding)
+                credential = None if refusal or hello.is_data else self._admission.credential(channel.binding)
                 channel.send(encode(refusal or Welcome(self._process, self.addresses, credential)))
                 if refusal or channel not in self._unintroduced:
                     return
                 keep()
-            if hello.is_lane:
-                self.links[channel.peer_id].add_lane(channel)
+            if hello.is_data:
+                self.links[channel.peer_id].add_data_connection(channel)
             else:
                 self._add(channel, hello.link, hello, 0.0, None)
         except (PeerError, TimeoutError) as error:
@@ -206,15 +206,15 @@ class LinkTable:
     def _check_admission(self, channel: Channel, hello: Hello) -> Refusal | None:
         peer_id = channel.peer_id
         reason = self._admit(peer_id) if self._admit else None
-        if not reason and not hello.is_lane:
-            reason = self._door.objection(peer_id, hello.credential, channel.binding)
+        if not reason and not hello.is_data:
+            reason = self._admission.objection(peer_id, hello.credential, channel.binding)
         if reason:
-            self._door.note_refusal(peer_id, reason)
+            self._admission.note_refusal(peer_id, reason)
         return Refusal("not admitted", reason) if reason else None
 
     async def _judge(self, peer_id: PeerID, hello: Hello) -> Refusal | None:
         link = self.links.get(peer_id)
-        if hello.is_lane:
+        if hello.is_data:
             known = link and link.token == hello.link and peer_id != self._peer_id
             return None if known else Refusal("other", "the link has ended")
         # A second Hello is a crossed dial, a twin or a comeback. Only in the last is the old link dead.
@@ -234,7 +234,7 @@ class LinkTable:
         return None
 
     def _make_room(self) -> bool:
-        if len(self.links) <= self._board.limits.connections:  # The link to ourselves does not count.
+        if len(self.links) <= self._context.limits.connections:  # The link to ourselves does not count.
             return True
         idle = [link for link in self.links.values() if not link.in_use and link.peer_id != self._peer_id]
         if idle:
@@ -249,24 +249,24 @@ class LinkTable:
         self._make_room()
         self.links[channel.peer_id] = link = Link(
             channel,
-            self._board,
+            self._context,
             token=token,
             process=peer.process,
             addresses=peer.addresses,
             round_trip=round_trip,
             credential=peer.credential,
             dialled=dialled,
-            dial_lane=self._start_lane,
+            dial_data=self._start_data_connection,
         )
         if channel.peer_id != self._peer_id:
-            self._door.welcome(link)
+            self._admission.welcome(link)
         link.changed.listen(lambda: self._remove_if_ended(link))
         self.changed.notify()
         return link
 
-    def _start_lane(self, link: Link) -> None:
+    def _start_data_connection(self, link: Link) -> None:
         if link.dialled:
-            self._board.tasks.spawn(self._dial_lane(link, link.dialled))
+            self._context.tasks.spawn(self._dial_data(link, link.dialled))
 
     def _remove_if_ended(self, link: Link) -> None:
         if link.error and self.links.get(link.peer_id) is link:

@@ -8,8 +8,8 @@ _BASE_PATIENCE = 7.0
 _MAX_PATIENCE = 120.0
 _ROUND_TRIPS_OF_PATIENCE = 4
 _ROUND_TRIP_DECAY = 0.9
-# A lane gets longer: as long as the peer answers at all, it is probably just congested.
-_LANE_PATIENCE_FACTOR = 5
+# A data connection gets longer: as long as the peer answers at all, it is probably just congested.
+_DATA_PATIENCE_FACTOR = 5
 
 
 class Liveness:
@@ -22,7 +22,7 @@ class Liveness:
         self.round_trip = round_trip  # The recent worst, since queues make it swing.
         self.least_round_trip: float | None = None
         self._silent_ticks = 0
-        self._silent_lane_ticks: dict[object, int] = {}
+        self._silent_data_ticks: dict[object, int] = {}
 
     @property
     def patience(self) -> float:
@@ -35,19 +35,21 @@ class Liveness:
 
     def heard(self, channel: object) -> None:
         self._silent_ticks = 0
-        self._silent_lane_ticks.pop(channel, None)
+        self._silent_data_ticks.pop(channel, None)
 
     def measured(self, round_trip: float) -> None:
         if 0 <= round_trip < _MAX_PATIENCE:
             self.round_trip = max(round_trip, self.round_trip * _ROUND_TRIP_DECAY)
             self.least_round_trip = min(round_trip, self.least_round_trip or round_trip)
 
-    def tick(self, lanes: Iterable[object]) -> str | None:
+    def tick(self, connections: Iterable[object]) -> str | None:
         """Count one more tick, and return the reason if the link is dead."""
         self._silent_ticks += 1
-        self._silent_lane_ticks = {lane: self._silent_lane_ticks.get(lane, 0) + 1 for lane in lanes}
+        self._silent_data_ticks = {
+            connection: self._silent_data_ticks.get(connection, 0) + 1 for connection in connections
+        }
         if self.silence >= self.patience:
             return f"it has not answered for {self.silence:.0f} s"
-        if max(self._silent_lane_ticks.values(), default=0) * TICK_SECONDS > _LANE_PATIENCE_FACTOR * self.patience:
+        if max(self._silent_data_ticks.values(), default=0) * TICK_SECONDS > _DATA_PATIENCE_FACTOR * self.patience:
             return "its data connection has stalled"
         return None

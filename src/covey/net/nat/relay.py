@@ -65,7 +65,7 @@ class Relay:
     def __init__(self, host: LocalHost, transport: TcpTransport, tasks: Tasks) -> None:
         self.bytes_forwarded = 0
         self._host, self._transport, self._tasks, self._limits = host, transport, tasks, host.limits
-        self._guests: dict[PeerID, Link] = {}
+        self._reserved: dict[PeerID, Link] = {}
         self._circuits = collections.Counter[PeerID]()  # Each counts for both of its ends.
         self._paid_until: dict[PeerID, float] = {}
         self._now = asyncio.get_running_loop().time
@@ -74,22 +74,22 @@ class Relay:
         host.serve_stream(REVERSE, self._reverse)
 
     async def _reserve(self, stream: Stream[bool, bool]) -> None:
-        self._guests = {peer: link for peer, link in self._guests.items() if not link.error}
+        self._reserved = {peer: link for peer, link in self._reserved.items() if not link.error}
         if not self._host.is_dialable:
             raise UnreachableError("it cannot be dialled itself")
-        if stream.peer_id not in self._guests and len(self._guests) >= self._limits.relayed_peers:
+        if stream.peer_id not in self._reserved and len(self._reserved) >= self._limits.relayed_peers:
             raise LimitError("it relays for too many peers (Limits.relayed_peers)")
-        self._guests[stream.peer_id] = Link.of(stream)
+        self._reserved[stream.peer_id] = Link.of(stream)
         await stream.send(True, last=True)
 
     async def _reverse(self, stream: Stream[CallMe, bool]) -> None:
         request, addresses = await stream.receive(), Link.of(stream).addresses
         call = CallMe(stream.peer_id.to_bytes(), request.ticket, addresses[0] if addresses else "")
-        await stream.send(bool(addresses) and await self._guest(request.other).call(CALL_BACK, call), last=True)
+        await stream.send(bool(addresses) and await self._reserved_link(request.other).call(CALL_BACK, call), last=True)
 
     async def _open(self, stream: Stream[Circuit, Stage]) -> None:
         request = await stream.receive()
-        links = Link.of(stream), self._guest(request.other)
+        links = Link.of(stream), self._reserved_link(request.other)
         with contextlib.ExitStack() as circuit:
             self._charge_circuit(circuit, [link.peer_id for link in links])
             async with asyncio.timeout(_ARRIVAL_SECONDS), links[1].stream(INCOMING) as onward:
@@ -104,11 +104,11 @@ class Relay:
                 sockets = [await arrival for arrival in arrivals]
                 for end, other in zip(ends, reversed(sockets), strict=True):
                     await end.send(Joined(str(far_end(other)) if may_punch else None), last=True)
-                await onward.receive()  # Leaving sooner would cancel the guest's handler.
+                await onward.receive()  # Leaving sooner would cancel the callee's handler.
             self._splice(links, sockets, circuit.pop_all())
 
-    def _guest(self, peer: bytes) -> Link:
-        link = self._guests.get(PeerID(peer))
+    def _reserved_link(self, peer: bytes) -> Link:
+        link = self._reserved.get(PeerID(peer))
         if link is None or link.error:
             raise UnreachableError("that peer is not connected to this relay")
         return link

@@ -23,7 +23,7 @@ class BulkTuning:
                 self._avoid_bbr_on_a_short_path()
 
     def _limit_unsent(self, nbytes: int) -> None:
-        """The kernel would hoard megabytes that another lane could carry sooner. About two frames keep it fed."""
+        """The kernel would hoard megabytes that another connection could carry sooner. About two frames keep it fed."""
         if hasattr(socket, "TCP_NOTSENT_LOWAT") and not nbytes <= self._unsent_limit <= 2 * nbytes:
             self._unsent_limit = nbytes
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, nbytes)

@@ -13,7 +13,7 @@ from covey.net import Identity, Limits
 Approved = set[tuple[bytes | None, bytes, float, float]]
 
 
-class Holdings:
+class LocalRecords:
     """`storage` has the records for which this node is among the nearest, and `cache` has copies."""
 
     def __init__(self, identity: Identity, limits: Limits, cache_size: int | None) -> None:
@@ -48,7 +48,7 @@ class Holdings:
             self._replays.note(key, record, now, record.lifetime, sender)
         return verdict
 
-    def sift(self, key: int, reply: list[Record], now: float, approved: Approved) -> list[Record]:
+    def filter_reply(self, key: int, reply: list[Record], now: float, approved: Approved) -> list[Record]:
         """The valid records of one reply. `approved` starts empty, and spares the other replicas' checks."""
         if all(map(self.guard.ignores, reply)):
             return reply

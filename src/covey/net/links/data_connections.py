@@ -5,8 +5,8 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from covey.net.frames import Message, Receipt, WantLanes
-from covey.net.links.lane_count import MAX_LANES, Flow, LaneCount
+from covey.net.frames import Message, Receipt, WantConnections
+from covey.net.links.connection_count import MAX_DATA_CONNECTIONS, ConnectionCount, Flow
 from covey.net.transport import Channel, Frame, FrameQueue
 
 _RECEIPT_SECONDS = 0.05
@@ -14,14 +14,14 @@ _RECEIPT_SECONDS = 0.05
 
 @dataclasses.dataclass
 class Traffic:
-    """Bytes on lanes, of one link or of all of a host's. What we send counts once the peer has reported it."""
+    """Bytes on data connections, of one link or of a whole host. What we send counts once the peer reports it."""
 
     delivered: int = 0
     arrived: int = 0
 
 
-class Lanes:
-    """Each end chooses how many lanes it sends on. The end that dialled the link opens them, as that way works."""
+class DataConnections:
+    """Each end chooses how many it sends on. The end that dialled the link opens them, as that way works."""
 
     def __init__(
         self,
@@ -36,14 +36,14 @@ class Lanes:
         self.requested = 0
         self._tell, self._dial, self._host_traffic, self._fixed_count = tell, dial, host_traffic, fixed_count
         self._loop = asyncio.get_running_loop()
-        self._count = LaneCount()
+        self._count = ConnectionCount()
         self._receipt_timer: asyncio.TimerHandle | None = None
         # The last receipt and our total then, if data has waited since.
         self._stretch: tuple[Receipt, int] | None = None
 
     @property
     def count(self) -> int:
-        """How many lanes we want to send on."""
+        """How many data connections we want to send on."""
         return self._fixed_count or self._count.wanted
 
     def send(self, frame: Frame) -> None:
@@ -51,15 +51,15 @@ class Lanes:
         self._feed()
 
     def request(self, count: int) -> None:
-        """See to it that `count` lanes are opened. One that fails is not tried again."""
-        count = min(count, MAX_LANES)
+        """See to it that `count` data connections are opened. One that fails is not tried again."""
+        count = min(count, MAX_DATA_CONNECTIONS)
         if count > self.requested:
             missing, self.requested = count - max(self.requested, len(self.channels)), count
             if self._dial:
                 for _ in range(missing):
                     self._dial()
             elif missing > 0:
-                self._tell(WantLanes(count))
+                self._tell(WantConnections(count))
 
     def add(self, channel: Channel) -> None:
         self.channels[channel] = channel.bytes_received
@@ -74,7 +74,7 @@ class Lanes:
             self._receipt_timer.cancel()
 
     def note_data(self, channel: Channel) -> None:
-        """Count what has arrived on a lane, parts of frames included, and soon tell the sender."""
+        """Count what has arrived on a data connection, parts of frames included, and soon tell the sender."""
         fresh = channel.bytes_received - self.channels[channel]
         self.channels[channel] += fresh
         self.traffic.arrived += fresh
@@ -91,7 +91,7 @@ class Lanes:
             flow = Flow(
                 receipt.time - last.time, fresh, self._host_traffic.delivered - delivered, receipt.in_all - last.in_all
             )
-            self._count.observe(flow, open_lanes=len(self.channels), round_trip=round_trip)
+            self._count.observe(flow, open_count=len(self.channels), round_trip=round_trip)
             self._feed()
         self._stretch = (receipt, self._host_traffic.delivered) if self.queue else None
 

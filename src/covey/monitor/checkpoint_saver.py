@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from covey.dht import DHTNode
 from covey.errors import CoveyError
-from covey.monitor.chronicle import Chronicle
+from covey.monitor.history import RunHistory
 from covey.monitor.view import RunView
 from covey.optim import checkpoint_files, fetching
 from covey.optim.checkpoint_slots import Slot
@@ -48,7 +48,7 @@ class _Place(NamedTuple):
     is_final: bool
 
 
-class Keeper:
+class CheckpointSaver:
     """It works in the background, on one checkpoint at a time. A failure is reported, and later tried again."""
 
     def __init__(self, folder: Path | None, every: int, keep: int, hub: Hub | None) -> None:
@@ -72,7 +72,7 @@ class Keeper:
         if self._slot:
             self._slot.close()
 
-    def follow(self, node: DHTNode, run_id: str, run: RunView, chronicle: Chronicle) -> None:
+    def follow(self, node: DHTNode, run_id: str, run: RunView, history: RunHistory) -> None:
         self._now, self._generation = run.time, run.generation
         if self._tasks:
             return
@@ -80,9 +80,9 @@ class Keeper:
             self._saved = min(self._saved, _Place(run.generation, run.epoch // self._every, False))
         place = self._offered(run)
         if place and self._is_due(place):
-            self._tasks.spawn(self._save(node, run_id, place, chronicle))
+            self._tasks.spawn(self._save(node, run_id, place, history))
         elif self._unsent:
-            self._tasks.spawn(self._upload(chronicle))
+            self._tasks.spawn(self._upload(history))
 
     def _is_due(self, place: _Place) -> bool:
         if place.is_final and self._tried_end < place.generation:
@@ -100,7 +100,7 @@ class Keeper:
             return _Place(run.generation, run.epoch // self._every, True)
         return None
 
-    async def _save(self, node: DHTNode, run_id: str, place: _Place, chronicle: Chronicle) -> None:
+    async def _save(self, node: DHTNode, run_id: str, place: _Place, history: RunHistory) -> None:
         export = None
         if place.is_final:
             self._tried_end = place.generation
@@ -109,12 +109,12 @@ class Keeper:
             export = Export.of_content(content, "the peer's state", frozen=False)
             if self._folder:
                 writing = in_worker(self._write, self._folder, run_id, content)
-                chronicle.note("milestone", f"Saved {await asyncio.shield(writing)}")
+                history.note("milestone", f"Saved {await asyncio.shield(writing)}")
         except CoveyError as error:
-            chronicle.note("warning", f"Could not save a checkpoint: {error}")
+            history.note("warning", f"Could not save a checkpoint: {error}")
             self._save_at = self._now + _RETRY_SECONDS
             if export:  # Our disk is at fault, so the peers should stay for another try, here or elsewhere.
-                await self._upload(chronicle)
+                await self._upload(history)
                 return
         else:
             self._saved = place._replace(period=export.epoch // self._every)
@@ -122,21 +122,21 @@ class Keeper:
             self._unsent, self._upload_at = export if self._hub else None, -math.inf
         if place.is_final:  # Also if they have nothing to give, since they must not wait for us in vain.
             self._released = place.generation
-        await self._upload(chronicle)
+        await self._upload(history)
 
     def _write(self, folder: Path, run_id: str, content: dict[str, Any]) -> Path:
         self._slot = self._slot or Slot(folder, run_id)
         return self._slot.write(content, *fetching.position_of(content), self._keep)
 
-    async def _upload(self, chronicle: Chronicle) -> None:
+    async def _upload(self, history: RunHistory) -> None:
         """A model that fails stays with us, since its peers may be gone by the next try."""
         if not (self._hub and (export := self._unsent)) or self._now < self._upload_at:
             return
         try:
             await in_worker(self._hub.upload, export)
         except (CoveyError, OSError) as error:
-            chronicle.note("warning", f"Could not upload the model of epoch {export.epoch}: {error}")
+            history.note("warning", f"Could not upload the model of epoch {export.epoch}: {error}")
             self._upload_at = self._now + _RETRY_SECONDS
         else:
-            chronicle.note("milestone", f"Uploaded the model of epoch {export.epoch} to {self._hub.repository}")
+            history.note("milestone", f"Uploaded the model of epoch {export.epoch} to {self._hub.repository}")
             self._unsent = None

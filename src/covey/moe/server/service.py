@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Self
 
 from covey.dht import DHT
 from covey.errors import CheckpointError
-from covey.moe import catalogue
+from covey.moe import discovery
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.checkpoints import load_experts, saved_uids, store_experts
-from covey.moe.server.creation import Blueprint, choose_uids
+from covey.moe.server.creation import ExpertConfig, choose_uids
+from covey.moe.server.handler import RequestHandler
 from covey.moe.server.layers import run_custom_module
-from covey.moe.server.reception import Reception
 from covey.moe.server.replicas import Replicas
 from covey.moe.server.runtime import Runtime, Tally
 from covey.moe.server.sharing import share_states
@@ -93,8 +93,8 @@ class Server(Service):
         """Make a DHT, experts and a server. `options` describe the experts (`docs/experts.md`) or go to the DHT."""
         if custom_module_path is not None:
             run_custom_module(Path(custom_module_path).expanduser().resolve())
-        blueprint = Blueprint(
-            **{f.name: options.pop(f.name) for f in dataclasses.fields(Blueprint) if f.name in options}
+        config = ExpertConfig(
+            **{f.name: options.pop(f.name) for f in dataclasses.fields(ExpertConfig) if f.name in options}
         )
         with contextlib.ExitStack() as on_failure:
             dht = on_failure.enter_context(DHT(initial_peers, start=True, **options))
@@ -102,7 +102,7 @@ class Server(Service):
             uids = choose_uids(dht, num_experts, expert_uids, expert_pattern, saved)
             server = cls(
                 dht,
-                {uid: blueprint.build(uid) for uid in uids},
+                {uid: config.build(uid) for uid in uids},
                 update_period=update_period,
                 expiration=expiration,
                 start=start,
@@ -131,14 +131,14 @@ class Server(Service):
         resources.push_async_callback(replicas.aclose)
         self.runtime.start()
         resources.push_async_callback(in_worker, self.runtime.close, self.shutdown_timeout)
-        resources.callback(Reception(node.host, backends, self.runtime, self._max_queued_bytes).close)
+        resources.callback(RequestHandler(node.host, backends, self.runtime, self._max_queued_bytes).close)
         resources.callback(share_states(node.host, backends).close)
         resources.push_async_callback(self._withdraw)
         await self._announce()
         tasks = Tasks()
         resources.push_async_callback(tasks.aclose)
-        for chore in (self._announce, replicas.review, self._save_or_complain):
-            tasks.spawn(_every(self.update_period, chore))
+        for job in (self._announce, replicas.review, self._save_or_complain):
+            tasks.spawn(_every(self.update_period, job))
         if self._stats_period:
             tasks.spawn(_every(self._stats_period, self._report))
         self.ready.set()
@@ -148,14 +148,14 @@ class Server(Service):
         await self._resources.aclose()
 
     async def _announce(self) -> None:
-        stored = await catalogue.declare(self.dht.node, list(self.module_backends), self.expiration)
+        stored = await discovery.declare(self.dht.node, list(self.module_backends), self.expiration)
         if not all(stored.values()):
             logger.warning("The DHT did not take the announcement of %d experts", list(stored.values()).count(False))
 
     async def _withdraw(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.shutdown_timeout):
-                await catalogue.declare(self.dht.node, list(self.module_backends), 0)
+                await discovery.declare(self.dht.node, list(self.module_backends), 0)
 
     def _save(self) -> None:
         with self._saving:
@@ -191,10 +191,10 @@ def background_server(*args: Any, **options: Any) -> Iterator[RunningServer]:
         yield RunningServer(server.dht.peer_id, server.dht.get_visible_maddrs())
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, job: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:
-            await chore()
+            await job()
         except Exception:  # One bad turn must not end the announcements, or the saves, for good.
             logger.exception("A periodic job of the server failed, and will be tried again in %g s", seconds)

@@ -37,7 +37,7 @@ class Share(NamedTuple):
         return Share(self.uid, self.rows[chosen], self.slots[chosen])
 
 
-class Consultation:
+class FanOut:
     """`complain` hears why an expert was left out. Set `weights`, as [samples, slots], before the backward pass."""
 
     def __init__(
@@ -140,12 +140,12 @@ class Consultation:
 
 class _Passes(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, consultation: Consultation, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        ctx.consultation = consultation
+    def forward(ctx: Any, _: torch.Tensor, fan_out: FanOut, *inputs: torch.Tensor) -> tuple[Any, ...]:
+        ctx.fan_out = fan_out
         ctx.save_for_backward(*inputs)
-        return tuple(consultation.forward(inputs))
+        return tuple(fan_out.forward(inputs))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *ctx.consultation.backward(ctx.saved_tensors, gradients)
+        return None, None, *ctx.fan_out.backward(ctx.saved_tensors, gradients)

@@ -1,4 +1,4 @@
-"""Turns peers' bulletins into a run's story. It does no I/O, and its memory is bounded."""
+"""Turns peers' bulletins into a run's history. It does no I/O, and its memory is bounded."""
 
 import collections
 import itertools
@@ -25,7 +25,7 @@ _MOST_FAREWELLS = 1024
 _LASTING_SECONDS = 5.0  # A run's first peer is alone for a moment, which is no event.
 
 
-class Chronicle:
+class RunHistory:
     """`now` is monotonic, and `started_at` is the time of day at which it read zero."""
 
     def __init__(self, run_id: str, now: Callable[[], float], started_at: float) -> None:

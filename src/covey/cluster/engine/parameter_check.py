@@ -13,7 +13,7 @@ _ADVICE = "since the model was wrapped. Do that first, or wrap it again on all r
 _form_of = operator.attrgetter("dtype", "device")
 
 
-class Stock:
+class ParameterCheck:
     def __init__(self, module: nn.Module, shared: Mapping[str, torch.Tensor]) -> None:
         self._module, self._shared = module, shared  # Kept alive, so that their IDs stay theirs.
         self._trainable = {name: parameter for name, parameter in shared.items() if parameter.requires_grad}

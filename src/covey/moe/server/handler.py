@@ -11,13 +11,13 @@ from covey.errors import ExpertNotFoundError, LimitError, NotRunningError, Proto
 from covey.moe import wire
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.runtime import Output, Runtime
-from covey.moe.wire import Answer, Card, Job, Request, Task
+from covey.moe.wire import Answer, Description, Job, Request, Task
 from covey.net import Host, PeerID, Stream
 from covey.utils.concurrency.tasks import Signal
 from covey.utils.text import describe, printable
 
 
-class Reception:
+class RequestHandler:
     """Requests are read only while they fit `max_queued_bytes`. The rest wait at their senders, in order."""
 
     def __init__(
@@ -33,11 +33,11 @@ class Reception:
         for method in (wire.CALL, wire.DESCRIBE):
             self._host.stop_serving(method)
 
-    async def _describe(self, uid: str, _: PeerID) -> Card | None:
+    async def _describe(self, uid: str, _: PeerID) -> Description | None:
         if (backend := self._backends.get(uid)) is None:
             return None
         schemas = wire.pack_schemas(backend.inputs, backend.outputs)
-        return Card(schemas, backend.lineage, backend.update_count, backend.is_random)
+        return Description(schemas, backend.lineage, backend.update_count, backend.is_random)
 
     async def _serve(self, stream: Stream[Any, Any]) -> None:
         request: Request = await wire.expect(stream, Request)

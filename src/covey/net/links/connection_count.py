@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Self
 
-MAX_LANES = 16
+MAX_DATA_CONNECTIONS = 16
 
-_MAX_CHOSEN_LANES = 8
+_MAX_CHOSEN = 8
 _WORTHWHILE_GAIN = 0.35
 _PERIOD_SECONDS, _PERIOD_ROUND_TRIPS, _LONGEST_PERIOD = 0.4, 3, 3.0
 _FIRST_REST, _REST_GROWTH, _LONGEST_REST = 30.0, 2, 600.0  # Each trial unsettles the links beside it.
@@ -30,16 +30,16 @@ class Flow:
         )
 
     def clearly_beats(self, other: Self) -> bool:
-        """More lanes also win by crowding out a neighbouring link, so the gain must show in both machines' totals."""
+        """More connections also win by crowding out another link, so the gain must show in both machines' totals."""
         pairs = [(self.on_link, other.on_link), (self.from_us, other.from_us), (self.to_them, other.to_them)]
         gain = min(ours / self.seconds - theirs / other.seconds for ours, theirs in pairs)
         return gain > _WORTHWHILE_GAIN * other.on_link / other.seconds
 
 
-class LaneCount:
+class ConnectionCount:
     """Doubles or halves the count for a while, and keeps the larger one only if it clearly carries more.
 
-    Time passes here only while data waits for the lanes, since otherwise they are not what limits it.
+    Time passes here only while data waits for the connections, since otherwise they do not limit it.
     """
 
     def __init__(self) -> None:
@@ -51,9 +51,9 @@ class LaneCount:
         self._to_skip = 0.0
         self._opening = 0.0
 
-    def observe(self, flow: Flow, *, open_lanes: int, round_trip: float) -> None:
+    def observe(self, flow: Flow, *, open_count: int, round_trip: float) -> None:
         period = min(max(_PERIOD_SECONDS, _PERIOD_ROUND_TRIPS * round_trip), _LONGEST_PERIOD)
-        if open_lanes < self.wanted and self._opening < _OPENING_SECONDS:
+        if open_count < self.wanted and self._opening < _OPENING_SECONDS:
             self._opening += flow.seconds
         elif self._to_skip > 0:
             self._to_skip -= flow.seconds
@@ -69,12 +69,12 @@ class LaneCount:
             count, before = self._before
             self._before = None
             has_won = flow.clearly_beats(before) if self._tries_more else not before.clearly_beats(flow)
-            if not has_won or self.wanted in (1, _MAX_CHOSEN_LANES):
+            if not has_won or self.wanted in (1, _MAX_CHOSEN):
                 self.wanted = self.wanted if has_won else count
                 self._tries_more = not self._tries_more
                 self._to_skip, self._rest = self._rest, min(self._rest * _REST_GROWTH, _LONGEST_REST)
                 return
             self._rest = _FIRST_REST
-        self._tries_more = self.wanted == 1 or (self._tries_more and self.wanted < _MAX_CHOSEN_LANES)
+        self._tries_more = self.wanted == 1 or (self._tries_more and self.wanted < _MAX_CHOSEN)
         self._before = self.wanted, flow
         self.wanted = self.wanted * 2 if self._tries_more else self.wanted // 2

@@ -8,18 +8,18 @@ from covey.monitor.terminal import Terminal
 from covey.optim.front_desk import Milestone, Milestones
 from covey.optim.journal import Journal, Mean
 from covey.optim.progress import Progress, Stamp
-from tests.monitor.support import Story, bulletin
+from tests.monitor.support import ScriptedHistory, bulletin
 
 HOSTILE = '\x1b[2J[red]"\\\n'
 
 
 def test_a_view_is_bounded_though_peers_and_metrics_keep_changing():
-    story = Story()
+    history = ScriptedHistory()
     for epoch in range(1, 1001):
-        story.seconds += 600
-        story.hear(str(epoch), bulletin(f"spot {epoch}", epoch, {f"metric {epoch}": 1}))
-        story.lose(str(epoch - 3), "pre-empted")
-        run = story.view()
+        history.seconds += 600
+        history.hear(str(epoch), bulletin(f"spot {epoch}", epoch, {f"metric {epoch}": 1}))
+        history.lose(str(epoch - 3), "pre-empted")
+        run = history.view()
     assert [len(part) for part in (run.peers, run.metrics, run.rounds, run.events, run.series)] == [
         3,
         32,
@@ -40,13 +40,13 @@ def test_merged_points_keep_the_weighted_mean_of_the_whole_run():
 
 
 def test_rates_delays_and_an_odd_fingerprint():
-    story = Story()
+    history = ScriptedHistory()
     for epoch in range(1, 5):
-        story.seconds += 2
+        history.seconds += 2
         for name in "abc":
             slowest, fingerprint = "a" if name == "c" else "c", b"odd" if name == "b" else b"same"
-            story.hear(name, bulletin(name, epoch, late=["a"], slowest=slowest, fingerprint=fingerprint))
-        run = story.view()
+            history.hear(name, bulletin(name, epoch, late=["a"], slowest=slowest, fingerprint=fingerprint))
+        run = history.view()
     assert run.samples_per_second == 3 * 16 / 2
     assert [(peer.held_up_seconds, peer.differs, peer.sent_per_second) for peer in run.peers] == [
         (4 * 2.0, False, 500),
@@ -60,9 +60,9 @@ def test_rates_delays_and_an_odd_fingerprint():
 def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
     monkeypatch.setenv("COLUMNS", "200")
-    story = Story()
-    story.hear("id", bulletin(HOSTILE, 7, {HOSTILE: 1e300}))
-    run, shown = story.view(), r'\x1b[2J[red]"\\n'
+    history = ScriptedHistory()
+    history.hear("id", bulletin(HOSTILE, 7, {HOSTILE: 1e300}))
+    run, shown = history.view(), r'\x1b[2J[red]"\\n'
     with Terminal() as terminal:
         terminal.show(run)
     printed = capsys.readouterr().out
@@ -77,11 +77,11 @@ def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
 
 
 def test_a_finished_run_is_rolled_back_and_finishes_earlier():
-    story = Story()
-    story.reach(Milestones(Milestone(0, 50)))
+    history = ScriptedHistory()
+    history.reach(Milestones(Milestone(0, 50)))
     for stamp in [Stamp(50, is_final=True), Stamp(10, generation=1), Stamp(20, generation=1, is_final=True)]:
-        story.hear("id", bulletin("peer", stamp.epoch, progress=Progress(stamp)))
-        run = story.view()
+        history.hear("id", bulletin("peer", stamp.epoch, progress=Progress(stamp)))
+        run = history.view()
     assert [event.text for event in run.events[-2:]] == [
         "The run was rolled back, and is at epoch 10",
         "The run has finished, at epoch 20",

@@ -8,13 +8,13 @@ import numpy as np
 import xxhash
 from torch.utils.data import IterableDataset
 
-from covey.data.dealer import Plan
+from covey.data.planner import Plan
 from covey.data.position import PASS
 from covey.utils.checks import check_count
 
-MOST_LANES = 1 << 16
+MOST_PARTITIONS = 1 << 16
 
-_LANES = 1024
+_PARTITIONS = 1024
 _FEISTEL_ROUNDS = 6
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -26,23 +26,23 @@ class Shards(NamedTuple):
     number: int
 
 
-class IndexedLanes:
+class IndexedPartitions:
     """Each pass is a permutation that is computed, not stored, so a data set may be of any size."""
 
     def __init__(self, dataset: Any, seed: int) -> None:
         self._dataset, self._size, self._seed = dataset, len(dataset), check_count("seed", seed, 0)
         if not self._size:
             raise ValueError("the data set is empty")
-        self.number = min(self._size, _LANES)
-        self._starts = [lane * self._size // self.number for lane in range(self.number + 1)]
+        self.number = min(self._size, _PARTITIONS)
+        self._starts = [partition * self._size // self.number for partition in range(self.number + 1)]
         self.lengths: list[int] | None = [end - start for start, end in itertools.pairwise(self._starts)]
         self.description = f"{self._size} samples with seed {seed}"
 
     def read(self, plan: Plan, rank: int, ranks: int) -> tuple[list[Any], int]:
         """Return this rank's samples, and how many all ranks have."""
         indices: list[int] = []
-        for lane, cursor, length in plan.spans:
-            start = self._starts[lane] + cursor % PASS
+        for partition, cursor, length in plan.spans:
+            start = self._starts[partition] + cursor % PASS
             indices += self._shuffled(np.arange(start, start + length, dtype=np.uint64), cursor // PASS).tolist()
         own, read_many = indices[rank::ranks], getattr(self._dataset, "__getitems__", None)
         return read_many(own) if read_many else [self._dataset[index] for index in own], len(indices)
@@ -65,17 +65,17 @@ class IndexedLanes:
         return places
 
 
-class StreamedLanes:
-    """Each shard is a lane. To go on in the middle of one, it reads past the start."""
+class StreamedPartitions:
+    """Each shard is a partition. To go on in the middle of one, it reads past the start."""
 
     lengths: list[int] | None = None
 
     def __init__(self, shards: Shards, most_open: int) -> None:
         self._open, self._most_open = shards.open, most_open
         self.number = check_count("the number of shards", shards.number)
-        if self.number > MOST_LANES:
+        if self.number > MOST_PARTITIONS:
             raise ValueError(
-                f"there may be at most {MOST_LANES} shards, not {self.number}; let each hold several files"
+                f"there may be at most {MOST_PARTITIONS} shards, not {self.number}; let each hold several files"
             )
         self.description = f"a stream of {self.number} shards"
         self._readers: dict[int, tuple[Iterator[Any], int]] = {}
@@ -85,36 +85,36 @@ class StreamedLanes:
 
     def read(self, plan: Plan, rank: int, ranks: int) -> tuple[list[Any], int]:
         """All ranks read all of it, and so see the same end. One that would be left with nothing repeats a sample."""
-        [(lane, cursor, length)] = plan.spans
-        reader, at = self._readers.pop(lane, (None, 0))
+        [(partition, cursor, length)] = plan.spans
+        reader, at = self._readers.pop(partition, (None, 0))
         if reader is None or not cursor - cursor % PASS <= at <= cursor:
-            reader, at = iter(self._open(lane)), cursor - cursor % PASS
+            reader, at = iter(self._open(partition)), cursor - cursor % PASS
         samples = list(itertools.islice(reader, cursor - at, cursor - at + length))
-        self._readers[lane] = reader, cursor + length
+        self._readers[partition] = reader, cursor + length
         if len(self._readers) > self._most_open:
             del self._readers[next(iter(self._readers))]
         return samples[rank::ranks] or samples[:1], len(samples)
 
 
-Lanes = IndexedLanes | StreamedLanes
+Partitions = IndexedPartitions | StreamedPartitions
 
 
-def lanes_of(dataset: Any, seed: int, most_open: int) -> Lanes:
+def partitions_of(dataset: Any, seed: int, most_open: int) -> Partitions:
     if isinstance(dataset, Shards):
-        return StreamedLanes(dataset, most_open)
+        return StreamedPartitions(dataset, most_open)
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
             f"a {type(dataset).__name__} cannot be indexed; pass a stream as covey.data.Shards(open_shard, number)"
         )
-    return IndexedLanes(dataset, seed)
+    return IndexedPartitions(dataset, seed)
 
 
 class Batches:
     """What torch's DataLoader takes for a data set: its keys are plans."""
 
-    def __init__(self, lanes: Lanes, collate: Callable[[list[Any]], Any], rank: int, ranks: int) -> None:
-        self._lanes, self._collate, self._rank, self._ranks = lanes, collate, rank, ranks
+    def __init__(self, partitions: Partitions, collate: Callable[[list[Any]], Any], rank: int, ranks: int) -> None:
+        self._partitions, self._collate, self._rank, self._ranks = partitions, collate, rank, ranks
 
     def __getitem__(self, plan: Plan) -> tuple[int, int, Any]:
-        samples, total = self._lanes.read(plan, self._rank, self._ranks)
+        samples, total = self._partitions.read(plan, self._rank, self._ranks)
         return plan.serial, total, self._collate(samples) if samples else None

@@ -16,7 +16,7 @@ _TICK_SECONDS = 0.25
 _STALL_SECONDS = 120.0  # Enough for a slow disk to deliver torch.
 
 
-class Flock:
+class LocalSwarm:
     def __init__(self, display: Display, seconds: float | None) -> None:
         self.peers: list[PeerProcess] = []
         self._display, self._seconds, self._started_at = display, seconds, time.monotonic()
