@@ -69,7 +69,11 @@ def test_as_a_bootstrap_node_it_logs_saves_and_uploads_a_run(hub, tmp_path):
             read_until(monitor, "home joined")
             peer.train_until(2)
             peer.opt.publish_metrics(held_out_loss=0.5)
-            wanted = ['covey_epoch{run_id="run"} 2', 'covey_peers{run_id="run"} 1', 'name="held_out_loss"} 0.5']
+            wanted = [
+                'covey_epoch{run_id="run"} 2.0',
+                'covey_peers{run_id="run"} 1.0',
+                '"held_out_loss",run_id="run"} 0.5',
+            ]
             eventually(lambda: all(map(urllib.request.urlopen(f"{url}metrics").read().decode().__contains__, wanted)))
             peer.train_until(3)
         read_until(monitor, "Uploaded the model of epoch 3 to flock/model")
