@@ -37,7 +37,7 @@ PATHS: dict[str, dict[str, str]] = {
     },
     f"{_API}.communication": {
         _CLUSTER: f"{_COLLECTIVES} broadcast_object is_initialized new_group from_torch_group",
-        f"{_CLUSTER}.groups": "BaguaProcessGroup=ProcessGroup _get_default_group=default_group",
+        f"{_CLUSTER}.comm.groups": "BaguaProcessGroup=ProcessGroup _get_default_group=default_group",
         f"{_HERE}.backend": "get_backend",
         f"{_HERE}.communication": """
             init_process_group broadcast_coalesced allreduce_coalesced_inplace CommMember comm=CommMember
@@ -49,7 +49,7 @@ PATHS: dict[str, dict[str, str]] = {
     f"{_API}.distributed": {"torch.nn": "BaguaModule=Module"},
     f"{_API}.ddp_compatible": _WRAPPER,
     f"{_API}.data_parallel": _WRAPPER,
-    f"{_API}.data_parallel.distributed": _WRAPPER | {f"{_CLUSTER}.groups": "to_bagua_process_group=as_group"},
+    f"{_API}.data_parallel.distributed": _WRAPPER | {f"{_CLUSTER}.comm.groups": "to_bagua_process_group=as_group"},
     f"{_API}.data_parallel.bagua_distributed": {f"{_HERE}.wrapping": "BaguaDistributedDataParallel"},
     f"{_API}.data_parallel.functional": {_CLUSTER: "all_reduce ReduceOp"},
     f"{_API}.algorithms": _EXTENSION,
