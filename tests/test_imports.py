@@ -1,7 +1,9 @@
 """The packages whose names load on first use."""
 
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +16,9 @@ def test_the_command_and_the_dht_load_no_torch():
 
 
 @pytest.mark.parametrize("package", [covey, covey.averaging, covey.optim])
-def test_every_listed_name_exists(package):
-    assert package.__all__
+def test_the_names_that_the_reference_shows_are_those_that_exist(package):
+    stub = ast.parse(Path(package.__file__).with_suffix(".pyi").read_text())
+    assert sorted(ast.literal_eval(stub.body[-1].value)) == sorted(package.__all__)
     assert [name for name in package.__all__ if not hasattr(package, name)] == []
 
 

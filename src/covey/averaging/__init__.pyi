@@ -7,3 +7,14 @@ from .report import RoundReport as RoundReport
 from .round.group import AveragingMode as AveragingMode
 from .round.load_balancing import load_balance_peers as load_balance_peers
 from .step import AveragingStage as AveragingStage
+
+# For the API reference, which does not run the package.
+__all__ = [
+    "AveragingMode",
+    "AveragingStage",
+    "DecentralizedAverager",
+    "MemberReport",
+    "RoundReport",
+    "StepControl",
+    "load_balance_peers",
+]

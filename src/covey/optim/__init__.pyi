@@ -17,3 +17,24 @@ from .strategies import Result as Result
 from .strategies import SparseLoCo as SparseLoCo
 from .strategies import Strategy as Strategy
 from .strategies import StreamingDiLoCo as StreamingDiLoCo
+
+# For the API reference, which does not run the package.
+__all__ = [
+    "AverageGradients",
+    "DiLoCo",
+    "Exchange",
+    "GradScaler",
+    "GradientAverager",
+    "Left",
+    "LocalUpdates",
+    "Optimizer",
+    "PowerSGD",
+    "PowerSGDGradientAverager",
+    "ProgressTracker",
+    "Replica",
+    "Result",
+    "SparseLoCo",
+    "Strategy",
+    "StreamingDiLoCo",
+    "TrainingStateAverager",
+]
