@@ -3,7 +3,7 @@
 pip install '.[examples]'
 python examples/finetune.py book.txt --initial_peers INVITATION --lora 16
 
-Run the same command on every machine, and again after a pre-emption. docs/long-runs.md walks through it.
+Run the same command on every machine, and again after a pre-emption. docs/how-to/long-runs.md walks through it.
 """
 
 import argparse

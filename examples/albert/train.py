@@ -2,7 +2,7 @@
 
 python examples/albert/train.py --initial_peers INVITATION
 
-Run the same command on every machine, and again after a pre-emption. docs/albert.md walks through it.
+Run the same command on every machine, and again after a pre-emption. docs/how-to/albert.md walks through it.
 """
 
 import dataclasses

@@ -46,8 +46,8 @@ def peer_id(identity_path: Path) -> None:
 @auth.command()
 def issue(
     peer: Annotated[str, typer.Argument(metavar="PEER_ID", help="From `covey auth id` on that peer.")],
-    name: Annotated[str, typer.Option(help="Whose it is.")] = "",
-    valid_for: Annotated[str, typer.Option("--valid_for", help="Such as 90s, 45m, 12h or 30d.")] = "30d",
+    name: Annotated[str, typer.Option(help="The holder's name, by which you can revoke the token.")] = "",
+    valid_for: Annotated[str, typer.Option("--valid_for", help="Its lifetime, such as 90s, 45m, 12h or 30d.")] = "30d",
     folder: Folder = _DEFAULT_FOLDER,
 ) -> None:
     """Print a token for one peer's key, to be saved in that peer's token_path."""
@@ -59,10 +59,12 @@ def issue(
 
 @auth.command()
 def show(
-    token_path: Annotated[Path | None, typer.Argument(help="Without one, all that the authority has issued.")] = None,
+    token_path: Annotated[
+        Path | None, typer.Argument(help="A token's file. Without one, show all that the authority has issued.")
+    ] = None,
     folder: Folder = _DEFAULT_FOLDER,
 ) -> None:
-    """Say whose tokens are, and until when they hold."""
+    """List tokens with their holders, states and expiry times."""
     if token_path:
         token, revocations = Token.load(named_file("covey auth show", token_path)), None
         with contextlib.suppress(CredentialError):  # Its holder has no authority to ask.
@@ -77,7 +79,8 @@ def show(
 @auth.command()
 def revoke(
     whose: Annotated[
-        list[str] | None, typer.Argument(help="Names, peer IDs or serials. With none, earlier ones are told again.")
+        list[str] | None,
+        typer.Argument(help="Names, peer IDs or serials. Without any, send the earlier revocations again."),
     ] = None,
     tell: Annotated[
         list[str] | None, typer.Option(metavar="ADDRESS", help="Any peer of the swarm, which tells all the others.")

@@ -47,7 +47,10 @@ PublicOption = Annotated[bool, typer.Option("--public", help=PUBLIC_HELP)]
 PrivateOption = Annotated[bool, typer.Option("--private", help=PRIVATE_HELP)]
 FolderOption = Annotated[Path | None, typer.Option(help=FOLDER_HELP, show_default=DEFAULT_FOLDER)]
 WaitOption = Annotated[
-    float, typer.Option("--wait_for_swarm", min=0, metavar="SECONDS", help="For initial peers that are not up yet.")
+    float,
+    typer.Option(
+        "--wait_for_swarm", min=0, metavar="SECONDS", help="How long to keep trying while no initial peer is up."
+    ),
 ]
 FurtherAddresses = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FURTHER_ADDRESS")]
 

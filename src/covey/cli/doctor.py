@@ -37,7 +37,14 @@ def doctor(
     token_path: TokenOption = None,
     proxy: ProxyOption = None,
 ) -> None:
-    """Check, step by step, whether this machine can join a swarm, and say what to change if it cannot."""
+    """Check, step by step, whether this machine can join a swarm, and say what to change if it cannot.
+
+    The steps are name lookup, TCP, handshake, version, admission, dial-back, relay, delay and bandwidth.
+
+    The bandwidth test sends for up to 3 s each way. To test a forwarded port, name it in --host_maddrs.
+
+    The exit status is 1 if this machine cannot join through any of the addresses.
+    """
     addresses, secret = read_initial_peers(address)
     gate = choose_gate(secret, secret_path=secret_path, token_path=token_path)
     identity = Identity.load_or_create(identity_path) if identity_path else Identity()

@@ -13,21 +13,59 @@ if TYPE_CHECKING:
 
 
 def monitor(
-    run_id: Annotated[str, typer.Option("--run_id", help="The Optimizer's.")],
+    run_id: Annotated[str, typer.Option("--run_id", help="The run's name, as given to the Optimizer.")],
     initial_peers: bootstrap.SwarmOption = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Of the web page; 0 takes a free one.")] = 8642,
-    host: Annotated[str, typer.Option(help="Where the page listens. It has no login.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The web page's port; 0 takes a free one.")] = 8642,
+    host: Annotated[
+        str, typer.Option(help="The address on which the page listens. The page has no login.")
+    ] = "127.0.0.1",
     refresh_period: Annotated[
-        float, typer.Option("--refresh_period", min=0.05, max=10, help="Seconds between readings.")
+        float,
+        typer.Option(
+            "--refresh_period",
+            min=0.05,
+            max=10,
+            help="Seconds between readings. In between, a peer remembers up to 64 rounds.",
+        ),
     ] = 2.0,
-    tensorboard: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Log to TensorBoard.")] = None,
-    wandb_project: Annotated[str | None, typer.Option("--wandb_project", help="Log to Weights & Biases.")] = None,
-    checkpoints: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Save the run's checkpoints.")] = None,
-    hub_repo: Annotated[
-        str | None, typer.Option("--hub_repo", metavar="USER/NAME", help="Upload the model to the Hugging Face Hub.")
+    tensorboard: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Log the metrics, swarm/samples_per_second and swarm/peers by epoch. It needs the tensorboard extra.",
+        ),
     ] = None,
-    save_every: Annotated[int, typer.Option("--save_every", min=1, metavar="EPOCHS", help="And at the end.")] = 10,
-    keep: Annotated[int, typer.Option(min=1, help="How many checkpoints.")] = 3,
+    wandb_project: Annotated[
+        str | None,
+        typer.Option(
+            "--wandb_project",
+            help="Log the same to this project of Weights & Biases, which reads its usual environment variables. "
+            "It needs the wandb extra.",
+        ),
+    ] = None,
+    checkpoints: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Save checkpoints that any peer can resume from, roll back to, or export."),
+    ] = None,
+    hub_repo: Annotated[
+        str | None,
+        typer.Option(
+            "--hub_repo",
+            metavar="USER/NAME",
+            help="Upload the model to the Hugging Face Hub, with your login or HF_TOKEN. A new repository is private. "
+            "It needs the hub extra.",
+        ),
+    ] = None,
+    save_every: Annotated[
+        int,
+        typer.Option(
+            "--save_every",
+            min=1,
+            metavar="EPOCHS",
+            help="Save and upload after this many epochs, and at the run's end.",
+        ),
+    ] = 10,
+    keep: Annotated[int, typer.Option(min=1, help="How many checkpoints to keep.")] = 3,
     host_maddrs: bootstrap.HostOption = None,
     announce_maddrs: bootstrap.AnnounceOption = None,
     public: bootstrap.PublicOption = False,
@@ -40,7 +78,12 @@ def monitor(
     wait_for_swarm: bootstrap.WaitOption = 0.0,
     further: bootstrap.FurtherAddresses = None,
 ) -> None:
-    """Watch a run in the terminal and on a web page. Without --initial_peers, be its bootstrap node."""
+    """Watch a run in the terminal and on a web page.
+
+    Without --initial_peers, the monitor starts a swarm and prints its invitation, as `covey dht` does.
+
+    With them, it accepts no connections unless you pass --host_maddrs, --announce_maddrs, --private or --folder.
+    """
     from covey.averaging.membership.member import check_prefix
     from covey.monitor import loggers
     from covey.monitor.terminal import Terminal

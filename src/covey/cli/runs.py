@@ -20,7 +20,7 @@ PeersOption = Annotated[
     list[str] | None,
     typer.Option("--initial_peers", metavar="ADDRESS", help="Addresses in the swarm, or an invitation."),
 ]
-RunOption = Annotated[str | None, typer.Option("--run_id", help="The Optimizer's.")]
+RunOption = Annotated[str | None, typer.Option("--run_id", help="The run's name, as given to the Optimizer.")]
 
 
 def status(
@@ -32,7 +32,7 @@ def status(
     token_path: TokenOption = None,
     proxy: ProxyOption = None,
 ) -> None:
-    """Print a run's epoch, speed and peers."""
+    """Print a run's epoch and peers, and their speed while they compute."""
     from covey.optim.front_desk import look_up
     from covey.optim.run_list import other_runs, remark_on
 
@@ -48,7 +48,9 @@ def status(
 def stop(
     initial_peers: PeersOption = None,
     run_id: RunOption = None,
-    output: Annotated[Path, typer.Option(help="A folder, or a new file named *.safetensors.")] = Path(),
+    output: Annotated[
+        Path, typer.Option(help="A folder, or a new file named *.safetensors. No file is ever replaced.")
+    ] = Path(),
     identity_path: IdentityOption = None,
     secret_path: SecretOption = None,
     token_path: TokenOption = None,
@@ -66,7 +68,7 @@ def stop(
 def export(
     output: Annotated[Path, typer.Argument(help="A folder for Transformers or PEFT, or a file named *.safetensors.")],
     checkpoint: Annotated[
-        Path | None, typer.Option(help="A checkpoint or a folder of them, in place of a live run.")
+        Path | None, typer.Option(help="A checkpoint, or a folder with those of one run, in place of a live run.")
     ] = None,
     initial_peers: PeersOption = None,
     run_id: RunOption = None,

@@ -33,7 +33,26 @@ class Seat(NamedTuple):
 class SwarmLoader:
     """Gives each peer of a run other samples, pass after pass, until the run has finished.
 
-    Pass it to the Optimizer as `data`. `dataset` is indexed, or `Shards`. Other options go to torch's DataLoader.
+    Pass it to the Optimizer as `data`. It divides the data into partitions: up to 1,024 parts of a shuffled data set,
+    or the shards of a stream. A peer claims a free partition, and the claim ends if the peer dies. Each round shares
+    the position in every partition, and batches that no round counted are read again.
+
+    Samples repeat if two peers choose a partition at the same moment. That is more likely among clients, which cannot
+    hear each other's claims. Samples also repeat, with a warning, if there are more readers than partitions. To resume
+    in the middle of a shard, a peer has to read the shard from its start.
+
+    Args:
+        dataset: A data set that can be indexed, or a stream given as `Shards(open, number)`, where `open(k)` yields the
+            samples of shard `k`. All peers need the same data.
+        batch_size: The samples in one batch. On a site, each rank gets this many.
+        seed: The seed of the shuffling. All peers need the same one.
+        collate_fn: A function that makes a batch from a list of samples, as in torch.
+        num_workers: The number of processes that load batches, as in torch.
+        prefetch_factor: How many batches each of those processes loads ahead.
+        **options: Further arguments of torch's `DataLoader`, except those that choose or order the samples.
+
+    Attributes:
+        passes: The number of whole passes over the data that the run has completed.
     """
 
     def __init__(

@@ -20,27 +20,49 @@ _LISTENING_SECONDS = 300  # A person has to carry the command to another machine
 def demo(
     data: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", readable=False, help="Text to train on.", show_default="Python's help topics"),
+        typer.Option(
+            metavar="FILE",
+            readable=False,
+            help="Train on this text, of 10 kB to 50 MB. It may be in UTF-8, UTF-16, UTF-32 with a byte-order mark, "
+            "Latin-1 or Windows-1252. A tenth is held out. The model soon learns a small file by heart, "
+            "and the held-out loss then rises.",
+            show_default="Python's help topics",
+        ),
     ] = None,
     seconds: Annotated[
         float | None,
-        typer.Option(help="When training stops.", show_default=f"{_SECONDS}, or {_LISTENING_SECONDS} with --listen"),
+        typer.Option(
+            help="Stop training this many seconds after the start.",
+            show_default=f"{_SECONDS}, or {_LISTENING_SECONDS} with --listen",
+        ),
     ] = None,
     strategy: Annotated[
         str | None,
         typer.Option(metavar="NAME", help=f"What peers exchange: {', '.join(METHODS)}.", show_default=DEFAULT_METHOD),
     ] = None,
     listen: Annotated[
-        bool, typer.Option("--listen", help="Let other machines join, and print the command for them.")
+        bool,
+        typer.Option(
+            "--listen", help="Listen on all IPv4 interfaces, and print the command with which other machines join."
+        ),
     ] = False,
     public: Annotated[
-        bool, typer.Option("--public", help="With --listen, admit anyone, and not only who has that command.")
+        bool,
+        typer.Option(
+            "--public", help="With --listen, admit anyone who can reach this machine, even without that command."
+        ),
     ] = False,
     join: Annotated[
-        str | None, typer.Option(metavar="INVITATION", help="Add one peer to a demo that runs elsewhere.")
+        str | None,
+        typer.Option(
+            metavar="INVITATION", help="Add one peer to a running demo, which decides the strategy and the end."
+        ),
     ] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", readable=False, help="Write the final weights as safetensors.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", readable=False, help="Write the final weights as safetensors, replacing the file."
+        ),
     ] = None,
     monitor: Annotated[bool, typer.Option("--monitor", help="Show the run on a local web page too.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Strategies that make a Lightning Trainer a peer of a swarm, or a rank of a cluster. See `docs/lightning.md`."""
+"""Strategies that make a Lightning Trainer a peer of a swarm, or a rank of a cluster."""
 
 from covey.utils.extras import import_extra
 

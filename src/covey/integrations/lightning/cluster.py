@@ -20,8 +20,13 @@ AlgorithmFactory = Callable[..., cluster.Algorithm]
 class ClusterStrategy(DDPStrategy):
     """Trains as Lightning's `DDPStrategy` does, with any of `covey.cluster`'s algorithms.
 
-    `algorithm` is one, its name, or a function from the module's optimizers to one. The next three arguments are
-    `DDPStrategy`'s, and `options` go to `covey.cluster.DistributedDataParallel`.
+    Args:
+        algorithm: An algorithm, its name, or a function that makes one from the module's optimizers, such as
+            `lambda optimizer: QAdamAlgorithm(optimizer, hierarchical=False)`.
+        process_group_backend: The backend of `torch.distributed`. By default, Lightning chooses it.
+        timeout: How long a collective may take.
+        start_method: How Lightning starts the ranks' processes.
+        **options: Arguments of `covey.cluster.DistributedDataParallel`, such as `bucket_cap_mb` and `autotune`.
     """
 
     def __init__(

@@ -46,9 +46,27 @@ _NOT_OPTIONS = {
 class SwarmStrategy(SingleDeviceStrategy):
     """Makes `Trainer.fit` train with every peer that has the same `run_id`. `global_step` counts the swarm's steps.
 
-    It joins through `initial_peers`, or through a `dht` of yours. `batch_size` gives a batch's weight, such as its
-    tokens, and by default its first dimension. `reseed` gives this peer random numbers of its own, so that peers with
-    one seed shuffle differently; data is still split by that seed. `options` go to `covey.Optimizer`.
+    `fit` refuses the following, with an error that says what to do instead:
+
+    - Several devices, nodes, optimizers or schedulers.
+    - `ReduceLROnPlateau`, a scheduler that does not step at every step, and `estimated_stepping_batches` together with
+      `max_epochs`.
+    - A module's own `configure_gradient_clipping` or `lr_scheduler_step`, and `training_step(dataloader_iter)`.
+    - `fast_dev_run`, the `Tuner`, `StochasticWeightAveraging`, and the fine-tuning and pruning callbacks.
+    - A `max_steps` that is not a multiple of the covey strategy's `inner_steps`.
+
+    Args:
+        run_id: The name of the run within the swarm.
+        initial_peers: An invitation, or addresses of peers. The strategy starts a DHT with default settings, and stops
+            it when `fit` ends. Without any, it starts a new swarm and logs an address for peers on this machine.
+        dht: A `covey.DHT` of your own, in place of `initial_peers`. It keeps running after `fit`.
+        batch_size: A function that returns how much a batch counts, as a whole number. By default that is the batch's
+            first dimension. For a loss that is a mean over tokens, pass `lambda batch: batch["attention_mask"].sum()`.
+            `target_batch_size` has the same unit.
+        reseed: Whether this peer trains with its own random numbers in Python, NumPy and torch, so that peers with one
+            seed get different batches and dropout. The program's seed still governs how the data is split.
+        **options: Arguments of `covey.Optimizer`, such as `target_batch_size`, `strategy` and `offload_optimizer`.
+            Those that the Trainer decides are refused, and so are `reuse_grad_buffers` and `auxiliary`.
     """
 
     strategy_name = "covey_swarm"

@@ -1,4 +1,4 @@
-"""A Transformers `Trainer` that is a peer of a swarm. `docs/transformers.md` describes it."""
+"""A Transformers `Trainer` that is a peer of a swarm."""
 
 from covey.utils.extras import import_extra
 

@@ -35,9 +35,35 @@ _OPTIMIZER_OPTIONS = inspect.signature(Optimizer).parameters.keys() - {"model"}
 class SwarmTrainer(transformers.Trainer):
     """Trains one model together with every peer that has the same `run_id`. Its steps are the swarm's.
 
-    It takes the arguments of a `Trainer` and those of `covey.Optimizer`, such as `target_batch_size` or `strategy`.
-    It also goes in front of another Trainer: `class Peer(SwarmTrainer, Seq2SeqTrainer)`.
-    `docs/transformers.md` describes the arguments.
+    To combine it with another Trainer, list it first: `class Peer(SwarmTrainer, Seq2SeqTrainer)`.
+
+    It refuses the following, with an error that says what to do instead:
+
+    - DeepSpeed, FSDP, tensor and context parallelism, XLA and `DataParallel`, because only DDP is supported.
+    - `num_train_epochs` without `max_steps`, and the `"epoch"` intervals, because peers share steps and not passes over
+      the data. `max_steps` must also be a multiple of the covey strategy's `inner_steps`.
+    - `ReduceLROnPlateau`, `GreedyLR`, `load_best_model_at_end` and `hyperparameter_search`, which would make the peers
+      differ.
+    - LOMO, GaLore, APOLLO and schedule-free optimizers, whose steps or state cannot be shared.
+    - `auto_find_batch_size`, `enable_jit_checkpoint` and a second `train()`, because a SwarmTrainer joins its run once
+      and leaves it in its own way.
+    - Resuming from a plain Trainer's checkpoint, or from one that was saved with `save_only_model`.
+
+    Args:
+        *args: The positional arguments of a `Trainer`.
+        run_id: The name of the run within the swarm.
+        initial_peers: An invitation, or addresses of peers. Without any, this peer starts a new swarm and logs an
+            address for peers on this machine.
+        dht: A `covey.DHT` of your own, in place of `initial_peers`. It keeps running after `train`.
+        weigh_by: Whether batches and `target_batch_size` are counted in `"tokens"` or in `"samples"`. By default, the
+            labels of the first batch decide.
+        peer_seed: The seed of this peer's data order, masks and dropout. It is random by default. If you set it, give
+            each peer a different one.
+        leave_on_signal: Whether SIGTERM makes this peer leave the run, save a checkpoint and exit with status 143.
+        max_rollbacks: How many times this peer may roll the run back to its last checkpoint, when no peer has finite
+            weights. After that, `train` raises `NonFiniteError`.
+        **kwargs: The keyword arguments of a `Trainer`, and those of `covey.Optimizer`, such as `target_batch_size`,
+            `strategy` and `grad_compression`.
     """
 
     def __init__(
@@ -92,11 +118,11 @@ class SwarmTrainer(transformers.Trainer):
             return super().evaluate(*args, **kwargs)
 
     def count_items(self, batch: Batch) -> int:
-        """The batch's weight: how many tokens or samples its loss is the mean over. Override it for a special loss."""
+        """Return how many tokens or samples the batch's loss is the mean over. Override it for a special loss."""
         return self._counter(batch)
 
     def last_checkpoint(self) -> str | None:
-        """The whole checkpoint in `output_dir` that has the most steps, if there is any."""
+        """Return the complete checkpoint in `output_dir` that has the most steps, or None if there is none."""
         folders = {
             int(step): str(path.parent)
             for path in Path(self.args.output_dir or ".").glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
@@ -105,7 +131,7 @@ class SwarmTrainer(transformers.Trainer):
         return self._of_first_rank(folders[max(folders)] if folders else None)  # type: ignore[no-any-return]
 
     def roll_back(self, checkpoint: str | os.PathLike[str], hyperparameters: Mapping[str, Any] | None = None) -> None:
-        """From a callback: take all peers back to a checkpoint's folder, as `Optimizer.roll_back` does."""
+        """Take all peers back to a checkpoint's folder, as `Optimizer.roll_back` does. Call it from a callback."""
         self.swarm.roll_back(Path(checkpoint, _SWARM_FILE), hyperparameters)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
