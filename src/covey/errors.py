@@ -132,7 +132,11 @@ class OriginError(MismatchError):
 
 
 class TooSlowError(GroupingError):
-    """The group went on without this peer, because its link is past a member's `max_slowdown`."""
+    """The group went on without this peer, because its link is slower than a member's `max_slowdown` allows.
+
+    After `retry_after` seconds, its measured speed is forgotten and it is let in for another try. That takes 60 s, or
+    as long as 20 rounds if that is more. A declared `bandwidth` is never forgotten.
+    """
 
     retry_after: float = 0.0  # Seconds until the link is given another chance.
 
@@ -154,8 +158,16 @@ class ClusterError(CoveyError, RuntimeError):
 
 
 class RankError(ClusterError):
-    """A rank is absent, dead or stuck, so the group can no longer be used."""
+    """A rank is absent, dead or stuck, so the group can no longer be used.
+
+    The ranks that saw the failure report to torch's store for 5 s, and the message names those that did not. So it also
+    names a rank that was busy elsewhere for that long. If the store has gone with rank 0, it names only rank 0.
+    """
 
 
 class RankMismatchError(ClusterError, ValueError):
-    """The ranks have different models or settings, or made calls that do not fit together. Nothing was exchanged."""
+    """The ranks have different models or settings, or made calls that do not fit together. Nothing was exchanged.
+
+    The message gives the first difference, and the group stays usable. All ranks raise it, except that only the
+    receiver does for a `send` that does not fit its `recv`.
+    """

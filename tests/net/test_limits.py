@@ -14,7 +14,6 @@ from covey.net.links import linking
 from covey.net.links.calls import WINDOW_BYTES
 from covey.net.tcp import transport as tcp
 from tests.net.support import BULK_ECHO, ECHO, HANG, assert_serves, hang, link, read_to_end, until
-from tests.support import ROOT
 
 UNREAD = Method("test.unread", bytes, bytes)
 
@@ -65,7 +64,7 @@ def test_limits_must_be_positive_counts(value):
 
 
 def test_the_docs_list_every_limit_with_its_default():
-    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) ?([KMG]iB)? \|", (ROOT / "docs/network.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^ +(\w+): \(([\d,]+) ?([KMG]iB)?\)", Limits.__doc__, re.MULTILINE)
     units = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
     listed = {name: int(number.replace(",", "")) * units[unit] for name, number, unit in rows}
     assert listed == dataclasses.asdict(Limits())

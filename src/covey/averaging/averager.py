@@ -52,8 +52,56 @@ _STATE_STALL_SECONDS = 600.0
 class DecentralizedAverager(Service):
     """Averages tensors, in place, with other peers that use the same prefix.
 
-    When `step` succeeds, every value is the weighted mean of exactly the members in its result. When it
-    raises, the tensors are untouched. `docs/averaging.md` describes the arguments.
+    When `step` succeeds, every value is the weighted mean of exactly the members in its result. When it raises, the
+    tensors are untouched. In a round, each member of the group *reduces* one slice of the values: it receives that
+    slice from everyone, computes its mean, and sends the mean back.
+
+    Times are in seconds. Dead and frozen members are detected without the four transfer timeouts. Those are for members
+    that answer pings but hold their data back, and `math.inf` turns one off.
+
+    Args:
+        averaged_tensors: Dense tensors of any floating dtype, float8 included, with any strides. All members need the
+            same shapes and dtypes. Sums are taken in fp32, or in fp64 for fp64 tensors.
+        dht: The peer's DHT. Several averagers may share it, and up to 256 may even share a prefix.
+        start: Whether to start now. Otherwise, call `run_in_background`.
+        prefix: The name under which peers meet. It has no dots, and at most 200 characters.
+        target_group_size: A group of this size starts its round at once. None takes everyone, up to 1,024.
+        min_group_size: The smallest group whose result is applied. The largest value among its members holds.
+        initial_group_bits: A string of zeros and ones. If it is not empty, only peers with equal bits meet, and a group
+            starts only when it is full or its window ends. Each round gives its members different bits. A peer that is
+            alone for a whole window drops its leftmost bit for the rest of that step.
+        min_matchmaking_time: The length of the *window*, after which a group starts even if it is not full. A peer that
+            misses a window is not awaited again until it asks for a round. Before its first round, an averager also
+            waits until no new peer has come for 2 s, or for a window if `target_group_size` is set.
+        request_timeout: A window ends at most this long before the step's `timeout`. It also stays open this long after
+            the peer that leads the group has died.
+        averaging_alpha: How far to move towards the mean, as in `x += alpha * (mean - x)`. It is above 0 and at most 1.
+            Below 1, the tensors must not overlap in memory.
+        part_size_bytes: The size of the largest chunk that is sent. It is clamped to between 64 bytes and 2 MiB.
+        allreduce_timeout: Raise if the transfer takes longer. Only this timeout ends a transfer that is still moving.
+        next_chunk_timeout: The default of `sender_timeout`.
+        sender_timeout: Leave out a member whose input is due, after this long without a byte from it.
+        reducer_timeout: The same for a member whose reduced slice is due. The default is twice `sender_timeout`.
+        compression: The codec for rounds, which all members must share. By default nothing is compressed.
+        state_compression: The codec for the state that other peers download.
+        tensor_infos: A `CompressionInfo` for each tensor, which is handed to the codec.
+        bandwidth: This peer's speed in Mbit/s. With 0 it reduces nothing. By default the speed is measured in every
+            round that moves at least 256 KiB for 0.3 s, and the median of the last three measurements counts. A change
+            under 10%, or a difference between members under 30%, moves no slice. A member that has no measurement yet
+            counts as the mean of the others.
+        min_vector_size: A slice shorter than this many 4-byte values goes to other peers.
+        auxiliary: Whether this peer only reduces for the others. It appears in results, but contributes nothing, and
+            its tensors do not change.
+        allow_state_sharing: Whether others may download this peer's state. The default is yes, except for clients and
+            auxiliary peers.
+        declare_state_period: How often the offer of state is renewed in the DHT.
+        client_mode: Whether this peer contributes without accepting connections. It then reduces nothing and shares no
+            state. A group needs at least one member that is not a client. The default is the DHT's setting.
+        daemon: Has no effect.
+        shutdown_timeout: How long `shutdown` goes on serving the result to members that still lack it.
+        max_slowdown: Go on without a member whose link makes a round more than this many times as long, provided that
+            `min_group_size` members are left. It takes effect if any member sets it. The slow member gets
+            `TooSlowError`.
     """
 
     _least_declaration_gap = 0.05
@@ -173,10 +221,11 @@ class DecentralizedAverager(Service):
 
     @property
     def last_report(self) -> RoundReport | None:
-        """Where the time and the bytes of the latest round went."""
+        """Where the time and the bytes of the latest round went, even if it failed."""
         return self._peer.last_report if self._peer else None
 
     def get_group_bits(self) -> str:
+        """Return the group bits with which the next step looks for a group."""
         return self._peer.matchmaker.bits if self._peer else self._initial_bits
 
     def set_group_bits(self, group_bits: str) -> None:
@@ -227,10 +276,38 @@ class DecentralizedAverager(Service):
         require_trigger: bool = False,
         wait: bool = True,
     ) -> dict[PeerID, Any] | StepControl:
-        """Find a group, average with it, and return what each member passed as `gather`.
+        """Find a group, average the tensors with it, and return what each member passed as `gather`.
 
-        `timeout` bounds the search for a group, but not the transfer. With `wait=False` the result is a
-        `StepControl`; `require_trigger` then holds the data back until its `allow_allreduce()`.
+        An averager runs one step at a time. Further steps wait in a queue, within their `timeout`.
+
+        Args:
+            gather: Plain data for the other members, of at most 64 KiB when packed.
+            scheduled_time: When the first window ends, on the clock of `get_dht_time`.
+            weight: This member's weight in the mean. The default is 1, or 0 on an auxiliary peer. A member of weight 0
+                sends no values, and still gets the mean.
+            timeout: Bounds the search for a group and the wait for a trigger, but not the transfer. With None the
+                search has no end, and logs a warning every 30 s.
+            allow_retries: If False, raise after one window without partners, or after one failed round.
+            require_trigger: Form the group, but hold the data back until `StepControl.allow_allreduce` is called. It
+                needs `wait=False`.
+            wait: If False, return a `StepControl` at once.
+
+        Returns:
+            A dict from each member's peer ID, this peer's included, to its `gather` value.
+
+        Raises:
+            GroupingError: No group formed in time, or too few members were left. The message says who was seen, and who
+                was unreachable or spoke another version of the protocol.
+            MismatchError: The only other peers have different shapes, dtypes or codecs.
+            TooSlowError: The group went on without this peer, because of a member's `max_slowdown`.
+            NonFiniteError: This peer's input holds NaN or infinity. The others finish without it.
+            ZeroWeightError: Every member had a weight of 0.
+            AveragingError: The base of those above. It also means that a codec failed, the result held NaN or infinity,
+                `allreduce_timeout` passed, or this peer was left out and may not retry.
+            LimitError: `gather` is too large.
+            ValueError: The weight is negative, or a tensor has been resized since the start.
+            NotRunningError: The averager has not started, or was shut down.
+            RuntimeError: The call would wait inside `get_tensors`, and so would never end.
         """
         if require_trigger and wait:
             raise ValueError("require_trigger=True needs wait=False, or nobody could call allow_allreduce()")
@@ -309,13 +386,21 @@ class DecentralizedAverager(Service):
         self._declare()
 
     def get_current_state(self) -> Sequence[Any]:
-        """Return `(metadata, tensors)` or `(metadata, tensors, infos)` for a joiner. Runs on a worker thread."""
+        """Return `(metadata, tensors)` or `(metadata, tensors, infos)` for a peer that downloads the state.
+
+        Override it to serve something other than the averaged tensors. It runs on a worker thread, once for each
+        request.
+        """
         with self.get_tensors() as tensors:
             metadata = {"group_key": self.get_group_bits()}
             return CopiedState(metadata, spooled_copies(tensors), self.tensor_infos)
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
-        """Download `(metadata, tensors)` without applying it. The result is None if no peer delivers them in time."""
+        """Download another peer's `(metadata, tensors)`, and return it without applying it.
+
+        The result is None if nobody offers a state. It is None, with a warning, if the peers that offer one fail or the
+        timeout passes. With `wait=False`, the call returns a future.
+        """
         return self._load_and_apply(lambda metadata, tensors: True, wait, timeout)
 
     def _load_and_apply(self, apply: Callable[..., bool], wait: bool, timeout: float | None) -> Any:

@@ -16,9 +16,11 @@ __all__ = ["AveragingStage", "StepControl"]
 
 
 class StepControl(Future[dict[PeerID, Any]]):
-    """A future for `{member: gathered value}`, through which the step can be weighted, timed, triggered or cancelled.
+    """A future for the result of a step, through which the step can be weighted, timed, triggered or cancelled.
 
-    If `cancel()` returns True, the tensors are untouched and stay so. Times are on the clock of `get_dht_time`.
+    Block on `result()`, await it, or call `cancel()`. If that returns True, the tensors are untouched and stay so, and
+    the other members go on without this one. `weight` can be changed until the round begins, and `scheduled_time` and
+    `deadline` until the group forms. Times are on the clock of `get_dht_time`.
     """
 
     def __init__(
@@ -99,7 +101,7 @@ class StepControl(Future[dict[PeerID, Any]]):
 
     @property
     def report(self) -> RoundReport | None:
-        """Of this step's round, once that has ended, well or badly."""
+        """The report of this step's round, once that has succeeded or failed."""
         return self._step.report
 
     def allow_allreduce(self) -> None:

@@ -7,25 +7,46 @@ from covey.net import PeerID
 
 @dataclasses.dataclass(kw_only=True)
 class MemberReport:
-    """One member of a round. Bytes and seconds are between it and the member that reports."""
+    """One member of a round. Bytes and seconds are those between it and the member that reports.
 
-    weight: float | None = None  # None if it is not in the result.
-    share: float = 0.0  # Of the data, the part that it reduced in the last attempt.
-    bandwidth: float | None = None  # Mbit/s, as it declared or measured before the round.
-    streams: int = 0  # The data connections on which we sent to it.
+    Attributes:
+        weight: Its weight, or None if it is not in the result.
+        share: The part of the data that it reduced in the last attempt.
+        bandwidth: Its speed in Mbit/s, as it declared or measured before the round.
+        streams: The number of data connections on which we sent to it.
+        sending_seconds: The time in which our data for it was queued.
+        waiting_seconds: The time in which we had nothing to send, and needed its data next.
+        loss: The reason for which it was lost, if it was.
+    """
+
+    weight: float | None = None
+    share: float = 0.0
+    bandwidth: float | None = None
+    streams: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0
-    sending_seconds: float = 0.0  # While our data for it was queued.
-    waiting_seconds: float = 0.0  # While we had nothing to send, and needed its data next.
-    loss: str | None = None  # Why we lost it.
+    sending_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    loss: str | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
 class RoundReport:
-    """Where a round's time and bytes went. The four times follow one another, but sending and waiting take turns."""
+    """Where a round's time and bytes went. `COVEY_LOGLEVEL=DEBUG` logs each report.
+
+    Attributes:
+        members: A report for each member, by peer ID.
+        last_to_ask: The member for whom the group waited, or None if its window ended.
+        attempts: One, and one more for each restart after a member was lost.
+        grouping_seconds: The time spent on finding a group.
+        sending_seconds: The part of the transfer in which this member had data queued.
+        waiting_seconds: The rest of the transfer.
+        applying_seconds: The time spent on decoding what was left, and writing the tensors.
+        error: Why the round failed, if it did.
+    """
 
     members: dict[PeerID, MemberReport]
-    last_to_ask: PeerID | None = None  # Whom grouping waited for. None if it waited out its window.
+    last_to_ask: PeerID | None = None
     attempts: int = 1
     grouping_seconds: float = 0.0
     sending_seconds: float = 0.0

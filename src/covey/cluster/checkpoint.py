@@ -37,7 +37,14 @@ def save_checkpoint(
     optimizer: torch.optim.Optimizer | None = None,
     lr_scheduler: Any = None,
 ) -> None:
-    """Collective. Save each rank's experts, and the rest as rank 0 has it. It becomes the latest once it is whole."""
+    """Save every rank's experts, and everything else as rank 0 has it. All ranks must call it.
+
+    The model may be wrapped or not. A parameter with a true `expert` attribute outside a `MoE` layer is refused, since
+    only rank 0's would be kept.
+
+    Raises:
+        CheckpointError: The save failed. All ranks raise it, and the previous checkpoint stays the latest.
+    """
     dcp = importlib.import_module(_DCP)
     folder = _folder(Path(checkpoints_path), check_count("iteration", iteration, minimum=0))
     draft, replaced = folder.with_suffix(".draft"), folder.with_suffix(".old")
@@ -72,9 +79,14 @@ def load_checkpoint(
     lr_scheduler: Any = None,
     strict: bool = True,
 ) -> int:
-    """Collective. Load the latest checkpoint, of any number of ranks. Return its iteration, or 0 if there is none.
+    """Load the latest checkpoint, and return its iteration, or 0 if there is none. All ranks must call it.
 
-    The format uses pickle, so a checkpoint can run code: load only those that you trust.
+    Any number of ranks can load it, if the number of experts in the world is the same. With `strict=False`, names that
+    only the model or only the checkpoint has are skipped. The format uses pickle, so a checkpoint can run code: load
+    only those that you trust.
+
+    Raises:
+        CheckpointError: The load failed. All ranks raise it, and nothing has been changed.
     """
     dcp = importlib.import_module(_DCP)
     with failing_as(f"cannot load a checkpoint from {checkpoints_path}"):

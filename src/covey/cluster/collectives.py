@@ -36,12 +36,14 @@ def on_members(function: Callable[P, T]) -> Callable[P, T | None]:
 
 @on_members
 def barrier(comm: Any = None) -> None:
+    """Wait until all ranks have called it."""
     with Call("barrier", comm):
         pass
 
 
 @on_members
 def broadcast(tensor: Tensor, src: int = 0, comm: Any = None) -> None:
+    """Copy the tensor of rank `src` into those of the other ranks, which have the same size."""
     with Call("broadcast", comm) as call:
         call.moves(tensor)
         call.has_root(src)
@@ -64,6 +66,7 @@ def broadcast_object(obj: Any, src: int = 0, comm: Any = None) -> Any:
 
 @on_members
 def allreduce(send_tensor: Tensor, recv_tensor: Tensor, op: Any = ReduceOp.SUM, comm: Any = None) -> None:
+    """Combine all ranks' `send_tensor` into everyone's `recv_tensor`, which has the same size."""
     with Call("allreduce", comm) as call:
         call.moves(send_tensor)
         call.reduces(send_tensor, op := reduce_op(op))
@@ -77,7 +80,7 @@ def allreduce(send_tensor: Tensor, recv_tensor: Tensor, op: Any = ReduceOp.SUM, 
 
 @on_members
 def reduce(send_tensor: Tensor, recv_tensor: Tensor, dst: int, op: Any = ReduceOp.SUM, comm: Any = None) -> None:
-    """Only `dst` uses its `recv_tensor`."""
+    """Combine all ranks' `send_tensor` into the `recv_tensor` of rank `dst`. The others do not use theirs."""
     with Call("reduce", comm) as call:
         call.moves(send_tensor)
         call.reduces(send_tensor, op := reduce_op(op))
@@ -92,6 +95,7 @@ def reduce(send_tensor: Tensor, recv_tensor: Tensor, dst: int, op: Any = ReduceO
 
 @on_members
 def reduce_scatter(send_tensor: Tensor, recv_tensor: Tensor, op: Any = ReduceOp.SUM, comm: Any = None) -> None:
+    """Combine all ranks' `send_tensor`, and give rank r its r-th equal slice in `recv_tensor`."""
     with Call("reduce_scatter", comm) as call:
         call.moves_parts_of(send_tensor)
         call.reduces(send_tensor, op := reduce_op(op))
@@ -104,6 +108,7 @@ def reduce_scatter(send_tensor: Tensor, recv_tensor: Tensor, op: Any = ReduceOp.
 
 @on_members
 def allgather(send_tensor: Tensor, recv_tensor: Tensor, comm: Any = None) -> None:
+    """Join all ranks' `send_tensor`, in the order of the ranks, in everyone's `recv_tensor`."""
     with Call("allgather", comm) as call:
         call.moves(send_tensor)
         call.fits("recv_tensor", recv_tensor, send_tensor, send_tensor.numel() * comm.nranks())
@@ -113,7 +118,7 @@ def allgather(send_tensor: Tensor, recv_tensor: Tensor, comm: Any = None) -> Non
 
 @on_members
 def gather(send_tensor: Tensor, recv_tensor: Tensor, dst: int, comm: Any = None) -> None:
-    """Only `dst` uses its `recv_tensor`."""
+    """Join all ranks' `send_tensor` in the `recv_tensor` of rank `dst`. The others do not use theirs."""
     with Call("gather", comm) as call:
         call.moves(send_tensor)
         call.has_root(dst)
@@ -131,7 +136,7 @@ def gather(send_tensor: Tensor, recv_tensor: Tensor, dst: int, comm: Any = None)
 
 @on_members
 def scatter(send_tensor: Tensor, recv_tensor: Tensor, src: int, comm: Any = None) -> None:
-    """Only `src` uses its `send_tensor`."""
+    """Give rank r the r-th equal slice of the `send_tensor` of rank `src`. The others do not use theirs."""
     with Call("scatter", comm) as call:
         call.moves(recv_tensor)
         call.has_root(src)
@@ -146,6 +151,7 @@ def scatter(send_tensor: Tensor, recv_tensor: Tensor, src: int, comm: Any = None
 
 @on_members
 def alltoall(send_tensor: Tensor, recv_tensor: Tensor, comm: Any = None) -> None:
+    """Send the r-th equal slice of `send_tensor` to rank r, and receive its slice as the r-th of `recv_tensor`."""
     with Call("alltoall", comm) as call:
         call.moves_parts_of(send_tensor)
         call.fits("recv_tensor", recv_tensor, send_tensor, send_tensor.numel())
@@ -163,7 +169,7 @@ def alltoall_v(
     recv_displs: Sequence[int],
     comm: Any = None,
 ) -> None:
-    """For each peer, how many values go to it or come from it, and at which offset they lie."""
+    """Like `alltoall`, with a count of values and an offset for each rank, on both sides."""
     send_counts, recv_counts = list(map(int, send_counts)), list(map(int, recv_counts))
     with Call("alltoall_v", comm) as call:
         call.moves(send_tensor, 1)

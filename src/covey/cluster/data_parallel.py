@@ -21,10 +21,54 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class DistributedDataParallel(nn.Module):
-    """torch's class of this name, with a choice of algorithm. Making one is collective.
+    """torch's class of this name, with a choice of algorithm. All ranks of the group must make it together.
 
-    Unused parameters are always found, and exchanges always overlap the backward pass. So `find_unused_parameters` and
-    the arguments after `telemetry`, with which torch trades speed, are accepted and change nothing.
+    It checks that the ranks have the same model, optimizers, algorithm and options. It then gives them the first rank's
+    parameters (frozen ones too), buffers, optimizer state and optimizer settings. `module` and the keys of
+    `state_dict()` are as in torch. The engine that runs the exchanges is `inner`, and its `close()` leaves a plain
+    model. Each wrapped model has connections of its own, so it cannot disturb another model or your own collectives.
+
+    Parameters with a true `expert` attribute, and those named in `_ddp_params_and_buffers_to_ignore` or
+    `_bagua_params_and_buffers_to_ignore`, are neither broadcast nor exchanged. A deep copy or a pickle is a local
+    model, and a copied wrapper refuses to train until its `module` is wrapped again.
+
+    Unused parameters are always found. Such a parameter counts as zero, and keeps `grad=None` if no rank used it. Its
+    bucket and the later ones wait for the end of the backward pass. covey finds that end through the tensors that
+    `forward` returns, alone or in tuples, lists, dicts and dataclasses. If they are inside another kind of object and a
+    parameter goes unused, the exchange ends only at the optimizer's step, and a forward pass before that raises.
+
+    torch's arguments that are not listed here are accepted and change nothing, except that `mixed_precision` is refused
+    in favour of `torch.autocast`. There is no `join` and no `register_comm_hook`.
+
+    Args:
+        module: The model. Its trainable parameters must be on one device. Sparse embeddings and uninitialised lazy
+            modules are refused.
+        device_ids: One device, to which inputs are moved.
+        broadcast_buffers: By default, all ranks take the first one's buffers at the start and after each step. False
+            turns both off.
+        optimizers: Their state is broadcast too. `qadam` and `low_precision_decentralized` need them. `LBFGS` and
+            `SparseAdam` are refused.
+        algorithm: An `Algorithm`, or the name of one that needs no arguments.
+        process_group: A group of torch's or covey's, by default all ranks. Only its members wrap the model.
+        device_mesh: A mesh of one dimension, in place of `process_group`.
+        init_sync: False skips the first broadcast.
+        forward_sync_buffers: If given, it decides whether buffers are shared after each step, and they are always
+            shared at the start.
+        bucket_cap_mb: A bucket closes once it has this many MiB, and the first one at 1 MiB. The default is 10, or
+            `COVEY_DEFAULT_BUCKET_SIZE` in bytes.
+        bucket_cap_mb_list: The size of each bucket in turn.
+        gradient_as_bucket_view: Whether gradients are views of the buckets. False costs another copy of them.
+        static_graph: Needed only if several reentrant checkpoints share a parameter. The first step then counts their
+            visits.
+        deterministic: Calls `torch.use_deterministic_algorithms(True)`, and refuses autotune and `async`. With your
+            seeds fixed, two runs are then bit-identical. Its variable is `COVEY_DETERMINISTIC`.
+        streams: The number of connections between two ranks: 1 by default, or `COVEY_STREAMS`, and at most 64. For NCCL
+            it sets `NCCL_SOCKET_NTHREADS` and `NCCL_NSOCKS_PERTHREAD`, unless you have. NCCL reads those once, so use
+            the variable if anything uses NCCL before the model is wrapped.
+        autotune: True, or an `Autotune`, to search for the fastest buckets. Its variable is `COVEY_AUTOTUNE`.
+        telemetry: Whether to send spans to your OpenTelemetry tracer provider, which needs the `telemetry` extra. The
+            span `tensor_ready` has the attributes `model` and `tensor_name`. The span `exchange` has `model`, `bucket`,
+            `operation`, `bytes` and `tensor_names`. Its variable is `COVEY_TELEMETRY`.
     """
 
     engine_type: ClassVar[type[Engine]] = Engine
@@ -86,7 +130,10 @@ class DistributedDataParallel(nn.Module):
     def set_algorithm(
         self, algorithm: Algorithm | str, optimizers: Optimizer | Iterable[Optimizer] | None = None
     ) -> None:
-        """Collective, between steps. The first rank's state is broadcast again, unless `init_sync` is off."""
+        """Switch to another algorithm. All ranks must call it, between two steps.
+
+        The first rank's state is broadcast again, unless `init_sync` is off.
+        """
         optimizers = self.inner.optimizers if optimizers is None else optimizers
         self.inner: Engine = self.engine_type(
             self.module, listed(optimizers), as_algorithm(algorithm), self.process_group, self._options
@@ -105,6 +152,7 @@ class DistributedDataParallel(nn.Module):
         return self.module(*inputs, **kwargs)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes inside this block only accumulate. The next one outside it exchanges the sum."""
         return self.inner.no_sync()
 
     @property
@@ -144,9 +192,12 @@ def with_bagua(
     do_flatten: bool = True,
     **options: Any,
 ) -> M:
-    """Collective. Return the same module, hooked. Its engine, with `no_sync`, is `module.bagua_ddp`.
+    """Do what `DistributedDataParallel` does by adding hooks to the module itself, and return the module.
 
-    Call it again to switch algorithm. `options` are those of `DistributedDataParallel` that have an effect.
+    All ranks must call it, and may call it again to switch algorithm. The module gets `bagua_algorithm`,
+    `bagua_optimizers`, `bagua_buckets` and `bagua_module_name`, as the wrapper has them. Its engine, with `no_sync()`
+    and `close()`, is `module.bagua_ddp`. `do_flatten` stands for `gradient_as_bucket_view`, and `options` are the
+    wrapper's other arguments that have an effect.
     """
     chosen = Options.choose(flatten=do_flatten, **options)
     attach(Engine(module, listed(optimizers), as_algorithm(algorithm), as_group(process_group), chosen))

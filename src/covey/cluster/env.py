@@ -8,18 +8,22 @@ __all__ = ["get_local_rank", "get_local_size", "get_node_rank", "get_rank", "get
 
 
 def get_rank() -> int:
+    """Return this process's rank in torch's default group, or else `RANK`, or 0."""
     return dist.get_rank() if dist.is_initialized() else number("RANK", 0)
 
 
 def get_world_size() -> int:
+    """Return the size of torch's default group, or else `WORLD_SIZE`, or 1."""
     return dist.get_world_size() if dist.is_initialized() else number("WORLD_SIZE", 1, minimum=1)
 
 
 def get_local_rank() -> int:
+    """Return this process's rank on its node: `LOCAL_RANK`, or 0."""
     return number("LOCAL_RANK", 0)
 
 
 def get_local_size() -> int:
+    """Return the number of ranks on this node: `LOCAL_WORLD_SIZE`, or 1."""
     return number("LOCAL_WORLD_SIZE", 1, minimum=1)
 
 

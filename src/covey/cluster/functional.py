@@ -12,7 +12,10 @@ __all__ = ["all_reduce"]
 
 
 def all_reduce(tensor: torch.Tensor, op: Any = ReduceOp.SUM, group: Any = None) -> torch.Tensor:
-    """Return a new tensor with the SUM, AVG, MAX or MIN over the ranks. Gradients are those of all ranks' losses."""
+    """Return a new tensor with the SUM, AVG, MAX or MIN over the ranks.
+
+    It is differentiable, and its gradient is that of the sum of all ranks' losses.
+    """
     op, comm = reduce_op(op), communicator_of(group)
     if op not in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.MIN):
         raise ValueError(f"all_reduce can differentiate SUM, AVG, MAX and MIN, not {op.name}")

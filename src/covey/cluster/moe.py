@@ -21,7 +21,33 @@ def is_moe_param(param: torch.Tensor) -> bool:
 
 
 class MoE(nn.Module):
-    """Each rank of the world holds `num_local_experts` copies of `expert`. Its forward and backward are collective."""
+    """A mixture of experts that are spread over all ranks. All must call it together, also in evaluation.
+
+    With T tokens on a rank and E experts in the world, an expert has room for `ceil(k * factor * T / E)` of that rank's
+    tokens. A token that finds no room gives zeros.
+
+    With `k=1`, a token goes to its best expert, weighted by the gate's probability, and a random few get the room. With
+    `k=2`, it goes to the best and to one that is sampled from the rest. First choices then get the room before second
+    ones, in token order, and the weights are renormalised over the choices that fit. Evaluation draws no random
+    numbers: it takes the best choices, in token order. The gate works in at least fp32.
+
+    The balancing loss is E times the sum, over the experts, of the mean probability times the share of tokens that
+    chose that expert first. Like the shared parameters, experts get the gradient of the mean of the ranks' losses. If
+    any rank has a gradient that is not finite, covey's wrapper makes all gradients NaN on all ranks, so that their loss
+    scalers skip the step together and keep one scale.
+
+    Args:
+        hidden_size: The size of a token.
+        expert: The module that is copied to make the experts, so they start equal.
+        num_local_experts: How many experts each rank holds.
+        k: To how many experts a token goes, 1 or 2.
+        output_dropout_prob: The rate of dropout on the output.
+        capacity_factor: The factor of an expert's room in training.
+        eval_capacity_factor: The factor in evaluation.
+        min_capacity: With `k=1`, the least room that an expert has.
+        noisy_gate_policy: `"Jitter"` scales the gate's input at random by up to 1%. With `k=1`, `"RSample"` samples the
+            expert in place of taking the best.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,22 @@ _MOST_STREAMS = 64  # NCCL's limit.
 
 @dataclasses.dataclass(frozen=True)
 class Autotune:
-    """Try up to `max_samples` settings, each for `sample_seconds` and at least `sample_steps`, and keep the best."""
+    """How much effort to spend on the search for the fastest buckets. It needs the `autotune` extra.
+
+    The first rank times its steps, from the forward pass to the end of the exchange. After the warm-up, it sorts the
+    tensors by when their gradients became ready. Optuna then proposes bucket sizes, in powers of two from 1 KiB to the
+    whole model. If there are several nodes and one of them has several ranks, it also proposes whether to be
+    hierarchical. The three best settings are timed twice more, and the winner stays. Decisions travel over the model's
+    own group, so all ranks switch on the same step.
+
+    `model.inner.autotuner` shows the progress, as `plan`, `is_done` and, on the first rank, `trials`.
+
+    Attributes:
+        max_samples: The most settings to try. Those that give the same buckets are timed once.
+        warmup_steps: The steps before the search begins.
+        sample_steps: The fewest steps for which a setting is timed.
+        sample_seconds: For about how long a setting is timed.
+    """
 
     max_samples: int = 60
     warmup_steps: int = 5

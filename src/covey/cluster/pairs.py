@@ -14,6 +14,7 @@ _HEADER_BYTES = 96
 
 @on_members
 def send(tensor: torch.Tensor, dst: int, comm: Any = None) -> None:
+    """Send a tensor to rank `dst`, which calls `recv`."""
     _check_peer(dst, comm)
     header = bytearray(f"{tensor.nbytes} {describe_values(tensor)}".ljust(_HEADER_BYTES), "ascii")
     for part in (torch.frombuffer(header, dtype=torch.uint8), as_bytes(flat(tensor))):
@@ -22,6 +23,7 @@ def send(tensor: torch.Tensor, dst: int, comm: Any = None) -> None:
 
 @on_members
 def recv(tensor: torch.Tensor, src: int, comm: Any = None) -> None:
+    """Receive what rank `src` sends, into a tensor of the same size and dtype."""
     _check_peer(src, comm)
     header = bytearray(_HEADER_BYTES)
     _transfer("recv", torch.frombuffer(header, dtype=torch.uint8), src, comm)

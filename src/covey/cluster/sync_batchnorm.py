@@ -12,7 +12,11 @@ _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class SyncBatchNorm(nn.BatchNorm1d):
-    """For inputs of two or more dimensions, on any device. Batches may be unequal or empty. Evaluation is local."""
+    """BatchNorm over the joined batch of all ranks, even if their batches are unequal or empty.
+
+    It takes inputs of two or more dimensions, on any device. In training, all ranks must run its forward and backward
+    passes together. Evaluation is local. It has no second derivative.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,11 @@ from covey.compression.registry import check_is_codec, deserialize_torch_tensor,
 
 
 class AdaptiveCompressionBase(CompressionBase):
-    """A selector. Its choice must be the same on every peer, and for every part of a tensor."""
+    """A selector, which chooses a codec for each tensor from its `CompressionInfo`.
+
+    A subclass writes `choose_compression`, and a `__repr__` if it has settings. Its choice must be the same on every
+    peer, and for every part of a tensor. Rounds call the chosen codec directly, and `resolve` returns it.
+    """
 
     @abc.abstractmethod
     def choose_compression(self, info: CompressionInfo) -> CompressionBase:
@@ -100,7 +104,7 @@ class RoleAdaptiveCompression(AdaptiveCompressionBase):
 
 
 class PerTensorCompression(AdaptiveCompressionBase):
-    """A codec for each `info.key`: a sequence for tensors known by position, or a mapping."""
+    """Takes each tensor's codec from a sequence or a mapping, by `info.key`. A missing key raises `ValueError`."""
 
     def __init__(
         self,

@@ -88,7 +88,11 @@ class SerializedTensor:
 
 
 class CompressionBase(abc.ABC):
-    """A codec. Its methods may be called from several threads at once, and its `repr` is compared between peers."""
+    """A codec, which turns a tensor into bytes and back.
+
+    A subclass writes `compress`, `extract` and `estimate_compression_ratio`. They may be called from several threads at
+    once. Peers compare the codec's `repr`, so that must show every setting.
+    """
 
     compression_type: int = CompressionType.NONE
 

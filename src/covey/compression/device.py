@@ -18,8 +18,15 @@ _ALIGNMENT = 8
 class DeviceCodec(CompressionBase):
     """A lossy codec of floating-point tensors, whose encoded size follows from shape and dtype alone.
 
-    A subclass writes `packed_bytes`, `pack` and `unpack`. They never see a tensor that they would not shrink:
-    its encoding is its own bytes.
+    A subclass writes `packed_bytes`, `pack` and `unpack`. This class checks lengths and dtypes, and handles empty and
+    non-contiguous tensors. The built-in lossy codecs are all of this kind, and have these properties:
+
+    - They refuse integer, boolean and complex tensors with `ValueError`.
+    - They send a tensor exactly if they would not shrink it, such as a scalar in 8 bits or bf16 values in 16.
+    - They decode finite input to finite output, and non-negative input to non-negative output. A NaN stays NaN. Except
+      in the two plain casts, a NaN or an infinity also spoils the values that share its statistics.
+    - They compute in fp32, or in fp64 for fp64 tensors, on the tensor's device, and read no value back from it.
+    - They give equal bytes for equal tensors, on like hardware with the same number of torch threads.
     """
 
     @abc.abstractmethod
@@ -69,11 +76,11 @@ class DeviceCodec(CompressionBase):
         return values if values.shape == shape else values.reshape(shape)
 
     def encode_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
-        """As `encode`. A codec may override this to work in the tensor and spoil it, for other bytes as good."""
+        """Like `encode`, but it may overwrite the tensor. Clusters call it, so override it to spare them a copy."""
         return self.encode(tensor)
 
     def decode_into(self, packed: torch.Tensor, out: torch.Tensor) -> None:
-        """A codec may override this to spare the copy."""
+        """Like `decode`, but into `out`. Clusters call it, so override it to spare them a copy."""
         out.copy_(self.decode(packed, out.shape, out.dtype))
 
     def compress(self, tensor: torch.Tensor, info: CompressionInfo, allow_inplace: bool = False) -> SerializedTensor:

@@ -31,7 +31,11 @@ _codecs: dict[int, CompressionBase] = {
 
 
 def register_compression(codec: CompressionBase) -> None:
-    """Let this process decode what `codec` encodes. Its `compression_type` and its `repr` must be its own."""
+    """Let this process decode what `codec` encodes. Its `compression_type` and its `repr` must be its own.
+
+    Numbers from 128 are free for your codecs. Rounds need no registration. `serialize_torch_tensor` does, and so does a
+    peer that downloads a state whose codec is not part of its own `state_compression`.
+    """
     number = check_is_codec("codec", codec).compression_type
     if not isinstance(number, int) or number < _FIRST_USER_TYPE:
         raise ValueError(f"{codec!r} needs a compression_type of its own, {_FIRST_USER_TYPE} or more, not {number!r}")
@@ -66,7 +70,13 @@ def serialize_torch_tensor(
 
 
 def deserialize_torch_tensor(serialized_tensor: SerializedTensor) -> torch.Tensor:
-    """Decode to a CPU tensor with the original's shape, dtype and `requires_grad`."""
+    """Decode to a CPU tensor with the original's shape, dtype and `requires_grad`.
+
+    There is no checksum, so a buffer of the right length always decodes, possibly to NaN.
+
+    Raises:
+        ProtocolError: The buffer has the wrong length, or its codec is unknown.
+    """
     number = serialized_tensor.compression
     if number not in _codecs:
         raise ProtocolError(f"no codec here has compression_type {number!r}; pass the sender's to register_compression")

@@ -29,7 +29,19 @@ _REST_SECONDS = 10.0  # After a failure, so that a silent server does not cost a
 
 
 class CacheLoader:
-    """`backend` is "disk", "redis" or a `Store`, and `kwargs` are its arguments. Use it from one thread."""
+    """Caches the results of any function, as `CachedDataset` does for a dataset. Use it from one thread.
+
+    Values may be CPU tensors, NumPy arrays and numbers, None, booleans, numbers, text and bytes, and lists, tuples and
+    dicts of those. A value of another type, a damaged record, or a dead or full store means that the value is loaded
+    again, with one warning. A store that has failed is left alone for 10 s.
+
+    Args:
+        backend: `"disk"` for a `DiskStore`, `"redis"` for a `RedisStore`, or any `Store`.
+        dataset_name: Caches that have the same name and store share their values.
+        writer_buffer_size: How many new values to collect before writing them. They are also written after 1,000 reads,
+            and by `flush`.
+        **kwargs: The arguments of the named backend.
+    """
 
     def __init__(
         self, backend: str | Store = "disk", dataset_name: str = "", writer_buffer_size: int = 1, **kwargs: Any
@@ -111,7 +123,19 @@ def _plain(key: Any) -> Any:
 
 
 class CachedDataset(Dataset[Any]):
-    """A dataset whose samples are loaded once, and shared if it has a name. Apply random augmentation outside it."""
+    """A dataset whose samples are loaded only once, also across the workers of a DataLoader.
+
+    Apply random augmentation outside it. `CacheLoader` lists the types that a sample may have.
+
+    Args:
+        dataset: The dataset whose samples are slow to load.
+        backend: `"disk"` for a `DiskStore`, `"redis"` for a `RedisStore`, or any `Store`.
+        dataset_name: Datasets of one name share their samples, so change it when the data changes. A dataset without a
+            name keeps its samples to itself, and removes them from a disk's `path` at exit.
+        writer_buffer_size: How many new samples to collect before writing them. They are also written after each batch
+            of a DataLoader.
+        **kwargs: The arguments of the named backend.
+    """
 
     def __init__(
         self,

@@ -18,7 +18,12 @@ _SUFFIX = ".covey-cache"
 
 
 class DiskStore(Store):
-    """Without a `path`, it uses a temporary folder that it removes at exit. It leaves `keep_free` bytes of the disk."""
+    """Keeps each value in a file of its own, so any number of processes can share it.
+
+    Args:
+        path: The folder. The default is a temporary one, which is removed at exit but stays if the process is killed.
+        keep_free: It stops writing when only this many bytes of the disk are left.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, keep_free: int = 1 << 30) -> None:
         self._keep_free = check_count("keep_free", keep_free, minimum=0)

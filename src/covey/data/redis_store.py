@@ -22,10 +22,14 @@ _GUARD = 'read -r line; kill -9 "$0"; rm -rf "$1"'  # Its input ends with our pr
 
 
 class RedisStore(ClusterStore):
-    """`hosts` are dicts of redis-py's arguments, such as `host` and `port`. Keys are spread over them all.
+    """Keeps values in Redis servers, under the prefix `covey:`. It needs the `redis` extra.
 
-    Without `cluster_mode`, a node uses only the one that its rank picks. Without `hosts`, it starts a private
-    server, which evicts at random beyond `capacity_per_node` bytes, and stops it when this process ends.
+    Args:
+        hosts: Dicts of redis-py's arguments, as in `[{"host": "cache", "port": 6379}]`. Without any, this process
+            starts a private `redis-server` on a Unix socket. That server ends with the process, even a killed one,
+            since a small shell waits for that.
+        cluster_mode: Whether to spread the keys over all hosts. Otherwise node n uses only host n modulo their number.
+        capacity_per_node: The bytes beyond which a private server evicts values at random.
     """
 
     def __init__(

@@ -12,9 +12,17 @@ from covey.utils.checks import check_amount, check_count, check_fraction
 
 
 class LoadBalancingDistributedSampler(Sampler[int]):
-    """Sorts the samples by `complexity_fn`, cuts them into rows of one for each rank, and shuffles the rows.
+    """Gives all ranks samples of about the same cost at each step.
 
-    Before sorting, a shuffle adds noise of up to `random_level` times the range of the costs.
+    It sorts the samples by cost, cuts them into rows of one sample for each rank, and shuffles the rows.
+    `num_replicas`, `rank`, `shuffle` and `seed` are as in torch's `DistributedSampler`.
+
+    Args:
+        dataset: A dataset that has a length and can be indexed.
+        complexity_fn: Returns a sample's cost. It is called once on every sample, when the sampler is made.
+        drop_last: Whether to drop a last row that is not full. Otherwise it is filled with the first samples.
+        random_level: From 0 to 1. When shuffling, noise of up to this share of the costs' range is added to them before
+            sorting.
     """
 
     def __init__(
@@ -66,9 +74,13 @@ class LoadBalancingDistributedSampler(Sampler[int]):
 
 
 class LoadBalancingDistributedBatchSampler(Sampler[list[int]]):
-    """Batches each rank's indices with `batch_fn`, which must give the same answer on every rank.
+    """Makes batches of varying size, and gives every rank the same number of them.
 
-    All ranks get as many batches: those with fewer repeat their first, or with `drop_last` the rest lose some.
+    Args:
+        sampler: Deals the samples to the ranks. It must not have `drop_last`.
+        batch_fn: Turns one rank's list of indices into a list of batches. It must give the same answer on all ranks.
+        drop_last: Whether ranks with more batches lose their last ones. Otherwise, those with fewer repeat their first
+            ones.
     """
 
     def __init__(

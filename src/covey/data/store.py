@@ -10,7 +10,10 @@ import xxhash
 
 
 class Store(abc.ABC):
-    """Bytes by key. It may forget any, and raises when it cannot work. It must survive a fork, and a pickle."""
+    """Keeps bytes by key, for a cache.
+
+    A store may forget any value, and raises when it cannot work. It must survive a fork, and being pickled.
+    """
 
     @abc.abstractmethod
     def mset(self, values: Mapping[str, bytes]) -> None: ...

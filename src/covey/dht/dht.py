@@ -25,9 +25,23 @@ Found = ValueWithExpiration[Any] | None
 class DHT(Service):
     """This process's place in a swarm. Averagers and optimizers connect through it, and stop with it.
 
-    `initial_peers` are the addresses of any peers that are already in the swarm, or an invitation; without any,
-    a new swarm starts. Further options are those of `DHTNode.create`. No DHT keeps a program from exiting,
-    whatever `daemon` says.
+    `store`, `get`, their bulk forms and `run_coroutine` block, and may be called from any thread. Ctrl-C cancels such a
+    call and leaves the DHT usable. With `return_future=True` they return a `Future` at once; leave their arguments
+    unchanged until it is done.
+
+    A `with` block starts the DHT and shuts it down, and one that still runs at exit is shut down then. A forked child
+    cannot use its parent's DHT, but can make its own.
+
+    Args:
+        initial_peers: The addresses of any peers that are already in the swarm, or an invitation. One that answers is
+            enough. Without any, a new swarm starts.
+        start: Whether to start now. Otherwise, call `run_in_background`.
+        daemon: Has no effect, since no DHT keeps a program from exiting.
+        record_validators: The rules that records must pass, besides the check of signatures that is always on.
+        shutdown_timeout: The seconds that cancelled calls, and then handlers, get to end.
+        await_ready: Whether to wait for the start. Otherwise its errors come from `wait_until_ready` and each call.
+        **options: The options for addresses, identity and admission, which `DHTNode.create` describes, and those for
+            tuning the table, which `DHTNode` describes.
     """
 
     def __init__(
@@ -105,10 +119,25 @@ class DHT(Service):
     def store(
         self, key: Any, value: Any, expiration_time: float, subkey: Hashable = None, return_future: bool = False
     ) -> bool | Future[bool]:
-        """Store a value until `expiration_time`, which is also its version: a later one replaces it.
+        """Store a value until `expiration_time`, which is also its version: a strictly later one replaces it.
 
-        With a `subkey`, the key holds a dictionary whose entries compete and expire separately.
-        The result is False if the time has passed, a later version is already there, or a validator refuses.
+        Keys, subkeys and values are made of None, booleans, 64-bit integers, floats, strings, bytes, lists, tuples and
+        dicts, and tuples stay tuples. A plain value and a dictionary under one key displace each other whole, by the
+        later expiration. If a key goes from dictionary to plain value and back, unexpired entries of the first
+        dictionary can reappear from caches.
+
+        Args:
+            key: Anything but None. Keys are compared by their packed bytes, so `1`, `1.0` and `True` are three keys.
+            value: What to store.
+            expiration_time: A time on the clock of `get_dht_time`.
+            subkey: Makes the key a dictionary, whose entries compete and expire separately. It must be hashable. `0`,
+                `""` and `False` are subkeys like any other, but subkeys that are equal in Python, such as `0` and
+                `False`, are read as one entry: the later.
+            return_future: Whether to return a `Future` at once.
+
+        Returns:
+            False if the time has passed, an equal or later version is there, or no node was reached. It is also False,
+                with a warning, if a limit or a validator refused the record.
         """
         return self._run(lambda: self.node.store(key, value, expiration_time, subkey), return_future)
 
@@ -117,7 +146,12 @@ class DHT(Service):
     @overload
     def get(self, key: Any, latest: bool = ..., *, return_future: Literal[True]) -> Future[Found]: ...
     def get(self, key: Any, latest: bool = False, return_future: bool = False) -> Found | Future[Found]:
-        """Return `(value, expiration_time)` or None. Any live copy will do, unless `latest` asks for a full search."""
+        """Return `(value, expiration_time)`, or None if the key has no live record.
+
+        For a key with subkeys, the value is a dict from each subkey to its `ValueWithExpiration`, and the time is the
+        latest of theirs. By default any live copy will do, so the result may be an older version or lack some subkeys.
+        With `latest`, all the nodes nearest to the key are asked, and their answers are merged.
+        """
         return self._run(lambda: self.node.get(key, latest), return_future)
 
     def store_many(
@@ -128,7 +162,10 @@ class DHT(Service):
         subkeys: Sequence[Hashable] | None = None,
         return_future: bool = False,
     ) -> Any:
-        """Store many values in few messages. Return what `store` would for each key, or `(key, subkey)`."""
+        """Store many values in few messages, with one expiration time or one for each.
+
+        The result is a dict of what `store` would return, by key or by `(key, subkey)`.
+        """
         return self._run(lambda: self.node.store_many(keys, values, expiration_time, subkeys), return_future)
 
     def get_many(self, keys: Iterable[Hashable], latest: bool = False, return_future: bool = False) -> Any:

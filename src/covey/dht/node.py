@@ -35,7 +35,23 @@ _DEFAULT_PARALLEL_RPC = 256
 
 
 class DHTNode:
-    """One node of the DHT. Make it with `await DHTNode.create()`, and use it only on that event loop."""
+    """One node of the DHT, for asyncio programs. Make it with `await DHTNode.create()`, and use it on that loop.
+
+    `create` and `covey.DHT` take these arguments too.
+
+    Args:
+        bucket_size: How many nodes are remembered for each bit of distance.
+        num_replicas: How many nodes hold each record.
+        num_workers: How many nodes a lookup asks at a time while it closes in on a key.
+        wait_timeout: A node counts as failed after this many seconds of silence, plus two round trips.
+        parallel_rpc: The most requests in flight, over all lookups. The default is 256.
+        blacklist_time: Lookups skip a failed node. It is first probed again after this many seconds.
+        backoff_rate: The factor by which the gaps between those probes grow, up to 30 s.
+        cache_locally: Whether to keep a copy of what `get` finds.
+        cache_nearest: How many of the nodes that lacked a record get a copy from `get`.
+        cache_size: The most keys in the cache. `Limits.stored_bytes` bounds it in any case.
+        record_validators: The rules that records must pass.
+    """
 
     def __init__(
         self,
@@ -109,7 +125,44 @@ class DHTNode:
         host: Host | None = None,
         **options: Any,
     ) -> Self:
-        """Start a node and join the swarm. It takes over `host`, or makes one. `docs/dht.md` lists the options."""
+        """Start a node and join the swarm.
+
+        A peer admits others in one way only: by a secret, by a token or by an authorizer. The variables for admission
+        count only if no argument or invitation names a way.
+
+        Args:
+            initial_peers: The addresses of peers that are already in the swarm, or an invitation.
+            host_maddrs: Where to listen. `0.0.0.0` stands for every IPv4 interface, `[::]` for every IPv6 one, and port
+                `0` or `*` for a free port. The default is `127.0.0.1:0`, which other machines can reach only through a
+                relay. For a peer that joins a private swarm on another machine, it is `0.0.0.0:0`.
+            announce_maddrs: What to tell others in place of the bound addresses, as behind port forwarding. Port `0`
+                stands for the first bound port. A peer announces at most 16 addresses.
+            identity_path: A file that keeps the peer's key, and so its ID, over restarts. It is created if it is
+                missing. By default, each start makes a new identity.
+            identity: An `Identity` to use in place of a file.
+            client_mode: Whether to listen nowhere, only dial out, and hold no records for others. Others can call such
+                a peer only over a link that it opened, or through a relay.
+            limits: Bounds on what other peers may send or ask for.
+            parallel_streams: Fixes the number of data connections on which this peer sends to each other peer, from 1
+                to 16. By default it is found by measuring, and is at most 8.
+            ensure_bootstrap_success: Whether to raise `UnreachableError` if no initial peer answers and admits this
+                one. Otherwise the node starts alone and keeps trying.
+            wait_for_swarm: The seconds to keep trying while no initial peer is up, or `math.inf`. A refusal raises at
+                once.
+            peers_path: A file in which the addresses of up to 32 peers outlive a restart. They are tried beside
+                `initial_peers`.
+            secret: The swarm's secret, of at least 16 characters, or an invitation. Its variable is `COVEY_SECRET`.
+            secret_path: A file that holds either. Its variable is `COVEY_SECRET_PATH`.
+            token_path: A file that holds a token for `identity_path`. Its variable is `COVEY_TOKEN_PATH`.
+            authorizer: Checks tokens of your own design.
+            proxy: `socks5://`, `socks4://` or `http://`, and then `[USER:PASSWORD@]HOST:PORT`. URL-encode any `/?#` in
+                the password. All outbound connections but those to loopback use the proxy, which also looks up names.
+                It needs the `proxy` extra, and its variable is `COVEY_PROXY`.
+            use_relay: If False, neither relay for others nor call through relays.
+            use_auto_relay: If False, never ask for a relay. A peer that cannot be dialled then becomes a client.
+            host: A `Host` for the node to take over, in place of making one.
+            **options: The arguments of `DHTNode`.
+        """
         if identity and identity_path is not None:
             raise ValueError("pass identity or identity_path, not both")
         peers, invited_with = read_initial_peers(initial_peers)

@@ -12,7 +12,13 @@ from covey.tensors.nested import leaves_of, map_leaves, structure_of, with_leave
 
 @dataclasses.dataclass(frozen=True, init=False)
 class BatchTensorDescriptor:
-    """The sizes after the batch's, of which None may be any; the dtype; and the codec for values and gradients."""
+    """Describes one input or output of an expert.
+
+    Args:
+        *instance_size: The sizes after the batch dimension. A size of None may vary.
+        dtype: The tensor's dtype.
+        compression: The `CompressionType` of its values and gradients.
+    """
 
     instance_size: tuple[int | None, ...]
     dtype: torch.dtype

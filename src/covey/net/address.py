@@ -31,9 +31,15 @@ _NAME_PROTOCOLS = ("dns", "dns4", "dns6")
 class Multiaddr:
     """A TCP address, with or without the ID of the peer that must answer there.
 
-    Accepts `/ip4/H/tcp/P`, the same with `ip6`, `dns`, `dns4` or `dns6`, each with an optional `/p2p/ID`;
-    and `H:P`, with an IPv6 host in brackets. A port of `0` or `*` means any free port.
-    With `/p2p/RELAY/p2p-circuit` before the ID, host and port are those of a relay.
+    It takes these forms, and raises `AddressError` for anything else:
+
+    - `192.0.2.7:31337`, `[2001:db8::7]:31337` or `node.example:31337`.
+    - `/ip4/192.0.2.7/tcp/31337`, and the same with `ip6`, `dns`, `dns4` or `dns6`.
+    - `/ip4/192.0.2.7/tcp/31337/p2p/ID`. Only that peer is accepted there. Without an ID, whoever answers is.
+    - `/ip4/192.0.2.7/tcp/31337/p2p/RELAY/p2p-circuit/p2p/ID`, where the host and port are those of a relay.
+
+    A port of `0` or `*` means any free port. A peer that has several addresses is dialled at the next one every 0.25 s,
+    or 2.5 s after a relay's, until one answers.
     """
 
     protocol: str

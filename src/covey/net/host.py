@@ -39,9 +39,14 @@ _Dial = tuple[PeerID | None, tuple[Multiaddr, ...]]
 
 
 class Host:
-    """Listens, dials and serves calls. Callers name a peer ID; the host finds or opens the connection.
+    """Listens, dials and serves calls. Callers name a peer ID, and the host finds or opens the connection.
 
-    Make one with `await Host.create()`, and use it only on the event loop that made it.
+    A DHT has one, as `dht.node.host`. An asyncio program can make its own with `await Host.create()`, and must use it
+    only on the event loop that made it. Handlers run on that loop, and must not block it.
+
+    Requests and responses are checked against their `Method`'s types on arrival. A handler's exception reaches the
+    caller as `RemoteError`, with its message, and a lost peer gives `UnreachableError`. Calls have no deadline of their
+    own. Cancelling a call, or leaving a stream's block, cancels its handler.
     """
 
     def __init__(
@@ -89,9 +94,7 @@ class Host:
     ) -> Self:
         """Start listening at `host_maddrs`, or only dial out in `client_mode`.
 
-        Others are told `announce_maddrs` if given; a port of 0 there stands for the port that was bound.
-        `parallel_streams` fixes how many connections carry our data to each peer, which is otherwise measured.
-        `docs/networking.md` describes the last three arguments.
+        `covey.dht.DHTNode.create` describes the arguments that the two have in common.
         """
         if parallel_streams is not None and check_count("parallel_streams", parallel_streams) > MAX_DATA_CONNECTIONS:
             raise LimitError(f"parallel_streams can be at most {MAX_DATA_CONNECTIONS}, not {parallel_streams}")
@@ -180,7 +183,7 @@ class Host:
     def serve(
         self, method: Method[Request, Response], handler: Callable[[Request, PeerID], Awaitable[Response]]
     ) -> None:
-        """Answer calls of `method` with `await handler(request, caller)`."""
+        """Answer calls of `method` with `await handler(request, caller)`, where `caller` is an authenticated ID."""
 
         async def answer(stream: Stream[Request, Response]) -> None:
             await stream.send(await handler(await stream.receive(), stream.peer_id), last=True)

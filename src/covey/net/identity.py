@@ -24,7 +24,7 @@ _FILE_VERSION = "1"
 
 @functools.total_ordering
 class PeerID:
-    """The name of a peer: immutable, hashable and ordered."""
+    """The name of a peer. It holds the peer's public key, prints as in libp2p, and is hashable and ordered."""
 
     __slots__ = ("_bytes",)
 
@@ -83,7 +83,12 @@ class PeerID:
 
 
 class Identity:
-    """A private key. Whoever holds it is the peer that `peer_id` names."""
+    """An Ed25519 private key. Whoever holds it is the peer that `peer_id` names.
+
+    One identity serves one process at a time. A peer that is linked to the first process refuses a second one, which
+    gets `IdentityInUseError`. If the first does not answer a ping within 2 s plus two round trips, the second counts as
+    its restart and is accepted.
+    """
 
     def __init__(self, seed: bytes | None = None) -> None:
         self._key = Ed25519PrivateKey.generate() if seed is None else Ed25519PrivateKey.from_private_bytes(seed)

@@ -24,5 +24,5 @@ def switch(name: str) -> bool:
 
 
 def get_node_rank() -> int:
-    """An elastic launcher numbers the nodes anew at each restart, so its `GROUP_RANK` comes first."""
+    """Return the number of this process's node: `GROUP_RANK`, or else `NODE_RANK`, or 0."""
     return number("GROUP_RANK" if text("GROUP_RANK") else "NODE_RANK", 0)

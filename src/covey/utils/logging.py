@@ -49,7 +49,17 @@ def get_logger(name: str | None = None) -> logging.Logger:
 
 
 def use_covey_log_handler(where: Literal["in_covey", "in_root_logger", "nowhere"]) -> None:
-    """Print covey's entries in covey's style (the default), everyone's entries, or nobody's."""
+    """Choose which log entries are printed in covey's short style.
+
+    covey logs to the standard logger `covey`, at level INFO. Set `COVEY_LOGLEVEL`, or that logger's level, to change
+    this; the root logger's level does not apply. covey's handler prints to standard error, and falls silent as soon as
+    the root logger or `covey` has another handler. It uses colour on a terminal unless `NO_COLOR` is set, and
+    `COVEY_COLORS=1` or `0` overrides that.
+
+    Args:
+        where: `"in_covey"` prints covey's own entries, as at the start. `"in_root_logger"` prints those of every
+            logger, and `"nowhere"` removes the handler.
+    """
     homes = {"in_covey": _package_logger, "in_root_logger": logging.root, "nowhere": None}
     if where not in homes:
         raise ValueError(f"where must be one of {', '.join(homes)}, not {where!r}")

@@ -15,11 +15,23 @@ from covey.utils.checks import check_amount, check_count
 
 @dataclasses.dataclass
 class AsyncModelAverageAlgorithm(Algorithm):
-    """Weights are averaged in the background, and no rank waits for another. End with `bagua_algorithm.abort()`."""
+    """Averages the weights in the background, so that no rank waits for another.
+
+    A thread averages a snapshot z of the weights, and the next forward pass adds `mean(z) - z` to them. A rank that is
+    evaluating postpones the round, and holds up nobody.
+
+    All ranks must end with `model.bagua_algorithm.abort()`, which waits for the others and gives everyone the mean of
+    the weights and the first rank's buffers. `resume()` starts averaging again. Both may be repeated.
+
+    Attributes:
+        peer_selection_mode: Only `"all"` is supported.
+        sync_interval_ms: How long the thread rests between rounds.
+        warmup_steps: How many steps of ordinary gradient all-reduce come first.
+    """
 
     peer_selection_mode: str = "all"
     sync_interval_ms: float = 500
-    warmup_steps: int = 0  # Of gradient all-reduce.
+    warmup_steps: int = 0
 
     def __post_init__(self) -> None:
         check_amount("sync_interval_ms", self.sync_interval_ms)

@@ -35,7 +35,7 @@ class EngineView(Protocol):
 
 
 class Algorithm(abc.ABC):
-    """An algorithm's settings. One object may serve several models."""
+    """The settings of an algorithm. One object may serve several models, and the ranks compare its `repr`."""
 
     @abc.abstractmethod
     def reify(self, process_group: ProcessGroup) -> "AlgorithmImpl":
@@ -59,13 +59,17 @@ def as_algorithm(algorithm: object) -> Algorithm:
 
 
 class AlgorithmImpl(LeftOutOfCopies):
-    """As it stands, this puts gradients in buckets during backward, and waits for the buckets at its end.
+    """An algorithm at work on one model. It has `process_group` to itself.
 
-    The engine calls the methods in their order here. Hooks run outside `no_sync` only, and without gradients.
+    By default it puts the gradients in buckets during the backward pass, and waits for the buckets at its end. A
+    subclass overrides what differs. Hooks run only outside `no_sync`, and without gradients. The engine that the
+    methods get has `module`, `parameters`, `optimizers`, `buckets` and `steps`.
     """
 
-    is_tunable = False  # Autotune may make the buckets anew and change `hierarchical`, at no cost but rounding.
-    keeps_ranks_equal = False  # All ranks step on one gradient, and it keeps no copy of the weights.
+    is_tunable = False
+    """Whether autotune may make the buckets anew and change `hierarchical`, at no cost but rounding."""
+    keeps_ranks_equal = False
+    """Whether all ranks step on one gradient, and the algorithm keeps no copy of the weights."""
     hierarchical = False
 
     def __init__(self, process_group: ProcessGroup) -> None:
@@ -79,7 +83,7 @@ class AlgorithmImpl(LeftOutOfCopies):
         return [BucketTensor.gradient_of(name, parameter) for name, parameter in reversed(engine.parameters.items())]
 
     def tensors_to_buckets(self, tensors: Sequence[Sequence[BucketTensor]], do_flatten: bool) -> list[Bucket]:
-        """Accept the proposed groups, or make others."""
+        """Make buckets from the proposed groups of tensors, or from other groups."""
         group = self.process_group
         owners = len(group.nodes if self.hierarchical else group.ranks)
         return [Bucket(members, str(number), do_flatten, owners) for number, members in enumerate(tensors)]
@@ -116,6 +120,11 @@ class AlgorithmImpl(LeftOutOfCopies):
 
 
 class Registry:
+    """The algorithms' names. `register(name, algorithm)` adds one, and `available_algorithms()` lists them.
+
+    `get(name)` returns the class, or raises a `KeyError` that lists the known names.
+    """
+
     def __init__(self) -> None:
         self._algorithms: dict[str, Callable[..., Algorithm]] = {}
         self.descriptions: dict[str, str] = {}

@@ -16,7 +16,15 @@ from covey.utils.checks import check_count
 
 @dataclasses.dataclass
 class DecentralizedAlgorithm(Algorithm):
-    """Ranks keep their own gradients, and average their weights: with "all", or with one partner ("shift_one")."""
+    """Averages the weights during the forward and backward passes. Each rank then steps on its own gradient.
+
+    Attributes:
+        hierarchical: Whether each node first averages exactly, so that only one of its ranks talks to other nodes.
+        peer_selection_mode: `"all"` averages all ranks. `"shift_one"` pairs the lower half of the ranks with the upper
+            half in rotation; if their number is odd, one sits out.
+        communication_interval: Weights are exchanged, and buffers shared, once in this many steps, starting with the
+            first.
+    """
 
     hierarchical: bool = True
     peer_selection_mode: str = "all"

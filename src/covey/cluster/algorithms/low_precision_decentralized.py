@@ -28,7 +28,18 @@ _PART_BYTES = 4 << 20  # Larger temporaries cost more in page faults than in ari
 
 @dataclasses.dataclass
 class LowPrecisionDecentralizedAlgorithm(Algorithm):
-    """Ranks mix their weights with two neighbours', and send only the changes, in 8 bits."""
+    """Mixes each rank's weights with those of its two neighbours on a ring, and sends only the changes, in 8 bits.
+
+    Each rank holds its published weights w, and exact copies L and R of its neighbours'. After the optimizer has made
+    x, the rank publishes `x + L/3 + R/3 - 5w/3` in 8 bits and adds that to w, which becomes its weights. The message
+    travels during the next passes. If a neighbouring node has fewer ranks than this one, its third shrinks in
+    proportion. Every parameter's optimizer must be among the wrapper's `optimizers`.
+
+    Attributes:
+        hierarchical: Whether each node first averages exactly, and takes one place on the ring.
+        communication_interval: Changes are exchanged, and buffers shared, once in this many steps, starting with the
+            first.
+    """
 
     hierarchical: bool = True
     communication_interval: int = 1

@@ -20,7 +20,11 @@ _CACHED_VALUES = 1 << 18
 
 
 class QAdamOptimizer(torch.optim.Optimizer):
-    """Adam with L2 decay, whose second moment stays as it is after `warmup_steps`."""
+    """Adam with L2 weight decay, whose second moment is frozen after `warmup_steps`.
+
+    Decay goes on after that. No weight then moves further in one step than Adam allows, which is
+    `lr * (1 - β₁) / √(1 - β₂)`, or `lr` if that is more.
+    """
 
     def __init__(
         self,
@@ -96,7 +100,11 @@ def _in_cache_sized_parts(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
 
 @dataclasses.dataclass
 class QAdamAlgorithm(Algorithm):
-    """Gradients are averaged exactly during the optimizer's warm-up. After it, first moments are, in 8 bits."""
+    """Averages gradients exactly during a `QAdamOptimizer`'s warm-up, and then its first moments in 8 bits.
+
+    The moments travel as in `ByteGradAlgorithm`. After the backward pass, `grad` holds the gradient that leads to the
+    averaged moment, so clipping and loss scaling work. The optimizer must also be among the wrapper's `optimizers`.
+    """
 
     q_adam_optimizer: QAdamOptimizer = dataclasses.field(repr=False)
     hierarchical: bool = True

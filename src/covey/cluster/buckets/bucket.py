@@ -49,7 +49,12 @@ class BucketTensor:
 
 
 class Bucket(LeftOutOfCopies):
-    """With `flatten`, tensors that have a setter become views of its buffer. The rest are copied in and out."""
+    """Tensors of one dtype and device that travel together, and the operations that run once all of them are ready.
+
+    Full buckets start in the order of their list, on a background thread. With `flatten`, tensors that have a setter
+    become views of the bucket's buffer, and the rest are copied in and out. The buffer is padded with zeros to a
+    multiple of `alignment` values.
+    """
 
     def __init__(self, tensors: Sequence[BucketTensor], name: str, flatten: bool = True, alignment: int = 1) -> None:
         if len({(member.tensor.dtype, member.tensor.device) for member in tensors}) != 1:
@@ -73,7 +78,10 @@ class Bucket(LeftOutOfCopies):
         return self._flat.buffer.nbytes
 
     def append_python_op(self, python_function: Callable[[str], object]) -> "Bucket":
-        """It gets the bucket's name, on the engine's thread and CUDA stream, and works on `flattened_tensor()`."""
+        """Append a function that gets the bucket's name and works on `flattened_tensor()`.
+
+        It runs on the engine's thread and CUDA stream, once all earlier operations have ended.
+        """
 
         def run() -> Iterator[None]:
             python_function(self.name)
@@ -83,7 +91,7 @@ class Bucket(LeftOutOfCopies):
         return self
 
     def append_overlapping_op(self, label: str, generator_function: Callable[[], Iterator[None]]) -> "Bucket":
-        """It yields once all its transfers have begun. The next bucket's may then begin before it is resumed."""
+        """Append a generator that yields once its transfers have begun, so that the next bucket's can begin too."""
         self.operations.append(Operation(label, generator_function, overlaps=True))
         return self
 
@@ -95,7 +103,7 @@ class Bucket(LeftOutOfCopies):
         compression: DeviceCodec | str | None = None,
         group: ProcessGroup | None = None,
     ) -> "Bucket":
-        """Give all ranks the mean or the sum. It scatters and gathers just when it compresses."""
+        """Append an all-reduce, which gives all ranks the mean or the sum. `scattergather` has no effect."""
         codec: Any = MinMax8BitQuantization() if compression == "MinMaxUInt8" else compression
         if not isinstance(codec, DeviceCodec | None):
             raise ValueError(f"compression must be a DeviceCodec or 'MinMaxUInt8', not {compression!r}")

@@ -20,6 +20,11 @@ _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class ReduceOp(enum.IntEnum):
+    """How values are combined. torch's `ReduceOp` is accepted too.
+
+    `AVG` rounds integers towards zero. `BOR`, `BAND` and `BXOR` work only on the CPU.
+    """
+
     SUM = 0
     PRODUCT = 1
     MIN = 2

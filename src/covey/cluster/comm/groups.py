@@ -37,7 +37,12 @@ _groups: weakref.WeakKeyDictionary[Any, "ProcessGroup"] = weakref.WeakKeyDiction
 
 
 class ProcessGroup(LeftOutOfCopies):
-    """Some of the world's ranks. Its members connect when they first ask for a communicator, which all must do."""
+    """Some of the world's ranks. Its members connect when they first ask for a communicator, which all must do.
+
+    A communicator has `rank()`, which is -1 for a non-member, `nranks()`, and `abort()`, which makes the group's calls
+    fail on all ranks. Ranks that have the same `get_node_rank()` form a node. If the launcher sets no node rank, each
+    `LOCAL_WORLD_SIZE` ranks in turn form one.
+    """
 
     def __init__(self, store: Store, ranks: Sequence[int], wiring: Wiring, node: int) -> None:
         self.ranks, self.timeout = tuple(ranks), wiring.timeout
@@ -65,13 +70,15 @@ class ProcessGroup(LeftOutOfCopies):
         return list(map(tuple, nodes.values()))
 
     def get_global_communicator(self) -> Communicator:
+        """Return the communicator of all the group's ranks."""
         return self._communicator(self.ranks if self.nodes else ())
 
     def get_intra_node_communicator(self) -> Communicator:
+        """Return the communicator of the group's ranks on this node."""
         return self._communicator(next((node for node in self.nodes if self._rank in node), ()))
 
     def get_inter_node_communicator(self) -> Communicator:
-        """Among the leaders. The other ranks are not members of it."""
+        """Return the communicator of the first rank on each node. The other ranks are not members of it."""
         return self._communicator(tuple(node[0] for node in self.nodes))
 
     def duplicate(self, streams: int = 1) -> "ProcessGroup":
@@ -100,9 +107,19 @@ def init_process_group(
     backend: str | None = None,
     timeout: float | datetime.timedelta | None = None,
 ) -> None:
-    """Meet the other ranks and create torch's default group, unless it exists: NCCL for CUDA tensors, else gloo.
+    """Wait for all ranks, and create torch's default group unless it exists.
 
-    `timeout` bounds the wait for them, now and in every later exchange.
+    After torch's own function of this name, calling this one is optional. A second call raises, until
+    `torch.distributed.destroy_process_group()` has been called.
+
+    Args:
+        store: Where the ranks meet. By default they meet at `MASTER_ADDR` and `MASTER_PORT`, and without a launcher
+            there is one rank. With a store, the next three arguments are required.
+        rank: This process's rank, by default `RANK`.
+        world_size: The number of ranks, by default `WORLD_SIZE`.
+        local_world_size: With a store, the number of ranks on each node.
+        backend: torch's backend. The default is gloo, with NCCL for CUDA tensors if there is a GPU.
+        timeout: Bounds every wait for another rank, now and later. The default is `COVEY_TIMEOUT` seconds, or 300.
     """
     if is_initialized():
         raise RuntimeError("init_process_group has already been called")

@@ -15,10 +15,20 @@ T = TypeVar("T", bound=torch.optim.Optimizer)
 
 
 def fuse_optimizer(optimizer: T, do_flatten: bool = True, check_flatten: bool = True) -> T:
-    """Return the optimizer with a `fuse_step`, whose results are those of its `step`. The two may alternate.
+    """Give the optimizer a method `fuse_step(closure=None, grad_scaler=None)`, and return the optimizer.
 
-    With `do_flatten`, the parameters become views of a few buffers; without, they are copied at each step. That they
-    still are is always checked, whatever `check_flatten` says.
+    `fuse_step` updates a group's parameters of one dtype as one tensor, with the results of `step`. With a
+    `grad_scaler`, it takes the place of `grad_scaler.step(optimizer)`. The optimizer's state becomes views of a few
+    buffers, so it exists only once, and gradients are copied for the length of the step. A parameter without a gradient
+    splits the fused tensor in two. Scalars, non-contiguous parameters and tensor subclasses take the plain step.
+
+    A trial on a few small tensors shows whether the optimizer treats each value on its own, and one that does not is
+    refused. The trial takes 8 steps, so it would miss a norm that comes into play only later.
+
+    Args:
+        optimizer: Any optimizer that treats each value on its own.
+        do_flatten: Whether the parameters become views of a few buffers too. Otherwise they are copied at each step.
+        check_flatten: Has no effect, since the views are always checked.
     """
     if hasattr(optimizer, "fuse_step"):
         raise RuntimeError("this optimizer is already fused")

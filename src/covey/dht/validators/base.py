@@ -24,7 +24,11 @@ class DHTRecord:
 
 
 class RecordValidatorBase(abc.ABC):
-    """Decides which records a node stores and returns. Its methods run on the node's loop, so they must not block."""
+    """Decides which records a node stores and returns. A subclass must define `validate`.
+
+    A node checks what it writes, what others send it, and each reply that it fetches. A record on which a validator
+    raises is invalid. The methods run on the node's event loop, so they must not block.
+    """
 
     @abc.abstractmethod
     def validate(self, record: DHTRecord) -> bool:
@@ -53,7 +57,11 @@ class RecordValidatorBase(abc.ABC):
 
 
 class CompositeValidator(RecordValidatorBase):
-    """Accepts what all its members accept. Each member sees the value as it was when that member signed it."""
+    """Combines validators as a node does: it first tries to merge them, and then all of them must accept.
+
+    They sign in ascending order of priority, and check and strip in descending order. So each sees the value as it was
+    when that validator signed it.
+    """
 
     def __init__(self, validators: Iterable[RecordValidatorBase] = ()) -> None:
         self._members: list[RecordValidatorBase] = []

@@ -41,7 +41,18 @@ else:
 
 
 class SchemaValidator(RecordValidatorBase):
-    """Each field of `schema` governs the key `{prefix}_{field}`, or its bare name. `dict` fields govern subkeys."""
+    """Checks records against a pydantic model. It needs the `schema` extra.
+
+    Each field governs one key, and a `dict` field governs that key's subkeys. A plain value cannot be a dict. A value
+    that pydantic would have to coerce fails, except for an int in place of a float. If several schemas govern a key,
+    one of them must accept the record.
+
+    Args:
+        schema: A model class of pydantic 2 or `pydantic.v1`.
+        allow_extra_keys: Whether to accept keys that no field governs. False refuses covey's own records too, so it
+            does not suit a DHT that is used for averaging.
+        prefix: If given, a field governs the key `{prefix}_{field}` in place of its bare name.
+    """
 
     def __init__(self, schema: type, allow_extra_keys: bool = True, prefix: str | None = None) -> None:
         self._allow_extra_keys = allow_extra_keys

@@ -90,7 +90,11 @@ class _SignatureValidator(RecordValidatorBase):
 
 
 class RSASignatureValidator(_SignatureValidator):
-    """Only we can write under a subkey that contains `local_public_key`. The default key is the process's."""
+    """Lets only the holder of an RSA key write under a subkey that contains its `local_public_key`.
+
+    The nodes that write, hold and read such a record all need this validator. The default key is one that the whole
+    process shares.
+    """
 
     _OWNER, _SIGNATURE = b"[owner:", b"[signature:"
 

@@ -24,9 +24,19 @@ class Choice(NamedTuple):
 
 
 class MoEBeamSearcher:
-    """An expert's score is the sum of its coordinates' scores.
+    """Finds the best experts in a grid, where an expert's score is the sum of its coordinates' scores.
 
-    On a sparse grid, a beam may drop the prefix of a better expert. It is widened, up to 256, until none could have.
+    Each server signs one DHT entry for each prefix of its UIDs, which lists the coordinates that come next. The search
+    extends the best prefixes one dimension at a time, for a whole batch at once. On a sparse grid it widens its beam,
+    up to 256, until the result is that of an exhaustive search.
+
+    Args:
+        dht: The peer's DHT.
+        uid_prefix: What all the experts' UIDs start with, such as `ffn.`.
+        grid_size: How many coordinates each dimension has.
+        negative_caching: Whether to remember also the prefixes that have no experts.
+        cache_expiration: What was read is kept until it expires, but for at most this many seconds. So a new server may
+            go unnoticed for as long as the other servers' announcements hold.
     """
 
     def __init__(

@@ -26,7 +26,36 @@ _REMEMBERED_COMPLAINTS = 1024
 
 
 class RemoteMixtureOfExperts(RemoteModule):
-    """The gate `proj` is its only parameter. All its experts must take and return the same. See `docs/experts.md`."""
+    """A layer that sends each sample to its best experts in the swarm, and returns the weighted mean of their answers.
+
+    Its only parameters are those of the gate `proj`, which scores each coordinate of the grid from the input. The
+    weights are a softmax of the chosen experts' scores. All experts must take and return tensors of the same form, and
+    each server gets one request.
+
+    An expert that is dead or too slow, raises, or answers with NaN or infinity is left out of both passes, with one
+    warning, and the others' weights are renormalised. If one fails only in the backward pass, the others' gradients for
+    the input are scaled up to stand for it. Samples that lack experts because a server has just died or left choose
+    again. A dead server stays out of searches until it answers a probe.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        grid_size: How many coordinates each dimension of the grid has.
+        dht: The peer's DHT.
+        uid_prefix: What all the experts' UIDs start with, such as `ffn.`.
+        k_best: To how many experts each sample goes.
+        k_min: The fewest answers that each sample needs in the forward pass.
+        backward_k_min: The same for the backward pass.
+        forward_timeout: The seconds to wait for slow experts in the forward pass. Dead ones are noticed without it.
+        backward_timeout: The same for the backward pass.
+        timeout_after_k_min: The seconds to go on waiting once every sample has the fewest answers that it needs.
+        detect_anomalies: Whether to raise `ValueError` if the input, or the output's gradient, is not finite.
+        allow_zero_outputs: With `k_min=0`, whether a sample without any answer gets zeros.
+        **search_options: `negative_caching` and `cache_expiration`, for the `MoEBeamSearcher`.
+
+    Raises:
+        TooFewExpertsError: In a pass, a sample got too few answers. The message gives the reasons.
+        ExpertNotFoundError: No server has any expert of the grid.
+    """
 
     def __init__(
         self,

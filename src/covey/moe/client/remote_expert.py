@@ -15,7 +15,23 @@ from covey.moe.uids import ExpertInfo, check_uid
 
 
 class RemoteExpert(RemoteModule):
-    """Its backward pass trains the expert. Calls go to the fastest of the servers that have its UID."""
+    """An expert on another peer, used as a module. Its backward pass also trains the expert.
+
+    If several servers have its UID, it times each, prefers the fastest, tries the others again every 30 s, and fails
+    over within the same call. A backward pass that may already have arrived is repeated for its gradients alone, so it
+    updates an expert at most once. A call waits for as long as its server answers pings, so a frozen server costs about
+    10 s, once.
+
+    Under `torch.autocast`, inputs are cast to the expert's dtype. A deep copy calls the same expert through the same
+    DHT, which cannot be pickled.
+
+    Raises:
+        TypeError: The arguments of a call have another structure than the expert takes.
+        ValueError: They have another shape or dtype.
+        RemoteError: The expert raised, or the server refused the request.
+        ExpertNotFoundError: No server has the UID.
+        UnreachableError: All servers that have it are gone.
+    """
 
     def __init__(self, expert_info: ExpertInfo, dht: DHT) -> None:
         super().__init__(dht)

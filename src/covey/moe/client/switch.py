@@ -12,9 +12,16 @@ from covey.utils.checks import check_amount
 
 
 class RemoteSwitchMixtureOfExperts(RemoteMixtureOfExperts):
-    """It returns `input` plus the mixture, and a loss that evens out the experts' use.
+    """A Switch layer. It returns `input` plus the mixture, and a loss that evens out the use of the experts.
 
-    An expert's weight is the product of its coordinates' probabilities. `grid_dropout` is the share that is kept.
+    An expert's weight is the product of its coordinates' probabilities. The loss is a sum over the grid's dimensions,
+    of the dimension's size squared times the mean of each coordinate's probability times its use.
+    `RemoteMixtureOfExperts` describes the other arguments.
+
+    Args:
+        utilization_alpha: The factor of the moving average that smooths each coordinate's use.
+        grid_dropout: The share of coordinates that is *kept* in training.
+        jitter_eps: In training, the gate's input is scaled at random by up to this much.
     """
 
     grid_utilization: torch.Tensor

@@ -30,9 +30,35 @@ _PROBE_ROWS = 3
 
 
 class ModuleBackend:
-    """Rows must not affect one another, since clients' requests are batched together.
+    """Makes a module an expert that a `Server` can host.
 
-    The server keeps no activations: a backward pass runs the module again. Hold `lock` to touch it from outside.
+    The rows of a batch must not affect one another, since the requests of several clients share a batch. The server
+    keeps no activations, so a backward pass runs the module again, on its present weights. Hold `lock` to touch the
+    module from outside, and override `on_backward` to change how it steps.
+
+    The module may use dropout, or any other numbers from the default generators of torch, NumPy and Python. Each
+    request has a seed, which both of its passes use, so such an expert takes one request at a time whatever
+    `min_batch_size` says. A backward pass that cannot repeat the numbers fails, and updates nothing. That happens on a
+    replica with another kind of device, or if another thread of the process draws numbers meanwhile.
+
+    The expert does not step on a gradient whose norm is above 1 and more than 1,000 times the median of its last 32
+    steps. The client then logs a warning, and still gets the gradient of its input. A new expert has no steps to
+    compare with, so it takes its scale from its first clients.
+
+    Args:
+        name: The expert's UID: a name without dots, slashes or spaces, and then coordinates without leading zeros.
+        module: What the expert computes.
+        optimizer: Steps after each backward pass. Without one, the expert does not learn.
+        scheduler: Steps with the optimizer.
+        args_schema: A `BatchTensorDescriptor` for each positional input. They may nest in tuples, lists and dicts.
+        kwargs_schema: The same for keyword inputs.
+        outputs_schema: The same for the output. It is inferred by default, but must be given if a size varies.
+        min_batch_size: A batch waits up to 1 s to reach this many rows.
+        max_batch_size: The most rows in a batch. A larger request is refused.
+        clip_grad_norm: The norm to which this expert's gradient is clipped.
+
+    Raises:
+        ValueError: A seed does not fix the module's result, as when it has a generator of its own.
     """
 
     def __init__(

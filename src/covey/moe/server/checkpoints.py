@@ -14,7 +14,10 @@ _KEPT = 2
 
 
 def store_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:
-    """Write `UID/epoch-N.safetensors` for each, where N counts its updates, and keep the one before."""
+    """Save each expert as `UID/epoch-N.safetensors`, where N counts its updates, and keep the file before it.
+
+    The files have the format of the Optimizer's checkpoints.
+    """
     for uid, backend in experts.items():
         store_state(checkpoint_dir, uid, backend.state_dict())
 
@@ -24,7 +27,14 @@ def store_state(checkpoint_dir: str | os.PathLike[str], uid: str, state: dict[st
 
 
 def load_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:
-    """Restore each that has a checkpoint, from its newest whole one."""
+    """Restore each expert that has a checkpoint, from its newest whole one.
+
+    A damaged file is skipped with a warning. An expert that has another kind of optimizer or schedule takes only the
+    weights, with a warning.
+
+    Raises:
+        CheckpointError: None of an expert's files is whole, or the weights do not fit.
+    """
     for uid, backend in experts.items():
         if _has_checkpoint(folder := Path(checkpoint_dir).expanduser() / uid):
             state = checkpoint_files.read_newest(folder)

@@ -35,9 +35,25 @@ _QUEUED_BYTES = 1 << 30
 
 
 class Server(Service):
-    """Every `update_period` it announces its experts, saves them, and averages them with their replicas.
+    """A peer that hosts experts. `Server.create` makes one together with its DHT and its experts.
 
-    It owns its DHT, and shuts that down with itself. `num_connection_handlers` has no effect: one loop serves all.
+    One thread runs the experts. It joins the waiting requests of all clients for one expert into a batch, the oldest
+    first. If a batch raises, it is halved until the request at fault stands alone, and only that one gets the error. A
+    gradient that holds NaN or infinity is such a fault, and updates nothing.
+
+    Args:
+        dht: The server's DHT, which it shuts down with itself.
+        module_backends: The experts, by UID.
+        num_connection_handlers: Has no effect, since one event loop serves all connections.
+        update_period: Every so many seconds, the server announces its experts, saves them, and averages them with their
+            replicas.
+        expiration: For how many seconds an announcement holds. The default is two periods. A clean shutdown withdraws
+            the announcements.
+        start: Whether to start now. Otherwise, call `run_in_background`.
+        checkpoint_dir: The folder from which experts are restored at the start, as by `load_experts`. They are saved
+            there in each period and at shutdown.
+        stats_report_interval: Every so many seconds, log each expert's batches and time.
+        max_queued_bytes: Beyond this, requests wait at their senders. A single larger request is refused.
     """
 
     def __init__(
@@ -90,7 +106,32 @@ class Server(Service):
         num_handlers: int | None = None,
         **options: Any,
     ) -> Self:
-        """Make a DHT, experts and a server. `options` describe the experts (`docs/experts.md`) or go to the DHT."""
+        """Make a DHT, experts and a server. `Server` describes the arguments that are not listed here.
+
+        Args:
+            num_experts: How many UIDs to take. Those in `checkpoint_dir` come first, and then unclaimed ones.
+            expert_uids: Take exactly these UIDs instead. One that another server has makes a replica.
+            expert_pattern: The UIDs from which to choose at random, as in `ffn.[0:4].[0:8]`. A range leaves out its
+                end. The default is `expert.0`, `expert.1` and so on.
+            initial_peers: The addresses of peers in the swarm, or an invitation.
+            custom_module_path: A Python file that uses `register_expert_class`.
+            num_handlers: Has no effect.
+            **options: The keyword arguments below. Any others go to the DHT.
+
+        Keyword Args:
+            expert_cls: The kind of expert: `ffn` (the default), `transformer` (128 positions and a padding mask),
+                `det_dropout` (whose mask is an input of int64), `nop`, `nop_delay`, or a name that you registered.
+            hidden_dim: The experts' width, by default 1024.
+            optim_cls: A function from parameters to an optimizer, by default Adam. With None, experts do not learn.
+            scheduler: `none`, or `linear`, which rises to the full rate and then falls to zero.
+            num_warmup_steps: The step at which the linear schedule reaches the full rate.
+            num_training_steps: The step at which it reaches zero.
+            clip_grad_norm: As in `ModuleBackend`.
+            min_batch_size: As in `ModuleBackend`.
+            max_batch_size: As in `ModuleBackend`.
+            device: Where the experts run. The default is CUDA if there is a GPU.
+            compression: The `CompressionType` of values and gradients, in both directions. The default is `NONE`.
+        """
         if custom_module_path is not None:
             run_custom_module(Path(custom_module_path).expanduser().resolve())
         config = ExpertConfig(
@@ -186,7 +227,7 @@ class RunningServer(NamedTuple):
 
 @contextlib.contextmanager
 def background_server(*args: Any, **options: Any) -> Iterator[RunningServer]:
-    """`Server.create`, for the length of a block, in this process."""
+    """Run `Server.create` in this process for the length of a block, which gets the server's `peer_id` and `addrs`."""
     with Server.create(*args, start=True, **options) as server:
         yield RunningServer(server.dht.peer_id, server.dht.get_visible_maddrs())
 

@@ -70,7 +70,7 @@ class Stream(Generic[In, Out]):
         return self.link.peer_id
 
     async def send(self, item: Out, *, last: bool = False) -> None:
-        """Send an item, first waiting until the other end has read enough of the earlier ones."""
+        """Send an item. This waits while 4 MiB of the stream are unread at the other end; other streams go on."""
         body = encode(item)
         if len(body) + _ITEM_COST > self._calls.limits.message_bytes:
             raise LimitError(f"a message of {len(body)} bytes is past Limits.message_bytes; stream it in pieces")
