@@ -33,7 +33,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 docs: .venv/installed-dev
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/site
 
 simulate: MODES := plain delayed_round delayed_update delayed_both two_rounds two_delayed_rounds local_steps \
 	overlapping_local_steps
@@ -73,10 +73,10 @@ bench-frameworks: .venv/installed-dev
 	for name in lightning_overhead trainer_overhead monitor; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-links: .venv-bench/installed-peers
-	$(BENCH).links --plot docs/links.png
+	$(BENCH).links --plot docs/explanation/links.png
 
 bench-training: .venv-bench/installed-peers
-	$(BENCH).training --plot docs/training.png
+	$(BENCH).training --plot docs/explanation/training.png
 	$(BENCH).training --steps 1600 --modes alone diloco sparse
 	$(BENCH).training --steps 4800 --modes alone --tasks images --try '{"lr": 0.0025}'
 	$(BENCH).training --steps 4800 --modes diloco sparse --tasks images --try '{"lr": 0.005}'

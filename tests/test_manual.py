@@ -22,11 +22,13 @@ from covey.net.identity import Identity
 from tests.cluster.ranks import run
 from tests.support import ROOT
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SAMPLES = {
-    f"{page.name} {number}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    f"{page.relative_to(ROOT).as_posix()} {number}": code
+    for page in PAGES
     for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")), 1)
 }
+QUICK_START = "docs/tutorial/first-swarm.md 2"
 
 
 class Stage(dict):
@@ -103,14 +105,14 @@ def test_a_sample_runs_and_prints_what_its_comments_say(name, tmp_path):
 
 
 def test_the_quick_start_runs_again_in_its_folder_and_keeps_its_model(tmp_path):
-    outputs = [run(1, printed_by, starts=False, name="index.md 1", folder=tmp_path) for _ in range(2)]
+    outputs = [run(1, printed_by, starts=False, name=QUICK_START, folder=tmp_path) for _ in range(2)]
     [model] = tmp_path.glob("*.safetensors")
     assert outputs == 2 * [[f"500 True\nWrote {model.name}\n"]]
 
 
 def test_every_command_and_flag_that_the_manual_shows_exists():
     root = typer.main.get_command(app)
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for block in re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text("utf-8")):
             for name, rest in re.findall(r"(?m)^covey (\w+)([^#\n]*)", block):
                 command = root.commands[name]
