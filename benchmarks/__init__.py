@@ -1,1 +1,1 @@
-"""covey measured beside Hivemind and gloo. `docs/performance.md` gives the commands and the figures."""
+"""covey measured beside Hivemind and gloo. `docs/explanation/performance.md` has the commands and figures."""

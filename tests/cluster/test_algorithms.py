@@ -229,9 +229,8 @@ def test_gpus_follow_cpus(name):
 
 
 def manual():
-    return re.search(
-        r"```python\n(.*?)```", (ROOT / "docs/cluster-algorithms.md").read_text().split("## Your own")[1], re.S
-    )[1]
+    page = (ROOT / "docs/how-to/cluster-algorithms.md").read_text()
+    return re.search(r"```python\n(.*?)```", page.split("## Write your own")[1], re.S)[1]
 
 
 @on_ranks(3, starts=False)

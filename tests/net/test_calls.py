@@ -201,7 +201,7 @@ async def test_a_listener_that_raises_ends_the_link_and_is_logged(pair, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
-@pytest.mark.parametrize("page", ["network.md", "dht.md"])
+@pytest.mark.parametrize("page", ["reference/protocol.md", "how-to/dht.md"])
 def test_the_example_in_the_docs_prints_what_it_says(page):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
     expected = re.findall(r"print\(.*\)  # (.*)", code)

@@ -1,4 +1,4 @@
-"""Runs programs that were written for Hivemind or Bagua. `docs/migrating.md` lists the differences."""
+"""Runs programs that were written for Hivemind or Bagua. `docs/how-to/migrating-*.md` list the differences."""
 
 from covey.compat.finder import install
 

@@ -12,6 +12,7 @@ from covey.compat import bagua, hivemind
 from covey.errors import CoveyError
 
 _LIBRARIES = {"hivemind": hivemind, "bagua": bagua}
+_GUIDES = "its docs/how-to/migrating-hivemind.md or migrating-bagua.md"
 
 # For each import path: the modules that hold its names, and those names. `Theirs=ours` renames one.
 _PATHS: Mapping[str, Mapping[str, str]] = hivemind.PATHS | bagua.PATHS
@@ -38,7 +39,7 @@ class _Finder(MetaPathFinder, Loader):
         if path in _PATHS or path in _PARENTS:
             return ModuleSpec(path, self, origin=path, is_package=path in _PARENTS)
         if path.partition(".")[0] in _LIBRARIES:
-            raise ModuleNotFoundError(f"covey has no counterpart of {path}; see its docs/migrating.md", name=path)
+            raise ModuleNotFoundError(f"covey has no counterpart of {path}; see {_GUIDES}", name=path)
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
@@ -52,7 +53,7 @@ class _Finder(MetaPathFinder, Loader):
                 return vars(module).setdefault(name, resolve(*homes[name]))
             if f"{path}.{name}" in _PATHS or f"{path}.{name}" in _PARENTS:
                 return importlib.import_module(f"{path}.{name}")
-            raise AttributeError(f"covey has no counterpart of {path}.{name}; see its docs/migrating.md")
+            raise AttributeError(f"covey has no counterpart of {path}.{name}; see {_GUIDES}")
 
         public = [name for name in homes if not name.startswith("_")]
         vars(module).update(__getattr__=find, __dir__=lambda: [*vars(module), *homes], __all__=public)
