@@ -23,9 +23,10 @@ from torch import nn
 import covey
 from benchmarks.tasks import TASKS, read_images
 from covey.errors import OriginError
-from covey.optim import DiLoCo, LocalUpdates, PowerSGD, SparseLoCo, StreamingDiLoCo, agreed, claimant, guard, screening
-from covey.optim import edits as edits_module
-from covey.optim import trainee as trainee_module
+from covey.optim import DiLoCo, LocalUpdates, PowerSGD, SparseLoCo, StreamingDiLoCo, guard
+from covey.optim.training import agreed, edits
+from covey.optim.training import learner as learner_module
+from covey.run import screening
 
 MODES = {
     "default": {"target_batch_size": 256},
@@ -200,15 +201,15 @@ def measure_slow_batches(seconds=30, epochs=4):
 
 
 CHECKS = [
-    (edits_module.Edits, "enter"),
-    (edits_module.Edits, "take"),
-    (edits_module.Edits, "size"),
+    (edits.Edits, "enter"),
+    (edits.Edits, "take"),
+    (edits.Edits, "size"),
     (guard.Guard, "_leave"),
     (guard.Guard, "check_step"),
-    (trainee_module, "norm_of"),
-    (agreed.Agreed, "_copy_weights"),
-    (claimant.Claimant, "claim"),
-    (claimant.Claimant, "learn"),
+    (learner_module, "norm_of"),
+    (agreed.AgreedState, "_copy_weights"),
+    (screening.Screener, "claim"),
+    (screening.Screener, "learn"),
     (screening, "judge"),
 ]
 

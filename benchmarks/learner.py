@@ -110,7 +110,7 @@ class Learner:
         """The samples behind the agreed weights, and those weights."""
         if self.mode in ("alone", "hivemind"):
             return self.batches * BATCH_SIZE * PEERS, list(self.model.parameters())
-        return self.opt.local_progress.stamp.samples, list(self.opt.state_averager.state.shared_weights.values())
+        return self.opt.local_progress.version.samples, list(self.opt.state_averager.state.shared_weights.values())
 
     def train(self):
         """Stop at the epoch's end that is nearest to the budget. The weights along the way are judged afterwards."""

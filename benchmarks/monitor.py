@@ -8,7 +8,7 @@ import time
 from benchmarks.process import Child, resources
 from benchmarks.swarm import Swarm
 from covey.monitor import prometheus
-from tests.monitor.support import ScriptedHistory, bulletin
+from tests.monitor.support import ScriptedHistory, report
 
 WEEK_SECONDS = 7 * 86400
 
@@ -37,13 +37,13 @@ def slowdown(turns=8, seconds=4):
 
 
 def week(peers=100, epoch_seconds=60):
-    """Made-up bulletins, with one peer replaced at every epoch."""
+    """Made-up reports, with one peer replaced at every epoch."""
     history, started = ScriptedHistory(), time.perf_counter()
     for epoch in range(1, WEEK_SECONDS // epoch_seconds + 1):
         history.seconds += epoch_seconds
         history.lose(str(epoch - 1), "pre-empted")
         for number in range(epoch, epoch + peers):
-            history.hear(str(number), bulletin(f"spot {number}", epoch, {"loss": 1 / epoch}, farewells=[str(epoch)]))
+            history.hear(str(number), report(f"spot {number}", epoch, {"loss": 1 / epoch}, farewells=[str(epoch)]))
         run = history.view()
         if history.seconds in (86400, WEEK_SECONDS):
             assert f'covey_peers{{run_id="run"}} {peers}.0' in prometheus.render(run).decode()

@@ -10,12 +10,13 @@ import pytest
 import covey
 
 
-def test_the_command_and_the_dht_load_no_torch():
-    code = "import sys, covey.cli, covey.averaging, covey.optim; covey.DHT; sys.exit('torch' in sys.modules)"
+def test_the_command_the_dht_and_a_runs_protocol_load_no_torch():
+    modules = "sys, covey.cli, covey.averaging, covey.run.foreground.participant"
+    code = f"import {modules}; covey.DHT; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("package", [covey, covey.averaging, covey.optim])
+@pytest.mark.parametrize("package", [covey, covey.averaging])
 def test_the_names_that_the_reference_shows_are_those_that_exist(package):
     stub = ast.parse(Path(package.__file__).with_suffix(".pyi").read_text())
     assert sorted(ast.literal_eval(stub.body[-1].value)) == sorted(package.__all__)

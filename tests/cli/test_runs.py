@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import covey
 from covey.cli import app
 from covey.errors import CheckpointError, StateError, UnknownRunError
-from tests.optim.helpers import Odd, Peer, assert_identical, train, weights_of
+from tests.optim.helpers import Odd, Peer, assert_identical, has_heard_of_the_end, train, weights_of
 from tests.optim.runs import METHODS, Member
 from tests.support import Child, eventually, together
 
@@ -50,7 +50,7 @@ def test_status_and_stop(swarm, tmp_path):
     assert " torch" not in imports
 
     stopping = ThreadPoolExecutor().submit(run, "stop", *at(bootstrap), "--output", tmp_path)
-    eventually(lambda: peers[0].opt.tracker.read_milestone().is_end)
+    eventually(lambda: has_heard_of_the_end(peers[0]))
     together(lambda peer: eventually(lambda: peer.step() or peer.opt.finished), peers)
     assert "Stopped the run at epoch 2" in stopping.result()
     assert_identical(*(weights_of(peer.model) for peer in peers))

@@ -9,7 +9,7 @@ import safetensors.torch
 from covey.errors import CheckpointError, StateError
 from covey.monitor import stopping
 from tests.cli.test_runs import at, run
-from tests.optim.helpers import Peer, assert_identical, mlp, train, weights_of
+from tests.optim.helpers import Peer, assert_identical, has_heard_of_the_end, mlp, train, weights_of
 from tests.optim.runs import METHODS, Member, net, start
 from tests.optim.runs import train as train_members
 from tests.support import eventually, together
@@ -24,7 +24,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 def stop_in_the_background(dht, peer, *words):
     """Return once the run is stopped. Until the peers step, they are in a slow batch."""
     stop = ThreadPoolExecutor().submit(run, "stop", *at(dht), *words)
-    eventually(lambda: stop.done() or peer.opt.tracker.read_milestone().is_end)
+    eventually(lambda: stop.done() or has_heard_of_the_end(peer))
     return stop
 
 

@@ -1,13 +1,14 @@
-"""A monitor in this process, and made-up bulletins."""
+"""A monitor in this process, and made-up reports."""
 
 import contextlib
 import queue
 
 from covey.monitor.history import RunHistory
 from covey.monitor.watching import watch
-from covey.optim.bulletins import Bulletin
-from covey.optim.journal import Mean, Page, RoundNote
-from covey.optim.progress import Progress, Stamp
+from covey.run.background.telemetry import StatusReport
+from covey.run.metrics import LogEntry, Mean, RoundSummary
+from covey.run.progress import Progress
+from covey.run.version import Version
 from tests.optim.helpers import PATIENCE
 
 
@@ -40,13 +41,16 @@ def peer_named(run, name):
     return next((peer for peer in run.peers if peer.name == name), None)
 
 
-def bulletin(name, epoch, metrics=(), late=(), slowest=None, **changes):
-    note = RoundNote(Stamp(epoch - 1), 3, 2.0, 0.5, list(late), slowest, {}, None)
-    page = Page(epoch, {name: Mean(value, 1) for name, value in dict(metrics).items()}, [], note)
-    fields = {"progress": Progress(Stamp(epoch), samples_accumulated=4, samples_per_second=10), "fingerprint": b"same"}
+def report(name, epoch, metrics=(), late=(), slowest=None, **changes):
+    note = RoundSummary(Version(epoch - 1), 3, 2.0, 0.5, list(late), slowest, {}, None)
+    entry = LogEntry(epoch, {name: Mean(value, 1) for name, value in dict(metrics).items()}, [], note)
+    fields = {
+        "progress": Progress(Version(epoch), samples_accumulated=4, samples_per_second=10),
+        "fingerprint": b"same",
+    }
     fields |= {"samples": 16 * epoch, "bytes_sent": 1000 * epoch, "bytes_received": 0, "reachability": "direct"}
     fields |= {"target_batch_size": 800, "inner_steps": None, "max_epochs": None, "clients": [], "farewells": []}
-    return Bulletin(name=name, pages=[page], **fields | changes)
+    return StatusReport(name=name, entries=[entry], **fields | changes)
 
 
 class ScriptedHistory(RunHistory):

@@ -5,10 +5,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from covey.monitor import prometheus
 from covey.monitor.series import MOST_POINTS, Series
 from covey.monitor.terminal import Terminal
-from covey.optim.front_desk import Milestone, Milestones
-from covey.optim.journal import Journal, Mean
-from covey.optim.progress import Progress, Stamp
-from tests.monitor.support import ScriptedHistory, bulletin
+from covey.run.background.control import Milestone, Milestones
+from covey.run.metrics import Mean, MetricsLog
+from covey.run.progress import Progress
+from covey.run.version import Version
+from tests.monitor.support import ScriptedHistory, report
 
 HOSTILE = '\x1b[2J[red]"\\\n'
 
@@ -17,7 +18,7 @@ def test_a_view_is_bounded_though_peers_and_metrics_keep_changing():
     history = ScriptedHistory()
     for epoch in range(1, 1001):
         history.seconds += 600
-        history.hear(str(epoch), bulletin(f"spot {epoch}", epoch, {f"metric {epoch}": 1}))
+        history.hear(str(epoch), report(f"spot {epoch}", epoch, {f"metric {epoch}": 1}))
         history.lose(str(epoch - 3), "pre-empted")
         run = history.view()
     assert [len(part) for part in (run.peers, run.metrics, run.rounds, run.events, run.series)] == [
@@ -45,7 +46,7 @@ def test_rates_delays_and_an_odd_fingerprint():
         history.seconds += 2
         for name in "abc":
             slowest, fingerprint = "a" if name == "c" else "c", b"odd" if name == "b" else b"same"
-            history.hear(name, bulletin(name, epoch, late=["a"], slowest=slowest, fingerprint=fingerprint))
+            history.hear(name, report(name, epoch, late=["a"], slowest=slowest, fingerprint=fingerprint))
         run = history.view()
     assert run.samples_per_second == 3 * 16 / 2
     assert [(peer.held_up_seconds, peer.differs, peer.sent_per_second) for peer in run.peers] == [
@@ -61,7 +62,7 @@ def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
     monkeypatch.setenv("COLUMNS", "200")
     history = ScriptedHistory()
-    history.hear("id", bulletin(HOSTILE, 7, {HOSTILE: 1e300}))
+    history.hear("id", report(HOSTILE, 7, {HOSTILE: 1e300}))
     run, shown = history.view(), r'\x1b[2J[red]"\\n'
     with Terminal() as terminal:
         terminal.show(run)
@@ -79,8 +80,8 @@ def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
 def test_a_finished_run_is_rolled_back_and_finishes_earlier():
     history = ScriptedHistory()
     history.reach(Milestones(Milestone(0, 50)))
-    for stamp in [Stamp(50, is_final=True), Stamp(10, generation=1), Stamp(20, generation=1, is_final=True)]:
-        history.hear("id", bulletin("peer", stamp.epoch, progress=Progress(stamp)))
+    for version in [Version(50, is_final=True), Version(10, generation=1), Version(20, generation=1, is_final=True)]:
+        history.hear("id", report("peer", version.epoch, progress=Progress(version)))
         run = history.view()
     assert [event.text for event in run.events[-2:]] == [
         "The run was rolled back, and is at epoch 10",
@@ -89,6 +90,6 @@ def test_a_finished_run_is_rolled_back_and_finishes_earlier():
 
 
 def test_a_peer_that_has_restarted_between_two_readings_is_still_heard():
-    journal = Journal()
-    journal.add_metrics({"loss": 1}, None)
-    assert [page.metrics for page in journal.read(after=500)] == [{"loss": Mean(1, 1)}]
+    log = MetricsLog()
+    log.add_metrics({"loss": 1}, None)
+    assert [entry.metrics for entry in log.read(after=500)] == [{"loss": Mean(1, 1)}]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from covey.monitor.web import WebServer
-from tests.monitor.support import ScriptedHistory, bulletin
+from tests.monitor.support import ScriptedHistory, report
 
 MARKUP = "<img src=x onerror=document.title=1>"
 
@@ -33,7 +33,7 @@ def test_it_follows_a_run_of_a_hundred_peers_and_shows_their_text_as_text(server
     def advance(epoch):
         history.seconds += 2
         for number, name in enumerate([MARKUP, *(f"peer {number}" for number in range(1, 100))]):
-            history.hear(str(number), bulletin(name, epoch, {"loss": 1 / epoch, MARKUP: epoch}, late=["57"]))
+            history.hear(str(number), report(name, epoch, {"loss": 1 / epoch, MARKUP: epoch}, late=["57"]))
         server.show(history.view())
 
     history, errors, requests = ScriptedHistory(), [], []

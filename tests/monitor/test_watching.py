@@ -10,7 +10,7 @@ import torch
 
 from covey.errors import CoveyError, LimitError
 from covey.monitor.checkpoint_saver import CheckpointSaver
-from covey.optim import bulletins
+from covey.run.background import telemetry
 from tests.monitor.support import peer_named, watched
 from tests.optim.helpers import Peer, assert_identical, train, weights_of
 from tests.optim.runs import METHODS, Member, net, start
@@ -95,20 +95,20 @@ def test_it_tells_a_departure_from_a_failure(swarm, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["garbage", "NaN", "forgery", "replay"])
-def test_a_bad_bulletin_is_reported_and_ignored(swarm, monkeypatch, fault):
+def test_a_bad_status_report_is_reported_and_ignored(swarm, monkeypatch, fault):
     honest, faulty = Peer(swarm(), peer_name="honest"), Peer(swarm(client_mode=True), peer_name="faulty")
-    sign = bulletins.sign
+    sign = telemetry.sign
 
-    def sign_badly(host, run_id, inquiry, content):
+    def sign_badly(host, run_id, request, content):
         if host is faulty.opt.dht.node.host:
             with_nan = msgspec.msgpack.decode(content)
             with_nan[10] = [[1, {"loss": [math.nan, 1.0]}, [], None]]
             content = {"garbage": b"\xc1", "NaN": msgspec.msgpack.encode(with_nan)}.get(fault, content)
             host = honest.opt.dht.node.host if fault == "forgery" else host
-            inquiry = msgspec.structs.replace(inquiry, nonce=b"old") if fault == "replay" else inquiry
-        return sign(host, run_id, inquiry, content)
+            request = msgspec.structs.replace(request, nonce=b"old") if fault == "replay" else request
+        return sign(host, run_id, request, content)
 
-    monkeypatch.setattr(bulletins, "sign", sign_badly)
+    monkeypatch.setattr(telemetry, "sign", sign_badly)
     with watched(swarm()) as screen:
         assert ("signature" in screen.until_event("malformed").text) == (fault in ("forgery", "replay"))
         honest.opt.publish_metrics(loss=1)

@@ -100,6 +100,11 @@ def train(peers, until):
     together(lambda peer: peer.train_until(until), peers)
 
 
+def has_heard_of_the_end(peer):
+    service = peer.opt._peer.service
+    return service.call(service.control.read).is_end
+
+
 def rejoin(peer, run):
     """Nobody waits for a peer that downloads, so let `run` hear that `peer` has caught up and counts again."""
     eventually(lambda: peer.opt.tracker.global_epoch == run.opt.local_epoch)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import covey
 from covey import cluster
-from covey.optim.inner_optimizer import local_part
+from covey.tensors.kinds import local_part
 from tests.cluster.ranks import launched
 from tests.optim.helpers import loss_of
 from tests.optim.runs import METHODS, Member, net

@@ -11,7 +11,7 @@ from torch import nn
 import covey
 from covey.errors import StateError
 from covey.optim import DiLoCo
-from covey.optim.progress import Fault
+from covey.run.progress import Fault
 from tests.optim.helpers import Peer, assert_identical, loss_of, mlp, train, weights_of
 from tests.optim.runs import METHODS, Member, Method, assert_agree, assert_equals_reference, net, start
 from tests.optim.runs import train as train_members
@@ -205,7 +205,7 @@ def test_a_donor_serves_the_agreed_state_whatever_is_swapped_in(swarm, name, pau
 def test_a_joiner_refuses_a_state_that_is_not_the_agreed_one(swarm):
     donor = Member(swarm(), METHODS["DiLoCo"])
     donor.train_until(1)
-    donor.opt.state_averager.state.shared_weights["0.bias"].zero_()
+    donor.opt._peer.learner.state.shared_weights["0.bias"].zero_()
     joiner = Member(swarm(), METHODS["DiLoCo"], net(1))
     with pytest.raises(StateError, match="not those that its peers agreed on"):
         joiner.opt.load_state_from_peers()

@@ -7,11 +7,12 @@ import pytest
 import safetensors.torch
 import torch
 
+from covey.checkpoint import folder as checkpoint_folder
+from covey.checkpoint import format as checkpoint_format
+from covey.checkpoint.format import Label
 from covey.errors import CheckpointError
-from covey.optim import checkpoint_files
-from covey.optim.checkpoint_files import Label
-from covey.optim.checkpoints import _Habit
-from covey.optim.progress import Stamp
+from covey.optim.checkpoint_policy import _Periodic
+from covey.run.version import Version
 from tests.optim.helpers import Peer, assert_identical, mlp, train, weights_of
 from tests.optim.runs import METHODS, Member, net, start
 from tests.optim.runs import train as train_members
@@ -21,11 +22,11 @@ from tests.support import together
 def save(folder, epoch, samples, keep=9, generation=0):
     content = {"model": {"weight": torch.ones(2)}, "epoch": epoch}
     label = Label() if samples is None else Label("run", samples)
-    return checkpoint_files.write_numbered(folder, epoch, content, keep, generation, label)
+    return checkpoint_folder.write_numbered(folder, epoch, content, keep, generation, label)
 
 
 def epochs_in(folder):
-    return [file.epoch for file in checkpoint_files.ranked(checkpoint_files.listing(folder))]
+    return [file.epoch for file in checkpoint_folder.ranked(checkpoint_folder.listing(folder))]
 
 
 def private_state(member):
@@ -73,14 +74,14 @@ def test_two_runs_neither_resume_nor_remove_each_others_files(swarm, tmp_path, c
     assert sorted(epochs_in(tmp_path)) == [3, 6]
     assert "no checkpoint of run 'short', only of 'long'" in caplog.text
     with pytest.raises(CheckpointError, match="of the runs 'long', 'short'"):
-        checkpoint_files.read_any(tmp_path)
+        checkpoint_folder.read_any(tmp_path)
 
 
 def test_a_folder_without_labels_resumes_and_is_then_pruned(swarm, tmp_path):
     peer = Peer(swarm())
     peer.train_until(2)
     peer.opt.save_checkpoint(path := tmp_path / "epoch-00000002.safetensors")
-    checkpoint_files.write(path, checkpoint_files.read(path))
+    checkpoint_format.write(path, checkpoint_format.read(path))
     peer.opt.shutdown()
     resumed = Peer(swarm(), mlp(1))
     resumed.opt.resume(tmp_path, every=1, keep=2)
@@ -93,7 +94,7 @@ def test_samples_decide_what_is_newest_and_what_is_kept(tmp_path):
     save(tmp_path / "abandoned", 99, 9999)
     for epoch, samples in [(13, 130), (14, 140), (10, 300)]:
         save(tmp_path, epoch, samples, keep=2)
-    assert (epochs_in(tmp_path), checkpoint_files.read_any(tmp_path)["epoch"]) == ([14, 10], 10)
+    assert (epochs_in(tmp_path), checkpoint_folder.read_any(tmp_path)["epoch"]) == ([14, 10], 10)
     save(tmp_path, 11, 330, keep=2)
     assert epochs_in(tmp_path) == [10, 11]
     save(tmp_path, 1, 10, keep=2, generation=1)
@@ -107,32 +108,32 @@ def test_a_fresh_start_does_not_remove_longer_training_that_records_no_samples(t
 
 
 def test_saving_is_due_when_a_fork_lowers_the_epoch_but_not_when_the_state_is_lost(tmp_path):
-    habit = _Habit(tmp_path, 10, 3, None, Stamp(14, samples=140))
-    assert habit.is_due(Stamp(10, samples=300))
-    assert not habit.is_due(Stamp())
-    habit.seen = Stamp(8, samples=300)
-    assert [habit.is_due(Stamp(epoch, samples=400)) for epoch in (9, 10)] == [False, True]
+    habit = _Periodic(tmp_path, 10, 3, None, Version(14, samples=140))
+    assert habit.is_due(Version(10, samples=300))
+    assert not habit.is_due(Version())
+    habit.seen = Version(8, samples=300)
+    assert [habit.is_due(Version(epoch, samples=400)) for epoch in (9, 10)] == [False, True]
 
 
-@pytest.mark.parametrize("moment", ["_label", "read"])
+@pytest.mark.parametrize("moment", ["read_label", "read"])
 def test_a_file_that_is_pruned_after_the_listing_gives_way_to_its_successor(tmp_path, monkeypatch, moment):
     save(tmp_path, 1, 10)
-    original = getattr(checkpoint_files, moment)
+    original = getattr(checkpoint_folder, moment)
 
     def prune_first(path):
         monkeypatch.undo()
         save(tmp_path, 2, 20, keep=1)
         return original(path)
 
-    monkeypatch.setattr(checkpoint_files, moment, prune_first)
-    assert checkpoint_files.read_any(tmp_path)["epoch"] == 2
+    monkeypatch.setattr(checkpoint_folder, moment, prune_first)
+    assert checkpoint_folder.read_any(tmp_path)["epoch"] == 2
 
 
 def test_a_changed_label_is_damage(tmp_path):
     path = save(tmp_path, 1, 1234)
     path.write_bytes(path.read_bytes().replace(b'"1234"', b'"9234"'))
     with pytest.raises(CheckpointError, match="is damaged"):
-        checkpoint_files.read(path)
+        checkpoint_format.read(path)
 
 
 def test_a_full_disk_costs_the_oldest_files_but_never_the_last_whole_one(tmp_path, monkeypatch):
@@ -149,7 +150,7 @@ def test_a_full_disk_costs_the_oldest_files_but_never_the_last_whole_one(tmp_pat
     os.truncate(newest, newest.stat().st_size - 1)
     with pytest.raises(CheckpointError, match="No space left"):
         save(tmp_path, 5, 5)
-    assert checkpoint_files.read_any(tmp_path)["epoch"] == 3
+    assert checkpoint_folder.read_any(tmp_path)["epoch"] == 3
 
 
 @pytest.mark.logs_errors

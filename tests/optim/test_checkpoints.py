@@ -16,8 +16,10 @@ import torch
 from torch import nn
 
 import covey
+from covey.checkpoint import folder as checkpoint_folder
+from covey.checkpoint import format as checkpoint_format
 from covey.errors import CheckpointError
-from covey.optim import DiLoCo, PowerSGD, SparseLoCo, StreamingDiLoCo, checkpoint_files
+from covey.optim import DiLoCo, PowerSGD, SparseLoCo, StreamingDiLoCo
 from tests.optim.helpers import Peer, adam, assert_identical, loss_of, mlp, sgd, train, warm_up, weights_of
 from tests.support import ROOT, eventually
 
@@ -180,9 +182,9 @@ def test_tied_and_frozen_weights_and_extra_state_pass_between_plain_and_compiled
 
 def test_extra_state_is_put_back_when_the_rest_does_not_fit(alone, path):
     alone(Tied(0)).opt.save_checkpoint(path, frozen=True)
-    content = checkpoint_files.read(path)
+    content = checkpoint_format.read(path)
     content["optimizer"]["state"]["local_epoch"] = -1
-    checkpoint_files.write(path, content)
+    checkpoint_format.write(path, content)
     assert_refused(alone(Tied(1)), path, "local_epoch")
 
 
@@ -293,13 +295,13 @@ def test_a_file_that_is_no_whole_checkpoint_changes_nothing(alone, path, tmp_pat
     safetensors.torch.save_file(weights_of(saved.model), path)
     assert_refused(peer, path, "not written by save_checkpoint")
     with monkeypatch.context() as future:
-        future.setattr(checkpoint_files, "_VERSION", 2)
+        future.setattr(checkpoint_format, "_VERSION", 2)
         saved.opt.save_checkpoint(path)
     assert_refused(peer, path, "format version 2.*upgrade covey")
 
 
 def test_every_flipped_bit_is_noticed(path):
-    checkpoint_files.write(path, {"model": {"w": torch.ones(2)}, "odd": torch.tensor(1j), "none": torch.ones(0, 2)})
+    checkpoint_format.write(path, {"model": {"w": torch.ones(2)}, "odd": torch.tensor(1j), "none": torch.ones(0, 2)})
     whole = path.read_bytes()
     with path.open("r+b", buffering=0) as file:
         for position, byte in enumerate(whole):
@@ -307,10 +309,10 @@ def test_every_flipped_bit_is_noticed(path):
                 file.seek(position)
                 file.write(bytes([byte ^ 1 << bit]))
                 with pytest.raises(CheckpointError, match="is damaged"):
-                    checkpoint_files.read(path)
+                    checkpoint_format.read(path)
             file.seek(position)
             file.write(bytes([byte]))
-    assert checkpoint_files.read(path)["odd"] == 1j
+    assert checkpoint_format.read(path)["odd"] == 1j
 
 
 FAILING_SAVES = """
@@ -318,10 +320,11 @@ import resource, signal, sys
 from pathlib import Path
 import torch
 from covey.errors import CheckpointError
-from covey.optim import checkpoint_files
+from covey.checkpoint import folder as checkpoint_folder
+from covey.checkpoint import format as checkpoint_format
 
 def save():
-    checkpoint_files.write(Path(sys.argv[1]), {"model": {"weight": torch.ones(1 << 20)}})
+    checkpoint_format.write(Path(sys.argv[1]), {"model": {"weight": torch.ones(1 << 20)}})
 
 def pause(*_):
     print("writing", flush=True)
@@ -384,7 +387,7 @@ def test_permissions_and_links_are_those_of_an_ordinary_write(alone, path, tmp_p
 
 
 def epochs_in(folder):
-    return [int(file.stem.removeprefix("epoch-")) for file in checkpoint_files.numbered_files(folder)]
+    return [int(file.stem.removeprefix("epoch-")) for file in checkpoint_folder.numbered_files(folder)]
 
 
 def test_periodic_saving_keeps_the_last_few_and_a_damaged_one_is_skipped(alone, tmp_path, caplog):
@@ -395,7 +398,7 @@ def test_periodic_saving_keeps_the_last_few_and_a_damaged_one_is_skipped(alone, 
     assert (epochs_in(folder), len(os.listdir(folder))) == ([6, 8], 4)
     restored.opt.load_checkpoint(folder)
     assert_identical(peer.weights[8], weights_of(restored.model))
-    older, newest = checkpoint_files.numbered_files(folder)
+    older, newest = checkpoint_folder.numbered_files(folder)
     os.truncate(newest, 100)
     restored.opt.load_checkpoint(folder)
     assert_identical(peer.weights[6], weights_of(restored.model))

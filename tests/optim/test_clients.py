@@ -8,9 +8,9 @@ import pytest
 import safetensors.torch
 
 import covey
+from covey.checkpoint import format as checkpoint_format
 from covey.errors import UnknownRunError
 from covey.net.transport import Way
-from covey.optim import checkpoint_files
 from tests.cli.test_runs import at, run
 from tests.monitor.support import watched
 from tests.optim.helpers import Peer, assert_equals_plain_torch, assert_identical, mlp, train, weights_of
@@ -20,7 +20,7 @@ from tests.support import eventually, together
 @pytest.fixture(autouse=True)
 def eager_clients(monkeypatch):
     for name in ("_SEARCH_SECONDS", "_QUIET_SECONDS"):
-        monkeypatch.setattr(f"covey.optim.relay_fallback.{name}", 0.05)
+        monkeypatch.setattr(f"covey.run.background.relay_fallback.{name}", 0.05)
     monkeypatch.setattr("covey.dht.membership._UPKEEP_SECONDS", 0.05)
     monkeypatch.setattr("covey.dht.membership._LONELY_REFRESH_SECONDS", 0.1)
 
@@ -69,7 +69,7 @@ def test_a_run_of_clients_is_watched_exported_and_stopped_and_listens_nowhere(sw
         stopping = pool.submit(run, "stop", "--output", final := tmp_path / "final.safetensors", *at(bootstrap))
         together(lambda peer: eventually(lambda: peer.step() or peer.opt.finished), clients)
         stopping.result()
-    assert_identical(checkpoint_files.read(final)["model"], *(weights_of(client.model) for client in clients))
+    assert_identical(checkpoint_format.read(final)["model"], *(weights_of(client.model) for client in clients))
     assert not listened
 
 

@@ -48,7 +48,7 @@ def test_one_peer_finishes_the_run_for_all_with_their_buffers(swarm, name):
 def test_peers_that_agree_download_nothing_and_an_auxiliary_hears_of_the_end(swarm, monkeypatch):
     peers, helper = [Peer(swarm()) for _ in range(2)], Peer(swarm(), auxiliary=True)
     together(lambda peer: peer.train_until(2), peers)
-    monkeypatch.setattr("covey.optim.trainee.TorchTrainee.load", None)
+    monkeypatch.setattr("covey.optim.training.learner.TorchLearner.load", None)
     together(lambda peer: peer.opt.finish(), peers)
     eventually(lambda: helper.opt.finished)
     assert_identical(peers[0].weights[2], *(weights_of(peer.model) for peer in peers))

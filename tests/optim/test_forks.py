@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import covey
+from covey.checkpoint import format as checkpoint_format
+from covey.checkpoint.folder import save_abandoned
 from covey.errors import OriginError
-from covey.optim import abandoned as abandoned_states
-from covey.optim import checkpoint_files
-from covey.optim.progress import Stamp
+from covey.run.version import Version
 from tests.optim.helpers import Peer, assert_identical, mlp, train, weights_of
 from tests.optim.runs import METHODS, Member, net
 from tests.optim.runs import train as train_members
@@ -20,9 +20,9 @@ def checkpoint(swarm, path, epoch, model, *, is_released=False, **options):
     peer.opt.save_checkpoint(path)
     peer.opt.shutdown()
     if is_released:
-        content = checkpoint_files.read(path)
+        content = checkpoint_format.read(path)
         del content["optimizer"]["covey_run"]
-        checkpoint_files.write(path, content)
+        checkpoint_format.write(path, content)
     return weights_of(peer.model)
 
 
@@ -37,14 +37,14 @@ def apart(swarm, seed, **options):
 
 
 def introduce(lone, members):
-    roster = lone.opt.tracker._running_roster
+    roster = lone.opt.tracker._roster
 
     async def greet():
         for member in members:
             await lone.dht.node.host.connect(member.dht.peer_id, list(map(str, member.dht.get_visible_maddrs())))
-            roster._greet(member.opt.tracker._running_roster.me)
+            roster._greet(member.opt.tracker._roster.me)
 
-    lone.opt.tracker._call(greet)
+    lone.opt._peer.service.call(greet)
     eventually(lambda: len(roster.members) == len(members))
 
 
@@ -184,7 +184,7 @@ def test_a_rollback_saves_what_it_undoes_beside_the_checkpoints(swarm, tmp_path)
     peers[1].opt.load_state_from_peers()
     for index in range(2):
         [path] = (tmp_path / str(index) / "abandoned").iterdir()
-        assert_identical(peers[0].weights[5], checkpoint_files.read(path)["model"])
+        assert_identical(peers[0].weights[5], checkpoint_format.read(path)["model"])
 
 
 def test_a_peer_that_merely_lags_saves_nothing(swarm, abandoned):
@@ -201,7 +201,17 @@ def test_only_the_newest_states_and_the_furthest_are_kept(abandoned):
     def content():
         return {"model": {"weight": torch.ones(1)}}
 
-    abandoned_states.save(content, "other", Stamp(1), None)
+    save_abandoned(content, "other", Version(1), None)
     for epoch in (500, 3, 4, 5, 6, 7):
-        abandoned_states.save(content, "../run", Stamp(epoch), None)
+        save_abandoned(content, "../run", Version(epoch), None)
     assert sorted(int(path.name.split("epoch-")[1].split(".")[0]) for path in abandoned.iterdir()) == [1, 5, 6, 7, 500]
+
+
+def test_a_donor_whose_state_has_become_a_rivals_since_it_was_chosen_is_not_followed(swarm):
+    ours, donor = Peer(swarm()), Peer(swarm(), mlp(1), run_id="other")
+    ours.train_until(6)
+    donor.train_until(12)
+    learner, before = ours.opt._peer.learner, weights_of(ours.model)
+    assert donor.opt._peer.learner.version.outranks(learner.version)
+    assert learner.load(donor.opt._peer.learner.snapshot(), learner.version, 1 << 20) is None
+    assert_identical(before, weights_of(ours.model))

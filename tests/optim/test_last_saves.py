@@ -117,7 +117,7 @@ def test_a_site_saves_though_the_loader_of_some_rank_fails_after_a_signal(tmp_pa
                 next(iter(loader))
         else:
             next(iter(loader))
-            with pytest.raises(RankError), mock.patch("covey.cluster.comm.failures._INQUEST_SECONDS", 0.1):
+            with pytest.raises(RankError), mock.patch("covey.cluster.comm.failures._DIAGNOSIS_SECONDS", 0.1):
                 site.opt.step(batch_size=2)
         assert not site.opt.is_alive()
         dist.barrier()

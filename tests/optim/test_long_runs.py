@@ -13,7 +13,7 @@ import torch
 
 from covey.errors import CheckpointError
 from covey.optim import Left
-from covey.optim.trainee import TorchTrainee
+from covey.optim.training.learner import TorchLearner
 from covey.utils import spool
 from tests.optim.helpers import Odd, Peer, assert_identical, loss_of, mlp, rejoin, train, warm_up, weights_of
 from tests.optim.readers import Reader, numbers
@@ -25,11 +25,11 @@ from tests.support import eventually, together
 @pytest.fixture
 def downloads(monkeypatch):
     """The epochs of the peers that have downloaded a state."""
-    epochs, load = [], TorchTrainee.load
+    epochs, load = [], TorchLearner.load
     monkeypatch.setattr(
-        TorchTrainee,
+        TorchLearner,
         "load",
-        lambda self, snapshot, instead_of: epochs.append(instead_of.epoch) or load(self, snapshot, instead_of),
+        lambda self, snapshot, ours, limit: epochs.append(ours.epoch) or load(self, snapshot, ours, limit),
     )
     return epochs
 
@@ -163,10 +163,10 @@ def test_the_only_peer_with_the_state_stays_until_another_has_it(swarm):
 @pytest.mark.usefixtures("handlers")
 @pytest.mark.parametrize("comes_early", [False, True])
 def test_a_signal_cuts_an_evaluation_short_and_the_local_steps_are_saved(swarm, tmp_path, monkeypatch, comes_early):
-    member, show = Member(swarm(), METHODS["DiLoCo"]), TorchTrainee.show_shared_weights
+    member, show = Member(swarm(), METHODS["DiLoCo"]), TorchLearner.show_shared_weights
     if comes_early:
         monkeypatch.setattr(
-            TorchTrainee, "show_shared_weights", lambda self: signal.raise_signal(signal.SIGTERM) or show(self)
+            TorchLearner, "show_shared_weights", lambda self: signal.raise_signal(signal.SIGTERM) or show(self)
         )
     member.opt.resume(tmp_path)
     member.train_until(1)

@@ -75,7 +75,7 @@ def test_a_peer_killed_between_the_rounds_of_power_sgd_counts_in_the_basis_alone
         if member is victim:
             while not victim.sent:
                 victim.step()
-            eventually(lambda: all(survivor.opt.local_progress.stamp.phase for survivor in survivors))
+            eventually(lambda: all(survivor.opt.local_progress.version.phase for survivor in survivors))
             victim.dht.shutdown()
         else:
             member.train_until(3)

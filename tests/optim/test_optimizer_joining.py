@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from covey.averaging.state.snapshots import decode_state
 from covey.compression import Float16Compression
 from covey.errors import MismatchError
-from covey.optim import trainee
+from covey.optim.training import learner
 from tests.optim.helpers import (
     PATIENCE,
     Peer,
@@ -39,7 +39,7 @@ def downloads(monkeypatch):
         states.append([tensor.clone() for tensor in tensors])
         return metadata, tensors
 
-    monkeypatch.setattr(trainee, "decode_state", spy)
+    monkeypatch.setattr(learner, "decode_state", spy)
     return states
 
 
@@ -103,7 +103,7 @@ def test_a_download_that_lasts_five_epochs(swarm, monkeypatch):
         assert released.wait(PATIENCE)
         return decode_state(*arguments)
 
-    monkeypatch.setattr(trainee, "decode_state", slow)
+    monkeypatch.setattr(learner, "decode_state", slow)
     donor = Peer(swarm(), scheduler=warm_up)
     donor.train_until(2)
     joiner = Peer(swarm(), mlp(1), scheduler=warm_up)
@@ -229,7 +229,7 @@ def sequence(gamma=0.5, milestone=3):
 @pytest.mark.parametrize(
     ("options", "difference"),
     [
-        ({"optimizer": sgd, "target_batch_size": 8}, "the optimizer class is SGD here and Adam there"),
+        ({"optimizer": sgd, "scheduler": None}, "the optimizer class is SGD here and Adam there"),
         ({"optimizer": functools.partial(adam, lr=0.1)}, "lr is 0.1 here and 0.01 there"),
         ({"optimizer": functools.partial(adam, betas=(0.8, 0.999))}, r"betas is \(0.8, 0.999\) here"),
         ({"target_batch_size": 32}, "target_batch_size is 32 here and 16 there"),

@@ -12,6 +12,11 @@ from tests.optim.helpers import PATIENCE, adam, assert_identical, loss_of, mlp, 
 from tests.support import eventually, together
 
 
+def means_of(averager):
+    with averager.get_tensors() as means:
+        return list(means)
+
+
 def test_trackers_count_the_samples_of_the_furthest_epoch(swarm):
     a, b = (ProgressTracker(swarm(), "run", 100, start=True) for _ in range(2))
     a.report_local_progress(0, 30)
@@ -141,8 +146,8 @@ class PlainPowerSGD:
         expected = [(p @ self.q.T).view(10, 3, 4), sum(peer.parameters[1].grad for peer in peers) / len(peers)]
         for peer in peers:
             self.errors[peer] = matrices[peer] - p @ p.T @ matrices[peer]
-            torch.testing.assert_close(peer.mean_gradients, expected)
-        assert_identical(*(peer.mean_gradients for peer in peers))
+            torch.testing.assert_close(means_of(peer), expected)
+        assert_identical(*(means_of(peer) for peer in peers))
 
 
 @pytest.mark.parametrize("scheduled", [False, True])
@@ -167,7 +172,7 @@ def test_power_sgd_sends_vectors_and_small_matrices_whole(swarm):
     give_gradients(peers)
     together(GradientAverager.step, peers)
     expected = [(a.grad + b.grad) / 2 for a, b in zip(*(peer.parameters for peer in peers), strict=True)]
-    torch.testing.assert_close(peers[0].mean_gradients, expected)
+    torch.testing.assert_close(means_of(peers[0]), expected)
 
 
 def pause_between_rounds(peer):
@@ -201,7 +206,7 @@ def test_power_sgd_goes_on_without_a_peer_that_is_lost_between_its_rounds(swarm,
     may_go_on.set()
     assert [set(control.result()) for control in early[1:]] == [{peer.peer_id for peer in others}] * 2
     plain.check_step(others, [lost])
-    assert_identical(lost.mean_gradients, [parameter.grad for parameter in lost.parameters])
+    assert_identical(means_of(lost), [parameter.grad for parameter in lost.parameters])
     assert_identical(lost.get_current_state().tensors, first_q)
 
 
@@ -220,7 +225,7 @@ def test_a_power_sgd_step_that_loses_its_only_partner_raises_and_can_be_repeated
     may_go_on.set()
     with pytest.raises(GroupingError):
         controls[1].result()
-    assert_identical(left.mean_gradients, [parameter.grad for parameter in left.parameters])
+    assert_identical(means_of(left), [parameter.grad for parameter in left.parameters])
     for control in step_all():
         control.result()
     plain.check_step(peers)

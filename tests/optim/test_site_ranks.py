@@ -15,13 +15,13 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 
 import covey
 from covey import cluster
+from covey.cluster.comm import shards
 from covey.cluster.comm.communicator import Wiring
 from covey.cluster.comm.groups import as_group
 from covey.errors import CheckpointError, NotRunningError, RankError, RankMismatchError
 from covey.optim import DiLoCo
-from covey.optim.site import shards
-from covey.optim.site.orders import Orders
-from covey.optim.training_state import plain_name
+from covey.optim.site.coordinator import Coordinator
+from covey.optim.training.state import plain_name
 from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank
 from tests.optim.helpers import Odd, assert_identical, mlp, warm_up, weights_of
 from tests.optim.runs import METHODS, Member, adam, assert_equals_reference, net
@@ -108,7 +108,7 @@ def test_groups_of_parameters_and_a_compiled_wrapper():
             ]
             for tensors in [list(model.parameters())]
         )
-        assert rank() or list(map(plain_name, site.opt.state_averager.state.parameters)) == list(plain.state_dict())
+        assert rank() or list(map(plain_name, site.opt.state_averager.state.shared_weights)) == list(plain.state_dict())
         with torch.compiler.set_stance("force_eager"):
             for member in (site, lone):
                 member.train_until(2)
@@ -279,8 +279,8 @@ def test_an_error_on_another_rank_stops_the_site():
 def test_a_busy_leader_outlasts_the_timeout():
     timeout, store = 3, PrefixStore("short", dist.group.WORLD.get_group_store())
     dist.barrier()
-    orders = Orders(cluster.ProcessGroup(store, (0, 1), Wiring(timeout, uses_nccl=False), 0), print)
-    assert orders.lead(lambda: threading.Event().wait(timeout + 1) or "done") == "done"
+    coordinator = Coordinator(cluster.ProcessGroup(store, (0, 1), Wiring(timeout, uses_nccl=False), 0), print)
+    assert coordinator.lead(lambda: threading.Event().wait(timeout + 1) or "done") == "done"
 
 
 @on_ranks(2)

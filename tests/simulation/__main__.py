@@ -7,6 +7,8 @@ import gc
 import multiprocessing
 import sys
 
+import torch
+
 from tests.simulation import accidents, clients, crowds, paces, rounds, swarms, training
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
@@ -26,7 +28,7 @@ def attempt(name, options, seed):
     return None
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario")
     parser.add_argument("--seed", type=int, help="replay this seed alone, with its log")
@@ -35,7 +37,8 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
+    torch.set_num_threads(1)
     gc.set_threshold(200_000, 50, 50)  # With a thousand nodes, the default spends most of the time collecting.
     options = {name: ast.literal_eval(value) for name, value in (text.split("=", 1) for text in arguments.option)}
     if arguments.scenario == "every_crash":

@@ -3,10 +3,10 @@
 import asyncio
 import functools
 
-import msgspec
 import numpy as np
 
-from covey.optim.progress import Fault
+from covey.checkpoint.format import read, write
+from covey.run.progress import Fault
 from tests.simulation.loop import check
 from tests.simulation.trainers import BATCH_SIZE, WINDOW_SECONDS, Trainer
 from tests.simulation.training import MODES, Run, started
@@ -22,7 +22,7 @@ def _introduce(run):
     async def meet(trainer):
         for other in run.live:
             trainer.roster._greet(other.roster.me)
-            trainer.peer.matchmaker._pool.roster._greet(other.roster.me)
+            trainer.peer.service.rounds.peer.matchmaker._pool.roster._greet(other.roster.me)
 
     for trainer in run.live:
         trainer.machine.spawn(meet(trainer))
@@ -37,8 +37,7 @@ async def _stray(run, **options):
 
 async def _obey(trainer, order):
     trainer.orders.append(order)
-    await trainer.world.until(lambda: not trainer.orders or trainer.task.done(), 120, "a batch")
-    await asyncio.sleep(0.01)
+    await trainer.world.until(lambda: not trainer.orders or trainer.task.done(), 120, "an order")
 
 
 def _cut_apart(run, side):
@@ -55,7 +54,7 @@ async def random_accidents(world):
     rng = world.rng
     mode, speeds = MODES[rng.choice(list(MODES))], [0.1, 0.15, 0.3]
     size = {"inner_steps": 2} if "inner_steps" in mode else {"target_batch_size": 2 * BATCH_SIZE}
-    run = Run(world, shape=(1, 4), **mode | size)
+    run = Run(world, **mode | size)
     for _ in range(rng.randint(2, 3)):
         await run.add(step_seconds=rng.choice(speeds))
     await run.train(rng.randint(1, 3), 30)
@@ -70,14 +69,13 @@ async def random_accidents(world):
                 await _stray(run, step_seconds=rng.choice([0.03, 0.1]))
                 await asyncio.sleep(rng.uniform(0.1, 0.8))
             case "resume" | "rollback":
-                state, stamp, provenance = checkpoint
-                if rng.random() < 0.3 and stamp.samples == stamp.epoch * size.get("target_batch_size", 0):
-                    provenance = None  # As a released checkpoint, whose samples are then guessed rightly.
+                chosen, version = checkpoint, checkpoint.version
+                if rng.random() < 0.3 and version.samples == version.epoch * size.get("target_batch_size", 0):
+                    chosen = _from_run(world, checkpoint, None)  # Its samples are then guessed rightly.
                 elif rng.random() < 0.3 and accident == "resume":
-                    provenance = msgspec.structs.replace(provenance, run_id="another")
+                    chosen = _from_run(world, checkpoint, "another")
                 if accident == "rollback" or len(run.live) > 1:
-                    restore = functools.partial(victim.restore, (state, stamp, provenance))
-                    await _obey(victim, functools.partial(restore, rolls_back=accident == "rollback"))
+                    await _obey(victim, functools.partial(victim.restore, chosen, rolls_back=accident == "rollback"))
         if rng.random() < 0.5:
             world.network.heal()
             _introduce(run)
@@ -86,41 +84,47 @@ async def random_accidents(world):
     await asyncio.sleep(0.2)
     await world.until(lambda: run.live and run.is_united(), 120, "coming together")
     for trainer in run.trainers:
-        if trainer.error and len(run.ledger.lineages.get(trainer.stamp.key, ())) > run.ledger.stored(trainer.stamp) + 1:
-            check(trainer.stamp in trainer.saved, f"{trainer} had to leave, and its training is nowhere")
+        if (
+            trainer.error
+            and len(run.ledger.lineages.get(trainer.version.key, ())) > run.ledger.stored(trainer.version) + 1
+        ):
+            check(trainer.version in trainer.saved, f"{trainer} had to leave, and its training is nowhere")
 
 
 async def _checkpoint_of(trainer):
-    """It is taken between two batches, with nothing under way."""
     taken = []
-
-    async def take():
-        await trainer.epochs.flush()
-        taken.append(trainer.checkpoint())
-
-    trainer.orders.append(take)
-    await trainer.world.until(lambda: taken, 60, "a checkpoint")
+    await _obey(trainer, lambda: taken.append(trainer.save()))
     return taken[0]
+
+
+def _from_run(world, checkpoint, run_id):
+    """A copy that says it is of this run. With None it does not say, like those of the first release."""
+    content, path = read(checkpoint.path), world.new_path()
+    about_run = content["optimizer"].get("covey_run", {})
+    if (provenance := about_run.pop("provenance", None)) and run_id:
+        about_run["provenance"] = provenance | {"run_id": run_id}
+    write(path, content)
+    return checkpoint._replace(path=path)
 
 
 async def small_side_with_more_epochs(world, max_epochs=None, stops=False):
     """One fast peer trains apart from three. Return the epochs and samples of both sides, and the final samples."""
-    run = await started(world, 4, max_epochs=max_epochs, **MODES["local_steps"])
+    run = await started(world, 4, max_epochs=max_epochs, **MODES["diloco"])
     loner, *others = run.live
     _cut_apart(run, [loner])
     loner.step_seconds = 0.18
-    await world.until(lambda: loner.stamp.epoch >= (max_epochs or 20), 120, "the loner's epochs")
-    apart = [(trainer.stamp.epoch, trainer.stamp.samples) for trainer in (loner, others[0])]
+    await world.until(lambda: loner.version.epoch >= (max_epochs or 20), 120, "the loner's epochs")
+    apart = [(trainer.version.epoch, trainer.version.samples) for trainer in (loner, others[0])]
     if stops:
-        loner.epochs.ending.hear(0)
+        loner.orders.append(loner.peer.finish)
     world.network.heal()
     _introduce(run)
     if stops or max_epochs:
-        await world.until(lambda: all(trainer.epochs.ending.is_over for trainer in others), 120, "the end")
+        await world.until(lambda: all(trainer.peer.status.is_finished for trainer in others), 120, "the end")
     else:
         await run.unite(30)
     check(not any(trainer.saved for trainer in others), "the larger side gave up its state")
-    return apart, others[0].stamp, loner
+    return apart, others[0].version, loner
 
 
 async def foreign_state(world, how, swarm_epochs=10):
@@ -131,13 +135,13 @@ async def foreign_state(world, how, swarm_epochs=10):
     for member in members:
         member.is_paused = True
     stray = await _stray(run, step_seconds=0.01)
-    await world.until(lambda: stray.stamp.epoch >= 60, 60, "the stray's epochs")
-    state, stamp, provenance = await _checkpoint_of(stray)
+    await world.until(lambda: stray.version.epoch >= 60, 60, "the stray's epochs")
+    checkpoint = await _checkpoint_of(stray)
     if how != "trained apart":
         stray.machine.crash()
         stray = await run.add()
-        saved = None if how == "released checkpoint" else msgspec.structs.replace(provenance, run_id=how)
-        await _obey(stray, functools.partial(stray.restore, (state, stamp, saved), rolls_back=how == "imposed"))
+        checkpoint = _from_run(world, checkpoint, None if how == "released checkpoint" else how)
+        await _obey(stray, functools.partial(stray.restore, checkpoint, rolls_back=how == "imposed"))
     _introduce(run)
     await asyncio.sleep(1)
     for member in members:
@@ -146,9 +150,9 @@ async def foreign_state(world, how, swarm_epochs=10):
     return stray, members
 
 
-async def broken_peer(world, mistake, mode="plain", size=3, from_the_start=False):
+async def broken_peer(world, mistake, mode="default", size=3, from_the_start=False):
     """Return the distance from the optimum after 20 epochs, and the broken peer."""
-    run = Run(world, start=np.full((2, 4), 3.0), **MODES[mode])
+    run = Run(world, start=3.0, **MODES[mode])
     wrong = {"loss_scale": 65536.0} if mistake == "scale" else {"batch_size": 10**7}
     for _ in range(size):
         await run.add()
@@ -156,8 +160,8 @@ async def broken_peer(world, mistake, mode="plain", size=3, from_the_start=False
     if not from_the_start:
         await run.train(2, 60)
 
-    async def break_it():
-        broken.epochs.drop_batches()
+    def break_it():
+        broken.peer.participant.drop_batches()
         vars(broken).update(wrong)
 
     await _obey(broken, break_it)
@@ -168,33 +172,35 @@ async def broken_peer(world, mistake, mode="plain", size=3, from_the_start=False
     check(run.ledger.left_out == {broken.id}, "a healthy peer was left out")
     check("inner_steps" in MODES[mode] or min(r.samples for r in rounds) >= 64, "its samples cut epochs short")
     check(broken.roster.status.fault in (Fault.UPDATE, Fault.BATCH_SIZE), "it was not told")
-    return max(np.abs(trainer.state[0]).max() for trainer in run.live)
+    return max(np.abs(trainer.weights).max() for trainer in run.live)
 
 
 async def damaged_weights(world, error, size):
     """One peer's shared weights are off by `error`. Return how much of that the others take, and its downloads."""
-    run = await started(world, size, start=np.full((2, 4), 3.0))
+    run = await started(world, size, start=3.0)
     victim, healthy, *_ = world.rng.sample(run.live, size)
-    taken, take_weights = [], healthy.take_weights
+    taken, take_weights = [], healthy.learner.take_weights
 
     def spy():
-        before = healthy.state[0].copy()
+        before = healthy.weights
         take_weights()
-        taken.append(np.abs(healthy.state[0] - before).max())
+        taken.append(np.abs(healthy.weights - before).max())
 
-    async def damage():
+    def damage():
+        """As faulty hardware would do it, within a step."""
         for trainer in run.live:
             trainer.is_damaged = True
-        victim.state[0] += error
+        victim.model += error
+        victim.learner.agreed.take_weights()
 
-    healthy.take_weights, downloads = spy, victim.downloads
+    healthy.learner.take_weights, downloads = spy, victim.downloads
     await _obey(victim, damage)
     await run.train(4, 60)
-    await world.until(lambda: len({trainer.state[0].tobytes() for trainer in run.live}) == 1, 60, "equal weights")
+    await world.until(lambda: len({trainer.weights.tobytes() for trainer in run.live}) == 1, 60, "equal weights")
     return max(taken) / error, victim.downloads - downloads
 
 
-async def slow_batches(world, paces, mode="plain", epochs=6, **options):
+async def slow_batches(world, paces, mode="default", epochs=6, **options):
     """Return the peers that each epoch counted, by position; the seconds for an epoch; and the peers."""
     run = Run(world, **MODES[mode] | options)
     for pace in paces:

@@ -1,32 +1,11 @@
 """Scenarios for clients that have no peer left that accepts connections."""
 
 import asyncio
-from unittest import mock
 
-from covey.optim.progress import Activity
-from covey.optim.relay_fallback import RelayFallback
-from tests.simulation import training
+from covey.run.progress import Activity
 from tests.simulation.loop import check
 from tests.simulation.trainers import Trainer
-from tests.simulation.training import MODES, Run
-
-
-class Client(Trainer):
-    """With the fallback that an Optimizer gives a client."""
-
-    fallback = None
-
-    async def visit(self, buckets):
-        if self.fallback is None and self.roster.me.is_client:  # The first visit is a part of joining.
-            self.fallback = RelayFallback(self.machine.node, self.roster, "run")
-            await self.fallback.start()
-            self.peer.matchmaker.follow(self.fallback)
-        await super().visit(buckets)
-
-    async def leave(self):
-        if self.fallback:
-            await self.fallback.aclose()
-        await super().leave()
+from tests.simulation.training import CLIENT, MODES, Run, random_training_faults
 
 
 class RunWithClients(Run):
@@ -37,6 +16,7 @@ class RunWithClients(Run):
         world.network.jitter = rng.choice([0.1, 1])
         super().__init__(world, shape=(3, rng.choice([4, 4200])), step_seconds=rng.choice([0.5, 2]), **MODES[mode])
         self.door, self.delay = door, rng.choice([0.001, 0.005, 0.04])
+        self.clients = []
 
     async def add_hub(self, machine=None, **options):
         machine = machine or await self.world.add_node([self.door], delay=self.delay)
@@ -46,7 +26,8 @@ class RunWithClients(Run):
 
     async def add_client(self):
         machine = await self.world.add_node([self.door], client_mode=True, delay=self.delay)
-        self.trainers.append(client := await Client.start(self.world, machine, self.ledger, **self.options))
+        self.trainers.append(client := await Trainer.start(self.world, machine, self.ledger, **self.options))
+        self.clients.append(client)
         return client
 
     async def add_clients(self, count):
@@ -78,12 +59,12 @@ class RunWithClients(Run):
 
     def check_none_trained_apart(self):
         """A crash may leave two results of one round. No live client may end an epoch apart, or build on such a one."""
-        steps, history, line = self.ledger.steps, self.live[0].stamp.history, set()
+        steps, history, line = self.ledger.steps, self.live[0].version.history, set()
         while history in steps:
             line.add(history)
             history = steps[history][0]
         for history, (parent, members) in steps.items():
-            clients = [trainer for trainer in self.live if trainer.id in members and isinstance(trainer, Client)]
+            clients = [t for t in self.live if t.id in members and t in self.clients]
             is_harmless = not clients or (parent in line and len(members) > 1)
             check(history in line or is_harmless, f"{clients} trained apart from the run")
 
@@ -96,7 +77,7 @@ async def _with_bootstrap_node(world, mode):
     return run
 
 
-async def hub_lost(world, mode="plain", in_a_round=False):
+async def hub_lost(world, mode="default", in_a_round=False):
     """The only peer that accepts connections goes. Clients take over, and give way to the next such peer."""
     run = await _with_bootstrap_node(world, mode)
     hub = await run.add_hub()
@@ -109,7 +90,7 @@ async def hub_lost(world, mode="plain", in_a_round=False):
     check(all(client.roster.me.is_client for client in clients), "a client still stands in, beside a hub")
 
 
-async def only_clients(world, mode="plain"):
+async def only_clients(world, mode="default"):
     """They start at once. Then the one that stands in goes, again and again, until the last trains alone."""
     run = await _with_bootstrap_node(world, mode)
     await asyncio.gather(*(run.add_client() for _ in range(world.rng.randint(2, 4))))
@@ -120,7 +101,7 @@ async def only_clients(world, mode="plain"):
         await run.go_on(90)
 
 
-async def hub_idle(world, mode="plain"):
+async def hub_idle(world, mode="default"):
     """The hub stays connected, but stops stepping for minutes."""
     run = await _with_bootstrap_node(world, mode)
     hub = await run.add_hub()
@@ -133,7 +114,7 @@ async def hub_idle(world, mode="plain"):
     await run.go_on(60)
 
 
-async def no_node_left(world, mode="plain"):
+async def no_node_left(world, mode="default"):
     """The hub is the bootstrap node too. The clients wait, until a node with or without a trainer is at its address."""
     run = RunWithClients(world, await world.add_node(), mode)
     hub = await run.add_hub(run.door)
@@ -150,7 +131,7 @@ async def no_node_left(world, mode="plain"):
     await run.go_on(120)
 
 
-async def relay_lost(world, mode="plain"):
+async def relay_lost(world, mode="default"):
     """A run of clients loses its one relay, which comes back knowing nothing."""
     run = RunWithClients(world, await world.add_node(), mode)
     await run.add_clients(world.rng.randint(2, 3))
@@ -163,7 +144,7 @@ async def relay_lost(world, mode="plain"):
     await run.go_on(120)
 
 
-async def no_relay(world, mode="plain"):
+async def no_relay(world, mode="default"):
     """The bootstrap node lives, but does not relay. One client trains, two wait, and a hub brings them together."""
     run = RunWithClients(world, await world.add_node(), mode)
     run.door.relays = False
@@ -175,7 +156,6 @@ async def no_relay(world, mode="plain"):
     await run.go_on(120)
 
 
-async def clients_under_random_faults(world, mode="plain"):
+async def clients_under_random_faults(world, mode="default"):
     """Clients stand in and step down while hubs freeze, pause and are cut off. In the end all are in one round."""
-    with mock.patch.object(training, "Trainer", Client):
-        await training.random_training_faults(world, mode, guests=True)
+    await random_training_faults(world, mode, guests=True, kinds=[CLIENT])

@@ -16,7 +16,7 @@ async def _computing_shares(run, trainers, epochs):
 
 async def straggler(world, slowdown, overlaps=False):
     """Return the least share of time that three fast peers compute, and their steps for each of the straggler's."""
-    run = Run(world, inner_steps=100, takes_local_steps=True, delays_round=overlaps, step_seconds=0.1)
+    run = Run(world, step_seconds=0.1, **MODES["streaming_diloco" if overlaps else "diloco"] | {"inner_steps": 100})
     await run.add(3)
     fast, slow = run.live, await run.add(step_seconds=0.1 * slowdown)
     await run.unite(100)
@@ -28,8 +28,9 @@ async def straggler(world, slowdown, overlaps=False):
 
 async def slow_links(world, mode):
     """A round takes over half as long as an epoch's batches. Return the least share of time that a peer computes."""
-    run = Run(world, shape=(8, 4096), step_seconds=0.25, target_batch_size=640, **MODES[mode])
-    await run.add(4, link={"bandwidth": 2.5e5 if "two" in mode else 1.2e5, "delay": 0.02})
+    shape = (2, 8 * 4096) if "power_sgd" in mode else (8, 4096)  # It sends the equivalent of one row.
+    run = Run(world, shape=shape, step_seconds=0.25, target_batch_size=640, **MODES[mode])
+    await run.add(4, link={"bandwidth": 1.2e5, "delay": 0.02})
     await run.unite(100)
     return round(min(await _computing_shares(run, run.live, 8)), 3)
 
@@ -67,9 +68,8 @@ async def pause_after_asking(world):
     """Return the two longest of the others' next epochs, in seconds."""
     run = await _distant(world)
     victim, *others = world.rng.sample(run.live, 4)
-    await world.until(
-        lambda: victim.epochs._closer.has_asked and not victim.epochs.is_exchanging, 30, "an early request"
-    )
+    rounds = victim.peer.service.rounds
+    await world.until(lambda: rounds.of_epoch and not rounds.of_epoch.is_triggered, 30, "an early request")
     victim.is_paused, gaps = True, []
     for _ in range(5):
         before = world.now()
@@ -80,7 +80,7 @@ async def pause_after_asking(world):
     return sorted(gaps)[-2:]
 
 
-async def assisted(world, auxiliaries, mode="plain", bandwidth=1e6):
+async def assisted(world, auxiliaries, mode="default", bandwidth=1e6):
     """Return the seconds of an epoch, and the bytes that a trainer and an auxiliary receive in it."""
     run, epochs = Run(world, shape=(20, 2048), **MODES[mode]), 10
     await run.add(4, link={"bandwidth": bandwidth})

@@ -7,25 +7,26 @@ import statistics
 import numpy as np
 
 from tests.simulation.crowds import grow
+from tests.simulation.ledger import INNER_RATE, LEARNING_RATE, MOMENTUM
 from tests.simulation.loop import check
-from tests.simulation.trainers import BATCH_SIZE, INNER_RATE, LEARNING_RATE, MOMENTUM, WINDOW_SECONDS, Trainer
-from tests.simulation.training import MODES, Run
+from tests.simulation.trainers import BATCH_SIZE, WINDOW_SECONDS, Trainer
+from tests.simulation.training import MODES, OUTER_RATE, Run
 
 BATCHES_PER_EPOCH = 4  # For each peer.
 STEP_SECONDS = 0.25
 
 
-async def crowded(world, size, group_size, mode="plain", **options):
+async def crowded(world, size, group_size, mode="default", **options):
     """A run whose peers start together, and whose speeds differ by up to a half."""
     target = {} if "inner_steps" in MODES[mode] else {"target_batch_size": size * BATCHES_PER_EPOCH * BATCH_SIZE}
-    run = Run(world, group_size=group_size, step_seconds=STEP_SECONDS, **target, **MODES[mode], **options)
+    run = Run(world, target_group_size=group_size, step_seconds=STEP_SECONDS, **target, **MODES[mode], **options)
 
     def start(machine):
         pace = {"step_seconds": STEP_SECONDS * world.rng.uniform(0.8, 1.2)}
         return Trainer.start(world, machine, run.ledger, **run.options | pace)
 
     run.trainers += await asyncio.gather(*map(start, await grow(world, size)))
-    await world.until(lambda: len({t.stamp.history for t in run.live}) == 1 and run.epoch, 60, "a common start")
+    await world.until(lambda: len({t.version.history for t in run.live}) == 1 and run.epoch, 60, "a common start")
     return run
 
 
@@ -34,24 +35,24 @@ def spread(weights):
     return float(np.sqrt(np.var(weights, axis=0).mean()))
 
 
-def spread_when_apart(world, options, epochs):
-    """Of peers that take the same steps from one start, but never meet."""
+def spread_when_apart(world, mode, epochs):
+    """Of peers that take the same steps from one start, but never meet. Local steps are DiLoCo's."""
     noise = np.random.default_rng(world.rng.getrandbits(32))
     weights, momentum = np.zeros((2, 256, 8))
     for _ in range(epochs):
-        if options.takes_local_steps:
+        if mode.takes_local_steps:
             model = weights.copy()
-            for _ in range(options.inner_steps):
+            for _ in range(mode.inner_steps):
                 model -= INNER_RATE * (model + noise.normal(size=model.shape))
-            change = 0.5 * (weights - model)
+            momentum = MOMENTUM * momentum + weights - model
+            weights -= OUTER_RATE * (weights - model + MOMENTUM * momentum)
         else:
-            change = LEARNING_RATE * (weights + noise.normal(size=weights.shape) / BATCHES_PER_EPOCH**0.5)
-        momentum = MOMENTUM * momentum + change
-        weights -= momentum
+            momentum = MOMENTUM * momentum + weights + noise.normal(size=weights.shape) / BATCHES_PER_EPOCH**0.5
+            weights -= LEARNING_RATE * momentum
     return spread(weights)
 
 
-async def large_swarm(world, size=256, group_size=16, mode="plain", epochs=4, churn=0.03):
+async def large_swarm(world, size=256, group_size=16, mode="default", epochs=4, churn=0.03):
     """Train while some peers are killed and as many join. The ledger checks each group's rounds. Return figures."""
     run = await crowded(world, size, group_size, mode)
     await run.train(1, 60)
@@ -67,20 +68,20 @@ async def large_swarm(world, size=256, group_size=16, mode="plain", epochs=4, ch
 
     def is_over():
         stayers = [trainer for trainer in founders if not trainer.machine.is_dead]
-        reached = [trainer.stamp.epoch for trainer in stayers]
+        reached = [trainer.version.epoch for trainer in stayers]
         gaps.append(max(reached) - min(reached))
-        spreads.append(spread([trainer.state[0] for trainer in stayers]))
+        spreads.append(spread([trainer.weights for trainer in stayers]))
         return min(reached) >= first + epochs
 
     await asyncio.gather(world.until(is_over, 20 * epochs, "the epochs"), *(come_and_go() for _ in range(comings)))
-    check(len({trainer.stamp.history for trainer in run.live}) == 1, "the peers lost their common start")
+    check(len({trainer.version.history for trainer in run.live}) == 1, "the peers lost their common start")
     rounds = [r for r in run.ledger.rounds.values() if first <= r.epoch < first + epochs]
     check({t.id for t in run.live} <= {id_ for r in rounds for id_ in r.members}, "some peer never contributed")
     samples, ends = collections.Counter(), {first - 1: began}
     for round_ in rounds:
         samples[round_.epoch] += round_.samples / (size * BATCHES_PER_EPOCH * BATCH_SIZE)
         ends[round_.epoch] = round_.ended_at
-    apart = spread_when_apart(world, founders[0].options, first + epochs)
+    apart = spread_when_apart(world, founders[0].config.mode, first + epochs)
     figures = {
         "epochs apart": max(gaps),
         "fullness": (round(min(samples.values()), 2), round(max(samples.values()), 2)),
@@ -132,9 +133,9 @@ async def slow_joiner(world):
     return lasted
 
 
-async def grow_and_shrink(world, mode="plain", clients=0):
+async def grow_and_shrink(world, mode="default", clients=0):
     """Outgrow one group, and shrink back. Return the longest epoch, and the epochs until weights stop travelling."""
-    run = Run(world, group_size=4, **MODES[mode])
+    run = Run(world, target_group_size=4, **MODES[mode])
     await run.add(4 - clients)
     for _ in range(clients):
         await run.add(link={"client_mode": True})
@@ -145,9 +146,9 @@ async def grow_and_shrink(world, mode="plain", clients=0):
         await asyncio.sleep(world.rng.uniform(0, 2))
         await run.add()
     await run.train(4, 60)
-    histories, downloads = {t.stamp.history for t in run.live}, sum(t.downloads for t in run.live)
+    histories, downloads = {t.version.history for t in run.live}, sum(t.downloads for t in run.live)
     await run.train(6, 60)
-    check(len(histories | {t.stamp.history for t in run.live}) == 1, "rotating groups should keep one history")
+    check(len(histories | {t.version.history for t in run.live}) == 1, "rotating groups should keep one history")
     check(sum(t.downloads for t in run.live) == downloads, "peers in rotating groups went on downloading")
     for trainer in run.live[len(founders) :]:
         await asyncio.sleep(world.rng.uniform(0, 2))
@@ -155,7 +156,7 @@ async def grow_and_shrink(world, mode="plain", clients=0):
     await run.unite(60)
     ends = sorted(r.ended_at for r in run.ledger.rounds.values() if r.epoch >= first)
     shrunk = run.epoch
-    await world.until(lambda: len({t.state.tobytes() for t in run.live}) == 1, 300, "identical states")
+    await world.until(lambda: len({t.learner.shared_state() for t in run.live}) == 1, 300, "identical states")
     settled = run.epoch
     await run.train(2, 30)
     weight_rounds = sum(trainer.weight_rounds for trainer in run.live)

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from covey.averaging.grouping.matchmaking import Matchmaker
-from covey.optim.relay_fallback import RelayFallback
+from covey.run.background.relay_fallback import RelayFallback
 from tests.simulation import clients
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.training import MODES

@@ -2,7 +2,7 @@
 
 import pytest
 
-from covey.optim.timing import Timing
+from covey.run.timing import Timing
 from tests.simulation import paces
 from tests.simulation.trainers import WINDOW_SECONDS
 from tests.simulation.world import simulate
@@ -18,13 +18,13 @@ def test_fast_peers_take_more_inner_steps_and_do_not_wait_for_a_straggler(slowdo
     assert steps_for_each_of_its > 0.9 * slowdown
 
 
-@pytest.mark.parametrize("mode", ["delayed_round", "two_delayed_rounds"])
+@pytest.mark.parametrize("mode", ["delayed_round", "delayed_power_sgd"])
 def test_a_delayed_round_that_is_shorter_than_an_epoch_is_hidden(mode):
     assert simulate(paces.slow_links, 0, mode=mode) > 0.95
 
 
 def test_the_same_links_hold_up_the_default_mode():
-    assert simulate(paces.slow_links, 0, mode="plain") < 0.65
+    assert simulate(paces.slow_links, 0, mode="default") < 0.65
 
 
 def test_asking_ahead_saves_most_of_a_round_trip(monkeypatch):

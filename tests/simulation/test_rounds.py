@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -40,10 +41,12 @@ RARE_SHORTCUTS = {
     shortcuts.silent_drop: rounds.donor_gives_up,
     shortcuts.one_sided_loss: rounds.given_up_on,
 }
+# The search for a seed that breaks these would be long, so it starts at the first that does.
+FIRST_SEEDS = {shortcuts.losing_on_hearsay: 111, shortcuts.no_evict: 62}
 
 
-def run_until_broken(scenario):
-    for seed in range(1000):
+def run_until_broken(scenario, first=0):
+    for seed in range(first, 1000):
         simulate(scenario, seed)
 
 
@@ -51,7 +54,7 @@ def run_until_broken(scenario):
 def test_each_shortcut_breaks_a_promise(shortcut):
     symptoms = "hang|different results|does not hold the mean|its step raised"
     with shortcut(), pytest.raises(BrokenPromise, match=symptoms):
-        run_until_broken(RARE_SHORTCUTS.get(shortcut, rounds.random_faults))
+        run_until_broken(RARE_SHORTCUTS.get(shortcut, rounds.random_faults), FIRST_SEEDS.get(shortcut, 0))
 
 
 def test_a_failure_names_a_seed_that_replays_it():
@@ -63,12 +66,21 @@ def test_a_failure_names_a_seed_that_replays_it():
     assert str(again.value) == str(first.value)
 
 
-@pytest.mark.parametrize("scenario", ["random_faults", "random_training_faults"])
-def test_a_seed_gives_the_same_run_in_any_process(scenario):
-    command = [sys.executable, "-m", "tests.simulation", scenario, "--seed", "7"]
-    logs = [subprocess.check_output(command, cwd=ROOT, env={"PYTHONHASHSEED": salt}, text=True) for salt in "12"]
-    assert logs[0].count("\n") > 3
-    assert logs[0] == logs[1]
+def test_a_seed_gives_the_same_run_in_any_process():
+    program = """
+from tests.simulation.__main__ import main
+for scenario in ("random_faults", "random_training_faults", "random_accidents"):
+    main([scenario, "--seed", "7"])
+"""
+
+    def log(salt):
+        environment = os.environ | {"PYTHONHASHSEED": salt}
+        text = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True)
+        return re.sub(r"covey-\w+", "a temporary folder", text)
+
+    first = log("1")
+    assert first.count("\n") > 10
+    assert first == log("2")
 
 
 @pytest.mark.parametrize("number", range(4))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from covey.optim.rotation import most_companions
+from covey.run.membership import most_heard
 from tests.simulation import swarms
 from tests.simulation.trainers import WINDOW_SECONDS
 from tests.simulation.world import simulate
@@ -10,11 +10,11 @@ from tests.simulation.world import simulate
 
 def test_peers_that_hear_only_a_sample_train_together_while_some_come_and_go():
     figures = simulate(swarms.large_swarm, 0, size=28, group_size=8, epochs=4)
-    assert figures["companions"] <= most_companions(8)
+    assert figures["companions"] <= most_heard(8)
 
 
 def test_local_steps_in_rotating_groups():
-    figures = simulate(swarms.large_swarm, 0, size=14, group_size=8, mode="local_steps", epochs=4, churn=0.1)
+    figures = simulate(swarms.large_swarm, 0, size=14, group_size=8, mode="diloco", epochs=4, churn=0.1)
     assert figures["group size"] <= 9
 
 

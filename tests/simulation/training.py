@@ -1,22 +1,31 @@
 """Scenarios for the Optimizer's epochs."""
 
 import asyncio
+import functools
 
-from tests.simulation.ledger import Ledger
+from covey.optim import DiLoCo, LocalUpdates, PowerSGD, SparseLoCo, StreamingDiLoCo
+from tests.simulation.ledger import MOMENTUM, Ledger
 from tests.simulation.loop import check
 from tests.simulation.trainers import Trainer
 
-LOCAL_STEPS = {"inner_steps": 4, "takes_local_steps": True}
-MODES = {
-    "plain": {},
-    "delayed_round": {"delays_round": True},
-    "delayed_update": {"delays_update": True},
-    "delayed_both": {"delays_round": True, "delays_update": True},
-    "two_rounds": {"rounds_per_epoch": 2},
-    "two_delayed_rounds": {"rounds_per_epoch": 2, "delays_round": True, "delays_update": True},
-    "local_steps": LOCAL_STEPS,
-    "overlapping_local_steps": LOCAL_STEPS | {"delays_round": True},
+OUTER_RATE = 0.5
+
+_OUTER_STEP = {"outer_lr": OUTER_RATE, "outer_momentum": MOMENTUM}
+_POWER_SGD = functools.partial(PowerSGD, rank=1, min_compression_ratio=0)
+MODES = {  # Options of `Trainer`.
+    "default": {},
+    "delayed_round": {"delay_grad_averaging": True, "delay_optimizer_step": False},
+    "delayed_update": {"delay_optimizer_step": True},
+    "delayed_both": {"delay_grad_averaging": True},
+    "power_sgd": {"strategy": _POWER_SGD},
+    "delayed_power_sgd": {"strategy": _POWER_SGD, "delay_grad_averaging": True},
+    "diloco": {"strategy": functools.partial(DiLoCo, **_OUTER_STEP), "inner_steps": 4},
+    "streaming_diloco": {"strategy": functools.partial(StreamingDiLoCo, fragments=2, **_OUTER_STEP), "inner_steps": 4},
+    "sparse_loco": {"strategy": functools.partial(SparseLoCo, top_k=4), "inner_steps": 4},
+    "local_updates": {"strategy": LocalUpdates},
+    "delayed_local_updates": {"strategy": functools.partial(LocalUpdates, delayed=True)},
 }
+CLIENT, AUXILIARY = {"link": {"client_mode": True}}, {"auxiliary": True}
 
 
 class Run:
@@ -32,7 +41,7 @@ class Run:
 
     @property
     def epoch(self):
-        return max(trainer.stamp.epoch for trainer in self.live)
+        return max(trainer.version.epoch for trainer in self.live)
 
     async def add(self, count=1, link=None, **options):
         for _ in range(count):
@@ -44,12 +53,12 @@ class Run:
 
     async def train(self, epochs, seconds, trainers=None):
         trainers = trainers or self.live
-        target = max(trainer.stamp.epoch for trainer in trainers) + epochs
-        await self.world.until(lambda: min(t.stamp.epoch for t in trainers) >= target, seconds, f"{epochs} epochs")
+        target = max(trainer.version.epoch for trainer in trainers) + epochs
+        await self.world.until(lambda: min(t.version.epoch for t in trainers) >= target, seconds, f"{epochs} epochs")
 
     def is_united(self):
         """Whether all live peers have just taken one step together."""
-        histories = {trainer.stamp.history for trainer in self.live}
+        histories = {trainer.version.history for trainer in self.live}
         _, members = self.ledger.steps.get(histories.pop(), (None, []))
         return not histories and set(members) == {trainer.id for trainer in self.live}
 
@@ -68,10 +77,10 @@ async def started(world, size, **options):
     return run
 
 
-async def random_training_faults(world, mode="plain", guests=False):
+async def random_training_faults(world, mode="default", guests=False, kinds=(CLIENT, AUXILIARY)):
     """Training under random faults. The ledger checks each step; in the end everyone must be in one round.
 
-    `guests` adds clients or an auxiliary, and puts some runs on links so distant that peers ask for groups ahead.
+    Some runs are on links so distant that peers ask for groups ahead. `guests` adds peers of these `kinds`.
     """
     rng, network = world.rng, world.network
     network.jitter = rng.choice([0.1, 1])
@@ -80,7 +89,7 @@ async def random_training_faults(world, mode="plain", guests=False):
     await run.add(size, link={"delay": rng.choice([0.001, 0.005, 0.04])})
     anchor = run.live[0] if guests else None  # Clients reach each other only through a peer that accepts connections.
     if guests:
-        for guest in rng.choices([{"link": {"client_mode": True}}, {"auxiliary": True}], k=rng.randint(1, 3)):
+        for guest in rng.choices(kinds, k=rng.randint(1, 3)):
             await run.add(**guest)
     await run.unite(40)
     for _ in range(rng.randint(1, 4)):
@@ -121,7 +130,7 @@ async def random_training_faults(world, mode="plain", guests=False):
     await run.unite(120)
 
 
-async def ending_under_faults(world, mode="plain"):
+async def ending_under_faults(world, mode="default", faults=("kill", "vanish", "reset")):
     """One peer ends the run, or it reaches its last epoch, while one joins and others are lost. All that live agree."""
     rng, last = world.rng, world.rng.choice([None, 12])
     run = await started(world, rng.randint(3, 5), max_epochs=last, step_seconds=rng.choice([0.5, 2]), **MODES[mode])
@@ -130,12 +139,12 @@ async def ending_under_faults(world, mode="plain"):
     await run.add()
     await asyncio.sleep(rng.uniform(0, 2))
     if last is None:
-        finisher.epochs.ending.hear(0)
-    reached = finisher.stamp.epoch
+        finisher.orders.append(finisher.peer.finish)
+    reached = finisher.version.epoch
     for _ in range(2):
         await asyncio.sleep(rng.choice([0.01, 0.3, 2]) * rng.random())
         victim = rng.choice([trainer for trainer in run.live if trainer is not finisher])
-        match rng.choice(["kill", "vanish", "reset"]):
+        match rng.choice(faults):
             case "reset":
                 world.network.reset(victim.machine, finisher.machine)
             case kind:
@@ -144,7 +153,23 @@ async def ending_under_faults(world, mode="plain"):
         trainer.task.add_done_callback(lambda _, machine=trainer.machine: machine.crash())
     await world.until(lambda: not run.live, 120, "the end")
     check(len({trainer.model.tobytes() for trainer in survivors}) == 1, "the run ended with different weights")
-    check(finisher.stamp.epoch >= reached and last in (None, finisher.stamp.epoch), "it ended at the wrong epoch")
+    check(finisher.version.epoch >= reached and last in (None, finisher.version.epoch), "it ended at the wrong epoch")
+
+
+async def reset_while_the_end_is_awaited(world):
+    """The link is back at once, so the peer that ends the run must go on waiting for the other's long batch."""
+    run = await started(world, 2, step_seconds=5, target_batch_size=16)
+    finisher, other = run.live
+    other.is_paused = True
+    finisher.orders.append(finisher.peer.finish)
+    await world.until(lambda: finisher.version.is_final, 30, "the end")
+    await asyncio.sleep(1)
+    world.network.reset(other.machine, finisher.machine)
+    await asyncio.sleep(3)
+    check(not finisher.task.done(), "a peer left the run's end to one whose link was only reset")
+    other.is_paused = False
+    await world.within(30, [finisher.task, other.task], "the end")
+    check(finisher.model.tobytes() == other.model.tobytes(), "the run ended with different weights")
 
 
 async def split_and_heal(world, seconds_apart=0.0):
@@ -169,12 +194,12 @@ async def split_and_heal(world, seconds_apart=0.0):
 
 
 async def minority_waits(world):
-    run = await started(world, 3, min_size=2)
+    run = await started(world, 3, min_group_size=2)
     loner, *pair = run.live
     world.network.partition([loner.machine], [trainer.machine for trainer in pair])
     epoch = run.epoch
     await run.train(80, 200, pair)
-    check(loner.stamp.epoch <= epoch + 1, "a fragment below min_group_size trained on")
+    check(loner.version.epoch <= epoch + 1, "a fragment below min_group_size trained on")
     world.network.heal()
     await run.unite(60)
     check(run.forks() == 0, "the run forked")
@@ -187,7 +212,7 @@ async def founders_replaced(world):
         founder.machine.crash(silently=world.rng.random() < 0.5)
         newcomer = await run.add()
         await run.unite(40)
-        check(newcomer.stamp.epoch > epoch, "training was lost")
+        check(newcomer.version.epoch > epoch, "training was lost")
     check(run.forks() == 0, "the run forked")
 
 

@@ -2,26 +2,34 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import os
 import random
+import shlex
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 from covey.dht import DHTNode
 from covey.net import Host
 from covey.net.nat.reservations import Reservations
-from covey.utils.concurrency.tasks import settle
 from tests.simulation.loop import BrokenPromise, VirtualLoop, check, current_machine
 from tests.simulation.network import Network, SimulatedCircuits
-
-UPDATE_SECONDS = 0.2
+from tests.simulation.threads import virtual_workers
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, folder):
         self.rng = random.Random(seed)
         self.network = Network(self.rng)
         self.now = asyncio.get_running_loop().time
-        self._cleanups = []
+        self._cleanups = contextlib.AsyncExitStack()
+        self._paths = (folder / str(number) for number in itertools.count())
+
+    def new_path(self):
+        """For a file that lasts as long as the simulation."""
+        return next(self._paths)
 
     async def add_node(self, via=(), *, client_mode=False, limits=None, **link):
         """Start a machine with a DHT node, which joins through the machines `via`."""
@@ -41,7 +49,7 @@ class World:
         return machine
 
     def on_exit(self, machine, cleanup):
-        self._cleanups.append((machine, cleanup))
+        self._cleanups.push_async_callback(lambda: machine.spawn(cleanup()))
 
     async def within(self, seconds, tasks, what):
         """Promise 6: nothing hangs."""
@@ -59,8 +67,7 @@ class World:
     async def close(self):
         for machine in self.network.machines.values():
             machine.thaw()
-        for machine, cleanup in reversed(self._cleanups):
-            await machine.spawn(cleanup())
+        await self._cleanups.aclose()
         await asyncio.sleep(0.001)
         leaked = asyncio.all_tasks() - {asyncio.current_task()}
         for task in leaked:
@@ -94,19 +101,18 @@ def _journal(loop, verbose):
         logger.setLevel(saved[2])
 
 
-def _in_virtual_worker(function, *args):
-    """A thread would run on real time, so a delayed update takes its turn on the loop."""
-    loop = asyncio.get_running_loop()
-    future = loop.create_future()
-    loop.call_later(UPDATE_SECONDS / 2, lambda: loop.call_later(UPDATE_SECONDS / 2, settle, future, function(*args)))
-    return future
+@contextlib.contextmanager
+def _folder():
+    """It also takes the states that peers give up."""
+    with tempfile.TemporaryDirectory(prefix="covey-") as folder, mock.patch.dict(os.environ, COVEY_ABANDONED=folder):
+        yield Path(folder)
 
 
 def simulate(scenario, seed, *, verbose=False, **options):
     """Return what `scenario(world, **options)` returns, or raise `BrokenPromise`."""
 
-    async def main():
-        world = World(seed)
+    async def main(folder):
+        world = World(seed, folder)
         try:
             result = await scenario(world, **options)
         finally:
@@ -115,11 +121,11 @@ def simulate(scenario, seed, *, verbose=False, **options):
         return result
 
     loop = VirtualLoop()
-    arguments = "".join(f" --option '{name}={value!r}'" for name, value in options.items())
+    arguments = "".join(" --option " + shlex.quote(f"{name}={value!r}") for name, value in options.items())
     replay = f"Replay: python -m tests.simulation {scenario.__name__} --seed {seed}{arguments}"
     try:
-        with _journal(loop, verbose), mock.patch("covey.optim.closing.in_worker", _in_virtual_worker):
-            result = loop.run(main())
+        with _journal(loop, verbose), virtual_workers(loop), _folder() as folder:
+            result = loop.run(main(folder))
     except Exception as error:
         raise BrokenPromise(f"{type(error).__name__}: {error}. {replay}") from (loop.errors or [error])[0]
     if loop.errors:

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from covey.averaging.overlaps import find_overlap
-from covey.averaging.round.runner import RoundTimeouts
 from covey.compression import CompressionBase, CompressionInfo, NoCompression
 from covey.compression.registry import check_is_codec
-from covey.utils.checks import check_amount, check_timeout
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
@@ -56,19 +54,3 @@ def check_infos(infos: Sequence[CompressionInfo] | None, tensors: Sequence[torch
 
 def check_codec(name: str, codec: CompressionBase | None) -> CompressionBase:
     return NoCompression() if codec is None else check_is_codec(name, codec)
-
-
-def check_timeouts(
-    total: float | None, next_chunk: float | None, sender: float | None, reducer: float | None
-) -> RoundTimeouts:
-    """Only None takes its default from another timeout. Infinity means no limit."""
-    next_chunk = check_timeout("next_chunk_timeout", next_chunk)
-    sender = next_chunk if sender is None else check_timeout("sender_timeout", sender)
-    reducer = (sender and 2 * sender) if reducer is None else check_timeout("reducer_timeout", reducer)
-    return RoundTimeouts(total=check_timeout("allreduce_timeout", total), sender=sender, reducer=reducer)
-
-
-def check_slowdown(limit: float | None) -> float | None:
-    if limit is not None and check_amount("max_slowdown", limit) <= 1:
-        raise ValueError(f"max_slowdown is how many times as long a member may make a round, so above 1, not {limit!r}")
-    return None if limit is None else min(float(limit), 1e299)

@@ -13,16 +13,14 @@ from covey.averaging.arguments import (
     check_alpha,
     check_codec,
     check_infos,
-    check_slowdown,
     check_tensors,
-    check_timeouts,
 )
 from covey.averaging.control import StepControl
-from covey.averaging.grouping.matchmaking import GroupingOptions, check_group_bits
+from covey.averaging.grouping.matchmaking import check_group_bits
 from covey.averaging.membership.member import Member, check_prefix, discharge, enlist
 from covey.averaging.peer import AveragingPeer, PeerOptions
 from covey.averaging.report import RoundReport
-from covey.averaging.round.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, MIN_CHUNK_BYTES, AveragingMode
+from covey.averaging.round.group import MAX_CHUNK_BYTES, MAX_GATHER_BYTES, AveragingMode
 from covey.averaging.round.workload import Outcome
 from covey.averaging.state.donors import DonorList
 from covey.averaging.state.snapshots import CopiedState, decode_state, encode_state, spooled_copies
@@ -34,7 +32,7 @@ from covey.compression import CompressionBase, CompressionInfo
 from covey.dht import DHT
 from covey.errors import LimitError, NotRunningError, PeerError, ProtocolError, StateError
 from covey.net import PeerID
-from covey.utils.checks import check_amount, check_count, check_timeout
+from covey.utils.checks import check_amount, check_timeout
 from covey.utils.clock import get_dht_time
 from covey.utils.concurrency.futures import block_on, refuse_to_block_the_loop
 from covey.utils.concurrency.runtime import background_loop, in_worker
@@ -47,6 +45,7 @@ logger = logging.getLogger(__name__)
 State = tuple[Any, list[torch.Tensor]]
 
 _STATE_STALL_SECONDS = 600.0
+_LEAST_DECLARATION_GAP = 0.05
 
 
 class DecentralizedAverager(Service):
@@ -104,9 +103,6 @@ class DecentralizedAverager(Service):
             `TooSlowError`.
     """
 
-    _least_declaration_gap = 0.05
-    _seeks_company_at_start = True
-
     def __init__(
         self,
         averaged_tensors: torch.Tensor | Iterable[torch.Tensor],
@@ -154,26 +150,23 @@ class DecentralizedAverager(Service):
         self._source = TensorSource(self._segments(check_alpha(averaging_alpha, self._tensors)))
         self._terms = self._source.terms
 
-        min_group_size = check_count("min_group_size", min_group_size)
-        if target_group_size is not None:
-            target_group_size = check_count("target_group_size", target_group_size, min_group_size)
-        self._options = PeerOptions(
-            grouping=GroupingOptions(
-                target_size=target_group_size,
-                min_size=min_group_size,
-                window=check_amount("min_matchmaking_time", min_matchmaking_time),
-                request_timeout=check_amount("request_timeout", request_timeout),
-                max_slowdown=check_slowdown(max_slowdown),
-            ),
-            timeouts=check_timeouts(allreduce_timeout, next_chunk_timeout, sender_timeout, reducer_timeout),
+        self._options = PeerOptions.checked(
+            target_group_size=target_group_size,
+            min_group_size=min_group_size,
+            min_matchmaking_time=min_matchmaking_time,
+            request_timeout=request_timeout,
+            max_slowdown=max_slowdown,
+            allreduce_timeout=allreduce_timeout,
+            next_chunk_timeout=next_chunk_timeout,
+            sender_timeout=sender_timeout,
+            reducer_timeout=reducer_timeout,
             auxiliary=auxiliary,
-            bandwidth=None if bandwidth is None else min(check_amount("bandwidth", bandwidth), 1e299),
-            min_slice=check_count("min_vector_size", min_vector_size, 0),
-            chunk_bytes=min(max(check_count("part_size_bytes", part_size_bytes), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES),
+            bandwidth=bandwidth,
+            min_vector_size=min_vector_size,
+            part_size_bytes=part_size_bytes,
         )
         self._initial_bits = check_group_bits(initial_group_bits)
         self._declare_state_period = check_amount("declare_state_period", declare_state_period, allow_zero=False)
-        self._member_index: int | None = None
         self._resources = contextlib.AsyncExitStack()
         self._peer: AveragingPeer | None = None
         self._donors: DonorList | None = None
@@ -190,17 +183,16 @@ class DecentralizedAverager(Service):
     async def _start(self) -> None:
         node, resources = self.dht.node, self._resources
         resources.callback(self._source.release)
-        me = enlist(node.host, self.prefix, client_mode=self.client_mode, index=self._member_index)
+        me = enlist(node.host, self.prefix, client_mode=self.client_mode)
         resources.callback(discharge, node.host, self.prefix, me)
         self._peer = AveragingPeer(node, self.prefix, me, self._terms, self._options, self._initial_bits)
         resources.push_async_callback(self._peer.aclose, self.shutdown_timeout)
         resources.callback(Donor(node.host, self.prefix, me, self._snapshot).close)
         self._donors = DonorList(
-            node, self.prefix, me, period=self._declare_state_period, least_gap=self._least_declaration_gap
+            node, self.prefix, me, period=self._declare_state_period, least_gap=_LEAST_DECLARATION_GAP
         )
         resources.callback(self._donors.close)
-        if self._seeks_company_at_start:
-            await self._peer.start()
+        await self._peer.start()
         await self._donors.start(self._offer())
 
     async def _stop(self) -> None:
@@ -229,7 +221,7 @@ class DecentralizedAverager(Service):
         return self._peer.matchmaker.bits if self._peer else self._initial_bits
 
     def set_group_bits(self, group_bits: str) -> None:
-        """Choose the pool in which the next step looks for a group."""
+        """Choose the group bits with which the next step looks for a group."""
         self._initial_bits = check_group_bits(group_bits)
         if self._peer:
             self._peer.matchmaker.bits = group_bits
@@ -436,13 +428,9 @@ class DecentralizedAverager(Service):
             raise StateError(f"the donor's state is unusable: {error}") from None
 
     async def _snapshot(self, subject: bytes) -> Snapshot | None:
-        return await self._take_snapshot() if self._is_sharing else None
-
-    async def _take_snapshot(self) -> Snapshot:
-        return await in_worker(lambda: encode_state(self.get_current_state(), self._snapshot_codec()))
-
-    def _snapshot_codec(self) -> CompressionBase:
-        return self.state_compression
+        if not self._is_sharing:
+            return None
+        return await in_worker(lambda: encode_state(self.get_current_state(), self.state_compression))
 
     def _offer(self) -> float | None:
         return self._priority if self._is_sharing else None

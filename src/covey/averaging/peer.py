@@ -10,13 +10,14 @@ from covey.averaging.grouping.matchmaking import GroupingOptions, Matchmaker
 from covey.averaging.membership.member import Member
 from covey.averaging.membership.terms import Terms
 from covey.averaging.report import RoundReport
-from covey.averaging.round.group import MAX_CHUNK_BYTES, Group, Seat
+from covey.averaging.round.group import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Group, Seat
 from covey.averaging.round.pace import Pace
 from covey.averaging.round.runner import RoundRunner, RoundTimeouts
 from covey.averaging.round.workload import Outcome, Source, Workload
 from covey.averaging.step import AveragingStage, Step
 from covey.dht import DHTNode
 from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError, ZeroWeightError
+from covey.utils.checks import check_amount, check_count, check_timeout
 from covey.utils.concurrency.tasks import Signal
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,59 @@ class PeerOptions:
     bandwidth: float | None = None
     min_slice: int = 0
     chunk_bytes: int = MAX_CHUNK_BYTES
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        target_group_size: int | None,
+        min_group_size: int,
+        min_matchmaking_time: float,
+        request_timeout: float,
+        max_slowdown: float | None,
+        allreduce_timeout: float | None,
+        next_chunk_timeout: float | None,
+        sender_timeout: float | None,
+        reducer_timeout: float | None,
+        auxiliary: bool,
+        bandwidth: float | None,
+        min_vector_size: int,
+        part_size_bytes: int,
+    ) -> "PeerOptions":
+        """From the arguments as users know them."""
+        min_group_size = check_count("min_group_size", min_group_size)
+        if target_group_size is not None:
+            target_group_size = check_count("target_group_size", target_group_size, min_group_size)
+        return cls(
+            grouping=GroupingOptions(
+                target_size=target_group_size,
+                min_size=min_group_size,
+                window=check_amount("min_matchmaking_time", min_matchmaking_time),
+                request_timeout=check_amount("request_timeout", request_timeout),
+                max_slowdown=_check_slowdown(max_slowdown),
+            ),
+            timeouts=_check_timeouts(allreduce_timeout, next_chunk_timeout, sender_timeout, reducer_timeout),
+            auxiliary=auxiliary,
+            bandwidth=None if bandwidth is None else min(check_amount("bandwidth", bandwidth), 1e299),
+            min_slice=check_count("min_vector_size", min_vector_size, 0),
+            chunk_bytes=min(max(check_count("part_size_bytes", part_size_bytes), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES),
+        )
+
+
+def _check_timeouts(
+    total: float | None, next_chunk: float | None, sender: float | None, reducer: float | None
+) -> RoundTimeouts:
+    """Only None takes its default from another timeout. Infinity means no limit."""
+    next_chunk = check_timeout("next_chunk_timeout", next_chunk)
+    sender = next_chunk if sender is None else check_timeout("sender_timeout", sender)
+    reducer = (sender and 2 * sender) if reducer is None else check_timeout("reducer_timeout", reducer)
+    return RoundTimeouts(total=check_timeout("allreduce_timeout", total), sender=sender, reducer=reducer)
+
+
+def _check_slowdown(limit: float | None) -> float | None:
+    if limit is not None and check_amount("max_slowdown", limit) <= 1:
+        raise ValueError(f"max_slowdown is how many times as long a member may make a round, so above 1, not {limit!r}")
+    return None if limit is None else min(float(limit), 1e299)
 
 
 class _TooFewError(GroupingError):

@@ -12,7 +12,7 @@ from covey.cli.bootstrap import IdentityOption, ProxyOption, SecretOption, Token
 from covey.dht import DHTNode
 
 if TYPE_CHECKING:
-    from covey.optim.front_desk import Milestone, Overview
+    from covey.run.background.control import Milestone, Overview
 
 T = TypeVar("T")
 
@@ -33,8 +33,8 @@ def status(
     proxy: ProxyOption = None,
 ) -> None:
     """Print a run's epoch and peers, and their speed while they compute."""
-    from covey.optim.front_desk import look_up
-    from covey.optim.run_list import other_runs, remark_on
+    from covey.run.background.control import look_up
+    from covey.run.background.discovery import other_runs, remark_on
 
     async def survey(node: DHTNode, run_id: str) -> dict[str, Any]:
         summary, others = _summary(*await look_up(node, run_id)), await other_runs(node, run_id)
@@ -82,7 +82,7 @@ def export(
     if bool(checkpoint) == bool(initial_peers or run_id):
         raise typer.BadParameter("pass either --checkpoint, or --initial_peers and --run_id")
 
-    from covey.optim.exporting import Export, refuse_existing
+    from covey.checkpoint.export import Export, refuse_existing
 
     output = output.expanduser()
     if checkpoint:
@@ -115,7 +115,7 @@ def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, A
             "activity": own.occupation,
             "left_out_because": own.fault.description or None,
             "client_mode": member.is_client,
-            "generation": own.stamp.generation,
+            "generation": own.version.generation,
             "epoch": own.epoch,
             "samples": own.samples_accumulated,
             "samples_per_second": own.samples_per_second,

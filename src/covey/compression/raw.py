@@ -1,6 +1,9 @@
 """The memory of a tensor as bytes, and the reverse."""
 
+from collections.abc import Iterable
+
 import torch
+import xxhash
 
 from covey.errors import ProtocolError
 from covey.utils.text import printable
@@ -31,3 +34,14 @@ def parse_dtype(name: str) -> torch.dtype:
     if name not in _DTYPES or name.startswith(("torch.qint", "torch.quint")):
         raise ProtocolError(f"'{printable(name, 40)}' is not a dtype that can be sent")
     return _DTYPES[name]
+
+
+def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
+    return hash_bytes(map(to_bytes, tensors))
+
+
+def hash_bytes(parts: Iterable[memoryview]) -> bytes:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

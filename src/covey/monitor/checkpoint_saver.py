@@ -6,13 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from covey.checkpoint.export import CHECKPOINT, Export, fetch, position_of
+from covey.checkpoint.folder import Slot, make_folder
 from covey.dht import DHTNode
 from covey.errors import CoveyError
 from covey.monitor.history import RunHistory
 from covey.monitor.view import RunView
-from covey.optim import checkpoint_files, fetching
-from covey.optim.checkpoint_slots import Slot
-from covey.optim.exporting import Export
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Tasks
 from covey.utils.extras import import_extra
@@ -61,7 +60,7 @@ class CheckpointSaver:
         self._tried_end = -1  # The last generation whose final state we have asked for.
         self._slot: Slot | None = None
         if folder:
-            checkpoint_files.make_folder(folder)
+            make_folder(folder)
 
     @property
     def awaits_the_end(self) -> bool:
@@ -105,7 +104,7 @@ class CheckpointSaver:
         if place.is_final:
             self._tried_end = place.generation
         try:
-            content = await fetching.fetch(node, run_id, fetching.CHECKPOINT)
+            content = await fetch(node, run_id, CHECKPOINT)
             export = Export.of_content(content, "the peer's state", frozen=False)
             if self._folder:
                 writing = in_worker(self._write, self._folder, run_id, content)
@@ -126,7 +125,7 @@ class CheckpointSaver:
 
     def _write(self, folder: Path, run_id: str, content: dict[str, Any]) -> Path:
         self._slot = self._slot or Slot(folder, run_id)
-        return self._slot.write(content, *fetching.position_of(content), self._keep)
+        return self._slot.write(content, *position_of(content), self._keep)
 
     async def _upload(self, history: RunHistory) -> None:
         """A model that fails stays with us, since its peers may be gone by the next try."""

@@ -1,4 +1,4 @@
-"""Turns peers' bulletins into a run's history. It does no I/O, and its memory is bounded."""
+"""Turns peers' reports into a run's history. It does no I/O, and its memory is bounded."""
 
 import collections
 import itertools
@@ -9,12 +9,12 @@ from covey.monitor.peer import WatchedPeer, short_name
 from covey.monitor.rounds import RoundLog
 from covey.monitor.series import Series, values_of
 from covey.monitor.view import Event, EventKind, PeerView, RunView, State
-from covey.optim.bulletins import Bulletin
-from covey.optim.front_desk import Milestone, Milestones
-from covey.optim.journal import MAX_METRICS, Mean, Page, add_means
-from covey.optim.origins import furthest_first
-from covey.optim.progress import Activity, Stamp
-from covey.optim.run_list import mention, remark_on
+from covey.run.background.control import Milestone, Milestones
+from covey.run.background.discovery import mention, remark_on
+from covey.run.background.telemetry import StatusReport
+from covey.run.metrics import MAX_METRICS, LogEntry, Mean, add_means
+from covey.run.progress import Activity, furthest_first
+from covey.run.version import Version
 from covey.utils.text import printable
 
 MOST_EVENTS = 200
@@ -38,7 +38,7 @@ class RunHistory:
         self._events, self._serials = collections.deque[Event](maxlen=MOST_EVENTS), itertools.count(1)
         self._metrics: dict[str, float] = {}
         self._fresh: dict[str, Mean] = {}
-        self._known, self._stamp = Milestones(), Stamp()
+        self._known, self._stamp = Milestones(), Version()
         self._max_epochs: int | None = None
         self._state: State | None = None
         self._closing_since = math.inf
@@ -54,28 +54,28 @@ class RunHistory:
     def name_of(self, id_: str) -> str:
         return self._peers[id_].name if id_ in self._peers else short_name(id_)
 
-    def hear(self, id_: str, bulletin: Bulletin) -> None:
+    def hear(self, id_: str, report: StatusReport) -> None:
         if not (peer := self._peers.get(id_)):
-            peer = self._peers[id_] = WatchedPeer(id_, bulletin)
+            peer = self._peers[id_] = WatchedPeer(id_, report)
             self._farewells.pop(id_, None)
             self.note("join", f"{peer.name} joined at epoch {peer.progress.epoch}")
-        peer.update(self._time(), bulletin)
-        faults = [page.round.fault for page in bulletin.pages if page.round] + [peer.progress.fault]
+        peer.update(self._time(), report)
+        faults = [entry.round.fault for entry in report.entries if entry.round] + [peer.progress.fault]
         for fault in filter(None, dict.fromkeys(faults)):
             self.note("warning", f"{peer.name} is left out: {fault.description}. Its own log says more")
-        for gone in bulletin.farewells:
+        for gone in report.farewells:
             self._farewells[gone] = None
             if len(self._farewells) > _MOST_FAREWELLS:
                 del self._farewells[next(iter(self._farewells))]
         own: dict[str, Mean] = {}
-        for page in bulletin.pages:
-            add_means(own, self._read(peer, page))
+        for entry in report.entries:
+            add_means(own, self._read(peer, entry))
         peer.metrics |= values_of(own)
         add_means(self._fresh, own)
 
     def lose(self, id_: str, reason: str) -> None:
         if peer := self._peers.pop(id_, None):
-            if id_ in self._farewells or peer.progress.stamp.is_final or self._is_finished():
+            if id_ in self._farewells or peer.progress.version.is_final or self._is_finished():
                 self.note("leave", f"{peer.name} left")
             else:
                 self.note("failure", f"{peer.name} is gone: {reason}")
@@ -116,16 +116,16 @@ class RunHistory:
     def _milestone(self) -> Milestone:
         return self._known.latest([self._stamp])
 
-    def _read(self, peer: WatchedPeer, page: Page) -> dict[str, Mean]:
-        for name in page.non_finite:
+    def _read(self, peer: WatchedPeer, entry: LogEntry) -> dict[str, Mean]:
+        for name in entry.non_finite:
             self.note("warning", f"{peer.name} published NaN or infinity as {name}, which is left out")
-        if note := page.round:
+        if note := entry.round:
             self._rounds.add(self._time(), note)
             for id_ in note.lost:
-                self.note("failure", f"The round of epoch {note.stamp.epoch + 1} lost {self.name_of(id_)}")
+                self.note("failure", f"The round of epoch {note.version.epoch + 1} lost {self.name_of(id_)}")
             if note.error:
                 self.note("failure", f"A round failed for {peer.name}: {note.error}")
-        metrics = {printable(name): mean for name, mean in page.metrics.items()}
+        metrics = {printable(name): mean for name, mean in entry.metrics.items()}
         for name in sorted(metrics.keys() - self._metrics.keys()):
             if len(self._metrics) < MAX_METRICS:
                 self._metrics[name] = metrics[name].value
@@ -145,17 +145,17 @@ class RunHistory:
 
     def _follow_the_furthest(self) -> None:
         if furthest := next(iter(self._trainers()), None):
-            stamp = furthest.progress.stamp
-            if stamp.generation > self._stamp.generation and self._stamp != Stamp():
-                self.note("milestone", f"The run was rolled back, and is at epoch {stamp.epoch}")
-            if stamp != self._stamp:
+            version = furthest.progress.version
+            if version.generation > self._stamp.generation and self._stamp != Version():
+                self.note("milestone", f"The run was rolled back, and is at epoch {version.epoch}")
+            if version != self._stamp:
                 self._closing_since = math.inf
-            self._stamp, self._max_epochs = stamp, furthest.bulletin.max_epochs
+            self._stamp, self._max_epochs = version, furthest.report.max_epochs
 
     def _is_finished(self) -> bool:
-        milestone, stamp = self._milestone, self._stamp
-        is_recorded = milestone.is_end and milestone.generation >= stamp.generation
-        return is_recorded or (stamp.is_final and stamp.generation >= milestone.generation)
+        milestone, version = self._milestone, self._stamp
+        is_recorded = milestone.is_end and milestone.generation >= version.generation
+        return is_recorded or (version.is_final and version.generation >= milestone.generation)
 
     def _update_state(self, epoch: int) -> State:
         state: State = "finished" if self._is_finished() else "training" if self._peers else "waiting"
@@ -191,10 +191,10 @@ class RunHistory:
     def _epoch_progress(self) -> float:
         if not (peers := self._in_step()) or self._is_finished():
             return float(self._is_finished())
-        if steps := peers[0].bulletin.inner_steps:
+        if steps := peers[0].report.inner_steps:
             return min(sum(peer.progress.steps for peer in peers) / (steps * len(peers)), 1.0)
         samples = sum(peer.progress.samples_accumulated for peer in peers if not peer.progress.fault)
-        return min(samples / (peers[0].bulletin.target_batch_size or 1), 1.0)
+        return min(samples / (peers[0].report.target_batch_size or 1), 1.0)
 
     def _waiting_for(self) -> list[str]:
         is_closing = any(peer.progress.activity is Activity.CLOSING for peer in self._trainers())
@@ -210,7 +210,7 @@ class RunHistory:
         settled = [peer for peer in settled if peer.progress.epoch and not peer.progress.has_offered]
         counts = collections.defaultdict[bytes, collections.Counter[bytes]](collections.Counter)
         for peer in settled:
-            counts[peer.progress.stamp.key][peer.bulletin.fingerprint] += 1
-        odd = {p.id for p in settled if p.bulletin.fingerprint != counts[p.progress.stamp.key].most_common(1)[0][0]}
+            counts[peer.progress.version.key][peer.report.fingerprint] += 1
+        odd = {p.id for p in settled if p.report.fingerprint != counts[p.progress.version.key].most_common(1)[0][0]}
         views = [peer.view(differs=peer.id in odd) for peer in self._peers.values()]
         return sorted(views, key=lambda view: (view.name, view.id))

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 from covey.monitor.view import RoundView
-from covey.optim.journal import RoundNote
+from covey.run.metrics import RoundSummary
 
 MOST_ROUNDS = 120
 
@@ -13,7 +13,7 @@ MOST_ROUNDS = 120
 @dataclasses.dataclass
 class _Round:
     time: float
-    longest_wait: RoundNote  # Of the member that spent the most time in grouping.
+    longest_wait: RoundSummary  # Of the member that spent the most time in grouping.
     transfer_seconds: float = 0.0
     failed: bool = False
     notes: int = 0
@@ -39,9 +39,9 @@ class RoundLog:
         self._charge = charge
         self._rounds: dict[tuple[int, int, int, bool], _Round] = {}
 
-    def add(self, time: float, note: RoundNote) -> None:
-        stamp = note.stamp
-        key = stamp.generation, stamp.epoch, stamp.phase, note.error is None
+    def add(self, time: float, note: RoundSummary) -> None:
+        version = note.version
+        key = version.generation, version.epoch, version.phase, note.error is None
         known = self._rounds.setdefault(key, _Round(time, note))
         known.longest_wait = max(known.longest_wait, note, key=lambda own: own.grouping_seconds)
         known.transfer_seconds = max(known.transfer_seconds, note.transfer_seconds)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from covey.monitor.view import Point
-from covey.optim.journal import Mean, add_means
+from covey.run.metrics import Mean, add_means
 
 MOST_POINTS = 400
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from covey.averaging.membership.member import Member
+from covey.checkpoint.export import CHECKPOINT, fetch, position_of
+from covey.checkpoint.folder import name_of
+from covey.checkpoint.format import Label, Opener, write
 from covey.dht import DHTNode
 from covey.errors import CheckpointError, CoveyError, PeerError, StateError
-from covey.optim import checkpoint_files, fetching
-from covey.optim.bulletins import Bulletin, Inquiry, inquire
-from covey.optim.checkpoint_files import Label
-from covey.optim.front_desk import Milestone, look_up, proclaim
+from covey.run.background.control import Milestone, announce, look_up
+from covey.run.background.telemetry import StatusReport, StatusRequest, request_status
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Signal, Tasks
 from covey.utils.files import creating, drafting
@@ -40,17 +41,17 @@ class Output:
         except OSError as error:
             raise CheckpointError(f"cannot write to {path}: {reason_for(error)}; choose another --output") from None
 
-    def write(self, content: dict[str, Any], opener: checkpoint_files.Opener = creating) -> Path:
-        generation, epoch, samples = fetching.position_of(content)
+    def write(self, content: dict[str, Any], opener: Opener = creating) -> Path:
+        generation, epoch, samples = position_of(content)
         path = self._free_path(generation, epoch)
-        checkpoint_files.write(path, content, Label(self._run_id, samples), opener)
+        write(path, content, Label(self._run_id, samples), opener)
         return path
 
     def _free_path(self, generation: int, epoch: int) -> Path:
         if self._is_file:
             return self._path
         run = re.sub(r"[^\w-]", "_", self._run_id)[:40].lstrip("-") or "run"
-        names = (f"{run}-final-{checkpoint_files.name_of(generation, epoch, copy)}" for copy in itertools.count(1))
+        names = (f"{run}-final-{name_of(generation, epoch, copy)}" for copy in itertools.count(1))
         return next(self._path / name for name in names if not os.path.lexists(self._path / name))
 
 
@@ -59,7 +60,7 @@ class _Donors:
 
     def __init__(self, node: DHTNode, run_id: str, members: list[Member]) -> None:
         self._node, self._run_id, self._members = node, run_id, members
-        self._bulletins: dict[Member, Bulletin] = {}
+        self._reports: dict[Member, StatusReport] = {}
         self._misses = dict.fromkeys(members, 0)
         self._tasks, self._changed = Tasks(), Signal()
 
@@ -79,10 +80,10 @@ class _Donors:
         """Return whether one has the final state. All may have died, or be in no step for a long time."""
 
         def has_concluded() -> bool:
-            return any(b.has_concluded and b.progress.stamp.generation == generation for b in self._bulletins.values())
+            return any(b.has_concluded and b.progress.version.generation == generation for b in self._reports.values())
 
         def is_settled() -> bool:
-            if any(bulletin.progress.stamp.generation > generation for bulletin in self._bulletins.values()):
+            if any(report.progress.version.generation > generation for report in self._reports.values()):
                 raise StateError("the run was rolled back meanwhile, and goes on; run `covey stop` again")
             return has_concluded() or all(misses >= _MISSES for misses in self._misses.values())
 
@@ -95,13 +96,13 @@ class _Donors:
             await self._ask(member, holds=True)
 
     async def _ask(self, member: Member, *, holds: bool) -> None:
-        inquiry = Inquiry(member, secrets.token_bytes(16), None, keeps=False, holds=holds)
+        request = StatusRequest(member, secrets.token_bytes(16), None, saves=False, holds=holds)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                self._bulletins[member] = await inquire(self._node.host, self._run_id, inquiry, member)
+                self._reports[member] = await request_status(self._node.host, self._run_id, request, member)
             self._misses[member] = 0
         except (PeerError, TimeoutError):
-            self._bulletins.pop(member, None)
+            self._reports.pop(member, None)
             self._misses[member] += 1
         self._changed.notify()
 
@@ -115,12 +116,12 @@ class Stopper:
     async def stop(self) -> None:
         overview, milestone = await look_up(self._node, self._run_id)
         peers = overview.furthest_first() if overview else []
-        has_finished = milestone.is_end and all(peer.stamp.generation <= milestone.generation for _, peer in peers)
+        has_finished = milestone.is_end and all(peer.version.generation <= milestone.generation for _, peer in peers)
         members = [member for member, peer in peers if not (member.is_client or peer.is_auxiliary)]
         if has_finished:
             self._say(f"The run has already finished, at epoch {milestone.epoch}.")
-            stamps = [peer.stamp for member, peer in peers if member in members]
-            if not any((stamp.generation, stamp.epoch) >= milestone for stamp in stamps):
+            versions = [peer.version for member, peer in peers if member in members]
+            if not any((version.generation, version.epoch) >= milestone for version in versions):
                 self._say("No peer with its state remains, so nothing was saved. Look for the peers' own checkpoints.")
                 return
         output = Output(self._path, self._run_id)
@@ -139,7 +140,7 @@ class Stopper:
     async def _dry_run(self, output: Output) -> dict[str, Any] | None:
         """Only a real checkpoint shows that there is room for one. It also serves if all peers die before the end."""
         try:
-            content: dict[str, Any] = await fetching.fetch(self._node, self._run_id, fetching.CHECKPOINT)
+            content: dict[str, Any] = await fetch(self._node, self._run_id, CHECKPOINT)
         except StateError:  # A run with nothing to save can still be stopped.
             return None
         try:
@@ -152,20 +153,20 @@ class Stopper:
         overview, milestone = await look_up(self._node, self._run_id)
         if overview:
             (_, furthest), *_ = peers = overview.furthest_first()
-            if furthest.stamp.generation >= milestone.generation:
-                milestone = Milestone(furthest.stamp.generation, furthest.epoch)
+            if furthest.version.generation >= milestone.generation:
+                milestone = Milestone(furthest.version.generation, furthest.epoch)
             milestone = milestone._replace(epoch=max(milestone.epoch, 0))
-            await proclaim(self._node, self._run_id, milestone, [member for member, _ in peers if not member.is_client])
+            await announce(self._node, self._run_id, milestone, [member for member, _ in peers if not member.is_client])
             self._say(f"Stopped the run at epoch {milestone.epoch}. Its {len(peers)} peers finish at their next step.")
         return milestone
 
     async def _save(self, output: Output, is_final: bool, earlier: dict[str, Any] | None) -> None:
         try:
-            content = await fetching.fetch(self._node, self._run_id, fetching.CHECKPOINT)
+            content = await fetch(self._node, self._run_id, CHECKPOINT)
         except CoveyError as error:
             if earlier is None:
                 raise StateError(f"the run has ended, but nothing was saved: {error}. {_RETRY}") from error
-            path, epoch = await in_worker(output.write, earlier), fetching.position_of(earlier).epoch
+            path, epoch = await in_worker(output.write, earlier), position_of(earlier).epoch
             raise StateError(
                 f"no peer delivered the final state, so {path} has that of epoch {epoch}, from just before. {_RETRY}"
             ) from error
@@ -175,4 +176,4 @@ class Stopper:
             raise CheckpointError(f"{error}. {_RETRY}, with another --output") from error
         if not is_final:
             self._say("No peer has taken its last step yet, so this is the latest state that they have.")
-        self._say(f"Saved epoch {fetching.position_of(content).epoch} to {path}")
+        self._say(f"Saved epoch {position_of(content).epoch} to {path}")

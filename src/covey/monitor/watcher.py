@@ -1,4 +1,4 @@
-"""Finds a run's peers, and asks each for its bulletin, again and again."""
+"""Finds a run's peers, and asks each for its report, again and again."""
 
 import asyncio
 import dataclasses
@@ -12,9 +12,9 @@ from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError, RemoteError
 from covey.monitor.history import RunHistory
 from covey.net import PeerID
-from covey.optim.bulletins import Inquiry, inquire
-from covey.optim.front_desk import read_milestones
-from covey.optim.run_list import other_runs
+from covey.run.background.control import read_milestones
+from covey.run.background.discovery import other_runs
+from covey.run.background.telemetry import StatusRequest, request_status
 from covey.utils.concurrency.tasks import Tasks
 from covey.utils.text import describe
 
@@ -78,23 +78,23 @@ class Watcher:
 
     async def _ask(self, source: _Source) -> None:
         member, id_ = source.member, str(source.member.id)
-        inquiry = Inquiry(member, secrets.token_bytes(16), source.serial, self._keeps() and not member.is_client)
+        request = StatusRequest(member, secrets.token_bytes(16), source.serial, self._keeps() and not member.is_client)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                bulletin = await inquire(self._node.host, self._run_id, inquiry, source.via)
+                report = await request_status(self._node.host, self._run_id, request, source.via)
         except ProtocolError as error:
-            self._history.note("warning", f"Ignored a malformed bulletin of {self._history.name_of(id_)}: {error}")
+            self._history.note("warning", f"Ignored a malformed report of {self._history.name_of(id_)}: {error}")
             source.serial = None
         except (PeerError, TimeoutError) as error:
             await self._miss(source, error)
         else:
             source.misses = 0
-            source.serial = bulletin.pages[-1].serial if bulletin.pages else source.serial or 0
-            self._history.hear(id_, bulletin)
+            source.serial = report.entries[-1].serial if report.entries else source.serial or 0
+            self._history.hear(id_, report)
             self._unreached.discard(member.id)
-            if bulletin.progress.population > len(self._sources):
+            if report.progress.population > len(self._sources):
                 self._read_at = -math.inf
-            for client in bulletin.clients if not member.is_client else ():
+            for client in report.clients if not member.is_client else ():
                 if client.is_client:
                     self._meet(client, member)
 

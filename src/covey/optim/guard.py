@@ -2,16 +2,15 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from covey.averaging.tensors.reduction import is_finite
-from covey.optim.inner_optimizer import is_sharded, local_part
-from covey.optim.probes import checksums_of
 from covey.optim.strategies import Strategy
-from covey.optim.training_state import TrainingState, is_taking_a_step
+from covey.optim.training.state import TrainingState, is_taking_a_step
+from covey.tensors.kinds import is_sharded, local_part
 
 _FIRST_SUSPICIOUS_COUNT = 8  # Four backward passes without a step, since each is counted twice.
 
@@ -111,7 +110,7 @@ class Guard:
 
     def _sum_unheld(self) -> dict[str, int]:
         unheld = {name: weight for name, weight in self._unheld.items() if not _is_held(weight)}
-        return dict(zip(unheld, checksums_of(unheld.values()), strict=True))
+        return dict(zip(unheld, _checksums_of(unheld.values()), strict=True))
 
     def _check_schedule(self) -> None:
         if self._inner.schedule:
@@ -171,3 +170,10 @@ def _unheld_error(name: str, problem: str) -> RuntimeError:
 def _plain(rate: Any) -> Any:
     """A tensor is changed in place. One on a device is left unread, since reading it would wait."""
     return (rate.item() if rate.is_cpu else None) if isinstance(rate, torch.Tensor) else rate
+
+
+def _checksums_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """The sum of each one's bits, taken where it lies."""
+    flat = (local_part(tensor).reshape(-1) for tensor in tensors)
+    sums = [values.view(torch.int16 if values.itemsize > 1 else torch.int8).sum() for values in flat]
+    return [int(checksum) for checksum in sums]

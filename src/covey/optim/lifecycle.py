@@ -5,17 +5,18 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from covey.errors import CheckpointError
-from covey.optim.checkpoints import Scaler
+from covey.optim.checkpoint_policy import Scaler
 from covey.optim.guard import Guard
 from covey.optim.peer import Peer
-from covey.optim.rollback import Rollback
 from covey.optim.strategies import Strategy
+from covey.optim.training.inner_optimizer import model_groups
+from covey.optim.training.schedule import GivenOverrides
 from covey.utils.checks import check_count
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Left(SystemExit):
 
 
 class Lifecycle:
-    """A part of `Optimizer`. `docs/long-runs.md` describes it."""
+    """A base of `Optimizer`. It also wraps each call that may move the run on, such as `step`, in `_training`."""
 
     _peer: "Peer | Site"
 
@@ -48,12 +49,12 @@ class Lifecycle:
     @property
     def finished(self) -> bool:
         """Whether the run has ended. `step` then does nothing."""
-        return self._peer.standing.is_finished
+        return self._peer.status.is_finished
 
     @property
     def generation(self) -> int:
         """It grows with each rollback."""
-        return self._peer.standing.generation
+        return self._peer.status.generation
 
     def finish(self) -> None:
         """End the run for all peers, at its last whole epoch. Return once those that are live have the same weights."""
@@ -72,7 +73,7 @@ class Lifecycle:
         self._pauser = threading.current_thread()
         try:
             yield
-        except _Dismissal:
+        except _PauseInterrupted:
             pass
         finally:
             self._pauser = None
@@ -90,14 +91,14 @@ class Lifecycle:
             self._peer.run("shared_weights", Peer.show_shared_weights)
         self._shows_shared_weights = True
         try:
-            self._dismiss_if_signalled()
+            self._end_pause_if_signalled()
             yield
         finally:
             self._shows_shared_weights = False
             if self._peer.is_alive():
                 with self._changing_state():
                     self._peer.run("shared_weights", Peer.hide_shared_weights)
-        self._dismiss_if_signalled()
+        self._end_pause_if_signalled()
 
     def add_epoch_callback(self, callback: EpochCallback, every: int = 1) -> None:
         """Call `callback(previous, epoch)` on reaching or jumping a multiple of `every`, and after a rollback."""
@@ -123,7 +124,7 @@ class Lifecycle:
                 _tolerate_dead_workers()
                 atexit.register(self._shut_down)  # The program may end without another step.
             self.request_leave()
-            self._dismiss_if_signalled()
+            self._end_pause_if_signalled()
 
         for number in earlier:
             signal.signal(number, handle)
@@ -135,26 +136,31 @@ class Lifecycle:
         with self._training():
             self._peer.save_periodically(Path(folder), every, keep, scaler)
             if self._peer.run("resume", Peer.prepare_to_resume):
-                self._peer.load_checkpoint(Path(folder), scaler, None)
+                self._peer.load_checkpoint(Path(folder), scaler)
                 self._reported = self._place()
                 self._peer.run("resume", Peer.end_if_due)
 
     def roll_back(
         self,
         path: str | os.PathLike[str],
-        hyperparameters: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        hyperparameters: GivenOverrides | None = None,
         *,
         scaler: Scaler | None = None,
     ) -> Any:
         """Restore a checkpoint as a new generation, which all peers adopt. Return its `extra`.
 
-        `hyperparameters`, for all groups or for each, replace the optimizer's. A new `lr` rescales a schedule.
+        `hyperparameters` replace the optimizer's: a dict for all groups, or a list with one for each. A new `lr`
+        rescales a schedule.
         """
         with self._training():
-            return self._peer.load_checkpoint(Path(path), scaler, Rollback(hyperparameters))
+            return self._peer.load_checkpoint(Path(path), scaler, hyperparameters or {})
 
     def export(self, output: str | os.PathLike[str], *, frozen: bool = False) -> list[Path]:
-        """Write the shared weights as `covey export` does, and return the files."""
+        """Write the shared weights as `covey export` does, and return the files.
+
+        Raises:
+            CheckpointError: A different file is in the way, or this peer lacks the run's latest state.
+        """
         with self._guard.calling():
             return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen))
 
@@ -180,14 +186,16 @@ class Lifecycle:
 
     def _mirror_inner_optimizer(self) -> None:
         """Loading a state replaces these objects."""
-        self.state, self.param_groups = self._peer.optimizer.state, self._peer.param_groups
+        own, inner = self._peer.states
+        self.state = inner.optimizer.state
+        self.param_groups = model_groups(inner.optimizer, inner.trained, own.parameters)
 
-    def _dismiss_if_signalled(self) -> None:
+    def _end_pause_if_signalled(self) -> None:
         """An evaluation could take longer than we have. A site's ranks would be stopped at different places."""
         is_evaluating = self._pauser is threading.current_thread() and not self._calls
         if self._is_signalled and is_evaluating and isinstance(self._peer, Peer):
             self._pauser = None
-            raise _Dismissal
+            raise _PauseInterrupted
 
     def _leave_if_asked(self) -> None:
         """Outside a step, so a site's ranks cannot agree on it."""
@@ -197,14 +205,14 @@ class Lifecycle:
             self._raise_if_left()
 
     def _raise_if_left(self) -> None:
-        if self._peer.standing.has_left:
+        if self._peer.status.has_left:
             self._peer.shutdown()
             self._raise_if_unsaved()
             raise Left
 
     def _raise_if_unsaved(self) -> None:
         """Once, so that a program that catches it can go on to save or export elsewhere."""
-        known, self._save_failure = self._save_failure, self._peer.standing.save_failure
+        known, self._save_failure = self._save_failure, self._peer.status.save_failure
         if self._save_failure not in (None, known):
             raise CheckpointError(self._save_failure)
 
@@ -238,10 +246,10 @@ class Lifecycle:
             self._report_epochs()
 
     def _place(self) -> tuple[int, int]:
-        return self._peer.standing.generation, self._peer.standing.local_epoch
+        return self._peer.status.generation, self._peer.status.local_epoch
 
 
-class _Dismissal(Left):
+class _PauseInterrupted(Left):
     """Ends a pause from a signal handler."""
 
 

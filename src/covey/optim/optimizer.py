@@ -1,4 +1,4 @@
-"""The optimizer that turns a training loop into a peer."""
+"""The optimizer that turns a training loop into a peer. It checks each call, and `peer.py` carries it out."""
 
 import inspect
 import logging
@@ -11,23 +11,22 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.report import RoundReport
-from covey.compression import CompressionBase
 from covey.data.loader import Seat, SwarmLoader
+from covey.data.position import Position
 from covey.dht import DHT
 from covey.net import PeerID
-from covey.optim.assembly import Parts, Recipe, Timeouts
-from covey.optim.averagers import RunGradients, RunState
-from covey.optim.checkpoints import Scaler
-from covey.optim.driver import RunTracker
-from covey.optim.inner_optimizer import OptimizerSpec, Params, has_narrow_weights, listed
-from covey.optim.journal import check_label
+from covey.optim.checkpoint_policy import Scaler
+from covey.optim.config import HIVEMIND_ARGUMENTS, SETTINGS, Config, configure
 from covey.optim.lifecycle import Lifecycle
-from covey.optim.modes import Mode, Switches
 from covey.optim.peer import Peer
-from covey.optim.progress import Progress
 from covey.optim.scaler import GradScaler, ScaledOptimizer
-from covey.optim.schedule import SchedulerSpec
-from covey.optim.strategies import Strategy
+from covey.optim.training.inner_optimizer import OptimizerSpec, Params, listed
+from covey.optim.training.learner import TorchLearner
+from covey.optim.training.schedule import SchedulerSpec
+from covey.optim.training.state import ModelSpec
+from covey.optim.views import GradientView, StateView, TrackerView
+from covey.run.progress import Progress
+from covey.run.service import LoopThread
 from covey.utils.checks import check_count
 
 if TYPE_CHECKING:
@@ -45,9 +44,29 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     Call `step` after each backward pass. By default, gradients accumulate until the swarm has `target_batch_size`
     samples; then all peers take one identical step on their weighted mean, which ends an epoch. A `strategy` sends
-    less. Peers may join, leave or die at any time. `docs/training.md` describes the arguments.
+    less. Peers may join, leave or die at any time.
 
-    With a `process_group`, its ranks are one peer, and all make the same calls; see `docs/sites.md`.
+    Args:
+        dht: The swarm. Only the ranks of a site after its first may pass None.
+        run_id: The name of the run within the swarm.
+        optimizer: A torch optimizer, or a function from parameters to one. `LBFGS` and `SparseAdam` are refused.
+        params: The parameters or groups for that function. The default is the model's trainable ones.
+        scheduler: A scheduler that has not stepped yet, or a function from the optimizer to one. The Optimizer steps it
+            once for each epoch, or for each inner step. `ReduceLROnPlateau` is refused.
+        model: It gives the parameters' names, the buffers and the frozen weights. Without it, buffers are not shared.
+        extra_tensors: Further tensors, which are treated like the model's buffers.
+        data: A loader that gives each peer other samples.
+        process_group: Its ranks become one peer, a *site*. They must all make the same calls.
+        batch_size_per_step: The default of `batch_size` in `step`.
+        verbose: Log the progress, the peers and their speed, at most every two seconds.
+        **settings: The fields of `Config`, such as `target_batch_size` and `strategy`.
+
+    Four more arguments are for programs written for Hivemind. `use_local_updates=True` chooses `LocalUpdates`, delayed
+    unless `delay_state_averaging` is False. `grad_averager_factory` may be `GradientAverager`, or a `functools.partial`
+    of `PowerSGDGradientAverager`, which chooses `PowerSGD`. `averager_opts` and `tracker_opts` hold settings under the
+    names that `DecentralizedAverager` and `ProgressTracker` give them. There, `compression` is the codec of whatever
+    the peers exchange, the options about polling have no effect, and `initial_group_bits` and `averaging_alpha` are
+    refused.
     """
 
     _is_built = False
@@ -58,116 +77,33 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         dht: DHT | None,
         run_id: str,
         optimizer: OptimizerSpec,
-        target_batch_size: int | None = None,
-        strategy: Strategy | None = None,
         params: Params | None = None,
         scheduler: SchedulerSpec | None = None,
         model: torch.nn.Module | None = None,
-        batch_size_per_step: int | None = None,
-        max_grad_norm: float | None = None,
-        min_group_size: int = 1,
-        target_group_size: int | None = None,
-        max_slowdown: float | None = None,
-        matchmaking_time: float = 15.0,
-        averaging_timeout: float = 60.0,
-        allreduce_timeout: float | None = None,
-        next_chunk_timeout: float | None = None,
-        load_state_timeout: float = 600.0,
-        shutdown_timeout: float = 5.0,
-        average_state_every: int = 1,
-        client_mode: bool | None = None,
-        grad_compression: CompressionBase | None = None,
-        state_averaging_compression: CompressionBase | None = None,
-        averager_opts: dict[str, Any] | None = None,
-        tracker_opts: dict[str, Any] | None = None,
-        performance_ema_alpha: float = 0.1,
-        verbose: bool = False,
-        delay_state_averaging: bool | None = None,
-        reuse_grad_buffers: bool = False,
-        accumulate_grads_on: torch.device | str | None = None,
-        offload_optimizer: bool | None = None,
-        delay_optimizer_step: bool | None = None,
-        delay_grad_averaging: bool = False,
-        use_local_updates: bool = False,
-        auxiliary: bool = False,
-        load_state_compression: CompressionBase | None = None,
-        average_opt_statistics: Sequence[str] = (),
         extra_tensors: Sequence[torch.Tensor] = (),
-        grad_averager_factory: Callable[..., Any] | None = None,
-        process_group: Any = None,
-        max_epochs: int | None = None,
         data: SwarmLoader | None = None,
-        peer_name: str | None = None,
+        process_group: Any = None,
+        batch_size_per_step: int | None = None,
+        verbose: bool = False,
+        **settings: Any,
     ) -> None:
         self.batch_size_per_step, self.verbose = batch_size_per_step, verbose
         if batch_size_per_step is not None:
             check_count("batch_size_per_step", batch_size_per_step)
         if not isinstance(data, SwarmLoader | None):
             raise TypeError(f"data must be a covey.data.SwarmLoader, not a {type(data).__name__}")
-        params, averager_opts = listed(params), dict(averager_opts or {})
-        client_mode = averager_opts.pop("client_mode", client_mode)
-        mode = Mode(
-            Switches(
-                strategy=strategy,
-                target_batch_size=target_batch_size,
-                has_optimizer_factory=not isinstance(optimizer, torch.optim.Optimizer),
-                has_narrow_weights=has_narrow_weights(params, model),
-                offload_optimizer=offload_optimizer,
-                delay_optimizer_step=delay_optimizer_step,
-                delay_grad_averaging=delay_grad_averaging,
-                delay_state_averaging=delay_state_averaging,
-                use_local_updates=use_local_updates,
-                reuse_grad_buffers=reuse_grad_buffers,
-                accumulate_grads_on=accumulate_grads_on,
-                average_state_every=average_state_every,
-                average_opt_statistics=average_opt_statistics,
-                grad_averager_factory=grad_averager_factory,
-                grad_compression=grad_compression,
-                state_averaging_compression=state_averaging_compression,
-                averager_compression=averager_opts.pop("compression", None),
-                max_grad_norm=max_grad_norm,
-            )
+        spec = ModelSpec(optimizer, listed(params), scheduler, model, extra_tensors)
+        self.config = config = configure(
+            {"run_id": run_id, **settings},
+            can_offload=not isinstance(optimizer, torch.optim.Optimizer),
+            has_narrow_weights=spec.has_narrow_weights,
         )
-        recipe = Recipe(
-            dht,
-            run_id,
-            mode,
-            Timeouts(averaging_timeout, load_state_timeout),
-            training={
-                "optimizer": optimizer,
-                "params": params,
-                "scheduler": scheduler,
-                "model": model,
-                "extra_tensors": extra_tensors,
-            },
-            averaging={
-                "client_mode": client_mode,
-                "auxiliary": auxiliary,
-                "min_group_size": min_group_size,
-                "target_group_size": target_group_size,
-                "max_slowdown": max_slowdown,
-                "min_matchmaking_time": matchmaking_time,
-                "allreduce_timeout": allreduce_timeout,
-                "next_chunk_timeout": next_chunk_timeout,
-                "shutdown_timeout": shutdown_timeout,
-                "state_compression": load_state_compression,
-                **averager_opts,
-            },
-            tracking={
-                "client_mode": client_mode,
-                "performance_ema_alpha": performance_ema_alpha,
-                **(tracker_opts or {}),
-            },
-            max_epochs=max_epochs,
-            position=data.position if data else None,
-            peer_name=None if peer_name is None else check_label("peer_name", peer_name),
-        )
-        self.run_id, self.target_batch_size = run_id, mode.target_batch_size
-        self.strategy, self.reuse_grad_buffers = mode.strategy, mode.reuses_grad_buffers
-        self.auxiliary = bool(recipe.averaging["auxiliary"])
-        self._peer = _join(recipe, process_group)
+        self._peer = _join(dht, config, spec, data.position if data else None, process_group)
+        self.run_id, self.target_batch_size, self.auxiliary = run_id, config.target_batch_size, config.auxiliary
+        self.strategy = config.strategy if self._peer.place[0] else self._peer.leader.learner.strategy
+        self.reuse_grad_buffers = config.reuse_grad_buffers
 
-        Lifecycle.__init__(self, mode.strategy)
+        Lifecycle.__init__(self, self.strategy)
         ScaledOptimizer.__init__(self, self.opt.param_groups, self.opt.defaults)
         self._is_built = True
         self._mirror_inner_optimizer()
@@ -176,57 +112,65 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     @property
     def opt(self) -> torch.optim.Optimizer:
-        """The optimizer that takes the steps."""
-        return self._peer.optimizer
+        """The inner optimizer, which takes the steps."""
+        return self._peer.states[1].optimizer
 
     @property
     def scheduler(self) -> LRScheduler | None:
-        return self._peer.scheduler
+        schedule = self._peer.states[1].schedule
+        return schedule.scheduler if schedule else None
 
     @property
     def dht(self) -> DHT:
-        return self.tracker.dht
+        """In a site, only the first rank has this and the next three."""
+        return self._peer.leader.thread.dht
 
     @property
-    def tracker(self) -> RunTracker:
-        return self._peer.parts.tracker
+    def tracker(self) -> TrackerView:
+        """Its `global_progress` has the swarm's epoch, samples, peers and speed."""
+        return self._peer.leader.tracker
 
     @property
-    def state_averager(self) -> RunState:
-        return self._peer.parts.run_state
+    def state_averager(self) -> StateView:
+        """Its `state.shared_weights` are a copy of the weights that all peers hold."""
+        peer = self._peer.leader
+        return StateView(peer.service, peer.thread, peer.learner)
 
     @property
-    def grad_averager(self) -> RunGradients | None:
-        return self._peer.parts.gradients
+    def grad_averager(self) -> GradientView | None:
+        """It has `local_samples_accumulated`. It is None with local steps."""
+        peer = self._peer.leader
+        return GradientView(peer.service, peer.thread, peer.learner.gradients) if peer.learner.gradients else None
 
     @property
     def local_epoch(self) -> int:
         """How many epochs lie behind this peer's weights. An auxiliary has none, and reports the run's."""
-        return self._peer.standing.local_epoch
+        return self._peer.status.local_epoch
 
     @property
     def local_progress(self) -> Progress:
-        return self._peer.standing.local_progress
+        """This peer's `epoch`, `samples_accumulated` and `samples_per_second`."""
+        return self._peer.status.local_progress
 
     @property
     def peer_id(self) -> PeerID:
         """This peer's key in `last_round`."""
-        return self._peer.standing.peer_id
+        return self._peer.status.peer_id
 
     @property
     def last_round(self) -> dict[PeerID, int]:
-        """Whose samples, and how many, made the last step that this peer took."""
-        return dict(self._peer.standing.last_round)
+        """Whose samples, and how many, made the last step that this peer took. A member that was left out has 0."""
+        return dict(self._peer.status.last_round)
 
     @property
     def last_report(self) -> RoundReport | None:
         """Where the time and the bytes of the last epoch's round went."""
-        return self._peer.standing.last_report
+        return self._peer.status.last_report
 
     @property
     def fingerprint(self) -> str:
         """A hash of the shared weights as of the last epoch. Peers on like hardware have the same one."""
-        return self._peer.standing.fingerprint
+        return self._peer.status.fingerprint
 
     def step(  # type: ignore[override]
         self,
@@ -236,7 +180,18 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     ) -> T | None:
         """Count the gradients in `.grad` as the mean over `batch_size` samples, and end the epoch if it is due.
 
-        A peer that is behind drops this batch, and catches up. Return what `closure` returns.
+        It blocks while an epoch closes. A peer that is behind drops this batch, and catches up. An auxiliary peer's
+        takes no arguments. Return what `closure` returns.
+
+        Raises:
+            MismatchError: The run has other settings. The constructor raises it, unless peers start together.
+            OriginError: This peer's state is from another run or start, and both have real training.
+            StateError: This peer is behind, and five downloads in a row have failed.
+            NonFiniteError: The weights hold NaN or infinity, and no other peer has a copy.
+            AveragingError: A codec has failed, or `allreduce_timeout` has passed. The gradients are kept.
+            CheckpointError: The save at the run's end, or on leaving, has failed.
+            NotRunningError: The Optimizer or its DHT was shut down.
+            RuntimeError: A line of a plain training loop, such as `scheduler.step()`, would make the peers differ.
         """
         if self.auxiliary:
             self._step_as_auxiliary(closure, batch_size)
@@ -272,16 +227,16 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     def load_state_from_peers(self) -> None:
         """Catch up with the swarm now, which otherwise the next `step` does at the cost of its batch."""
         with self._training():
-            self._peer.catch_up()
+            self._peer.run("load_state_from_peers", Peer.catch_up)
 
     def wait_for_delayed_updates(self) -> None:
         """Wait for a round or an update that runs in the background, and apply it to the model."""
         with self._training():
-            self._peer.flush()
+            self._peer.run("wait_for_delayed_updates", Peer.flush)
 
     def is_synchronized_with_peers(self) -> bool:
         """Whether no peer has a state that this one should take."""
-        return not self._peer.is_behind()
+        return not self._peer.run("is_synchronized_with_peers", Peer.is_behind)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, plus `["state"]["local_epoch"]`, and a strategy's state under "covey"."""
@@ -299,7 +254,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     ) -> None:
         """Write all that this peer needs to resume, and any `extra` data of yours, to one file, whole or not at all.
 
-        Of frozen weights it has only hashes, unless `frozen` asks for them.
+        Of frozen weights it has only hashes, unless `frozen` asks for them. It makes missing folders, and also works
+        after `shutdown`.
         """
         with self._guard.calling():
             self._peer.save_checkpoint(Path(path), scaler, extra, frozen)
@@ -307,7 +263,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     def load_checkpoint(self, path: str | os.PathLike[str], *, scaler: Scaler | None = None) -> Any:
         """Restore the model and this Optimizer from a file, or a folder's newest whole one. Return `extra`."""
         with self._training():
-            extra = self._peer.load_checkpoint(Path(path), scaler, None)
+            extra = self._peer.load_checkpoint(Path(path), scaler)
             self._reported = self._place()
         return extra
 
@@ -358,13 +314,14 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         if closure or batch_size:
             raise ValueError("an auxiliary peer trains nothing, so its step() takes no closure and no batch_size")
         self._peer.check_alive()
-        self.tracker.await_news(_AUXILIARY_STEP_SECONDS)
+        service = self._peer.leader.service
+        service.call(lambda: service.membership.roster.changed.wait(_AUXILIARY_STEP_SECONDS))
         with self._training():
             self._peer.run("step", Peer.leave_if_asked)
 
     def _seat(self) -> Seat:
         peer, (rank, ranks) = self._peer, self._peer.place
-        claims = None if rank else peer.parts.claims
+        claims = None if rank else peer.leader.service.membership
 
         def lead(work: Callable[[], T]) -> T:
             return peer.run("next", lambda _: work())
@@ -372,19 +329,29 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         return Seat(rank, ranks, claims, lead, lambda: self.finished, self._leave_if_asked)
 
 
+def _spell_out_settings(init: Any) -> None:
+    """Let `help`, and code that inspects the Optimizer, see each keyword that `**settings` stands for."""
+    signature, keyword = inspect.signature(init), inspect.Parameter.KEYWORD_ONLY
+    *own, _ = signature.parameters.values()
+    defaults = {name: default for name, default in (SETTINGS | HIVEMIND_ARGUMENTS).items() if name != "run_id"}
+    more = [inspect.Parameter(name, keyword, default=default) for name, default in defaults.items()]
+    init.__signature__ = signature.replace(parameters=[*own, *more])
+
+
+_spell_out_settings(Optimizer.__init__)
+
 # Python would accept an assignment to any of these, and nothing would change.
-_FIXED_SETTINGS = inspect.signature(Optimizer).parameters.keys() - {"batch_size_per_step", "verbose"}
-_FIXED_SETTINGS -= {"model", "params", "optimizer", "data", "process_group"}  # A subclass may well keep these.
+_FIXED_SETTINGS = {*SETTINGS, *HIVEMIND_ARGUMENTS, "dht", "scheduler", "extra_tensors"}
 
 
-def _join(recipe: Recipe, process_group: Any) -> "Peer | Site":
+def _join(dht: Any, config: Config, spec: ModelSpec, position: Position | None, process_group: Any) -> "Peer | Site":
     if process_group is not None:
         from covey.optim.site import Site  # It loads FSDP and the cluster, which a lone peer does without.
 
-        return Site(recipe, process_group)
-    if hasattr(recipe.training["model"], "require_backward_grad_sync") and _has_other_ranks():
+        return Site(dht, config, spec, position, process_group)
+    if hasattr(spec.model, "require_backward_grad_sync") and _has_other_ranks():
         logger.warning("Each rank of this DDP model will be a peer of its own; pass process_group to make them one")
-    return Peer(Parts(recipe))
+    return Peer(LoopThread(dht, config.shutdown_timeout), config, TorchLearner(config, spec, position))
 
 
 def _has_other_ranks() -> bool:

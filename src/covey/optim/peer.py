@@ -3,31 +3,30 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat, TypeVar
-
-import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.report import RoundReport
 from covey.averaging.state.transfer import Snapshot
 from covey.averaging.tensors.reduction import is_finite
+from covey.checkpoint import export
 from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
 from covey.net import PeerID
-from covey.optim import abandoned, fetching
-from covey.optim.assembly import Parts
-from covey.optim.checkpoints import Checkpoints, Scaler
-from covey.optim.driver import Overdue, run_here
-from covey.optim.exporting import Export
-from covey.optim.front_desk import Milestone
-from covey.optim.groups import model_groups
-from covey.optim.progress import Progress
-from covey.optim.rollback import Rollback
-from covey.optim.saving import Saver
-from covey.optim.training_state import TrainingState
+from covey.optim.checkpoint_content import Rollback, Saver
+from covey.optim.checkpoint_policy import CheckpointPolicy, Scaler
+from covey.optim.config import Config
+from covey.optim.training.learner import TorchLearner
+from covey.optim.training.schedule import GivenOverrides, check_overrides
+from covey.optim.training.state import TrainingState
+from covey.optim.views import TrackerView
+from covey.run.background.control import Milestone
+from covey.run.foreground.participant import Participant
+from covey.run.progress import Progress
+from covey.run.service import LoopThread, Overdue, RunService
+from covey.run.version import Version
 from covey.utils.clock import get_dht_time
-from covey.utils.concurrency.runtime import in_worker
+from covey.utils.performance_ema import PerformanceEMA
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ _REPORT_SECONDS = 2.0
 _LAST_ROUND_SECONDS, _HAND_OVER_SECONDS = 10.0, 17.0
 
 
-class Standing(NamedTuple):
+class Status(NamedTuple):
     """Where a peer is in its run. The Optimizer's properties describe the fields."""
 
     local_epoch: int
@@ -54,174 +53,188 @@ class Standing(NamedTuple):
 
 
 class Peer:
-    """Making one joins the run."""
+    """Making one joins the run. A `Site` has the same methods, for several processes."""
 
     place = 0, 1  # Its rank, and how many there are.
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts, self._tracker, self._trainee, self._state = parts, parts.tracker, parts.trainee, parts.state
+    def __init__(self, thread: LoopThread, config: Config, learner: TorchLearner) -> None:
+        self.thread, self.config, self.learner, self._state = thread, config, learner, learner.state
+        self.speed = PerformanceEMA(config.performance_ema_alpha, clock=thread.stopwatch)
         self._reported_at = -_REPORT_SECONDS
         self._asked_to_leave_at: float | None = None
         self._has_left, self._on_shutdown = False, contextlib.ExitStack()
         self._warned_of: Milestone | None = None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
-            self._epochs = parts.start(self._give)
-            self._saver = Saver(parts.mode, parts.run_state, self._trainee, self._epochs)
-            self._checkpoints = Checkpoints(self._saver)
+            thread.resources.callback(learner.release)
+            self.service = service = RunService(thread, config, [*config.terms(), *learner.terms()], learner)
+            self.tracker = TrackerView(service, thread, self.speed)
+            self.participant = Participant(service, self._save_abandoned)
+            self._saver = Saver(config, learner, self.participant)
+            self._checkpoints = CheckpointPolicy(self._saver)
             self._on_shutdown.callback(self._checkpoints.close)
-            self._trainee.save_abandoned = self._save_abandoned
+            self.participant.join(self._state.digest())
+            if not config.auxiliary:
+                service.call(lambda: service.transfer.serve_exports(self._take_export))
             self.end_if_due()
             on_failure.pop_all()
-        self._tracker.performance_ema.reset_timer()
+        self.speed.reset_timer()
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return self._state.optimizer
+    def leader(self) -> "Peer":
+        return self
 
     @property
     def states(self) -> tuple[TrainingState, TrainingState]:
-        """That of this process's model, and that of `optimizer`."""
+        """That of this process's model, and that of the optimizer that takes the steps."""
         return self._state, self._state
 
     @property
-    def scheduler(self) -> LRScheduler | None:
-        return self.parts.run_state.scheduler
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return model_groups(self._state, self._state.parameters)
-
-    @property
-    def standing(self) -> Standing:
-        epochs, rounds = self._epochs, self.parts.rounds
-        epoch, report = epochs.stamp.epoch if epochs.is_exchanging else self._state.epoch, epochs.last_report
-        if self.parts.is_auxiliary:
-            epoch, report = self._tracker.global_epoch, rounds.last_report
-        progress, fingerprint = self._tracker.local_progress, self._trainee.fingerprint.hex()
-        is_finished = epochs.ending.is_due if self.parts.is_auxiliary else epochs.ending.is_over
-        course = epochs.stamp.generation, is_finished, self._has_left, self._checkpoints.failure
-        return Standing(epoch, progress, rounds.peer_id, epochs.last_round, report, fingerprint, *course)
+    def status(self) -> Status:
+        epochs, termination = self.participant.epochs, self.participant.termination
+        roster, version, is_auxiliary = self.service.membership.roster, self.participant.version, self.config.auxiliary
+        own_epoch = version.epoch if epochs.is_exchanging else self._state.epoch
+        return Status(
+            local_epoch=self.tracker.global_epoch if is_auxiliary else own_epoch,
+            local_progress=roster.status,
+            peer_id=roster.me.id,
+            last_round=epochs.last_round,
+            last_report=self.service.rounds.peer.last_report if is_auxiliary else epochs.last_report,
+            fingerprint=self.learner.fingerprint.hex(),
+            generation=version.generation,
+            is_finished=termination.is_due if is_auxiliary else termination.is_over,
+            has_left=self._has_left,
+            save_failure=self._checkpoints.failure,
+        )
 
     def run(self, call: str, work: Callable[["Peer"], T]) -> T:
         """A site does this on its first rank, once all have made the `call`."""
         return work(self)
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
-        """`loss_scale` is the factor in the gradients, or None if they have overflowed. Return whether they have."""
-        self._saver.note_step()
-        if self._asked_to_leave_at is None and not self._epochs.ending.is_over:
-            self._epochs.journal.count(batch_size)
-            if self._state.edits.are_spoilt:
-                self._synchronize(self._epochs.recover(NonFiniteError("its weights held NaN or infinity")))
-            elif self._admit_gradients(loss_scale):
-                speed = self._tracker.performance_ema.update(batch_size)
-                self._synchronize(self._epochs.step(batch_size, speed))
-            elif all(map(is_finite, self._state.parameters.values())):
-                self._synchronize(self._epochs.end_if_due())
-            else:  # Every batch would overflow, so no round would ever notice.
-                self._synchronize(self._epochs.recover(NonFiniteError("its weights hold NaN or infinity")))
+        """`loss_scale` is the factor in the gradients, or None if they have overflowed.
+
+        Return whether they have, which in a site the other ranks learn only from this.
+        """
+        self._saver.note_step()  # The program may have loaded other weights since the last call.
+        participant, has_held_nan = self.participant, self._state.edits.are_spoilt
+        if self._asked_to_leave_at is None and not participant.termination.is_over:
+            self.service.log.count(batch_size)
+            if is_usable := not has_held_nan and self._admit_gradients(loss_scale):
+                self.speed.update(batch_size)
+            with self._in_the_run():
+                if is_usable:
+                    participant.step(batch_size, self.speed.samples_per_second)
+                elif has_held_nan or not all(map(is_finite, self._state.parameters.values())):
+                    # Every batch would overflow, so no round would ever notice.
+                    participant.recover(NonFiniteError("its weights held NaN or infinity"))
+                else:
+                    participant.end_if_due()
         self._follow_up()
         return loss_scale is None
 
     def publish_metrics(self, metrics: Mapping[str, SupportsFloat], weight: float | None) -> None:
-        self._epochs.journal.add_metrics(metrics, weight)
+        self.service.log.add_metrics(metrics, weight)
 
     def catch_up(self) -> None:
-        if not self.parts.is_auxiliary:
+        if not self.config.auxiliary:
             self._saver.notice_changes()
-            self._synchronize(self._epochs.catch_up())
+            with self._in_the_run():
+                self.participant.catch_up()
             self._saver.expect_changes()
-            if self._epochs.ending.is_over:  # The program may exit without another step.
+            if self.participant.termination.is_over:  # The program may exit without another step.
                 self._follow_up()
 
     def finish(self) -> None:
-        stamp = max(self._epochs.company.stamps(), key=lambda stamp: stamp.rank)
-        self._epochs.ending.hear(stamp.generation)
-        if self.parts.is_auxiliary:
-            self._tracker.announce(stamp.ended(b"", is_stopped=True))
+        version = max(self.service.membership.versions(), key=lambda version: version.rank)
+        self.participant.termination.stop(version.generation)
+        if self.config.auxiliary:
+            self._announce(version.ended(b"", is_stopped=True))
         self.end_if_due()
 
     def end_if_due(self) -> None:
-        if not self.parts.is_auxiliary and self._epochs.ending.is_due:
+        if not self.config.auxiliary and self.participant.termination.is_due:
             self._saver.notice_changes()
-            self._synchronize(self._epochs.end_if_due())
+            with self._in_the_run():
+                self.participant.end_if_due()
             self._follow_up()
 
     def pause(self) -> None:
-        self._trainee.collect()
-        if not self.parts.is_auxiliary:
+        self.learner.collect()
+        if not self.config.auxiliary:
             self._saver.notice_changes()
-        self._synchronize(self._epochs.pause())
+        with self._in_the_run():
+            self.participant.pause()
         self.leave_if_asked()
 
     def go_on(self) -> None:
         """After a pause, whose time is no part of this peer's speed."""
         if self._asked_to_leave_at is None:
             self.catch_up()
-        self._tracker.performance_ema.reset_timer()
+        self.speed.reset_timer()
         self._follow_up()
 
     def show_shared_weights(self) -> None:
         self._saver.check_has_state()
         self._saver.notice_changes()
         self.flush()
-        self._trainee.show_shared_weights()
+        self.learner.show_shared_weights()
 
     def hide_shared_weights(self) -> None:
-        self._trainee.hide_shared_weights()
+        self.learner.hide_shared_weights()
 
     def export(self, output: Path, frozen: bool) -> list[Path]:
         self._saver.check_has_state()
         if self.is_alive():
             self._saver.notice_changes()
             self.flush()
-        final, generation, epoch = self._tracker.milestone, self._epochs.stamp.generation, self._state.epoch
+        final = self.service.control.milestone
+        generation, epoch = self.participant.version.generation, self._state.epoch
         if final.is_end and generation < final.generation:
             raise CheckpointError("the run was rolled back before it finished, and this peer has the abandoned weights")
         if final.is_end and (generation, epoch) < final:
             raise CheckpointError(f"the run finished at epoch {final.epoch}, and this peer has only epoch {epoch}")
-        if not epoch and self.is_alive() and self.is_behind() and self._epochs.company.lag() > 0:
+        if not epoch and self.is_alive() and self.is_behind() and self.service.membership.lag() > 0:
             raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
-        with self.parts.run_state.get_tensors():
-            return self._export(self._trainee.finished_weights(), frozen).write(output)
+        with self.learner.locked():
+            return self._saver.export(self.learner.finished_weights(), frozen=frozen).write(output)
 
     def request_leave(self) -> None:
         if self._asked_to_leave_at is None:
-            self._asked_to_leave_at = self._tracker.now()
-            self._tracker.cut_waits_short(self._asked_to_leave_at + _LAST_ROUND_SECONDS)
+            self._asked_to_leave_at = self.service.now()
+            self.service.set_deadline(self._asked_to_leave_at + _LAST_ROUND_SECONDS)
 
     def leave_if_asked(self) -> None:
         """Saving comes before handing over, since the others may be leaving too."""
         if self._asked_to_leave_at is None or self._has_left:
             return
         self._has_left = True
-        if self._trainee.hides_own_weights:  # The save would lack our local steps.
-            self._trainee.hide_shared_weights()
+        if self.learner.hides_own_weights:  # The save would lack our local steps.
+            self.learner.hide_shared_weights()
         with contextlib.suppress(AveragingError):
             self.flush()
-        self._tracker.cut_waits_short(None)
-        self._synchronize(self._epochs.abandon())
-        self._synchronize(self._epochs.pause())
-        if not self.parts.is_auxiliary:
+        self.service.set_deadline(None)
+        with self._in_the_run():
+            self.participant.epochs.abandon()
+            self.participant.pause()
+        if not self.config.auxiliary:
             self._saver.notice_changes()
-            self._trainee.undo_edits()
+            self.learner.undo_edits()
         self._checkpoints.save_last()
-        self._tracker.cut_waits_short(self._asked_to_leave_at + _HAND_OVER_SECONDS)
-        self._synchronize(self._epochs.hand_over())
-        logger.info("Leaving run '%s' at epoch %d", self.parts.options.run_id, self._state.epoch)
-
-    def drop_batches(self) -> None:
-        self._epochs.drop_batches()
+        self.service.set_deadline(self._asked_to_leave_at + _HAND_OVER_SECONDS)
+        with self._in_the_run():
+            self.participant.hand_over()
+        logger.info("Leaving run '%s' at epoch %d", self.config.run_id, self._state.epoch)
 
     def flush(self) -> None:
-        self._trainee.stepper.finish()
-        self._synchronize(self._epochs.flush())
+        self._state.finish_delayed_step()
+        with self._in_the_run():
+            self.participant.flush()
         if self._asked_to_leave_at is None:
             self._checkpoints.save_if_due()
 
     def is_behind(self) -> bool:
-        return self._epochs.is_behind
+        return self.participant.is_behind
 
     def state_dict(self) -> dict[str, Any]:
         return self._saver.state_dict()
@@ -233,16 +246,17 @@ class Peer:
     def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
         self._checkpoints.save(path, scaler, extra, frozen)
 
-    def load_checkpoint(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
-        if rollback:
-            rollback.changes_for(self._state.hyperparameters())  # A mistake here is not the file's.
-            stamps = self._epochs.company.stamps()
-            generations = [self._tracker.read_milestone().generation, *(stamp.generation for stamp in stamps)]
-            rollback = rollback._replace(after_generation=max(generations))
+    def load_checkpoint(self, path: Path, scaler: Scaler | None, overrides: GivenOverrides | None = None) -> Any:
+        """With `overrides`, which may be empty, roll the whole run back to it."""
+        rollback = None
+        if overrides is not None:
+            changes = check_overrides(overrides, self._state.hyperparameters())
+            recorded = self.service.call(self.service.control.read).generation
+            rollback = Rollback(changes, max(recorded, *(v.generation for v in self.service.membership.versions())))
         with self._restoring():
             extra = self._checkpoints.load(path, scaler, rollback)
         if rollback:
-            self._tracker.announce(self._epochs.stamp)
+            self._announce(self.participant.version)
             self._checkpoints.save_if_due()
         return extra
 
@@ -255,10 +269,10 @@ class Peer:
     def report_if_due(self) -> None:
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
             self._reported_at = time.monotonic()
-            swarm = self._tracker.global_progress
+            swarm = self.tracker.global_progress
             logger.info(
                 "%s: epoch %d, %d/%d samples, %d peers, %.1f samples/s, next epoch in %.1f s",
-                self.parts.options.run_id,
+                self.config.run_id,
                 swarm.epoch,
                 swarm.samples_accumulated,
                 swarm.target_batch_size,
@@ -268,7 +282,7 @@ class Peer:
             )
 
     def is_alive(self) -> bool:
-        return self._tracker.is_alive() and self.parts.rounds.is_alive()
+        return self.thread.is_alive()
 
     def check_alive(self) -> None:
         if not self.is_alive():
@@ -276,79 +290,76 @@ class Peer:
 
     def shutdown(self) -> None:
         self._on_shutdown.close()
-        for service in (self._tracker, self.parts.rounds, self.parts.run_state):
-            service.shutdown()
+        self.thread.shutdown()
 
     def _follow_up(self) -> None:
         self._warn_if_stranded()
         if self._asked_to_leave_at is None:
             self._checkpoints.save_if_due()
-        if self._epochs.ending.is_over:
-            self._synchronize(self._tracker.await_keepers())
+        if self.participant.termination.is_over:
+            with self._in_the_run():
+                self.service.wait(self.service.telemetry.await_savers)
         self.leave_if_asked()
 
     def _warn_if_stranded(self) -> None:
         """The DHT knows of a state that no peer here has."""
-        known, stamp = self._tracker.milestone, self._epochs.stamp
-        if (stamp.generation, stamp.epoch) >= known or known == self._warned_of or self._epochs.company.is_behind():
+        known, version = self.service.control.milestone, self.participant.version
+        has_it = (version.generation, version.epoch) >= known
+        if has_it or known == self._warned_of or self.service.membership.is_behind():
             return
-        if self._epochs.ending.is_over and known.is_end:
-            course = "was rolled back, and finished" if stamp.generation < known.generation else "finished"
+        if self.participant.termination.is_over and known.is_end:
+            course = "was rolled back, and finished" if version.generation < known.generation else "finished"
             logger.warning("The run %s at epoch %d, but no peer with those weights remains", course, known.epoch)
             self._warned_of = known
-        elif stamp.generation < known.generation:
+        elif version.generation < known.generation:
             logger.warning(
                 "The run was rolled back. This peer's training will be lost once one with that state is back"
             )
             self._warned_of = known
 
-    def _export(self, weights: Mapping[str, torch.Tensor], frozen: bool) -> Export:
-        return Export.of_state(self._state, weights, self._trainee.riders.agreed_buffers(), frozen=frozen)
+    def _announce(self, version: Version) -> None:
+        self.service.call(lambda: self.service.control.announce(version))
 
     def _save_abandoned(self) -> str | None:
-        run_id, folder = self.parts.options.run_id, self._checkpoints.folder
-        with self.parts.run_state.get_tensors():
-            path = abandoned.save(self._shared_checkpoint, run_id, self._epochs.stamp, folder)
+        with self.learner.locked():
+            path = self._checkpoints.save_abandoned(self._saver.shared_content)
         return str(path) if path else None
 
-    def _shared_checkpoint(self) -> dict[str, Any]:
-        return self._saver.shared_content() | {"scaler": None, "extra": None}
-
-    async def _give(self, subject: bytes) -> Snapshot | None:
-        def take() -> Snapshot:
-            with self.parts.run_state.get_tensors():
-                if subject == fetching.CHECKPOINT:
-                    return fetching.snapshot_of(self._shared_checkpoint())
-                return fetching.snapshot_of(
-                    self._export(self._trainee.agreed.weights, subject == fetching.WITH_FROZEN).plain()
-                )
-
-        return None if self.parts.is_auxiliary else await in_worker(take)
+    def _take_export(self, subject: bytes) -> Snapshot:
+        """On a worker."""
+        with self.learner.locked():
+            if subject == export.CHECKPOINT:
+                return export.snapshot_of(self._saver.shared_content())
+            weights = self._saver.export(self.learner.agreed.weights, frozen=subject == export.WITH_FROZEN)
+            return export.snapshot_of(weights.plain())
 
     def _admit_gradients(self, scale: float | None) -> bool:
-        reuses_buffers, stepper = self.parts.mode.reuses_grad_buffers, self._trainee.stepper
-        if reuses_buffers and self._tracker.local_progress.steps and scale != stepper.loss_scale:
+        reuses_buffers, learner = self.config.reuse_grad_buffers, self.learner
+        if reuses_buffers and self.service.membership.status.steps and scale != learner.loss_scale:
             scale = None  # The buffers hold a sum at two scales.
         if scale is None and reuses_buffers:
-            self._epochs.drop_batches()
-        stepper.loss_scale = scale or 1.0
+            self.participant.drop_batches()
+        learner.loss_scale = scale or 1.0
         return scale is not None
 
-    def _synchronize(self, work: Coroutine[Any, Any, object]) -> None:
+    @contextlib.contextmanager
+    def _in_the_run(self) -> Iterator[None]:
+        """Around calls of the participant. They may wait for other peers, which is no part of this one's speed."""
         try:
-            with self._tracker.pause_updates(), contextlib.suppress(Overdue):
-                run_here(work)
+            with self.speed.pause(), contextlib.suppress(Overdue):
+                yield
         finally:
-            if self._trainee.is_torn and not self._epochs.is_exchanging:
+            if self.learner.is_torn and not self.participant.epochs.is_exchanging:
                 # Ctrl-C or an error cut an update short. Under its old history, this state would take the same
                 # step again and then be averaged into the others'. Under a new one it loses, and is replaced.
-                self.parts.run_state.local_epoch = self._epochs.stamp.epoch
+                with self.learner.locked():
+                    self._state.set_epoch(self.participant.version.epoch)
                 self._saver.start_over()
             self._follow_progress()
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
-        if self.parts.is_auxiliary:
+        if self.config.auxiliary:
             raise ValueError("an auxiliary peer trains nothing, so it has no state to restore")
         try:
             yield
@@ -356,5 +367,5 @@ class Peer:
             self._follow_progress()
 
     def _follow_progress(self) -> None:
-        progress = self._tracker.local_progress
+        progress = self.service.membership.status
         self._state.follow_inner_steps(progress.epoch + progress.has_offered, progress.steps)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from covey.averaging.tensors.reduction import is_finite
-from covey.optim.inner_optimizer import is_sharded, local_part
+from covey.tensors.kinds import is_sharded, local_part
 
 
 class ScaledOptimizer(torch.optim.Optimizer):

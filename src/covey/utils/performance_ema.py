@@ -49,9 +49,9 @@ class PerformanceEMA:
     @contextmanager
     def pause(self) -> Iterator[None]:
         """Leave the time spent inside this block out of the current interval."""
-        was_paused, self.paused = self.paused, True
-        elapsed = self._clock() - self._started
+        was_paused, elapsed = self.paused, self._clock() - self._started
         try:
+            self.paused = True
             yield
         finally:
             self.paused = was_paused

@@ -15,6 +15,7 @@ from covey.compression.raw import parse_dtype, to_bytes
 from covey.compression.registry import known_codecs
 from covey.errors import ProtocolError
 from covey.net.frames import Count, decode, encode
+from covey.tensors.copies import copy_to_cpu
 from covey.utils.serialization import pack, unpack
 from covey.utils.spool import Spool
 from covey.utils.text import describe, printable
@@ -41,10 +42,6 @@ class _Header(msgspec.Struct, array_like=True):
     metadata: bytes
     codec: str  # The `repr` of the first encoded tensor's codec; never a selector's.
     tensors: list[_TensorHeader]
-
-
-def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def spooled_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

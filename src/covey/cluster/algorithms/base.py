@@ -76,10 +76,10 @@ class AlgorithmImpl(LeftOutOfCopies):
         self.process_group = process_group
 
     def check(self, engine: EngineView) -> None:
-        """Raise if the model, its optimizers or the options do not suit. Nothing has been changed yet."""
+        """Raise if the model, its optimizers or the options do not suit. It is asked again before each reset."""
 
     def init_tensors(self, engine: EngineView) -> list[BucketTensor]:
-        """Return what travels, in the order in which it is likely to become ready."""
+        """Return what travels, in the order in which it is likely to be ready: by default, gradients, last first."""
         return [BucketTensor.gradient_of(name, parameter) for name, parameter in reversed(engine.parameters.items())]
 
     def tensors_to_buckets(self, tensors: Sequence[Sequence[BucketTensor]], do_flatten: bool) -> list[Bucket]:
@@ -92,15 +92,23 @@ class AlgorithmImpl(LeftOutOfCopies):
         """Append what is to run on a bucket each time that it is full."""
 
     def init_forward_pre_hook(self, engine: EngineView) -> Callable[[Any], None]:
-        """The hook gets the inputs of a step's first forward pass."""
+        """Return a function that gets the inputs of a step's first forward pass."""
         return lambda inputs: None
 
     def init_backward_hook(self, engine: EngineView) -> Callable[[str, torch.Tensor], None]:
-        """The hook gets each parameter once its gradient is whole. Unused ones come last, perhaps with none."""
+        """Return a function that gets each parameter's name and the parameter, once its gradient is whole.
+
+        Unused parameters come last, perhaps without a gradient. By default the function calls `mark_ready`.
+        """
         tensors = {member.name: member for bucket in engine.buckets for member in bucket.tensors}
         return lambda name, parameter: tensors[name].mark_ready()
 
     def init_post_backward_hook(self, engine: EngineView) -> Callable[[], None]:
+        """Return a function for the end of the backward pass.
+
+        By default it calls the engine's `wait`, `drop_unused_gradients` and `share_buffers`.
+        """
+
         def finish_exchange() -> None:
             engine.wait()
             engine.drop_unused_gradients()
@@ -109,6 +117,7 @@ class AlgorithmImpl(LeftOutOfCopies):
         return finish_exchange
 
     def init_post_optimizer_step_hook(self, engine: EngineView) -> Callable[[torch.optim.Optimizer], None]:
+        """Return a function that gets each optimizer after its step."""
         return lambda optimizer: None
 
     def need_reset(self) -> bool:

@@ -42,9 +42,9 @@ class FailureDetector:
         if not self._verdict:
             self.abort("rank 0 has frozen, or the launcher on its node: its store does not answer")
             # A call to a frozen store may never return.
-            inquest = threading.Thread(target=self._diagnose, args=[error], name="covey-inquest", daemon=True)
-            inquest.start()
-            inquest.join(_DIAGNOSIS_SECONDS + 2)
+            diagnosis = threading.Thread(target=self._diagnose, args=[error], name="covey-diagnosis", daemon=True)
+            diagnosis.start()
+            diagnosis.join(_DIAGNOSIS_SECONDS + 2)
         return RankError(self._verdict)
 
     def _diagnose(self, error: RuntimeError) -> None:

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.averaging.state.snapshots import copy_to_cpu
 from covey.averaging.tensors.reduction import is_finite
 from covey.compression.registry import known_codecs
 from covey.errors import NonFiniteError
@@ -21,6 +20,7 @@ from covey.moe.server import randomness
 from covey.moe.server.spikes import RecentNorms, SpikeError
 from covey.moe.uids import check_uid
 from covey.moe.wire import Draws
+from covey.tensors.copies import copy_to_cpu
 from covey.tensors.nested import flatten, is_plain, map_leaves, unflatten
 from covey.utils.checks import check_amount, check_count
 

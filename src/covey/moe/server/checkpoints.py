@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from covey.checkpoint.folder import numbered_files, read_newest, write_numbered
 from covey.errors import CheckpointError
 from covey.moe.server.backend import ModuleBackend
-from covey.optim import checkpoint_files
 from covey.utils.text import describe, printable
 
 _KEPT = 2
@@ -23,7 +23,7 @@ def store_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os
 
 
 def store_state(checkpoint_dir: str | os.PathLike[str], uid: str, state: dict[str, Any]) -> None:
-    checkpoint_files.write_numbered(Path(checkpoint_dir).expanduser() / uid, state["updates"], state, _KEPT)
+    write_numbered(Path(checkpoint_dir).expanduser() / uid, state["updates"], state, _KEPT)
 
 
 def load_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.PathLike[str]) -> None:
@@ -37,7 +37,7 @@ def load_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.
     """
     for uid, backend in experts.items():
         if _has_checkpoint(folder := Path(checkpoint_dir).expanduser() / uid):
-            state = checkpoint_files.read_newest(folder)
+            state = read_newest(folder)
             try:
                 backend.load_state_dict(state)
             except (ValueError, TypeError, LookupError, RuntimeError) as error:
@@ -51,4 +51,4 @@ def saved_uids(checkpoint_dir: str | os.PathLike[str]) -> list[str]:
 
 
 def _has_checkpoint(folder: Path) -> bool:
-    return folder.is_dir() and bool(checkpoint_files.numbered_files(folder))
+    return folder.is_dir() and bool(numbered_files(folder))

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from covey.averaging.averager import DecentralizedAverager
-from covey.averaging.state.snapshots import copy_to_cpu
 from covey.dht import DHT
 from covey.errors import AveragingError, PeerError, StateError
 from covey.moe import wire
@@ -15,6 +14,7 @@ from covey.moe.discovery import find_servers
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.sharing import download_state
 from covey.net import PeerID
+from covey.tensors.copies import copy_to_cpu
 from covey.tensors.nested import unflatten
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Tasks

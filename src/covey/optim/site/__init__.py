@@ -1,7 +1,8 @@
 """The ranks of a process group as one peer.
 
 The first rank, the leader, is an ordinary `Peer` of a whole model. That is its own model if the ranks hold replicas,
-and a stand-in on its CPU if they hold shards. During each call of the Optimizer, the other ranks take its orders.
+and a gathered copy on its CPU if they hold shards. During each call of the Optimizer, the other ranks carry out its
+commands.
 """
 
 from covey.optim.site.site import Site

@@ -1,6 +1,6 @@
 """What a site makes of the model, the parameters and the options that its ranks were given."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,16 +8,43 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.lr_scheduler import LRScheduler
 
+from covey.cluster.comm import shards
 from covey.cluster.comm.communicator import Communicator
 from covey.cluster.data_parallel import DistributedDataParallel
 from covey.cluster.moe import is_moe_param
 from covey.cluster.replicas import check_alike
-from covey.optim.assembly import Recipe
-from covey.optim.inner_optimizer import is_sharded
-from covey.optim.modes import conflict
-from covey.optim.site import shards
-from covey.optim.site.stand_in import StandIn
-from covey.optim.training_state import plain_name
+from covey.optim.config import Config, conflict
+from covey.optim.training.state import ModelSpec, plain_name
+from covey.tensors.kinds import is_sharded
+from covey.tensors.nested import map_tensors, tensors_in
+
+
+class GatheredModel(nn.Module):
+    """A sharded model as the leader's peer sees it, with whole parameters on the CPU. `wholes` go by `id`.
+
+    It offers what a `TrainingState` reads. Buffers and modules are the model's own.
+    """
+
+    def __init__(self, model: nn.Module, wholes: Mapping[int, nn.Parameter]) -> None:
+        super().__init__()
+        self._wholes = {name: wholes[id(parameter)] for name, parameter in model.named_parameters()}
+        self._model = model
+        self.config, self.peft_config = getattr(model, "config", None), getattr(model, "peft_config", None)
+
+    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(self._wholes.items())
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._model.named_buffers(*args, **kwargs)
+
+    def get_buffer(self, target: str) -> torch.Tensor:
+        return self._model.get_buffer(target)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.named_modules(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.state_dict(*args, **kwargs)
 
 
 def unwrapped(model: Any) -> Any:
@@ -35,25 +62,27 @@ def reshard(model: Any) -> None:
             module.reshard()
 
 
-def all_parameters(training: dict[str, Any]) -> dict[str, torch.Tensor]:
-    model, optimizer = training["model"], training["optimizer"]
+def all_parameters(spec: ModelSpec) -> dict[str, torch.Tensor]:
+    model, optimizer = spec.model, spec.optimizer
     own = model.named_parameters() if isinstance(model, nn.Module) else ()
     named: dict[int, tuple[str, torch.Tensor]] = {id(p): (plain_name(name), p) for name, p in own}
-    params = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else training["params"]
-    _map_params(lambda parameter: named.setdefault(id(parameter), (f"#{len(named)}", parameter)), params)
+    params = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else spec.params
+    groups = [group["params"] if isinstance(group, dict) else group for group in params or ()]
+    for parameter in tensors_in(groups):
+        named.setdefault(id(parameter), (f"#{len(named)}", parameter))
     return dict(named.values())
 
 
-def check_supported(recipe: Recipe, comm: Communicator) -> None:
+def check_supported(config: Config, spec: ModelSpec, comm: Communicator) -> None:
     """Collective, so that all ranks raise alike."""
-    mode, training, parameters = recipe.mode, recipe.training, all_parameters(recipe.training)
+    parameters = all_parameters(spec)
     lines = [f"parameter {n}, {p.dtype}{list(p.shape)}, trained: {p.requires_grad}" for n, p in parameters.items()]
-    check_alike(comm, [f"the strategy {mode.description}", f"max_grad_norm={mode.max_grad_norm}", *lines])
-    if recipe.averaging["auxiliary"]:
+    check_alike(comm, [f"the strategy {config.strategy!r}", f"max_grad_norm={config.max_grad_norm}", *lines])
+    if config.auxiliary:
         conflict("auxiliary=True", "process_group", "an auxiliary peer trains nothing, so one process is enough")
-    if mode.reuses_grad_buffers:
+    if config.reuse_grad_buffers:
         conflict("reuse_grad_buffers=True", "process_group", "a site's ranks must clear their own gradients")
-    if mode.delays_local_step:
+    if config.delays_local_step:
         conflict("delay_optimizer_step=True", "process_group", "a site's ranks take their local steps together")
     for name, parameter in parameters.items():
         if is_moe_param(parameter):
@@ -61,36 +90,25 @@ def check_supported(recipe: Recipe, comm: Communicator) -> None:
         shards.check_placement(f"parameter {name}", parameter, comm.members)
     if not any(map(is_sharded, parameters.values())):
         return
-    if isinstance(training["optimizer"], torch.optim.Optimizer) or isinstance(training["scheduler"], LRScheduler):
+    if isinstance(spec.optimizer, torch.optim.Optimizer) or isinstance(spec.scheduler, LRScheduler):
         raise ValueError(
             "with sharded parameters, optimizer and scheduler must be functions that make them, as in "
             "optimizer=lambda params: torch.optim.AdamW(params), since the first rank needs one for whole parameters"
         )
-    if mode.offloads and mode.strategy.takes_local_steps:
+    if config.offload_optimizer and config.strategy.takes_local_steps:
         raise ValueError(
             "local steps on sharded parameters cannot be offloaded, nor taken in 16 bits; keep the parameters in fp32, "
             "and use FSDP's MixedPrecisionPolicy or CPUOffloadPolicy"
         )
 
 
-def gather_stand_in(training: dict[str, Any], comm: Communicator) -> dict[str, Any]:
+def gather_whole(spec: ModelSpec, comm: Communicator) -> ModelSpec:
     """Collective. On the leader, return the same arguments for whole copies of the parameters."""
     wholes = {}
-    for parameter in all_parameters(training).values():
+    for parameter in all_parameters(spec).values():
         if (whole := shards.gather(comm, parameter)) is not None:
             wholes[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)
     if not wholes:
-        return training
-    model, params = training["model"], _map_params(lambda parameter: wholes[id(parameter)], training["params"])
-    return training | {"model": None if model is None else StandIn(model, wholes), "params": params}
-
-
-def _map_params(function: Callable[[torch.Tensor], Any], item: Any) -> Any:
-    """Over what an optimizer takes: tensors, named tensors, or groups of either."""
-    if isinstance(item, torch.Tensor):
-        return function(item)
-    if isinstance(item, dict):
-        return item | {"params": _map_params(function, item.get("params"))}
-    if isinstance(item, Iterable) and not isinstance(item, str):
-        return (tuple if isinstance(item, tuple) else list)(_map_params(function, part) for part in item)
-    return item
+        return spec
+    model, params = spec.model, map_tensors(lambda tensor: wholes.get(id(tensor), tensor), spec.params)
+    return spec._replace(model=None if model is None else GatheredModel(model, wholes), params=params)

@@ -1,4 +1,4 @@
-"""The orders that every rank of a site carries out, the leader too."""
+"""The commands that every rank of a site carries out, the leader too."""
 
 import enum
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from covey.cluster import replicas
+from covey.cluster.comm import shards
 from covey.cluster.comm.communicator import Communicator
-from covey.optim.assembly import Parts
-from covey.optim.inner_optimizer import local_part
-from covey.optim.modes import Mode
-from covey.optim.running_means import RunningMeans
-from covey.optim.site import shards
+from covey.optim.config import Config
 from covey.optim.site.models import reshard
-from covey.optim.training_state import TrainingState
+from covey.optim.training.gradients import RunningMeans
+from covey.optim.training.learner import TorchLearner
+from covey.optim.training.state import TrainingState
+from covey.tensors.kinds import local_part
 
 
 class Part(enum.Flag):
@@ -42,11 +42,11 @@ class Hyperparameters(NamedTuple):
 
 
 class Rank:
-    """`own` is the state of this rank's model. On a leader of replicas, it is also the whole state of its `peer`."""
+    """`own` is the state of this rank's model. On a leader of replicas, it is also the whole state of its peer."""
 
-    def __init__(self, comm: Communicator, mode: Mode, own: TrainingState, peer: Parts | None) -> None:
-        self.own, self._whole, self._comm, self._mode = own, peer.state if peer else None, comm, mode
-        self._takes_local_steps = mode.strategy.takes_local_steps
+    def __init__(self, comm: Communicator, config: Config, own: TrainingState, leader: TorchLearner | None) -> None:
+        self.own, self._whole, self._comm, self._config = own, leader.state if leader else None, comm, config
+        self._takes_local_steps = config.strategy.takes_local_steps
 
     def adopt(self, hyperparameters: Hyperparameters) -> None:
         if self.own is not self._whole:
@@ -56,7 +56,7 @@ class Rank:
         if self.own is not self._whole:
             self.adopt(hyperparameters)
             self.own.take_model_gradients(loss_scale)
-            self.own.step(self._mode.max_grad_norm)
+            self.own.step(self._config.max_grad_norm)
             self.own.update_model()
 
     def take(self, parts: Part) -> None:
@@ -88,11 +88,11 @@ class Rank:
 class ShardedRank(Rank):
     """Without local steps, it accumulates its shards' gradients, and its own optimizer never steps."""
 
-    def __init__(self, comm: Communicator, mode: Mode, own: TrainingState, peer: Parts | None) -> None:
-        super().__init__(comm, mode, own, peer)
-        self._averager = peer.gradients if peer else None
+    def __init__(self, comm: Communicator, config: Config, own: TrainingState, leader: TorchLearner | None) -> None:
+        super().__init__(comm, config, own, leader)
+        self._whole_gradients = leader.gradients if leader else None
         accumulated = [] if self._takes_local_steps else map(local_part, own.parameters.values())
-        self._gradients = RunningMeans(accumulated, mode.gradient_options["accumulate_grads_on"])
+        self._gradients = RunningMeans(accumulated, config.accumulate_grads_on)
 
     def accumulate(self, share: float, loss_scale: float) -> None:
         if share == 1:
@@ -102,15 +102,15 @@ class ShardedRank(Rank):
 
     def give_gradients(self) -> None:
         """FSDP requires that all ranks use the same parameters."""
-        averager, means = self._averager, self._gradients.means()
+        wholes, means = self._whole_gradients, self._gradients.means()
         for index, (parameter, mean) in enumerate(zip(self.own.parameters.values(), means, strict=True)):
-            whole = averager.mean_gradients[index] if averager else None
+            whole = wholes.means[index] if wholes else None
             if mean is not None:
                 shards.gather_parts(self._comm, parameter, mean, whole)
             elif whole is not None:
                 whole.zero_()
-        if averager:
-            averager.used_flags.copy_(torch.tensor([mean is not None for mean in means], device="cpu"))
+        if wholes:
+            wholes.used_flags.copy_(torch.tensor([mean is not None for mean in means], device="cpu"))
 
     def give_state(self) -> None:
         for name, parameter in self.own.parameters.items():

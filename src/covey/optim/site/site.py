@@ -1,7 +1,6 @@
 """The same methods as a `Peer` has, made collective."""
 
 import contextlib
-import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,22 +8,22 @@ from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar, cast
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from covey.cluster.comm.groups import as_group
+from covey.compression.raw import hash_tensors
+from covey.data.position import Position
 from covey.errors import NotRunningError, RankError, RankMismatchError
-from covey.optim.agreed import hash_tensors
-from covey.optim.assembly import Parts, Recipe
-from covey.optim.checkpoints import Scaler
-from covey.optim.groups import model_groups
-from covey.optim.inner_optimizer import is_sharded
-from covey.optim.peer import Peer, Standing
-from covey.optim.rollback import Rollback
+from covey.optim.checkpoint_policy import Scaler
+from covey.optim.config import Config
+from covey.optim.peer import Peer, Status
 from covey.optim.site import models
-from covey.optim.site.orders import Call, Orders
+from covey.optim.site.coordinator import Call, Coordinator
+from covey.optim.site.learner import ShardedLearner, SiteLearner
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
-from covey.optim.site.trainee import ShardedTrainee, SiteTrainee
-from covey.optim.training_state import TrainingState
+from covey.optim.training.schedule import GivenOverrides
+from covey.optim.training.state import ModelSpec, TrainingState
+from covey.run.service import LoopThread
+from covey.tensors.kinds import is_sharded
 
 logger = logging.getLogger(__name__)
 
@@ -35,47 +34,37 @@ _EDIT_UNIT, _SPOILT = 2.0**-20, 1 << 60  # Ranks exchange whole numbers.
 
 
 class Site:
-    """`standing` is as of the last call, so that all ranks take the same branches on it."""
+    """`status` is as of the last call, so that all ranks take the same branches on it."""
 
-    standing: Standing
+    status: Status
 
-    def __init__(self, recipe: Recipe, process_group: Any) -> None:
+    def __init__(
+        self, dht: Any, config: Config, spec: ModelSpec, position: Position | None, process_group: Any
+    ) -> None:
         group = as_group(process_group)
         if not group.is_member:
             raise ValueError("this rank is not in process_group; make the Optimizer on its members only")
         self._peer: Peer | None = None
         self._is_alive, self._has_warned, self._is_leaving = True, False, False
-        self._group, self._is_disbanded = group.duplicate(), False
-        self._orders = Orders(self._group, self._obey)
+        self._group, self._has_left_alone = group.duplicate(), False
+        self._coordinator = Coordinator(self._group, self._execute)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.shutdown)
-            self._set_up(recipe)
+            self._set_up(dht, config, spec, position)
             on_failure.pop_all()
 
     @property
-    def parts(self) -> Parts:
+    def leader(self) -> Peer:
         if self._peer is None:
             raise AttributeError("only the first rank of a site has a DHT, a tracker and averagers")
-        return self._peer.parts
-
-    @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return self._state.optimizer
+        return self._peer
 
     @property
     def states(self) -> tuple[TrainingState, TrainingState]:
         return self._rank.own, self._state
 
-    @property
-    def scheduler(self) -> LRScheduler | None:
-        return self._state.schedule.scheduler if self._state.schedule else None
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return model_groups(self._state, self._rank.own.parameters)
-
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
-        sizes, overflows, digests = self._meet(Call.step, batch_size, loss_scale is None, self._gradient_digest())
+        sizes, overflows, digests = self._enter(Call.step, batch_size, loss_scale is None, self._gradient_digest())
         if not any(overflows):
             self._check_batches(sizes, digests)
         return self._lead(lambda peer: peer.step(sum(sizes), None if any(overflows) else loss_scale))
@@ -91,22 +80,13 @@ class Site:
 
     def leave_if_asked(self) -> None:
         """Outside a call, as when this rank's loader has failed. The other ranks may be anywhere."""
-        if self._is_leaving and not self.standing.has_left:
+        if self._is_leaving and not self.status.has_left:
             self._group.abort("a rank has left the site between two steps")
-            self._disband()
+            self._leave_alone()
 
     @property
     def place(self) -> tuple[int, int]:
-        return self._orders.comm.rank(), self._orders.comm.nranks()
-
-    def catch_up(self) -> None:
-        self._call(Call.load_state_from_peers, Peer.catch_up)
-
-    def flush(self) -> None:
-        self._call(Call.wait_for_delayed_updates, Peer.flush)
-
-    def is_behind(self) -> bool:
-        return self._call(Call.is_synchronized_with_peers, Peer.is_behind)
+        return self._coordinator.comm.rank(), self._coordinator.comm.nranks()
 
     def state_dict(self) -> dict[str, Any]:
         state_dict: dict[str, Any] = {}
@@ -124,12 +104,12 @@ class Site:
     def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
         self._save(Call.save_checkpoint, lambda peer: peer.save_checkpoint(path, scaler, extra, frozen))
 
-    def load_checkpoint(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
+    def load_checkpoint(self, path: Path, scaler: Scaler | None, overrides: GivenOverrides | None = None) -> Any:
         modules = self._rank.own.modules_with_state()
 
         def load(peer: Peer) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-            extra = peer.load_checkpoint(path, scaler, rollback)
-            self._trainee.owe(Part.FROZEN)
+            extra = peer.load_checkpoint(path, scaler, overrides)
+            self._learner.mark_changed(Part.FROZEN)
             return extra, scaler.state_dict() if scaler else {}, {n: m.get_extra_state() for n, m in modules.items()}
 
         extra, scaler_state, module_states = self._call(Call.load_checkpoint, load)
@@ -161,70 +141,71 @@ class Site:
 
     def shutdown(self) -> None:
         self._is_alive = False
-        self._orders.close()
+        self._coordinator.close()
         if self._peer:
             self._peer.shutdown()
 
     @property
     def _state(self) -> TrainingState:
-        return self._peer.parts.state if self._peer else self._rank.own
+        return self._peer.learner.state if self._peer else self._rank.own
 
     @property
-    def _trainee(self) -> SiteTrainee:
-        return cast("SiteTrainee", self.parts.trainee)
+    def _learner(self) -> SiteLearner:
+        return cast("SiteLearner", self.leader.learner)
 
-    def _set_up(self, recipe: Recipe) -> None:
-        comm, mode = self._orders.comm, recipe.mode
-        training = recipe.training | {"model": models.unwrapped(recipe.training["model"])}
-        models.reshard(training["model"])
-        models.check_supported(recipe._replace(training=training), comm)
-        self._is_sharded = any(map(is_sharded, models.all_parameters(training).values()))
-        rank_class, trainee_class = (ShardedRank, ShardedTrainee) if self._is_sharded else (Rank, SiteTrainee)
-        whole = models.gather_stand_in(training, comm) if self._is_sharded else training
+    def _set_up(self, dht: Any, config: Config, spec: ModelSpec, position: Position | None) -> None:
+        comm, spec = self._coordinator.comm, spec._replace(model=models.unwrapped(spec.model))
+        models.reshard(spec.model)
+        models.check_supported(config, spec, comm)
+        self._is_sharded = any(map(is_sharded, models.all_parameters(spec).values()))
+        rank_class, learner_class = (ShardedRank, ShardedLearner) if self._is_sharded else (Rank, SiteLearner)
+        whole = models.gather_whole(spec, comm) if self._is_sharded else spec
 
         def join() -> None:
-            parts = Parts(recipe._replace(training=whole), functools.partial(trainee_class, self._orders))
-            own = TrainingState(**training) if self._is_sharded else parts.state
-            self._rank, self._peer = rank_class(comm, mode, own, parts), Peer(parts)
+            learner = learner_class(self._coordinator, config, whole, position)
+            self._rank = rank_class(comm, config, TrainingState(spec) if self._is_sharded else learner.state, learner)
+            self._peer = Peer(LoopThread(dht, config.shutdown_timeout), config, learner)
 
-        self._orders.lead(join)
-        if not self._orders.is_leader:
-            own = TrainingState(**training, offload=mode.offloads and mode.strategy.takes_local_steps)
-            self._rank = rank_class(comm, mode, own, None)
+        self._coordinator.lead(join)
+        if not self._coordinator.is_leader:
+            own = TrainingState(spec, offload=bool(config.offload_optimizer) and config.mode.takes_local_steps)
+            self._rank = rank_class(comm, config, own, None)
         self._call(Call.Optimizer, lambda _: None)
 
     def _save(self, call: Call, work: Callable[[Peer], None]) -> None:
         """Of replicas the leader has all there is, and programs for DDP often save on the first rank alone."""
-        if self._is_sharded and not self._is_disbanded:
-            self._meet(call)
+        if self._is_sharded and not self._has_left_alone:
+            self._enter(call)
             self._lead(work, needs_swarm=False)
         elif self._peer:
             work(self._peer)
 
-    def _disband(self) -> None:
+    def _leave_alone(self) -> None:
         """The leader saves and hands over what it has. Of shards, that lacks the local steps of the open epoch."""
-        self._is_disbanded, self.standing = True, self.standing._replace(has_left=True)
+        self._has_left_alone, self.status = True, self.status._replace(has_left=True)
         if self._peer:
-            self._trainee.owe(Part.WEIGHTS)  # Our copy counts, so nothing is gathered.
+            self._learner.mark_changed(Part.WEIGHTS)  # Our copy counts, so nothing is gathered.
             if self._is_sharded:
-                self._peer.drop_batches()
+                self._peer.participant.drop_batches()
             self._peer.request_leave()
             self._peer.leave_if_asked()
-            self.standing = self._peer.standing
+            self.status = self._peer.status
 
     def _call(self, call: Call, work: Callable[[Peer], T]) -> T:
-        self._meet(call)
+        self._enter(call)
         return self._lead(work)
 
-    def _meet(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
+    def _enter(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
         with self._leaving_if_broken():
             try:
-                rows = self._orders.meet(call, [self._is_leaving, self._own_edit(), batch_size, has_overflowed, digest])
+                rows = self._coordinator.enter(
+                    call, [self._is_leaving, self._own_edit(), batch_size, has_overflowed, digest]
+                )
             except RankError as error:
                 if self.is_alive() and call is not Call.Optimizer:  # Between calls, the leader's state is whole.
-                    self._disband()
-                    if self.standing.save_failure:
-                        error.add_note(f"Also, {self.standing.save_failure}")
+                    self._leave_alone()
+                    if self.status.save_failure:
+                        error.add_note(f"Also, {self.status.save_failure}")
                 raise
         leaving, edits, *rest = zip(*rows, strict=True)
         if self._peer:
@@ -235,19 +216,19 @@ class Site:
         return rest
 
     def _lead(self, work: Callable[[Peer], T], *, needs_swarm: bool = True) -> T:
-        def run() -> tuple[T, Standing, Hyperparameters]:
+        def run() -> tuple[T, Status, Hyperparameters]:
             peer = cast("Peer", self._peer)
             if needs_swarm:
                 peer.check_alive()
-            self._trainee.begin_call()
+            self._learner.begin_call()
             try:
                 result = work(peer)
             finally:
-                self._trainee.settle()
-            return result, peer.standing, Hyperparameters.of(self._state)
+                self._learner.send_changes()
+            return result, peer.status, Hyperparameters.of(self._state)
 
         with self._leaving_if_broken():
-            result, self.standing, hyperparameters = self._orders.lead(run)
+            result, self.status, hyperparameters = self._coordinator.lead(run)
         self._rank.adopt(hyperparameters)
         return result
 
@@ -257,12 +238,12 @@ class Site:
         try:
             yield
         finally:
-            if self._orders.is_broken:
+            if self._coordinator.is_broken:
                 self.shutdown()
 
     @torch.no_grad()
-    def _obey(self, order: str, *arguments: Any) -> None:
-        getattr(self._rank, order)(*arguments)
+    def _execute(self, command: str, *arguments: Any) -> None:
+        getattr(self._rank, command)(*arguments)
 
     def _own_edit(self) -> int:
         """What the program has done to any rank's weights counts as done to the site's."""

@@ -1,6 +1,6 @@
 """What peers exchange, and what they do with the result. Each method is one file on the interface in `base`."""
 
-from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.optim.strategies.diloco import DiLoCo
 from covey.optim.strategies.gradients import AverageGradients
 from covey.optim.strategies.local_updates import LocalUpdates
@@ -14,6 +14,7 @@ __all__ = [
     "Exchange",
     "LocalUpdates",
     "PowerSGD",
+    "Replica",
     "Result",
     "SparseLoCo",
     "Strategy",

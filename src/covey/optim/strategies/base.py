@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from covey.averaging.tensors.reduction import is_finite
 from covey.compression import CompressionBase
-from covey.optim.replica import Replica
+from covey.errors import NonFiniteError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,17 +16,70 @@ class Exchange:
     """The tensors of one round, which replaces them with their weighted mean. A failed round leaves them alone."""
 
     tensors: Mapping[str, torch.Tensor]
-    codec: CompressionBase | None = None  # By default, the one that the Optimizer was given.
-    gather: bool = False  # Leave the tensors as they are, and hand every member's exact values to `update`.
+    codec: CompressionBase | None = None
+    """By default, the one that the Optimizer was given."""
+    gather: bool = False
+    """Leave the tensors as they are, and hand every member's exact values to `update`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
     """What a finished round tells a strategy, beyond the means in its exchange."""
 
-    is_ours: bool  # It includes our last contribution. It does not if we are catching up on a round that we missed.
-    shares: Sequence[float]  # Each member's part of the samples.
-    gathered: Sequence[torch.Tensor] = ()  # Each member's tensors, flattened and joined, on the CPU.
+    is_ours: bool
+    """It includes our last contribution. It does not if we are catching up on a round that we missed."""
+    shares: Sequence[float]
+    """Each member's part of the samples."""
+    gathered: Sequence[torch.Tensor] = ()
+    """Each member's tensors, flattened and joined, on the CPU."""
+
+
+class Replica:
+    """One peer's copy of the model, as a strategy sees it.
+
+    Tensors go by their parameters' names. Strategies are called without autograd.
+
+    `weights` are what the optimizer steps. Without local steps they are also the `shared_weights`, and `gradients`
+    hold this peer's mean gradient of the epoch. With local steps there are no `gradients`, and `shared_weights`
+    are a copy on the CPU, in fp32 (fp64 for fp64).
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, torch.Tensor],
+        shared_weights: Mapping[str, torch.Tensor],
+        gradients: Mapping[str, torch.Tensor],
+        is_used: Callable[[str], bool],
+        step: Callable[[], None],
+    ) -> None:
+        self.weights, self.shared_weights, self.gradients = weights, shared_weights, gradients
+        self._is_used, self._step = is_used, step
+
+    def step(self) -> None:
+        """Step the optimizer on `gradients`, clipped if the user has asked for that."""
+        self._step()
+
+    def is_used(self, name: str) -> bool:
+        """In an epoch's last `update`: whether any member had a gradient for this parameter."""
+        return self._is_used(name)
+
+    def zeros(self) -> dict[str, torch.Tensor]:
+        """New tensors like the shared weights."""
+        return {name: weight.new_zeros(weight.shape) for name, weight in self.shared_weights.items()}
+
+    def displacement(self, name: str) -> torch.Tensor:
+        """The shared weight less the local one, which points uphill like a gradient."""
+        shared, local = self.shared_weights[name], self.weights[name]
+        # Local steps began at the rounded value. Counting the rounding as progress would undo small outer steps.
+        displacement = shared.to(local.dtype).to(shared.dtype) - local.detach().to(shared)
+        if not is_finite(displacement):
+            raise NonFiniteError(f"parameter {name} holds NaN or infinity after this peer's local steps")
+        return displacement
+
+    def restart(self, name: str, displacement: torch.Tensor | None = None) -> None:
+        """Set the local weight to the shared one, or so that it has this `displacement`."""
+        shared = self.shared_weights[name]
+        self.weights[name].detach().copy_(shared if displacement is None else shared - displacement)
 
 
 class Strategy(abc.ABC):
@@ -33,12 +87,16 @@ class Strategy(abc.ABC):
 
     One rule keeps peers identical: `update` must change the shared weights and `shared_state` by the round's
     result alone. The Optimizer works on a shallow copy of its strategy, so create all state in `start`.
+    Peers compare its `repr`, which by default lists its public attributes.
     """
 
-    takes_local_steps: bool = False  # The optimizer steps after every batch, in place of accumulating gradients.
-    inner_steps: int | None = None  # An epoch is this many steps for each peer, in place of `target_batch_size`.
+    takes_local_steps: bool = False
+    """The optimizer steps after every batch, in place of accumulating gradients."""
+    inner_steps: int | None = None
+    """An epoch is this many steps for each peer, in place of `target_batch_size`."""
     rounds_per_epoch: int = 1
-    overlaps: bool = False  # Training goes on during a round, and `update` comes at a later step.
+    overlaps: bool = False
+    """Training goes on during a round, and `update` comes at a later step."""
 
     @abc.abstractmethod
     def start(self, replica: Replica) -> Sequence[Exchange]:
@@ -61,6 +119,5 @@ class Strategy(abc.ABC):
         return {}
 
     def __repr__(self) -> str:
-        """Peers compare this, as it is before `start`."""
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({settings})"

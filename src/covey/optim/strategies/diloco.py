@@ -6,13 +6,15 @@ import torch
 
 from covey.compression import CompressionBase
 from covey.compression.registry import check_is_codec
-from covey.optim.replica import Replica
-from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.utils.checks import check_amount, check_count, check_fraction
 
 
 class DiLoCo(Strategy):
-    """The outer optimizer is SGD with Nesterov momentum. `compression` is the codec of the outer gradients."""
+    """Peers take `inner_steps` local steps each, and then one outer step on the mean of their progress.
+
+    The outer optimizer is Nesterov's SGD, with `outer_lr` and `outer_momentum`. `compression` is the codec of a round.
+    """
 
     takes_local_steps = True
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from covey.optim.replica import Replica
-from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 
 
 class AverageGradients(Strategy):
+    """Every epoch is one step of the optimizer on the mean gradient, as on one machine."""
+
     def start(self, replica: Replica) -> Sequence[Exchange]:
         self._replica = replica
         return [Exchange(replica.gradients)]

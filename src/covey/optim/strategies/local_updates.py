@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from covey.optim.replica import Replica
-from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.utils.checks import check_count
 
 

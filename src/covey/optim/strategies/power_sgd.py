@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from covey.optim.replica import Replica
-from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.utils.checks import check_count, check_fraction
 
 
@@ -47,7 +46,10 @@ class Factors:
 
 
 class PowerSGD(Strategy):
-    """Vectors, and matrices on which the factors would save less than `min_compression_ratio`, travel whole."""
+    """Sends each gradient matrix as two factors of this `rank`, and adds what they miss to the next epoch's.
+
+    Vectors, and matrices on which the factors would save less than `min_compression_ratio`, travel whole.
+    """
 
     rounds_per_epoch = 2
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from covey.compression import top_k
-from covey.optim.replica import Replica
-from covey.optim.strategies.base import Exchange, Result, Strategy
+from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.utils.checks import check_amount, check_count, check_fraction
 
 logger = logging.getLogger(__name__)

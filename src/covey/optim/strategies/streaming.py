@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from covey.compression import CompressionBase
-from covey.optim.replica import Replica
-from covey.optim.strategies.base import Exchange, Result
+from covey.optim.strategies.base import Exchange, Replica, Result
 from covey.optim.strategies.diloco import DiLoCo
 from covey.utils.checks import check_count, check_fraction
 

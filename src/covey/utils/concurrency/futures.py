@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from covey.utils.concurrency.runtime import background_loop, on_background_loop
+from covey.utils.concurrency.runtime import background_loop, in_worker, on_background_loop
 
 T = TypeVar("T")
 
@@ -69,6 +69,14 @@ def start_work(future: Future[T], work: Callable[[], Awaitable[T]], if_interrupt
     future._task = task = asyncio.get_running_loop().create_task(run())
     task.add_done_callback(finish)
     return task
+
+
+def on_worker(function: Callable[[], T]) -> Future[T]:
+    """From any thread: run a blocking function on a worker."""
+    future = Future[T]()
+    interrupted = RuntimeError("a background job was interrupted")
+    background_loop().call_soon_threadsafe(start_work, future, lambda: in_worker(function), interrupted)
+    return future
 
 
 def commit(future: Future[Any]) -> None:

@@ -31,6 +31,8 @@ class Service(abc.ABC):
         self._life_lock = threading.RLock()
         self._started: Future[None] | None = None
         self._stopped: Future[None] | None = None
+        # Asking `_started` takes its lock, which Ctrl-C could leave held, and the loop would then wait for ever.
+        self._has_started = self._has_failed = False
         self._calls: set[asyncio.Task[Any]] = set()
 
     @abc.abstractmethod
@@ -70,7 +72,7 @@ class Service(abc.ABC):
         """Whether the service has been started, and has neither failed to start nor shut down."""
         if self._started is None or self._stopped or self._process != os.getpid():
             return False
-        return not self._started.done() or self._started.exception() is None
+        return not self._has_failed
 
     def shutdown(self) -> None:
         """End the calls in progress, leave the swarm politely and release everything. Safe to repeat."""
@@ -116,6 +118,8 @@ class Service(abc.ABC):
         return result
 
     async def _ready(self) -> None:
+        if self._has_started:
+            return
         started = self._start_future()
         if not started.done():
             await asyncio.shield(asyncio.wrap_future(started))
@@ -133,10 +137,14 @@ class Service(abc.ABC):
             raise NotRunningError(f"{type(self).__name__} was shut down")
 
     async def _start_after_parent(self) -> None:
-        if self._parent:
-            self._parent._check_not_stopped()
-            await self._parent._ready()
-        await self._start()
+        try:
+            if self._parent:
+                self._parent._check_not_stopped()
+                await self._parent._ready()
+            await self._start()
+            self._has_started = True
+        finally:
+            self._has_failed = not self._has_started
 
     def _begin_shutdown(self) -> Future[None]:
         with self._life_lock:

@@ -10,6 +10,7 @@ from covey import optim
 from covey.compat.hivemind.averaging import averager_options
 from covey.compat.notices import notice, without
 from covey.net import PeerID
+from covey.optim.views import StateView
 from covey.utils import PerformanceEMA
 
 _NEEDLESS = {
@@ -48,7 +49,7 @@ class CollaborativeOptimizer(optim.Optimizer):
         super().__init__(optimizer=opt, run_id=prefix, averager_opts=options, **own)
 
     @property
-    def averager(self) -> optim.TrainingStateAverager:
+    def averager(self) -> StateView:
         return self.state_averager
 
     @property

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from covey.compat.hivemind.optim.training_averager import Round, TrainingAverager
+from covey.averaging import StepControl
+from covey.compat.hivemind.optim.training_averager import TrainingAverager
 from covey.dht import DHT
 from covey.errors import AveragingError
 from covey.utils.checks import check_amount, check_count
@@ -35,7 +36,7 @@ class DecentralizedOptimizer(torch.optim.Optimizer):
         self.opt, self.dht, self.verbose, self.local_step = opt, dht, verbose, 0
         self._steps_period = check_count("averaging_steps_period", averaging_steps_period)
         self._time_period, self._timeout = check_amount("averaging_time_period", averaging_time_period), timeout
-        self._round: Round | None = None
+        self._round: StepControl | None = None
         self._begun_at_step, self._begun_at_time = 0, time.monotonic()
         self._lock = threading.Lock()
         self.averager = _Averager(opt, self, dht=dht, start=True, **options)
@@ -46,7 +47,7 @@ class DecentralizedOptimizer(torch.optim.Optimizer):
         with self._lock:
             loss = self.opt.step(*args, **options)
             self.local_step += 1
-            if self._round and self._round.control.done():
+            if self._round and self._round.done():
                 self._finish(self._round)
             steps, seconds = self.local_step - self._begun_at_step, time.monotonic() - self._begun_at_time
             if not self._round and steps >= self._steps_period and seconds >= self._time_period:
@@ -64,7 +65,7 @@ class DecentralizedOptimizer(torch.optim.Optimizer):
     def shutdown(self) -> None:
         self.averager.shutdown()
 
-    def _finish(self, ended: Round) -> None:
+    def _finish(self, ended: StepControl) -> None:
         self._round = None
         try:
             group = self.averager.finish_round(ended)
@@ -76,9 +77,9 @@ class DecentralizedOptimizer(torch.optim.Optimizer):
     def _start_afresh(self) -> None:
         """After the state has been replaced. A round about the old one must not be added to it."""
         begun, self._round = self._round, None
-        if begun and not begun.control.cancel():
+        if begun and not begun.cancel():
             with contextlib.suppress(AveragingError):
-                begun.control.result()
+                begun.result()
         self._mirror()
 
     def _mirror(self) -> None:

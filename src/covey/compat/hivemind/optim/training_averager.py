@@ -3,16 +3,16 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from covey.averaging import StepControl
-from covey.averaging.state.snapshots import copy_to_cpu
 from covey.compat.hivemind.averaging import DecentralizedAverager
 from covey.compat.notices import without
-from covey.optim.statistics import Statistics
-from covey.optim.training_state import TrainingState
+from covey.optim.training.payload import Statistics
+from covey.optim.training.state import ModelSpec, TrainingState
+from covey.tensors.copies import Copies
 from covey.utils.concurrency.futures import block_on
 from covey.utils.concurrency.runtime import in_worker
 
@@ -21,11 +21,6 @@ logger = logging.getLogger(__name__)
 Lock = contextlib.AbstractContextManager[Any]
 
 _NEEDLESS = {"it needs no such hint": "initialize_optimizer parameter_names"}
-
-
-class Round(NamedTuple):
-    control: StepControl
-    sent: list[torch.Tensor]
 
 
 class TrainingAverager(DecentralizedAverager):
@@ -43,10 +38,11 @@ class TrainingAverager(DecentralizedAverager):
     ) -> None:
         self.opt, self.extra_tensors = opt, list(extra_tensors)
         self.average_parameters, self.average_gradients = average_parameters, average_gradients
-        self._state = TrainingState(opt, extra_tensors=self.extra_tensors)
+        self._state = TrainingState(ModelSpec(opt, extra_tensors=self.extra_tensors))
         self._statistics = Statistics(self._state, average_opt_statistics)
         self._data_lock: Lock = contextlib.nullcontext()
-        copies = [*map(copy_to_cpu, self.local_tensors()), *self._statistics.copies.values()]
+        self._copies = Copies(self.local_tensors, keeps_progress=True)
+        copies = [*self._copies.tensors, *self._statistics.copies.values()]
         if not copies:
             raise ValueError("there is nothing to average: choose parameters, gradients, statistics or extra tensors")
         super().__init__(copies, **without(options, _NEEDLESS))
@@ -73,24 +69,21 @@ class TrainingAverager(DecentralizedAverager):
         self._data_lock = lock = data_lock or contextlib.nullcontext()
         with lock:
             begun = self.begin_round(**options)
-        block_on(begun.control)
+        block_on(begun)
         with lock:
             return self.finish_round(begun)
 
-    def begin_round(self, **options: Any) -> Round:
-        sent = list(map(copy_to_cpu, self.local_tensors()))
-        with self.get_tensors() as copies:
+    def begin_round(self, **options: Any) -> StepControl:
+        with self.get_tensors():
             self._statistics.read()
-            for copy, tensor in zip(copies, sent, strict=False):
-                copy.copy_(tensor)
-        return Round(super().step(wait=False, **options), sent)
+            self._copies.read()
+        return super().step(wait=False, **options)
 
-    def finish_round(self, begun: Round) -> Any:
-        if (group := begun.control.result()) is not None:
-            with self.get_tensors() as means:
+    def finish_round(self, begun: StepControl) -> Any:
+        if (group := begun.result()) is not None:
+            with self.get_tensors():
                 self._statistics.write()
-                for tensor, sent, mean in zip(self.local_tensors(), begun.sent, means, strict=False):
-                    tensor.copy_(mean + (tensor.cpu() - sent))
+                self._copies.write()
             self.local_step += 1
         return group
 

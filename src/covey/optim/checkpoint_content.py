@@ -1,0 +1,329 @@
+"""What an Optimizer puts into a checkpoint or a `state_dict`, and how it is put back. `checkpoint/` stores it."""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from covey.averaging.tensors.reduction import is_finite
+from covey.checkpoint.export import Export, Packaging
+from covey.checkpoint.format import EXTRA_TENSOR
+from covey.compression.raw import hash_tensors
+from covey.errors import CheckpointError
+from covey.optim.config import Config
+from covey.optim.strategies import AverageGradients
+from covey.optim.training.inner_optimizer import LOCAL_OPTIONS
+from covey.optim.training.learner import TorchLearner
+from covey.optim.training.schedule import Overrides
+from covey.optim.training.state import plain_name
+from covey.run.foreground.participant import Participant, Provenance
+from covey.run.version import Version
+from covey.tensors.nested import is_plain
+from covey.utils.checks import check_count
+
+logger = logging.getLogger(__name__)
+
+_OWN_PART, _RUN_PART = "covey", "covey_run"
+
+
+class Rollback(NamedTuple):
+    """Makes a restored checkpoint the start of a new generation, which all peers adopt."""
+
+    changes: Overrides
+    after_generation: int  # The highest that the swarm knows of.
+
+
+class Saver:
+    def __init__(self, config: Config, learner: TorchLearner, participant: Participant) -> None:
+        self._config, self._learner, self._participant, self._state = config, learner, participant, learner.state
+        # Until the next step: a hash of the model's weights that belong with our state.
+        self._expected_weights: bytes | None = self._hash_model()
+        self._has_stepped = False
+
+    @property
+    def epoch(self) -> int:
+        return self._state.epoch
+
+    @property
+    def run_id(self) -> str:
+        return self._config.run_id
+
+    @property
+    def version(self) -> Version:
+        return self._participant.version
+
+    def check_has_state(self) -> None:
+        if self._config.auxiliary:
+            raise ValueError("an auxiliary peer trains nothing, so it has no state to save")
+
+    def state_dict(self) -> dict[str, Any]:
+        self._settle()
+        with self._learner.locked():
+            state_dict = self._state_dict(self._own_part())
+            return copy.deepcopy(state_dict) if self._config.mode.delays_update else state_dict
+
+    def load_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        weights: Mapping[str, torch.Tensor] | None = None,
+        precision: object = None,
+        rollback: Rollback | None = None,
+    ) -> None:
+        """Load all of it, or raise and change nothing. Without our own part, the model's weights are a fresh start."""
+        state, own = self._state, state_dict.get(_OWN_PART, {})
+        inner = {key: value for key, value in state_dict.items() if key not in (_OWN_PART, _RUN_PART)} | {
+            "state": dict(state_dict["state"])
+        }
+        epoch = check_count("local_epoch", inner["state"].pop("local_epoch", state.epoch), 0)
+        counts = {name: check_count(name, own.get(name, 0), 0) for name in ("steps", "samples")}
+        # Offloading is each peer's own choice, so its copies may be missing, or have no place here.
+        saved = {
+            name: tensor
+            for name, tensor in own.get("tensors", {}).items()
+            if self._config.offload_optimizer or not name.startswith("offloaded/")
+        }
+        targets = {
+            name: t
+            for name, t in self._own_tensors(state.trained).items()
+            if name in saved or not name.startswith("offloaded/")
+        }
+        own_pairs = _matched(targets, saved, "strategy") if saved else []
+        model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else []
+        run = state_dict.get(_RUN_PART, {})
+        generation = check_count("generation", run.get("generation", 0), 0)
+        provenance = msgspec.convert(run.get("provenance"), Provenance | None)
+        if rollback:
+            generation = max(generation, rollback.after_generation) + 1
+
+        self._participant.epochs.abandon()
+        self._learner.collect()
+        if rollback:
+            self._participant.save_before_rollback()
+        with self._learner.locked(), torch.no_grad():
+            state.restore_optimizer(inner, epoch, run.get("overrides", []))
+            if rollback and any(rollback.changes):
+                state.override(rollback.changes)
+            self._restore_position(run.get("data", {}))
+            if precision is not None:
+                state.keep_precision(inner, precision)
+            for target, source in model_pairs:
+                target.copy_(source)
+            state.take_model_weights()
+            for tensor in self._learner.strategy.private_state().values():
+                tensor.zero_()
+            for target, source in own_pairs:
+                target.copy_(source)
+            if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
+                state.restart_from_shared_weights()
+            self._learner.agreed.is_tentative = weights is None and not saved  # The model may be loaded after us.
+            self._learner.start_over()
+            self._participant.restore(epoch, state.digest(), provenance, generation, imposes=bool(rollback))
+            if self._learner.strategy.takes_local_steps and not rollback:
+                self._participant.resume_counting(**counts)
+        if weights is not None and epoch:  # Whatever now changes the model is no part of restoring it.
+            self._expected_weights = None
+        else:
+            self._expected_weights = bytes.fromhex(own["model"]) if saved and weights is None else self._hash_model()
+
+    @contextlib.contextmanager
+    def checkpoint(self, frozen: bool) -> Iterator[dict[str, Any]]:
+        """Yield the live tensors, which no background update changes during the block."""
+        self.check_has_state()
+        self._settle()
+        with self._learner.locked():
+            _check_finite(self._state.trained)
+            state, weights = self._state, self._model_tensors(self._state.frozen_terms() if frozen else ())
+            if (
+                self._config.mode.delays_update
+            ):  # The model may be an update behind the copies that the optimizer steps.
+                weights |= self._as_model_weights(state.trained)
+            yield self._content(weights, self._own_part())
+
+    def shared_content(self) -> dict[str, Any]:
+        """A checkpoint of what a joiner would get, without our local steps. Any thread that holds the state may ask."""
+        agreed = self._learner.agreed.weights
+        _check_finite(agreed)
+        weights = self._as_model_weights(agreed)
+        weights |= {plain_name(name): buffer for name, buffer in self._learner.agreed.model_buffers().items()}
+        tensors = {
+            name: torch.zeros_like(tensor) if name.startswith("private/") else tensor.detach()
+            for name, tensor in self._own_tensors(agreed).items()
+        }
+        return self._content(weights, {"tensors": tensors} if tensors else {}) | {"scaler": None, "extra": None}
+
+    def export(self, shared: Mapping[str, torch.Tensor], *, frozen: bool) -> Export:
+        """It has the state's own tensors, or casts of them."""
+        state, weights = self._state, self._as_model_weights(shared)
+        others = self._learner.agreed.model_buffers() | (state.frozen if frozen else {})
+        weights |= {plain_name(name): tensor for name, tensor in others.items() if not name.startswith(EXTRA_TENSOR)}
+        return Export(weights, state.epoch, 0 if frozen else len(state.frozen), Packaging.of(state.model))
+
+    def _settle(self) -> None:
+        """Bring the model and our copies of its weights into agreement."""
+        self._learner.collect()
+        if self._expected_weights is not None and not self._config.auxiliary:
+            self.notice_changes()
+            self._expected_weights = self._hash_model()
+
+    def _own_part(self) -> dict[str, Any]:
+        if not self._config.offload_optimizer and type(self._learner.strategy) is AverageGradients:
+            return {}
+        steps, samples = self._participant.open_counts if self._learner.strategy.takes_local_steps else (0, 0)
+        tensors = {name: tensor.detach() for name, tensor in self._own_tensors(self._state.trained).items()}
+        return {"tensors": tensors, "steps": steps, "samples": samples, "model": self._hash_model().hex()}
+
+    def _state_dict(self, own_part: dict[str, Any]) -> dict[str, Any]:
+        state_dict = self._state.optimizer.state_dict()
+        state_dict["state"]["local_epoch"] = self._state.epoch
+        return state_dict | {key: part for key, part in [(_OWN_PART, own_part), (_RUN_PART, self._run_part())] if part}
+
+    def _as_model_weights(self, copies: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {plain_name(name): t.detach().to(self._state.parameters[name].dtype) for name, t in copies.items()}
+
+    def _content(self, weights: dict[str, torch.Tensor], own_part: dict[str, Any]) -> dict[str, Any]:
+        state_dict = self._state_dict(own_part)
+        state_dict["param_groups"] = [
+            {key: value for key, value in group.items() if is_plain(value)} for group in state_dict["param_groups"]
+        ]
+        return {
+            "model": weights,
+            "frozen": self._state.frozen_terms(),
+            "packaging": msgspec.to_builtins(Packaging.of(self._state.model)),
+            "modules": {name: module.get_extra_state() for name, module in self._state.modules_with_state().items()},
+            "optimizer": state_dict,
+            "order": self._order(),
+            "method": self._method(),
+            "precision": self._state.precision,
+        }
+
+    def restore(self, content: dict[str, Any], rollback: Rollback | None) -> None:
+        if content["method"] != self._method():
+            raise ValueError(f"it was saved with {content['method']}, and this Optimizer has {self._method()}")
+        _matched(self._model_tensors(content["model"]), content["model"], "model")
+        frozen = self._state.frozen_terms()
+        for name in [*frozen, *content.get("frozen", ())]:
+            here, there = frozen.get(name, "absent"), content.get("frozen", {}).get(name, "absent")
+            if here != there and name not in content["model"]:
+                raise ValueError(f"it was trained on another frozen base: {name} is {here} here and {there} there")
+        if content["order"] != self._order():
+            raise ValueError("its optimizer has other parameters, or has them in other groups or another order")
+        modules = self._state.modules_with_state()
+        if odd := sorted(modules.keys() ^ content["modules"].keys()):
+            raise ValueError(
+                f"the model's {odd[0]} exists only {'here' if odd[0] in modules else 'in the saved state'}"
+            )
+        state_dict = content["optimizer"]
+        groups = zip(self._state.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
+        state_dict["param_groups"] = [
+            ours | {key: value for key, value in saved.items() if key not in LOCAL_OPTIONS} for ours, saved in groups
+        ]
+        with contextlib.ExitStack() as on_failure:
+            for name, module in modules.items():
+                on_failure.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+                module.set_extra_state(content["modules"][name])
+            self.load_state_dict(state_dict, content["model"], content["precision"], rollback)
+            on_failure.pop_all()
+        if frozen.keys() & content["model"] and frozen != self._state.frozen_terms():
+            logger.warning(
+                "The checkpoint has changed this model's frozen weights. Peers never download those, so each of them "
+                "must load it too"
+            )
+
+    def notice_changes(self) -> None:
+        """Programs often load a model's weights, or set the epoch, after making or restoring its optimizer."""
+        expected, self._expected_weights = self._expected_weights, None
+        self._learner.agreed.is_tentative &= not self._state.epoch
+        if expected is not None:
+            self._learner.collect()
+        if expected is not None and expected != self._hash_model():
+            self._participant.epochs.abandon()
+            with self._learner.locked(), torch.no_grad():
+                self._state.take_model_weights()
+                self.start_over()
+        elif not self._participant.epochs.is_exchanging and self._state.epoch != self._participant.version.epoch:
+            self.start_over()
+
+    def note_step(self) -> None:
+        self.notice_changes()
+        self._has_stepped, self._learner.agreed.is_tentative = True, False
+
+    def expect_changes(self) -> None:
+        """Until its first step in a run that has not begun, a program may still load its starting weights."""
+        if not (self._has_stepped or self._state.epoch):
+            self._expected_weights = self._hash_model()
+
+    def start_over(self) -> None:
+        self._learner.start_over()
+        self._participant.start_over(self._state.epoch, self._state.digest())
+
+    def _method(self) -> str:
+        return f"{type(self._state.optimizer).__name__} and {type(self._learner.strategy).__name__}"
+
+    def _order(self) -> list[list[str]]:
+        """An optimizer's statistics go by position, so they would silently fit any parameter of the same shape."""
+        state = self._state
+        names = {id(tensor): plain_name(name) for name, tensor in (state.frozen | state.trained).items()}
+        return [[names[id(parameter)] for parameter in group["params"]] for group in state.optimizer.param_groups]
+
+    def _hash_model(self) -> bytes:
+        return hash_tensors(self._state.parameters.values())
+
+    def _model_tensors(self, wanted_frozen: Container[str]) -> dict[str, torch.Tensor]:
+        state = self._state
+        frozen = {name: weight for name, weight in state.frozen.items() if plain_name(name) in wanted_frozen}
+        return {plain_name(name): t.detach() for name, t in (state.parameters | frozen | state.buffers).items()}
+
+    def _run_part(self) -> dict[str, Any]:
+        position = self._state.position
+        data = position and {"description": position.description, "position": position.shared.clone()}
+        version = self._learner.version
+        provenance = version.samples and msgspec.to_builtins(self._participant.provenance(version))
+        parts = {
+            "generation": version.generation,
+            "overrides": self._state.overrides,
+            "data": data,
+            "provenance": provenance,
+        }
+        return {name: part for name, part in parts.items() if part}
+
+    def _restore_position(self, saved: Mapping[str, Any]) -> None:
+        if position := self._state.position:
+            is_same = saved.get("description") == position.description
+            position.shared.copy_(saved["position"] if is_same else torch.zeros_like(position.shared))
+            if not is_same:
+                logger.warning(
+                    "The saved run had other data than %s, which starts from its beginning", position.description
+                )
+
+    def _own_tensors(self, offloaded: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        state = self._state
+        parts = {
+            "offloaded": offloaded if self._config.offload_optimizer else {},
+            "outer": state.shared_weights if state.shared_weights is not state.trained else {},
+            "shared": state.strategy_state,
+            "private": self._learner.strategy.private_state(),
+        }
+        return {f"{kind}/{plain_name(name)}": t for kind, tensors in parts.items() for name, t in tensors.items()}
+
+
+def _check_finite(weights: Mapping[str, torch.Tensor]) -> None:
+    """Spoilt weights must not take a good checkpoint's place."""
+    for name, weight in weights.items():
+        if not is_finite(weight.detach()):
+            raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
+
+
+def _matched(
+    targets: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor], owner: str
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    for name in [*targets, *saved]:
+        here, there = (str(list(side[name].shape)) if name in side else "absent" for side in (targets, saved))
+        if here != there:
+            raise ValueError(f"the {owner}'s {name} is {here} here and {there} in the saved state")
+        if not torch.can_cast(saved[name].dtype, targets[name].dtype):
+            raise ValueError(f"the {owner}'s {name} is {targets[name].dtype} here and {saved[name].dtype} there")
+    return [(target, saved[name]) for name, target in targets.items()]

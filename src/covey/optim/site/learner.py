@@ -1,0 +1,144 @@
+"""The leader's learner, which keeps the ranks and its whole state in agreement."""
+
+from covey.averaging.state.transfer import Snapshot
+from covey.data.position import Position
+from covey.optim.config import Config
+from covey.optim.site.coordinator import Coordinator
+from covey.optim.site.rank import Hyperparameters, Part
+from covey.optim.training.learner import TorchLearner
+from covey.optim.training.state import ModelSpec
+from covey.run.learner import Update
+from covey.run.progress import Fault
+from covey.run.screening import Measures
+from covey.run.version import Version
+
+_NOTHING = Part(0)
+_STATE = Part.WEIGHTS | Part.BUFFERS | Part.OPTIMIZER
+
+
+class SiteLearner(TorchLearner):
+    """For replicas. What changes here is sent only when the ranks need it, so many replays cost one transfer."""
+
+    def __init__(self, coordinator: Coordinator, config: Config, spec: ModelSpec, position: Position | None) -> None:
+        super().__init__(config, spec, position)
+        self._coordinator, self._changed = coordinator, _STATE
+        self._changed_by_rounds = Part.WEIGHTS | Part.OPTIMIZER if config.average_opt_statistics else Part.WEIGHTS
+
+    def begin_call(self) -> None:
+        """The user has had the model."""
+
+    def mark_changed(self, parts: Part) -> None:
+        self._changed |= parts
+
+    def send_changes(self) -> None:
+        changed, self._changed = self._changed, _NOTHING
+        if changed:
+            self._coordinator.broadcast("take", changed)
+
+    def show_shared_weights(self) -> None:
+        super().show_shared_weights()
+        self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
+
+    def hide_shared_weights(self) -> None:
+        self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
+        super().hide_shared_weights()
+
+    def _drop_local_work(self) -> None:
+        self._collect_local_steps()
+        self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
+        super()._drop_local_work()
+
+    def _undo(self, fault: Fault) -> None:
+        super()._undo(fault)
+        if self.strategy.takes_local_steps:
+            self.mark_changed(_STATE)
+
+    def update(self, update: Update) -> None:
+        if self.strategy.takes_local_steps:  # Otherwise this may be a worker thread, and the model is left alone.
+            self.collect()
+            self.mark_changed(self._changed_by_rounds)
+        super().update(update)
+
+    def refresh_model(self) -> bool:
+        self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
+        return super().refresh_model()
+
+    def contribute(self, version: Version) -> Measures:
+        self._collect_local_steps()
+        return super().contribute(version)
+
+    def take_weights(self) -> None:
+        self._collect_local_steps()
+        self.mark_changed(self._changed_by_rounds)
+        super().take_weights()
+
+    def recover(self) -> bool:
+        self._collect_local_steps()
+        self.mark_changed(_STATE)
+        return super().recover()
+
+    def load(self, snapshot: Snapshot, instead_of: Version, max_bytes: int) -> Version | None:
+        version = super().load(snapshot, instead_of, max_bytes)
+        self.mark_changed(_STATE if version else _NOTHING)
+        return version
+
+    def start_over(self) -> None:
+        self.mark_changed(_STATE)
+        super().start_over()
+
+    def _drop_spoilt_steps(self) -> bool:
+        has_dropped = super()._drop_spoilt_steps()
+        self.mark_changed(_STATE if has_dropped else _NOTHING)
+        return has_dropped
+
+    def _take_batch(self, batch_size: int) -> None:
+        self._step_ranks()
+        super()._take_batch(batch_size)
+
+    def _step_ranks(self) -> None:
+        if self.strategy.takes_local_steps:
+            self.send_changes()
+            self._coordinator.broadcast("step_locally", Hyperparameters.of(self.state), self.loss_scale)
+
+    def _collect_local_steps(self) -> None:
+        if self.strategy.takes_local_steps:
+            self.collect()
+
+
+class ShardedLearner(SiteLearner):
+    """Its model is a gathered copy. That gets the ranks' gradients and local steps when it needs them."""
+
+    _is_stale = False
+    _samples = 0
+
+    def begin_call(self) -> None:
+        self._is_stale = True
+
+    def collect(self) -> None:
+        if self._is_stale and Part.WEIGHTS not in self._changed:
+            with self.locked():
+                self._coordinator.broadcast("give_state")
+        self._is_stale = False
+
+    def _take_batch(self, batch_size: int) -> None:
+        if self.strategy.takes_local_steps:
+            self._step_ranks()
+            self._is_stale = True
+        else:
+            self._samples += batch_size
+            self._coordinator.broadcast("accumulate", batch_size / self._samples, self.loss_scale)
+
+    def update(self, update: Update) -> None:
+        with self.locked():
+            self.agreed.restore_weights()  # A save may have gathered weights that the program had swapped in.
+        super().update(update)
+
+    def discard(self) -> None:
+        self._samples = 0
+        super().discard()
+
+    def _set_gradients_aside(self) -> None:
+        if self.gradients and self._samples:
+            self._coordinator.broadcast("give_gradients")
+        else:
+            super()._set_gradients_aside()

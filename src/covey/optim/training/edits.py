@@ -1,0 +1,135 @@
+"""Notices what a program does to its model's weights between the Optimizer's calls."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from covey.averaging.tensors.reduction import NUMPY_FLOATS
+from covey.tensors.kinds import is_sharded, local_part
+
+_EPOCHS_FOR_A_HABIT = 2
+_VALUES_PER_TENSOR = 16  # Each costs a cache miss, at every step.
+
+
+class Edits:
+    """It compares a sample of each tensor, and waits for no device until someone asks for a size.
+
+    A size is that of the largest edit to any tensor, relative to that tensor.
+    """
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        self.are_spoilt = False  # The weights have held NaN or infinity.
+        self.looks_at_every_step = True  # Or only when asked, which will do if no other step changes the weights.
+        self._probe = Probe(weights)
+        self._is_step, self._has_looked, self._is_outdated = False, True, True
+        self._left: torch.Tensor | None = None  # As the last call left them.
+        self._offset: torch.Tensor | None = None  # Since the last step. Swapping weights in and out again cancels.
+        self._largest: torch.Tensor | None = None  # Of the offsets at which batches were computed.
+        self._size, self._epochs_in_a_row = 0.0, 0
+
+    @property
+    def are_habitual(self) -> bool:
+        """Whether the program edits in every epoch, as one does that clamps or masks its weights."""
+        return self._epochs_in_a_row >= _EPOCHS_FOR_A_HABIT
+
+    def enter(self, *, is_step: bool) -> None:
+        """At the start of a call."""
+        self._is_step, self._has_looked = is_step, False
+        if self.looks_at_every_step or not is_step:
+            self._look()
+
+    def note_own_change(self) -> None:
+        """The present call has changed the weights."""
+        self._has_looked = self._is_outdated = True
+
+    def leave(self) -> None:
+        """At the end of a call."""
+        if self._is_outdated or not self._is_step:
+            self._left, self._is_outdated = self._probe.read(), False
+
+    def add(self, size: float) -> None:
+        """That of another rank's edits."""
+        self._size = max(self._size, size)
+
+    def size(self) -> float:
+        """Of all that have not been taken."""
+        self._look()
+        return max(self._size, self._size_of(self._largest), self._size_of(self._offset))
+
+    def take(self) -> float:
+        """The size of those that batches have been computed with."""
+        self._look()
+        size = max(self._size, self._size_of(self._largest))
+        self._size, self._largest = 0.0, None
+        return size
+
+    def note_epoch(self, size: float) -> None:
+        self._epochs_in_a_row = self._epochs_in_a_row + 1 if size else 0
+
+    def forget(self) -> None:
+        """The edits have been undone, or have become the state."""
+        self._offset = self._largest = None
+        self._size, self.are_spoilt = 0.0, False
+        self.note_own_change()
+
+    def _look(self) -> None:
+        if self._has_looked:
+            return
+        left, self._left, self._has_looked = self._left, self._probe.read(), True
+        if left is not None and not (left.is_cpu and torch.equal(left, self._left)):
+            self._offset = self._left - left + (0 if self._offset is None else self._offset)
+        if self._is_step and self._offset is not None:
+            moved, self._offset = self._offset.abs(), None
+            self._largest = moved if self._largest is None else torch.maximum(moved, self._largest)
+
+    def _size_of(self, changes: torch.Tensor | None) -> float:
+        if changes is None or self._left is None or not changes.any():
+            return 0.0
+        moved, norms = (
+            torch.stack([part.norm() for part in torch.split(values.abs().cpu().double(), self._probe.sizes)])
+            for values in (changes, self._left)
+        )
+        norms = torch.minimum(norms, (norms - moved).abs())  # An overwrite may have made them any size.
+        size: float = (moved / (norms + norms.median()).clamp(min=1e-30)).max().item()  # A bias may be near zero.
+        return math.inf if math.isnan(size) else size
+
+
+class Probe:
+    """Reads evenly spaced values of each tensor, in one call into torch for each device."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.tensors = sorted((t for t in tensors if local_part(t).numel()), key=lambda tensor: str(tensor.device))
+        self._is_sharded = any(map(is_sharded, self.tensors))
+        self._addresses: list[int] = []
+        self._views: list[list[torch.Tensor]] = []
+        self._arrays: list[npt.NDArray[Any]] = []  # The same views, if numpy can read them all, which is quicker.
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many of the values that were last read belong to each tensor."""
+        return [len(view) for views in self._views for view in views]
+
+    def read(self) -> torch.Tensor:
+        tensors = list(map(local_part, self.tensors)) if self._is_sharded else self.tensors
+        if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:  # As after `p.data = other`.
+            by_device: dict[torch.device, list[torch.Tensor]] = {}
+            for tensor in tensors:
+                by_device.setdefault(tensor.device, []).append(_spaced(tensor.detach()))
+            self._addresses, self._views = addresses, list(by_device.values())
+            views = [view for views in self._views for view in views]
+            is_plain = all(view.is_cpu and view.dtype in NUMPY_FLOATS for view in views)
+            self._arrays = [view.numpy() for view in views] if is_plain else []
+        if self._arrays:
+            return torch.from_numpy(np.concatenate(self._arrays))
+        first, *others = [torch.cat(views) for views in self._views] or [torch.empty(0, device="cpu")]
+        return torch.cat([first, *(other.to(first.device) for other in others)]) if others else first
+
+
+def _spaced(tensor: torch.Tensor) -> torch.Tensor:
+    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    flat = in_memory_order.view(-1) if in_memory_order.is_contiguous() else in_memory_order[(0,) * (tensor.dim() - 1)]
+    return flat[:: len(flat) // _VALUES_PER_TENSOR | 1][: _VALUES_PER_TENSOR * 2]

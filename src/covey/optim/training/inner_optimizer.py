@@ -1,0 +1,119 @@
+"""The torch optimizer that takes the steps, on the model's parameters or on fp32 copies of them."""
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, cast
+
+import torch
+
+from covey.averaging.membership.terms import Terms
+from covey.tensors.copies import wide_copy
+
+Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
+OptimizerSpec = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+
+# These choose a kernel or name things, and change no result beyond rounding. Each peer keeps its own.
+LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+
+
+def build_optimizer(spec: OptimizerSpec, params: Params | None, model: torch.nn.Module | None) -> torch.optim.Optimizer:
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(spec, torch.optim.Optimizer):
+        if params is not None:
+            raise ValueError("params goes with an optimizer factory; an optimizer instance has its parameters already")
+        return spec
+    if not callable(spec):
+        raise TypeError(f"optimizer must be a torch optimizer or a function that makes one, not {spec!r}")
+    if params is None and model is None:
+        raise ValueError("an optimizer factory needs params= or model=")
+    if params is None and model is not None:
+        params = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = spec(params)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"the optimizer factory returned a {type(optimizer).__name__}, not a torch optimizer")
+    return optimizer
+
+
+def listed(params: Any) -> Any:
+    """Generators can be read only once, and parameters are looked at before the optimizer gets them."""
+    if isinstance(params, dict) and "params" in params:
+        params["params"] = listed(params["params"])
+    if isinstance(params, torch.Tensor | set | dict | str) or not isinstance(params, Iterable):
+        return params
+    return (tuple if isinstance(params, tuple) else list)(map(listed, params))
+
+
+def offload_to_cpu(optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Point an optimizer at copies on the CPU, and return those."""
+    copies = {id(parameter): wide_copy(parameter).requires_grad_() for parameter in parameters.values()}
+    state_dict = optimizer.state_dict() if optimizer.state else None
+    for group in optimizer.param_groups:
+        group["params"] = [copies.get(id(parameter), parameter) for parameter in group["params"]]
+    if state_dict:  # Adagrad makes its state at once. Loading moves and casts it.
+        optimizer.load_state_dict(state_dict)
+    return {name: copies[id(parameter)] for name, parameter in parameters.items()}
+
+
+def optimizer_terms(optimizer: torch.optim.Optimizer) -> Terms:
+    """Peers compare these, lest a mistyped learning rate pass for rounding drift."""
+    groups = optimizer.param_groups
+    terms = [("the optimizer class", type(optimizer).__name__), ("the number of parameter groups", str(len(groups)))]
+    for index, group in enumerate(groups):
+        where = f" of parameter group {index}" if len(groups) > 1 else ""
+        values = dict(group)
+        values["lr"] = values.pop("initial_lr", values.get("lr"))
+        terms += [(f"{key}{where}", show(values[key])) for key in sorted(values) if key not in LOCAL_OPTIONS]
+    return terms
+
+
+def show(value: Any) -> str:
+    """Spell equal values alike, and leave out whatever differs between processes, such as addresses."""
+    if value is None or isinstance(value, bool | str):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return show(value.tolist())
+    if isinstance(value, numbers.Real):
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(show, value))})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{show(key)}: {show(item)}" for key, item in value.items())) + "}"
+    return type(value).__name__
+
+
+def model_groups(
+    optimizer: torch.optim.Optimizer, trained: Mapping[str, torch.Tensor], parameters: Mapping[str, torch.Tensor]
+) -> list[dict[str, Any]]:
+    """`zero_grad` and loss scalers look for gradients in the groups, so those must list `parameters`, not copies."""
+    groups = optimizer.param_groups
+    originals = {id(copy): parameters[name] for name, copy in trained.items() if copy is not parameters[name]}
+    if not originals:
+        return groups
+    views = [_GroupView(group, [originals.get(id(copy), copy) for copy in group["params"]]) for group in groups]
+    return cast("list[dict[str, Any]]", views)
+
+
+class _GroupView(MutableMapping[str, Any]):
+    """Reads and writes an inner group's hyperparameters."""
+
+    def __init__(self, group: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+        self._group, self._parameters = group, parameters
+
+    def __getitem__(self, key: str) -> Any:
+        return self._parameters if key == "params" else self._group[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._group[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._group[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._group)
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,448 @@
+"""A torch model, its optimizer and a strategy, as the `Learner` of a run."""
+
+import contextlib
+import copy
+import functools
+import logging
+import math
+import threading
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from covey.averaging.arguments import check_tensors
+from covey.averaging.membership.terms import Terms
+from covey.averaging.state.snapshots import decode_state, encode_state, spooled_copies
+from covey.averaging.state.transfer import Snapshot
+from covey.averaging.tensors.devices import gpus_of, wait_for
+from covey.averaging.tensors.reduction import is_finite
+from covey.averaging.tensors.source import TensorSource
+from covey.compression import NoCompression, TensorRole
+from covey.data.position import Position
+from covey.errors import StateError
+from covey.net.frames import decode, encode
+from covey.optim.config import Config
+from covey.optim.strategies import AverageGradients, LocalUpdates, Replica, Result
+from covey.optim.training.agreed import AgreedState
+from covey.optim.training.edits import Probe
+from covey.optim.training.gradients import Gradients
+from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment, norm_of, sketch_of
+from covey.optim.training.state import ModelSpec, TrainingState
+from covey.run.learner import Update
+from covey.run.progress import Fault
+from covey.run.screening import LARGE_EDIT, NORM_MARGIN, Measures, Sketch, amount
+from covey.run.version import Version
+
+logger = logging.getLogger(__name__)
+
+# The distances between peers' weights, relative to their norm, that rounding and a lossy codec can explain.
+_LEAST_ROUNDING, _CODEC_ROUNDING = 1e-4, 0.05
+# No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
+_PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
+
+
+class TorchLearner:
+    """`covey.run.learner` says what the run expects of each method."""
+
+    def __init__(self, config: Config, spec: ModelSpec, position: Position | None = None) -> None:
+        self._config, self.strategy = config, copy.copy(config.strategy)
+        self.state = state = TrainingState(spec, offload=bool(config.offload_optimizer))
+        state.check_not_sharded()
+        state.inner_steps, state.position = config.mode.inner_steps, position
+        state.edits.looks_at_every_step = config.mode.takes_local_steps or config.mode.overlaps
+        self._lock, self._gpus = threading.RLock(), gpus_of(check_tensors(state.trained.values()))
+        self.version = Version()
+        self.loss_scale = 1.0  # The factor that is still in the model's gradients.
+        self.is_torn = False  # The state has begun to change, and the run has not yet named the result.
+        self._has_doubtful_weights = False  # A codec has changed them on their way from our donor.
+        self._has_inexact_statistics = self._has_drifted = False
+        self._measures = Measures(0.0)  # Of what is set aside.
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []  # Local values, while the shared ones are shown.
+
+        self.gradients = None if config.mode.takes_local_steps else self._make_gradients()
+        if config.mode.takes_local_steps:
+            state.keep_shared_weights_apart()
+        self.agreed = AgreedState(state)
+        self._probe = Probe(self.agreed.weights.values())
+        self._last_common = self._last_probe = self._probe.read()  # When all peers last agreed, and at the last epoch.
+        self._start_strategy()
+        self._agree_on_own_state()
+
+    def _make_gradients(self) -> Gradients:
+        config, state = self._config, self.state
+        is_plain = type(self.strategy) is AverageGradients and not (
+            config.offload_optimizer or config.mode.delays_round
+        )
+        return Gradients(
+            state.parameters.values(),
+            [torch.zeros_like(weight) for weight in state.trained.values()] if config.offload_optimizer else [],
+            reuse_buffers=config.reuse_grad_buffers,
+            device=config.accumulate_grads_on,
+            in_place=is_plain and not config.reuse_grad_buffers,
+        )
+
+    def _start_strategy(self) -> None:
+        """Make a source for each of its exchanges."""
+        config, state, strategy, gradients = self._config, self.state, self.strategy, self.gradients
+        positions = {name: position for position, name in enumerate(state.trained)}
+        self._replica = Replica(
+            state.trained,
+            state.shared_weights,
+            dict(zip(state.trained, gradients.means, strict=True)) if gradients else {},
+            is_used=lambda name: gradients is None or bool(gradients.used_flags[positions[name]]),
+            step=self._step_on_the_mean,
+        )
+        with torch.no_grad():
+            self._exchanges = config.check_exchanges(strategy.start(self._replica))
+        state.strategy_state = dict(strategy.shared_state())
+        self._extras = EpochExtras(state, self.agreed, gradients.used_flags if gradients else None)
+        # Local steps make statistics differ all the time; shared steps only when the weights drift too.
+        self._statistics = Statistics(state, config.average_opt_statistics)
+        self._sent_statistics = self._statistics if strategy.takes_local_steps else Statistics(state, ())
+        role = TensorRole.PARAMETER if isinstance(strategy, LocalUpdates) else TensorRole.GRADIENT
+        self._sources: list[TensorSource] = []
+        for number, exchange in enumerate(self._exchanges, 1):
+            segments = [exchange_segment(exchange, config.round_codec, role)]
+            segments += [] if number % strategy.rounds_per_epoch else self._extras.segments()
+            segments += [self._sent_statistics.segment()] if number == len(self._exchanges) else []
+            self._sources.append(TensorSource(segments))
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self.agreed.fingerprint
+
+    @property
+    def hides_own_weights(self) -> bool:
+        return bool(self._hidden)
+
+    def terms(self) -> Terms:
+        unshared = len(self.state.buffers) - len(self.agreed.buffers)
+        return [*self.state.terms(), ("the number of buffers that start out non-finite", str(unshared))]
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the shared state still. Workers copy it for joiners, and with `delays_update` they change it."""
+        with self._lock:
+            try:
+                yield
+            finally:
+                wait_for(self._gpus)
+
+    def release(self) -> None:
+        """Free the rounds' buffers."""
+        for source in self._sources:
+            source.release()
+
+    # One epoch, in the order in which the run calls these.
+
+    def accumulate(self, batch_size: int) -> None:
+        self._take_batch(batch_size)
+        if self.state.position:
+            self.state.position.count()
+
+    def discard(self) -> None:
+        if self.gradients:
+            self.gradients.clear()
+        if self.state.position:
+            self.state.position.discard()
+
+    @torch.no_grad()
+    def set_aside(self) -> None:
+        self._set_gradients_aside()
+        self._extras.read()
+        if self.state.position:
+            self.state.position.set_aside()
+        self._measures = Measures(
+            _floored(norm_of(self._replica.gradients.values()), _PLAUSIBLE_GRADIENT),
+            _floored(norm_of(self._extras.buffers.values()), _PLAUSIBLE_BUFFERS),
+            max(self.state.edits.take(), self._measures.edit),
+        )
+
+    @torch.no_grad()
+    def contribute(self, version: Version) -> Measures:
+        self.state.finish_delayed_step()
+        turn = self._turn(version)
+        self.strategy.contribute(turn)
+        if turn == len(self._sources) - 1:
+            self._sent_statistics.read()
+        self._sources[turn].wait_for_devices()
+        if not self.strategy.takes_local_steps:
+            return self._measures
+        exchange = self._exchanges[turn]  # What is gathered may be encoded.
+        update = map(self._replica.displacement, self.state.trained) if exchange.gather else exchange.tensors.values()
+        plausible = _PLAUSIBLE_DISTANCE * norm_of(self.agreed.weights.values()) if exchange.tensors else 0.0
+        return Measures(_floored(norm_of(update), plausible), self._measures.buffers, self._measures.edit)
+
+    def source(self, version: Version) -> TensorSource:
+        return self._sources[self._turn(version)]
+
+    def update(self, update: Update) -> None:
+        outcome, before, after, fault, is_replayed = update
+        self.state.finish_delayed_step()
+        turn, total = self._turn(before), math.fsum(outcome.weights)
+        gathered = self._sources[turn].gathered
+        shares = [weight / total for _, weight in outcome.contributions]
+        is_ours = not (is_replayed or fault)
+        with self.locked(), torch.no_grad():
+            if fault:
+                self._undo(fault)
+            elif self._has_unjudged_edits(is_ours=is_ours, is_alone=len(shares) == 1):
+                logger.warning("This program changed the model's weights outside step(). They have been restored")
+                self._drop_local_work()
+            if self.strategy.takes_local_steps and (self.strategy.overlaps or not is_ours):
+                is_ours &= not self._drop_spoilt_steps()
+            result = Result(is_ours, shares, gathered.get("gradient", ()))
+            self.is_torn = True
+            if self.agreed.is_copy:
+                self.state.edits.note_own_change()
+            self.strategy.update(turn, result)
+            self.agreed.take_weights()
+            if fault and self.strategy.takes_local_steps:  # A strategy may keep a distance from the new weights.
+                self.state.restart_from_shared_weights()
+            if turn == len(self._sources) - 1:
+                self._sent_statistics.write()
+            if not after.phase:
+                self.state.advance()
+                if self.state.position:
+                    self.state.position.take_result()
+                self.agreed.take_buffers(self._extras.buffers)
+                first, *others = gathered["fingerprint"]
+                self._has_drifted = not all(torch.equal(first, other) for other in others)
+                self._last_common = self._last_common if self._has_drifted else self._last_probe
+                if is_ours:
+                    self.state.edits.note_epoch(self._measures.edit)
+                self._last_probe, self._measures = self._probe.read(), Measures(0.0)
+            self.version = after
+
+    def refresh_model(self) -> bool:
+        with self.locked(), torch.no_grad():
+            self.state.update_model()
+            self.agreed.restore_buffers()
+        self._statistics.check()
+        return self._has_drifted
+
+    def set_version(self, version: Version) -> None:
+        self.version, self.is_torn = version, False
+        if self.state.position and not version.phase:
+            self.state.position.settle()
+
+    # When the peers' weights differ, or something has gone wrong.
+
+    @torch.no_grad()
+    def offer_weights(self) -> tuple[TensorSource, Sketch]:
+        self._copies.read()
+        rounding = max(_LEAST_ROUNDING, *(2 * torch.finfo(w.dtype).eps for w in self.agreed.weights.values()))
+        if self._has_inexact_statistics or type(self._config.state_averaging_compression) is not NoCompression:
+            rounding = _CODEC_ROUNDING
+        moved = norm_of([self._last_probe - self._last_common]) / (norm_of([self._last_common]) or 1)
+        is_sound, self._has_doubtful_weights = not self._has_doubtful_weights, False
+        return self._copies.source, Sketch(sketch_of(self._copies.weights.values()), rounding, amount(moved), is_sound)
+
+    def take_weights(self) -> None:
+        self.state.finish_delayed_step()
+        with self.locked(), torch.no_grad():
+            self._copies.write()
+            self.state.update_model()
+            self._agree_on_weights()
+
+    def recover(self) -> bool:
+        state = self.state
+        self.state.finish_delayed_step()
+        if not all(map(is_finite, [*self.agreed.weights.values(), *state.strategy_state.values()])):
+            return False
+        if (
+            self.strategy.takes_local_steps
+            or state.edits.are_spoilt
+            or not all(map(is_finite, state.parameters.values()))
+        ):
+            self._drop_local_work()
+            self._measures = Measures(0.0)
+        if self.strategy.takes_local_steps:
+            with self.locked():
+                state.forget_spoilt_statistics()
+        return True
+
+    def reject(self, fault: Fault) -> None:
+        self._undo(fault)
+        self._measures = Measures(0.0)
+
+    # Downloads.
+
+    def snapshot_bytes(self) -> int:
+        state = self.state
+        statistics = [value for own in list(state.optimizer.state.values()) for value in list(own.values())]
+        tensors = [*state.shared_weights.values(), *state.strategy_state.values(), *filter(torch.is_tensor, statistics)]
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def snapshot(self) -> Snapshot:
+        with self.locked():
+            # No later round would even out what a codec does to the final weights.
+            codec = NoCompression() if self.version.is_final else self._config.download_codec
+            copied = self.agreed.export()
+            copied.metadata.update(version=encode(self.version), is_exact=type(codec) is NoCompression)
+        return encode_state(copied, codec)
+
+    def load(self, snapshot: Snapshot, instead_of: Version, max_bytes: int) -> Version | None:
+        self.state.finish_delayed_step()
+        metadata, tensors = decode_state(snapshot, self._config.download_codec, max_bytes)
+        if not isinstance(metadata, dict) or not isinstance(metadata.get("version"), bytes):
+            raise StateError("the donor's state does not say which run it belongs to")
+        version: Version = decode(metadata["version"], Version)
+        if not version.may_replace(instead_of):  # The donor may have changed its state since we chose it.
+            return None
+        names = [*self.state.shared_weights, *self.state.buffers]
+        buffers = dict(list(zip(names, tensors, strict=False))[len(self.state.shared_weights) :])
+        is_intact = metadata.get("digest") == self.agreed.digest_of(tensors[: len(self.agreed.weights)], buffers)
+        if not is_intact and metadata.get("is_exact"):
+            raise StateError("the donor's weights or buffers are not those that its peers agreed on")
+        with self.locked():
+            self.is_torn = True
+            try:
+                self.state.load(metadata, tensors)
+            except StateError:  # It has changed nothing.
+                self.is_torn = False
+                raise
+            self.version = version
+            self._agree_on_own_state()
+            self.agreed.take_buffers(buffers)  # The model may hold them in fewer bits.
+            self.agreed.is_tentative = False
+        for tensor in self.strategy.private_state().values():
+            tensor.zero_()
+        self._has_doubtful_weights = self._has_inexact_statistics = not is_intact
+        return version
+
+    # Saving, evaluating and ending.
+
+    def collect(self) -> None:
+        """Bring the local steps so far into the state, before it is saved or replaced."""
+        self.state.finish_delayed_step()
+
+    def start_over(self) -> None:
+        """The state has been set from outside."""
+        self._agree_on_own_state()
+
+    @torch.no_grad()
+    def undo_edits(self) -> None:
+        """Before a last save, which must not hold weights that were swapped in for an evaluation."""
+        is_large = max(self.state.edits.size(), self._measures.edit) > LARGE_EDIT
+        if is_large or not (self.strategy.takes_local_steps or self._keeps_edits()):
+            self._drop_local_work()
+
+    def finished_weights(self) -> Mapping[str, torch.Tensor]:
+        """The agreed ones, with the clamping or masking that the program does after every step."""
+        return self.state.parameters if self._keeps_edits() else self.agreed.weights
+
+    @torch.no_grad()
+    def show_shared_weights(self) -> None:
+        state = self.state
+        self.collect()
+        own = [*state.buffers.values(), *(state.trained.values() if self.strategy.takes_local_steps else ())]
+        self._hidden = list(zip(own, spooled_copies(own), strict=True))
+        self._return_to_shared_state()
+
+    @torch.no_grad()
+    def hide_shared_weights(self) -> None:
+        with self.locked():
+            for tensor, own in self._hidden:
+                tensor.copy_(own)
+            self.state.update_model()
+        self._hidden = []
+
+    def conclude(self) -> bytes:
+        self.collect()
+        if self._keeps_edits():
+            with self.locked():
+                self.agreed.take_weights()
+        self._drop_local_work()
+        return self.agreed.fingerprint + self.agreed.buffer_digest
+
+    def _take_batch(self, batch_size: int) -> None:
+        if self.gradients:
+            self.gradients.accumulate(batch_size, self.loss_scale)
+            return
+        self.state.finish_delayed_step()
+        self.state.take_model_gradients(self.loss_scale)
+        if self._config.delays_local_step:
+            self.state.start_delayed_step(self._step_locally)
+        else:
+            self._step_locally()
+            self.state.update_model()
+
+    def _step_locally(self) -> None:
+        with self.locked():
+            self.state.step(self._config.max_grad_norm)
+
+    def _step_on_the_mean(self) -> None:
+        if self.gradients is None:
+            raise RuntimeError("a strategy that takes local steps has no gradients to step on")
+        with self.gradients.installed(list(self.state.trained.values())):
+            self.state.step(self._config.max_grad_norm)
+
+    def _set_gradients_aside(self) -> None:
+        if self.gradients:
+            self.gradients.set_aside()
+
+    @torch.no_grad()
+    def _agree_on_own_state(self) -> None:
+        with self.locked():
+            self._agree_on_weights()
+            self._extras.read()
+            self.agreed.take_buffers(self._extras.buffers)
+        self.state.edits.forget()
+        self._measures = Measures(0.0)
+
+    def _agree_on_weights(self) -> None:
+        self.agreed.take_weights()
+        self._last_common = self._last_probe = self._probe.read()
+
+    def _keeps_edits(self) -> bool:
+        edits = self.state.edits
+        return self.agreed.is_copy and edits.are_habitual and max(edits.size(), self._measures.edit) <= LARGE_EDIT
+
+    def _has_unjudged_edits(self, *, is_ours: bool, is_alone: bool) -> bool:
+        """No round has seen them, and the update would make them part of the agreed weights."""
+        if not self.agreed.is_copy or (is_ours and is_alone):
+            return False
+        edits = self.state.edits
+        return edits.size() > (LARGE_EDIT if is_ours or edits.are_habitual else 0)
+
+    @torch.no_grad()
+    def _undo(self, fault: Fault) -> None:
+        """On a worker, it leaves the model alone, which gets the shared weights after the update anyway."""
+        if self.strategy.takes_local_steps or (fault is Fault.WEIGHTS and not self._config.mode.delays_update):
+            self._drop_local_work()
+        if self.strategy.takes_local_steps and fault is Fault.UPDATE:
+            self.state.forget_spoilt_statistics(all_of_them=True)
+
+    def _drop_local_work(self) -> None:
+        """Whatever local steps, or the program itself, have done to the model."""
+        with self.locked():
+            self.agreed.restore_weights()
+            self._return_to_shared_state()
+        self.state.edits.forget()
+
+    def _return_to_shared_state(self) -> None:
+        with self.locked(), torch.no_grad():
+            self.state.restart_from_shared_weights()
+            self.agreed.restore_buffers()
+
+    def _drop_spoilt_steps(self) -> bool:
+        """Nothing has checked the latest local steps, and NaN in them would stop an update halfway."""
+        if all(map(is_finite, self.state.trained.values())):
+            return False
+        logger.warning("Dropped this peer's latest local steps, which left NaN or infinity in its weights")
+        self.state.restart_from_shared_weights()
+        self.state.forget_spoilt_statistics()
+        return True
+
+    @functools.cached_property  # It takes no memory until the weights first differ.
+    def _copies(self) -> SharedCopies:
+        statistics = Statistics(self.state, ()) if self.strategy.takes_local_steps else self._statistics
+        return SharedCopies(self.state, statistics, self._config.state_averaging_compression)
+
+    def _turn(self, version: Version) -> int:
+        return (version.epoch * self.strategy.rounds_per_epoch + version.phase) % len(self._sources)
+
+
+def _floored(norm: float, plausible: float) -> float:
+    return norm + plausible / NORM_MARGIN

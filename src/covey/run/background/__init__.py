@@ -1,0 +1,1 @@
+"""The half of a peer that runs on the event loop. `RunService` starts it."""

@@ -1,0 +1,224 @@
+"""Takes a due epoch through its rounds, to the next version.
+
+| State | The epoch's round | Entered by | Left by |
+|---|---|---|---|
+| Counting | None | | `ask` or `send` |
+| Asked | Not triggered | `ask`, while batches go on | `send`; or `collect`, if the search for a group has ended |
+| Exchanging | Triggered | `send`, which sets the batches aside | `collect` |
+
+After a result, `collect` sends the epoch's next round if it has one, and otherwise starts any averaging of weights.
+After a failed round the epoch stays open, and keeps its batches.
+"""
+
+import dataclasses
+import logging
+
+from covey.averaging.report import RoundReport
+from covey.averaging.round.workload import Outcome
+from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError
+from covey.net import PeerID
+from covey.run.background.rounds import EpochRound
+from covey.run.foreground.drift import DriftRepair
+from covey.run.learner import Update
+from covey.run.progress import Activity, Fault, Progress
+from covey.run.screening import version_after
+from covey.run.service import RunService
+from covey.run.version import Version
+from covey.utils.spool import Spool
+
+logger = logging.getLogger(__name__)
+
+# While someone joins, keep a few large results or many small ones.
+_FEW_RESULTS, _FEW_RESULTS_BYTES = 8, 4 << 30
+_MANY_RESULTS, _MANY_RESULTS_BYTES = 1024, 256 << 20
+
+
+class EpochState:
+    def __init__(self, run: RunService) -> None:
+        self.last_round: dict[PeerID, int] = {}
+        self.last_report: RoundReport | None = None
+        self.offered = Progress()  # Its counts are those of the batches that are set aside.
+        self._run, self._rounds, self._membership, self._learner = run, run.rounds, run.membership, run.learner
+        self._mode, self._publish = run.config.mode, run.membership.publish
+        self._drift, self._results = DriftRepair(run, self.restart), _KeptResults(run)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._rounds.of_epoch is None and self._rounds.of_weights is None
+
+    @property
+    def is_exchanging(self) -> bool:
+        """Whether a round that has our input has yet to be collected."""
+        round_ = self._rounds.of_epoch
+        return round_ is not None and round_.is_triggered
+
+    def visit_groups(self) -> None:
+        if self.is_idle and (keys := self._membership.group_keys()) != self._rounds.group_keys:
+            self._run.wait(lambda: self._rounds.visit(keys))
+
+    def ask(self, lead: float) -> EpochRound:
+        """Look for a group, to which we expect to send within `lead` seconds."""
+        self.visit_groups()
+        return self._run.wait(lambda: self._rounds.ask(lead))
+
+    def send(self) -> None:
+        """Offer the epoch's batches, and wait for as much of the rest as the mode does not delay."""
+        status = self._membership.status
+        if not status.has_offered:
+            self._results.trim()
+            self._learner.set_aside()
+            self.offered = status
+            if self._mode.overlaps:
+                self._learner.discard()
+                self._publish(has_offered=True, samples_accumulated=0, steps=0)
+        self._send_round()
+
+    def collect(self) -> None:
+        """Apply whatever has ended in the background."""
+        if (round_ := self._rounds.of_epoch) and round_.is_done:
+            self._finish_round(round_)
+        self._drift.finish(wait=False)
+
+    def flush(self) -> None:
+        """Wait for whatever runs in the background, and apply it."""
+        while (round_ := self._rounds.of_epoch) and round_.is_triggered:
+            self._finish_round(round_)
+        self._drift.finish(wait=True)
+
+    def abandon(self) -> None:
+        """Stop whatever runs in the background. A round that has got too far for that is applied."""
+        if round_ := self._rounds.of_epoch:
+            self._run.wait(round_.cancel)
+            self._finish_round(round_, goes_on=False)
+        self._drift.cancel()
+
+    def replay(self, outcome: Outcome) -> None:
+        """Apply the result of a round that went on without us."""
+        self._results.trim()
+        before, fault = self._membership.version, self._run.screener.verdict_in(outcome).fault
+        update = Update(outcome, before, version_after(before, outcome, self._run.config), fault, is_replayed=True)
+        self._learner.update(update)
+        self._commit(update, is_chained=True)
+        self.restart(update.after)
+
+    def restart(self, version: Version) -> None:
+        """Start counting afresh, from the state of this name."""
+        self._learner.set_version(version)
+        self._learner.discard()
+        activity = self._membership.status.activity
+        activity = Activity.TRAINING if activity is Activity.AVERAGING else activity
+        self._publish(version=version, activity=activity, samples_accumulated=0, steps=0, has_offered=False)
+
+    def _send_round(self) -> None:
+        claim = self._run.screener.claim(self._learner.contribute(self._membership.version), self.offered)
+        self.visit_groups()
+        round_ = self._run.wait(lambda: self._rounds.send(self.offered.samples_accumulated, claim))
+        if self._mode.delays_round:
+            return
+        if round_.updates_in_background:
+            self._run.wait(lambda: round_.wait(lambda: round_.has_result))
+        if not (round_.updates_in_background and round_.has_result):
+            self._finish_round(round_)
+
+    def _finish_round(self, round_: EpochRound, *, goes_on: bool = True) -> None:
+        if (outcome := self._await_outcome(round_)) is None:
+            return
+        self._run.timing.note_absent(round_.absent(outcome))
+        update = round_.update_of(outcome)
+        self._run.screener.accept(self._run.screener.verdict_in(outcome))
+        if not round_.updates_in_background:
+            self._learner.update(update)
+        has_drifted, after = self._commit(update, is_chained=not round_.rotates), update.after
+        self._publish(activity=Activity.TRAINING)
+        if not (after.phase or has_drifted):
+            self._drift.note_agreement()
+        if goes_on and after.phase:
+            self._send_round()
+        elif goes_on and has_drifted and after.epoch % self._run.config.average_state_every == 0:
+            self._drift.start([seat.member.id for seat, _ in outcome.contributions], rotates=round_.rotates)
+            self._drift.finish(wait=not self._mode.delays_weights)
+
+    def _await_outcome(self, round_: EpochRound) -> Outcome | None:
+        outcome = None
+        try:
+            if not round_.is_done:
+                self._run.wait(round_.wait)
+            outcome = round_.result()
+        except TooSlowError:
+            raise
+        except AveragingError as error:
+            if round_.is_triggered and not isinstance(error, GroupingError | EvictedError):
+                raise
+            if round_.is_triggered and round_.is_wanted():
+                logger.warning("Epoch %d stays open, and keeps its gradients: %s", round_.version.epoch, error)
+        finally:
+            if round_.is_done:
+                self._rounds.of_epoch = None
+            if round_.is_triggered and (report := round_.step.report):
+                self.last_report = report
+                if round_.is_done:
+                    fault = self._run.screener.verdict_in(outcome).fault if outcome else Fault.NONE
+                    self._run.log.add_round(round_.version, report, round_.absent(outcome) if outcome else (), fault)
+            if outcome is None:
+                self._publish(activity=Activity.TRAINING)
+        return outcome
+
+    def _commit(self, update: Update, *, is_chained: bool) -> bool:
+        """Make an update that the learner has applied known. Return whether the members' weights had differed."""
+        outcome, after = update.outcome, update.after
+        if is_chained:
+            self._results.add(self._membership.version.key, outcome)
+        if after.phase:
+            self._learner.set_version(after)
+            self._publish(version=after)
+            return False
+        self._run.screener.learn(outcome)
+        self._run.ancestry.extend(after)
+        has_drifted = self._learner.refresh_model()
+        self.last_round = {seat.member.id: round(n) for seat, n in zip(outcome.seats, outcome.weights, strict=True)}
+        status = self._membership.status
+        if status.has_offered and not status.fault:  # What has been counted since belongs to the next epoch.
+            self._learner.set_version(after)
+            self._publish(version=after, has_offered=False, activity=Activity.TRAINING)
+        else:
+            self.restart(after)
+        return has_drifted
+
+
+class _KeptResults:
+    """Keeps recent results, so that a peer which is close behind can apply them in place of a download."""
+
+    def __init__(self, run: RunService) -> None:
+        self._run, self._outcomes, self._rounds_per_epoch = run, run.results, run.config.mode.rounds_per_epoch
+        self._unspooled: set[bytes] = set()
+
+    def add(self, key: bytes, outcome: Outcome) -> None:
+        self._outcomes[key] = outcome
+        self._unspooled.add(key)
+
+    def trim(self) -> None:
+        """Drop what nobody will ask for, and spool the rest, so that the next result can reuse the memory."""
+        keys = list(self._outcomes)
+        keep = self._worth_keeping(keys) if keys else 0
+        for key in keys[: max(len(keys) - keep, 0)]:
+            del self._outcomes[key]
+        while self._unspooled:
+            if outcome := self._outcomes.get(key := self._unspooled.pop()):
+                chunks = list(map(Spool(sum(map(len, outcome.chunks))).keep, outcome.chunks))
+                self._outcomes[key] = dataclasses.replace(outcome, chunks=chunks)
+
+    def _worth_keeping(self, keys: list[bytes]) -> int:
+        others, download_bytes = self._run.membership.others(), self._run.learner.snapshot_bytes
+        nbytes = max(sum(map(len, self._outcomes[keys[-1]].chunks)), 1)
+        if any(other.activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) for other in others):
+            few = min(_FEW_RESULTS, _FEW_RESULTS_BYTES // nbytes)
+            return max(self._rounds_per_epoch, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
+        counts = [0]
+        for other in others:
+            if other.version.key in self._outcomes:
+                missed = len(keys) - keys.index(other.version.key)
+                if missed <= self._rounds_per_epoch:
+                    counts.append(self._rounds_per_epoch)
+                elif other.activity is Activity.PAUSED and missed < min(download_bytes() // nbytes, _MANY_RESULTS):
+                    counts.append(missed)
+        return max(counts)

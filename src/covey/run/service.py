@@ -1,0 +1,150 @@
+"""The boundary between the training thread and the event loop."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+from covey.averaging.membership.terms import Terms
+from covey.averaging.round.workload import Outcome
+from covey.dht import DHT, DHTNode
+from covey.run.background.control import ControlServer
+from covey.run.background.discovery import RunListing, join_roster
+from covey.run.background.relay_fallback import RelayFallback
+from covey.run.background.rounds import Rounds
+from covey.run.background.telemetry import TelemetryServer
+from covey.run.background.transfer import StateTransfer
+from covey.run.config import RunConfig
+from covey.run.learner import Learner
+from covey.run.membership import Membership, most_heard
+from covey.run.metrics import MetricsLog
+from covey.run.screening import Screener
+from covey.run.timing import Timing
+from covey.run.version import Ancestry
+from covey.utils.concurrency.runtime import background_loop
+from covey.utils.concurrency.service import Service
+
+T = TypeVar("T")
+Part = TypeVar("Part", bound="_Closable")
+
+
+class _Closable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+class Overdue(Exception):
+    """The peer is leaving, and can wait no longer."""
+
+
+class LoopThread(Service):
+    """Runs coroutines on the loop of a DHT, and blocks meanwhile. The simulator has its own, on virtual time."""
+
+    def __init__(self, dht: DHT, shutdown_timeout: float) -> None:
+        if not isinstance(dht, DHT):
+            raise TypeError(f"dht must be a covey.DHT, not {dht!r}; only a site's ranks after its first may pass None")
+        super().__init__(dht, shutdown_timeout=shutdown_timeout)
+        self.dht, self.loop = dht, background_loop()
+        self.stopwatch = time.perf_counter  # On Windows, the loop's clock is too coarse to time a batch.
+        self.resources = contextlib.AsyncExitStack()  # Closed on the loop, at shutdown.
+
+    @property
+    def node(self) -> DHTNode:
+        return self.dht.node
+
+    def call(self, work: Callable[[], Awaitable[T]]) -> T:
+        return self._call(work)
+
+    async def _start(self) -> None:
+        """Its owner fills `resources`."""
+
+    async def _stop(self) -> None:
+        await self.resources.aclose()
+
+
+class RunService:
+    """Making one connects to the run's peers. `terms` are what they must have in common with us.
+
+    The training thread may use `membership`, `timing`, `screener`, `ancestry`, `results` and `log` directly. It runs
+    the coroutines of `rounds`, `transfer`, `control` and `telemetry` through `wait` or `call`.
+    """
+
+    def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, learner: Learner) -> None:
+        self.config, self.learner, self.now, self.call = config, learner, thread.loop.time, thread.call
+        self.ancestry, self.log = Ancestry(), MetricsLog()
+        self.results: dict[bytes, Outcome] = {}  # Of recent rounds, each under the key of the version that it follows.
+        self._loop = thread.loop
+        self._deadline: float | None = None
+        self._timeout: asyncio.Timeout | None = None
+        thread.run_in_background()
+        thread.call(lambda: self._start(thread.node, terms, thread.resources))
+
+    def wait(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` on the loop, and block until it ends. Ctrl-C cancels it, and so does a deadline."""
+        return self.call(lambda: self._until_the_deadline(work))
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Block until news from a peer makes `condition` hold. Return whether it did within `timeout`."""
+        return self.wait(lambda: self.membership.roster.changed.until(condition, timeout))
+
+    def wait_while(self, patience: Callable[[], float]) -> None:
+        """Block for as many seconds as `patience` gives, which is asked again at any news from a peer."""
+
+        async def wait() -> None:
+            while (seconds := patience()) > 0:
+                await self.membership.roster.changed.wait(seconds)
+
+        self.wait(wait)
+
+    def set_deadline(self, deadline: float | None) -> None:
+        """Make waits raise `Overdue` once `now()` has reached this. It is safe in a signal handler."""
+        self._deadline = deadline
+        self._loop.call_soon_threadsafe(self._reschedule)
+
+    async def _start(self, node: DHTNode, terms: Terms, resources: contextlib.AsyncExitStack) -> None:
+        config, learner, host = self.config, self.learner, node.host
+        if config.auxiliary and (host.client_mode if config.client_mode is None else config.client_mode):
+            raise ValueError("an auxiliary peer only reduces, and a peer in client mode cannot; choose one of the two")
+        last = await resources.enter_async_context(contextlib.AsyncExitStack())
+        roster = await join_roster(
+            node, config.run_id, resources, config.client_mode, terms, most_heard(config.group_size)
+        )
+        self.limits = host.limits
+        self.membership = membership = Membership(roster, config, self.now)
+        self.timing, self.screener = Timing(membership, config, self.now), Screener(membership, config, self.now)
+
+        def keep(part: Part) -> Part:
+            resources.push_async_callback(part.aclose)
+            return part
+
+        self.transfer = keep(
+            StateTransfer(node, config, membership, learner, self.screener, self.ancestry, self.results)
+        )
+        self.telemetry = keep(TelemetryServer(host, roster, config, self.log, lambda: learner.fingerprint))
+        self.control = keep(ControlServer(node, roster, config))
+        await self.control.read()
+        fallback = keep(RelayFallback(node, roster, config.run_id)) if roster.me.is_client else None
+        self.rounds = keep(Rounds(node, config, terms, membership, self.timing, self.screener, learner))
+        # It may stay to serve a result, and the others must know by then that we have left.
+        last.push_async_callback(self.rounds.peer.aclose, config.shutdown_timeout)
+        if fallback:
+            await fallback.start()
+            self.rounds.follow(fallback)
+        await keep(RunListing(node, roster, config.run_id, lambda: fallback and fallback.obstacle())).start()
+        await self.transfer.start()
+
+    async def _until_the_deadline(self, work: Callable[[], Awaitable[T]]) -> T:
+        self._timeout = timeout = asyncio.timeout_at(self._deadline)
+        try:
+            async with timeout:
+                return await work()
+        except TimeoutError:
+            if timeout.expired():
+                raise Overdue from None
+            raise
+        finally:
+            self._timeout = None
+
+    def _reschedule(self) -> None:
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(self._deadline)
