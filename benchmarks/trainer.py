@@ -64,7 +64,7 @@ def train(initial_peers, host, clock_offset, batch_seconds, target_batch_size):
         ) as optimizer,
     ):
         say({"id": str(optimizer.peer_id), "address": str(dht.get_visible_maddrs()[0])})
-        history, computing = optimizer.local_progress.stamp.history, 0.0
+        history, computing = optimizer.local_progress.version.history, 0.0
         while not faults.is_leaving:
             start = time.monotonic()
             inputs = torch.randn(BATCH_SIZE, 256)
@@ -75,7 +75,7 @@ def train(initial_peers, host, clock_offset, batch_seconds, target_batch_size):
             time.sleep(batch_seconds)  # Stands for a GPU's work.
             computing += min(time.monotonic() - start, 2 * batch_seconds)  # A freeze is not work.
             optimizer.step()
-            if history != (history := optimizer.local_progress.stamp.history):
+            if history != (history := optimizer.local_progress.version.history):
                 report = {
                     "epoch": optimizer.local_epoch,
                     "history": history.hex(),

@@ -117,8 +117,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     @property
     def scheduler(self) -> LRScheduler | None:
-        schedule = self._peer.states[1].schedule
-        return schedule.scheduler if schedule else None
+        return self._peer.states[1].scheduler
 
     @property
     def dht(self) -> DHT:

@@ -110,7 +110,7 @@ class StateView(_View):
 
     @property
     def scheduler(self) -> LRScheduler | None:
-        return self._state.schedule.scheduler if self._state.schedule else None
+        return self._state.scheduler
 
     @property
     def local_epoch(self) -> int:

@@ -85,7 +85,7 @@ class TrainingStateAverager(DecentralizedAverager):
 
     @property
     def scheduler(self) -> LRScheduler | None:
-        return self._state.schedule.scheduler if self._state.schedule else None
+        return self._state.scheduler
 
     @property
     def local_epoch(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 import xxhash
+from torch.optim.lr_scheduler import LRScheduler
 
 from covey.averaging.arguments import is_expanded
 from covey.averaging.membership.terms import Terms
@@ -127,6 +128,10 @@ class TrainingState:
         return buffers | {
             name: tensor.detach() for name, tensor in self._extra_tensors.items() if id(tensor) not in own
         }
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        return self.schedule.scheduler if self.schedule else None
 
     @property
     def precision(self) -> list[str]:
