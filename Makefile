@@ -13,6 +13,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(if $(ARGS),,$(MAKE) test ARGS=--standin)
 
 coverage: .venv/installed-dev
 	$(MAKE) test ARGS='--cov covey --cov-report term:skip-covered --cov-report html $(ARGS)'

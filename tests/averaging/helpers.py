@@ -1,13 +1,10 @@
 """The oracle and the shorthands of the averager's tests."""
 
-import pytest
 import torch
 
 import covey
 
 PATIENCE = 60  # Only a failing test waits this long.
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def randn(*shape, seed):

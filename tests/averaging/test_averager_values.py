@@ -9,11 +9,11 @@ import covey
 from covey.averaging import AveragingMode
 from covey.averaging.tensors.layout import Rule, segment_of, views_of
 from covey.compression import Float16Compression, NoCompression
-from tests.averaging.helpers import assert_agree_on, begin, group_of, ids, mean_of, needs_cuda, randn, step_all
+from tests.accelerator.devices import on_any_device
+from tests.averaging.helpers import assert_agree_on, begin, group_of, ids, mean_of, randn, step_all
 from tests.support import eventually
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 CODECS = pytest.mark.parametrize("codec", [NoCompression(), Float16Compression()], ids=repr)
 
 
@@ -40,7 +40,7 @@ def test_alpha_moves_each_member_part_of_the_way(swarm, codec):
     assert [tensor.tolist() for tensor in tensors] == [[1.0] * 9, [6.0] * 9]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_any_device
 def test_every_floating_dtype_is_rounded_once(swarm, device):
     inputs = [[randn(3001, seed=seed).to(device, dtype) for dtype in FLOATS] for seed in range(3)]
     expected = [mean_of(column, [1, 2, 4]) for column in zip(*inputs, strict=True)]
@@ -77,7 +77,7 @@ def awkward_tensors(seed, device):
     ]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_any_device
 @pytest.mark.parametrize("part_size_bytes", [64, 1 << 20])
 def test_awkward_and_many_small_tensors(swarm, device, part_size_bytes):
     inputs = [awkward_tensors(seed, device) for seed in range(3)]
@@ -161,7 +161,7 @@ def test_slices_follow_the_declared_bandwidth(swarm, bandwidths, shares):
     torch.testing.assert_close(tensors[0].double(), expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_any_device
 def test_float16_stays_within_its_rounding(swarm, device):
     tensors = [randn(200_000, seed=seed).to(device) for seed in range(3)]
     expected, largest = mean_of(tensors, [1, 2, 0]), max(float(tensor.abs().max()) for tensor in tensors)

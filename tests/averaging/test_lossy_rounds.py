@@ -5,7 +5,8 @@ import torch
 
 import covey
 from covey.optim import GradientAverager
-from tests.averaging.helpers import PATIENCE, group_of, mean_of, needs_cuda, randn, step_all
+from tests.accelerator.devices import on_any_device
+from tests.averaging.helpers import PATIENCE, group_of, mean_of, randn, step_all
 
 # With the root-mean-square error that a round of unit normals may have.
 CODECS = {
@@ -20,7 +21,6 @@ CODECS = {
     covey.SizeAdaptiveCompression(1000, covey.NoCompression(), covey.BlockwiseQuantization()): 0.03,
 }
 EVERY_CODEC = pytest.mark.parametrize("codec", CODECS, ids=lambda codec: type(codec).__name__)
-DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
 def rms(tensor, expected):
@@ -34,7 +34,7 @@ def model_of(seed, device):
 
 
 @EVERY_CODEC
-@DEVICES
+@on_any_device
 def test_weights_come_close_to_the_mean_and_keep_their_dtype(swarm, codec, device):
     inputs = [model_of(seed, device) for seed in range(3)]
     expected = [mean_of(column, [1, 2, 3]) for column in zip(*inputs, strict=True)]
@@ -55,7 +55,7 @@ def test_equal_weights_are_unchanged_by_a_hundred_rounds(swarm, codec):
 
 
 @EVERY_CODEC
-@DEVICES
+@on_any_device
 def test_gradients_are_identical_on_all_members(swarm, codec, device):
     parameters = [torch.zeros(50_000, device=device, requires_grad=True) for _ in range(3)]
     peers = [
@@ -84,16 +84,3 @@ def test_the_largest_weights_stay_finite(swarm, codec):
         tensor[::7] *= 0.93
     step_all(group_of(swarm, tensors, compression=codec), [1, 2, 1000])
     assert all(tensor.isfinite().all() for tensor in tensors)
-
-
-@needs_cuda
-def test_a_round_on_a_gpu_uses_pinned_buffers_and_sees_kernels_that_are_still_running(swarm):
-    tensors = [torch.zeros(4096, 4096, device=device) for device in ("cuda", "cpu")]
-    peers = group_of(swarm, tensors)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        ones = torch.ones_like(tensors[0])
-        for _ in range(20):
-            tensors[0] += ones @ ones / 4096
-        step_all(peers)
-    assert all((tensor == 10).all() for tensor in tensors)
-    assert torch.frombuffer(peers[0]._source._pool.allocate(1 << 20), dtype=torch.uint8).is_pinned()

@@ -15,7 +15,8 @@ from covey.compression import Float16Compression, NoCompression
 from covey.errors import ProtocolError
 from covey.net.frames import encode
 from covey.utils.serialization import pack
-from tests.averaging.helpers import PATIENCE, averager, group_of, needs_cuda, randn
+from tests.accelerator.devices import on_any_device
+from tests.averaging.helpers import PATIENCE, averager, group_of, randn
 from tests.support import eventually
 
 
@@ -55,7 +56,7 @@ def test_a_download_returns_the_tensors_without_applying_them(swarm):
     assert not ours.any()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@on_any_device
 def test_a_custom_state_of_any_dtype_is_taken_once_per_request(swarm, device):
     tensors = [
         torch.arange(6).view(2, 3).t(),

@@ -10,6 +10,7 @@ from covey.compression import CompressionInfo, deserialize_torch_tensor, scalars
 from covey.compression.raw import to_bytes
 from covey.compression.spans import SPAN
 from covey.errors import ProtocolError
+from tests.accelerator.devices import ACCELERATOR, on_accelerator
 from tests.compression.bounds import BOUNDS, DEPEND_ON_SCALE
 from tests.compression.helpers import BUILT_IN, LOSSY, compress, randn, round_trip
 
@@ -44,7 +45,7 @@ LAYOUTS = {
     params=[
         "cpu",
         "cpu without reading values",
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+        pytest.param(ACCELERATOR, marks=on_accelerator),
     ]
 )
 def device(request, monkeypatch):

@@ -20,7 +20,7 @@ from covey.moe.schema import Schema
 from covey.moe.server import runtime
 from covey.moe.server.layers import find_expert_class
 from covey.tensors.nested import leaves_of
-from tests.averaging.helpers import needs_cuda
+from tests.accelerator.devices import on_any_device
 from tests.moe.support import WIDTH, Expert, Turnstile, gradients_of, queued, rows
 from tests.support import eventually
 
@@ -29,7 +29,7 @@ def find(dht, uid="expert.0"):
     return get_experts(dht, [uid])[0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@on_any_device
 @pytest.mark.parametrize("kind", ["ffn", "transformer", "det_dropout"])
 def test_a_built_in_expert_learns_as_a_local_one_does(swarm, kind, device):
     dht, schedule = swarm(), {"scheduler": "linear", "num_warmup_steps": 2, "num_training_steps": 4}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from covey.optim import SparseLoCo
-from tests.averaging.helpers import needs_cuda
+from tests.accelerator.devices import on_any_device
 from tests.optim.helpers import assert_identical, weights_of
 from tests.optim.references import sparse_loco
 from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_reference, by_steps, net, start, train
@@ -22,7 +22,7 @@ def method(request, caplog):
     assert not [record for record in caplog.get_records("call") if "weights differ" in record.getMessage()]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@on_any_device
 @pytest.mark.parametrize("sizes", [(4,), (3, 4, 5)], ids=["alone", "three"])
 def test_it_equals_its_reference(swarm, method, sizes, device):
     members = start(swarm, method, sizes, lambda: net().to(device), max_grad_norm=0.5)

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from covey.compression import Float16Compression
 from covey.errors import NonFiniteError
-from tests.averaging.helpers import needs_cuda
+from tests.accelerator.devices import on_any_device
 from tests.optim.helpers import (
     Odd,
     Peer,
@@ -59,7 +59,7 @@ def test_batches_of_changing_size_count_by_sample(swarm):
     torch.testing.assert_close(peer.weights[1], weights_of(plain))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@on_any_device
 @pytest.mark.parametrize("client_mode", [False, True])
 def test_three_peers_with_unequal_batches(swarm, device, client_mode):
     peers = [

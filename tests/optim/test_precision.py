@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import covey
-from tests.averaging.helpers import needs_cuda
+from tests.accelerator.devices import on_any_device
 from tests.optim.helpers import assert_identical, loss_of, weights_of
 from tests.optim.references import values
 from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_reference, net, start, train
@@ -16,7 +16,7 @@ from tests.optim.runs import METHODS, Member, assert_agree, assert_equals_refere
 DEFAULT = METHODS["default"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@on_any_device
 @pytest.mark.parametrize("name", ["default", "reused buffers", "reused buffers, delayed", "DiLoCo, offloaded"])
 def test_scaling_accumulation_and_clipping_equal_one_process(swarm, name, device):
     members = start(swarm, METHODS[name], (3, 4), lambda: net().to(device), max_grad_norm=0.1)

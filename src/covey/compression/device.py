@@ -75,6 +75,14 @@ class DeviceCodec(CompressionBase):
             values = values.to(dtype)
         return values if values.shape == shape else values.reshape(shape)
 
+    def encode_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """Encode each row of a matrix as a flat tensor of its own, and return the bytes as the rows of a new one."""
+        return torch.stack([self.encode(row) for row in rows])
+
+    def decode_rows(self, packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Undo `encode_rows`, for rows of `count` values."""
+        return torch.stack([self.decode(row, count, dtype) for row in packed])
+
     def encode_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         """Like `encode`, but it may overwrite the tensor. Clusters call it, so override it to spare them a copy."""
         return self.encode(tensor)
