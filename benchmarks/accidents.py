@@ -25,8 +25,8 @@ from benchmarks.tasks import TASKS, read_images
 from covey.errors import OriginError
 from covey.optim import DiLoCo, LocalUpdates, PowerSGD, SparseLoCo, StreamingDiLoCo, guard
 from covey.optim.training import agreed, edits
-from covey.optim.training import learner as learner_module
 from covey.run import screening
+from covey.tensors import norms
 
 MODES = {
     "default": {"target_batch_size": 256},
@@ -206,7 +206,7 @@ CHECKS = [
     (edits.Edits, "size"),
     (guard.Guard, "_leave"),
     (guard.Guard, "check_step"),
-    (learner_module, "norm_of"),
+    (norms.Norm, "__init__"),
     (agreed.AgreedState, "_copy_weights"),
     (screening.Screener, "claim"),
     (screening.Screener, "learn"),

@@ -9,16 +9,17 @@ import torch
 from covey.averaging.round.workload import Outcome
 from covey.averaging.tensors.layout import Layout, Rule, segment_of
 from covey.averaging.tensors.pool import BufferPool
-from covey.averaging.tensors.reduction import is_finite, weighted_mean
+from covey.averaging.tensors.reduction import weighted_mean
 from covey.averaging.tensors.workload import TensorWorkload
 from covey.compression import Float16Compression
 from covey.errors import AveragingError
+from covey.tensors.norms import is_finite
 from tests.averaging.helpers import PATIENCE, begin, group_of, ids
 
 
 def workload_of(tensor, **options):
     layout, gathered = Layout([segment_of("test", {"x": tensor}, **options)], 1 << 15, 2), {}
-    return TensorWorkload(layout, BufferPool(0), set(), gathered), gathered
+    return TensorWorkload(layout, BufferPool(0), gathered), gathered
 
 
 def spoilt(data, dtype, value):

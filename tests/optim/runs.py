@@ -9,6 +9,7 @@ from torch import nn
 
 import covey
 from covey.optim import DiLoCo, PowerSGD, PowerSGDGradientAverager, SparseLoCo, StreamingDiLoCo
+from tests.accelerator.devices import accelerator
 from tests.optim import references
 from tests.optim.helpers import PATIENCE, loss_of
 from tests.optim.references import Step, diloco, gradient_descent, local_sgd, local_steps, sparse_loco
@@ -126,8 +127,10 @@ class Member:
             self.fingerprints[epoch] = self.opt.fingerprint
 
 
-def start(swarm, method, sizes=(3, 4, 5), model=net, **options):
-    return [Member(swarm(), method, model(), seed=size, batch_size=size, **options) for size in sizes]
+def start(swarm, method, sizes=(3, 4, 5), model=net, device=None, **options):
+    models = [model() if device in (None, "cpu") else model().to(accelerator(number)) for number in range(len(sizes))]
+    pairs = zip(models, sizes, strict=True)
+    return [Member(swarm(), method, model, seed=size, batch_size=size, **options) for model, size in pairs]
 
 
 def train(members, until):

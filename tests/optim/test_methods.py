@@ -25,7 +25,7 @@ def method(request, caplog):
 @on_any_device
 @pytest.mark.parametrize("sizes", [(4,), (3, 4, 5)], ids=["alone", "three"])
 def test_it_equals_its_reference(swarm, method, sizes, device):
-    members = start(swarm, method, sizes, lambda: net().to(device), max_grad_norm=0.5)
+    members = start(swarm, method, sizes, device=device, max_grad_norm=0.5)
     train(members, 4)
     assert [len(members[0].rounds[epoch]) for epoch in range(1, 5)] == [len(sizes)] * 4
     assert_equals_reference(members, method.reference, max_grad_norm=0.5)

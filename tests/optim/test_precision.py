@@ -19,7 +19,7 @@ DEFAULT = METHODS["default"]
 @on_any_device
 @pytest.mark.parametrize("name", ["default", "reused buffers", "reused buffers, delayed", "DiLoCo, offloaded"])
 def test_scaling_accumulation_and_clipping_equal_one_process(swarm, name, device):
-    members = start(swarm, METHODS[name], (3, 4), lambda: net().to(device), max_grad_norm=0.1)
+    members = start(swarm, METHODS[name], (3, 4), device=device, max_grad_norm=0.1)
     for member, scale in zip(members, (4.0, 64.0), strict=True):
         member.scaler = covey.GradScaler(device, init_scale=scale, growth_interval=1)
     train(members, 3)

@@ -50,7 +50,7 @@ def test_a_message_that_is_not_finite_counts_as_zeros(poison, is_ours):
     weight, restarts, strategy = torch.zeros_like(sound), [], SparseLoCo(top_k=8, head_start=0.5)
     replica = types.SimpleNamespace(
         shared_weights={"weight": weight},
-        displacement=lambda _: broken if is_ours else sound,
+        displacements=lambda _: [broken if is_ours else sound],
         restart=lambda _, offset: restarts.append(offset),
     )
     strategy.start(replica)

@@ -64,7 +64,7 @@ class Summer:
     def accumulate(self, *args):
         """All batches are alike, and there is no model, so this and the following have nothing to do."""
 
-    discard = set_aside = refresh_model = accumulate
+    discard = set_aside = expect_result = refresh_model = accumulate
 
 
 def test_learners_of_another_kind_join_train_and_finish(swarm):

@@ -233,7 +233,7 @@ class DecentralizedAverager(Service):
             try:
                 yield self._tensors
             finally:
-                self._source.wait_for_devices()
+                self._source.follow_caller()
 
     @overload
     def step(
@@ -338,7 +338,7 @@ class DecentralizedAverager(Service):
             auxiliary=is_auxiliary,
             scheduled_time=scheduled_time,
             timeout=timeout,
-            before_trigger=self._source.wait_for_devices,
+            before_trigger=self._source.follow_caller,
             before_waiting=self._check_may_block,
         )
 

@@ -15,6 +15,7 @@ import xxhash
 from covey.compression.raw import parse_dtype, to_bytes
 from covey.errors import CheckpointError, ProtocolError
 from covey.tensors.nested import find_unplain, flatten, unflatten
+from covey.tensors.transfer import fetch
 from covey.utils.files import replacing
 from covey.utils.progress_bar import with_progress
 from covey.utils.serialization import pack, unpack
@@ -118,8 +119,8 @@ def _as_metadata(label: Label) -> dict[str, str]:
 def storable(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """safetensors refuses those that are not contiguous, or that share memory."""
     storages = {}
-    for tensor in tensors:
-        values = tensor.detach().resolve_conj().resolve_neg().cpu()
+    for tensor in fetch(tensors):
+        values = tensor.detach().resolve_conj().resolve_neg()
         if values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes:
             values = values.clone()
         storages[values.untyped_storage().data_ptr()] = values = values.contiguous()

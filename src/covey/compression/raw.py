@@ -6,6 +6,7 @@ import torch
 import xxhash
 
 from covey.errors import ProtocolError
+from covey.tensors.transfer import fetch
 from covey.utils.text import printable
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -37,7 +38,7 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def hash_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
-    return hash_bytes(map(to_bytes, tensors))
+    return hash_bytes(map(to_bytes, fetch(tensors)))
 
 
 def hash_bytes(parts: Iterable[memoryview]) -> bytes:

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.compression import CompressionType, SerializedTensor, deserialize_torch_tensor, serialize_torch_tensor
 from covey.compression.raw import from_bytes, parse_dtype, to_bytes
 from covey.errors import ProtocolError
@@ -16,6 +15,7 @@ from covey.moe.schema import BatchTensorDescriptor, Schema
 from covey.net import Method, Stream
 from covey.net.frames import Count, Message, Name, Token
 from covey.tensors.nested import leaves_of, map_leaves
+from covey.tensors.norms import is_finite
 from covey.utils.serialization import pack, unpack
 from covey.utils.text import describe, printable
 

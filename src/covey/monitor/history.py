@@ -208,6 +208,7 @@ class RunHistory:
         """Only peers of one state, outside a round, should have the same fingerprint."""
         settled = [peer for peer in self._trainers() if peer.progress.activity is Activity.TRAINING]
         settled = [peer for peer in settled if peer.progress.epoch and not peer.progress.has_offered]
+        settled = [peer for peer in settled if peer.report.fingerprint]  # Unlike hardware has none to compare.
         counts = collections.defaultdict[bytes, collections.Counter[bytes]](collections.Counter)
         for peer in settled:
             counts[peer.progress.version.key][peer.report.fingerprint] += 1

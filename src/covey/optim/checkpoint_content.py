@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.checkpoint.export import Export, Packaging
 from covey.checkpoint.format import EXTRA_TENSOR
 from covey.compression.raw import hash_tensors
@@ -23,6 +22,8 @@ from covey.optim.training.state import plain_name
 from covey.run.foreground.participant import Participant, Provenance
 from covey.run.version import Version
 from covey.tensors.nested import is_plain
+from covey.tensors.norms import all_finite, is_finite
+from covey.tensors.transfer import copy_all
 from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
@@ -91,8 +92,8 @@ class Saver:
             for name, t in self._own_tensors(state.trained).items()
             if name in saved or not name.startswith("offloaded/")
         }
-        own_pairs = _matched(targets, saved, "strategy") if saved else []
-        model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else []
+        own_pairs = _matched(targets, saved, "strategy") if saved else {}
+        model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else {}
         run = state_dict.get(_RUN_PART, {})
         generation = check_count("generation", run.get("generation", 0), 0)
         provenance = msgspec.convert(run.get("provenance"), Provenance | None)
@@ -110,13 +111,11 @@ class Saver:
             self._restore_position(run.get("data", {}))
             if precision is not None:
                 state.keep_precision(inner, precision)
-            for target, source in model_pairs:
-                target.copy_(source)
+            copy_all(model_pairs.keys(), model_pairs.values())
             state.take_model_weights()
             for tensor in self._learner.strategy.private_state().values():
                 tensor.zero_()
-            for target, source in own_pairs:
-                target.copy_(source)
+            copy_all(own_pairs.keys(), own_pairs.values())
             if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
                 state.restart_from_shared_weights()
             self._learner.agreed.is_tentative = weights is None and not saved  # The model may be loaded after us.
@@ -312,18 +311,18 @@ class Saver:
 
 def _check_finite(weights: Mapping[str, torch.Tensor]) -> None:
     """Spoilt weights must not take a good checkpoint's place."""
-    for name, weight in weights.items():
-        if not is_finite(weight.detach()):
-            raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
+    if not all_finite(weights.values()):
+        name = next(name for name, weight in weights.items() if not is_finite(weight))
+        raise CheckpointError(f"parameter {name} holds NaN or infinity, so nothing was saved")
 
 
 def _matched(
     targets: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor], owner: str
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
+) -> dict[torch.Tensor, torch.Tensor]:
     for name in [*targets, *saved]:
         here, there = (str(list(side[name].shape)) if name in side else "absent" for side in (targets, saved))
         if here != there:
             raise ValueError(f"the {owner}'s {name} is {here} here and {there} in the saved state")
         if not torch.can_cast(saved[name].dtype, targets[name].dtype):
             raise ValueError(f"the {owner}'s {name} is {targets[name].dtype} here and {saved[name].dtype} there")
-    return [(target, saved[name]) for name, target in targets.items()]
+    return {target: saved[name] for name, target in targets.items()}

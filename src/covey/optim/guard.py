@@ -2,15 +2,16 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.optim.strategies import Strategy
 from covey.optim.training.state import TrainingState, is_taking_a_step
 from covey.tensors.kinds import is_sharded, local_part
+from covey.tensors.norms import FiniteCheck, is_finite
+from covey.tensors.transfer import Readback
 
 _FIRST_SUSPICIOUS_COUNT = 8  # Four backward passes without a step, since each is counted twice.
 
@@ -35,11 +36,13 @@ class Guard:
         # These are trainable, though the run treats them as frozen. That is right for as long as they stay the same.
         self._unheld = {name: weight for name, weight in state.frozen.items() if weight.requires_grad}
         self._sums: dict[str, int] = {}  # As of the last step.
+        self._next_sums: tuple[list[str], Readback] | None = None  # A step does not wait for a device to compute them.
         self._scanned_epoch: int | None = None
         self._has_own_scheduler = self._had_initial_rate = False
         self._rates: list[Any] = []
         self._has_changed_rates = False
         self._passes = 0  # Backward passes since the last step.
+        self._gradient_check: FiniteCheck | None = None
 
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(self._inner.optimizer.register_step_pre_hook(self._refuse_step))
@@ -60,11 +63,14 @@ class Guard:
         self._state.edits.enter(is_step=is_step)
         if not self._inner.schedule and self._notice_own_scheduler():
             self._note_changed_rates()
-        may_load = bool(self._sums) and not is_step and self._sums == self._sum_unheld()
+        if self._next_sums and not is_step:
+            self._sums, self._next_sums = self._sums or _read_sums(*self._next_sums), None
+        may_load = bool(self._sums) and not is_step and self._sums == _read_sums(*self._sum_unheld())
         try:
             yield
         finally:
-            self._sums = self._sum_unheld() if may_load else self._sums  # A checkpoint may hold frozen weights.
+            if may_load:  # A checkpoint may hold frozen weights.
+                self._sums = _read_sums(*self._sum_unheld())
             self._leave()
 
     def _leave(self) -> None:
@@ -74,7 +80,7 @@ class Guard:
             self._rates = [_plain(group.get("lr")) for group in self._inner.optimizer.param_groups]
 
     def check_step(self, epoch: int) -> None:
-        state, self._passes = self._state, 0
+        state, self._passes, self._gradient_check = self._state, 0, None
         self._check_schedule()
         state.check_still_frozen()
         if len(self._inner.optimizer.param_groups) != self._groups:
@@ -103,14 +109,17 @@ class Guard:
 
     def _check_unheld(self) -> None:
         """Few models have any, and those that do compute their gradients too, which costs more than this."""
-        before, self._sums = self._sums, self._sum_unheld()
+        names, sums = self._next_sums = self._next_sums or self._sum_unheld()
+        if not sums.is_ready:
+            return
+        before, self._sums, self._next_sums = self._sums, _read_sums(names, sums), None
         for name, checksum in self._sums.items():
             if before.get(name, checksum) != checksum:
                 raise _unheld_error(name, "is being trained by something else, such as a second optimizer")
 
-    def _sum_unheld(self) -> dict[str, int]:
+    def _sum_unheld(self) -> tuple[list[str], Readback]:
         unheld = {name: weight for name, weight in self._unheld.items() if not _is_held(weight)}
-        return dict(zip(unheld, _checksums_of(unheld.values()), strict=True))
+        return list(unheld), Readback([_checksum_of(weight) for weight in unheld.values()])
 
     def _check_schedule(self) -> None:
         if self._inner.schedule:
@@ -146,9 +155,13 @@ class Guard:
         Zeros in place of the NaN let the next batch through, and its step then restores the agreed weights.
         """
         self._passes += 1
-        if self._passes < _FIRST_SUSPICIOUS_COUNT or self._passes.bit_count() > 1 or weight.grad is None:
+        is_suspicious = self._passes >= _FIRST_SUSPICIOUS_COUNT and self._passes.bit_count() == 1
+        if is_suspicious and weight.grad is not None and not weight.grad.is_sparse:
+            self._gradient_check = FiniteCheck([local_part(weight.grad)])
+        if not ((check := self._gradient_check) and check.is_ready):
             return
-        if not weight.grad.is_sparse and not is_finite(local_part(weight.grad)):
+        self._gradient_check = None
+        if not check.get():
             for values in map(local_part, self._state.parameters.values()):
                 if not is_finite(values):
                     values.data.nan_to_num_(0, 0, 0)  # Through `.data`, or autograd would refuse this very pass.
@@ -172,8 +185,11 @@ def _plain(rate: Any) -> Any:
     return (rate.item() if rate.is_cpu else None) if isinstance(rate, torch.Tensor) else rate
 
 
-def _checksums_of(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """The sum of each one's bits, taken where it lies."""
-    flat = (local_part(tensor).reshape(-1) for tensor in tensors)
-    sums = [values.view(torch.int16 if values.itemsize > 1 else torch.int8).sum() for values in flat]
-    return [int(checksum) for checksum in sums]
+def _checksum_of(weight: torch.Tensor) -> torch.Tensor:
+    """The sum of its bits, taken where it lies. It wraps around, since a wider one would need a wider copy."""
+    bits = local_part(weight).reshape(-1).view({1: torch.int8, 2: torch.int16}.get(weight.itemsize, torch.int32))
+    return bits.sum(dtype=bits.dtype)
+
+
+def _read_sums(names: list[str], sums: Readback) -> dict[str, int]:
+    return dict(zip(names, map(int, sums.get()), strict=True))

@@ -169,7 +169,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     @property
     def fingerprint(self) -> str:
         """A hash of the shared weights as of the last epoch. Peers on like hardware have the same one."""
-        return self._peer.status.fingerprint
+        return self._peer.fingerprint
 
     def step(  # type: ignore[override]
         self,

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 from covey.averaging.report import RoundReport
 from covey.averaging.state.transfer import Snapshot
-from covey.averaging.tensors.reduction import is_finite
 from covey.checkpoint import export
 from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
 from covey.net import PeerID
@@ -25,6 +24,8 @@ from covey.run.foreground.participant import Participant
 from covey.run.progress import Progress
 from covey.run.service import LoopThread, Overdue, RunService
 from covey.run.version import Version
+from covey.tensors.devices import is_out_of_memory
+from covey.tensors.norms import all_finite
 from covey.utils.clock import get_dht_time
 from covey.utils.performance_ema import PerformanceEMA
 
@@ -45,7 +46,6 @@ class Status(NamedTuple):
     peer_id: PeerID
     last_round: dict[PeerID, int]
     last_report: RoundReport | None
-    fingerprint: str
     generation: int
     is_finished: bool
     has_left: bool
@@ -100,12 +100,16 @@ class Peer:
             peer_id=roster.me.id,
             last_round=epochs.last_round,
             last_report=self.service.rounds.peer.last_report if is_auxiliary else epochs.last_report,
-            fingerprint=self.learner.fingerprint.hex(),
             generation=version.generation,
             is_finished=termination.is_due if is_auxiliary else termination.is_over,
             has_left=self._has_left,
             save_failure=self._checkpoints.failure,
         )
+
+    @property
+    def fingerprint(self) -> str:
+        """Apart from `status`, since it may wait for a device."""
+        return self.learner.fingerprint.hex()
 
     def run(self, call: str, work: Callable[["Peer"], T]) -> T:
         """A site does this on its first rank, once all have made the `call`."""
@@ -125,7 +129,7 @@ class Peer:
             with self._in_the_run():
                 if is_usable:
                     participant.step(batch_size, self.speed.samples_per_second)
-                elif has_held_nan or not all(map(is_finite, self._state.parameters.values())):
+                elif has_held_nan or not all_finite(self._state.parameters.values()):
                     # Every batch would overflow, so no round would ever notice.
                     participant.recover(NonFiniteError("its weights held NaN or infinity"))
                 else:
@@ -348,6 +352,10 @@ class Peer:
         try:
             with self.speed.pause(), contextlib.suppress(Overdue):
                 yield
+        except AveragingError as error:
+            if error.__cause__ and is_out_of_memory(error.__cause__):  # Programs catch torch's own error.
+                raise error.__cause__ from None
+            raise
         finally:
             if self.learner.is_torn and not self.participant.epochs.is_exchanging:
                 # Ctrl-C or an error cut an update short. Under its old history, this state would take the same

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from covey.averaging.tensors.reduction import is_finite
+from covey.tensors.devices import default_device
 from covey.tensors.kinds import is_sharded, local_part
+from covey.tensors.norms import FiniteCheck
 
 
 class ScaledOptimizer(torch.optim.Optimizer):
@@ -22,12 +23,19 @@ class GradScaler(torch.amp.GradScaler):
     """
 
     def __init__(self, device: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super().__init__(device or ("cuda" if torch.cuda.is_available() else "cpu"), *args, **kwargs)
+        super().__init__(device or default_device().type, *args, **kwargs)
+        self._known_scale: float | None = None
         self._unscaled: set[int] = set()
         self._has_overflowed: bool | None = None  # Since the last `update`. None if no swarm optimizer has stepped.
-        self._others_overflowed = False  # Plain optimizers that share this scaler.
+        self._other_checks: list[FiniteCheck] = []  # Of plain optimizers that share this scaler.
         self._may_grow = True
         self._clean_steps = 0
+
+    def get_scale(self) -> float:
+        """It waits for the device only if torch's own rule, which runs there, may have changed the scale."""
+        if self._known_scale is None:
+            self._known_scale = super().get_scale()
+        return self._known_scale
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """With `reuse_grad_buffers` this does nothing, since `.grad` goes on adding up; clip with `max_grad_norm`."""
@@ -44,16 +52,16 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if isinstance(optimizer, ScaledOptimizer):
             return optimizer.step(*args, **{**kwargs, "grad_scaler": self})
-        result = super().step(optimizer, *args, **kwargs)
-        self._others_overflowed |= self.is_enabled() and not _are_finite(optimizer)
-        return result
+        if self.is_enabled():  # Started first, so that it is ready once torch has waited for its own check.
+            self._other_checks.append(_check_gradients(optimizer))
+        return super().step(optimizer, *args, **kwargs)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         has_overflowed, self._has_overflowed = self._has_overflowed, None
-        others_overflowed, self._others_overflowed = self._others_overflowed, False
+        others, self._other_checks = self._other_checks, []
         self._unscaled.clear()
         if has_overflowed is not None and new_scale is None:
-            has_overflowed, new_scale = has_overflowed or others_overflowed, self.get_scale()
+            has_overflowed, new_scale = has_overflowed or not all(check.get() for check in others), self.get_scale()
             self._clean_steps = 0 if has_overflowed else self._clean_steps + 1
             if has_overflowed:
                 new_scale *= self.get_backoff_factor()
@@ -61,13 +69,15 @@ class GradScaler(torch.amp.GradScaler):
                 self._clean_steps, grown = 0, new_scale * self.get_growth_factor()
                 new_scale = grown if grown < torch.finfo(torch.float32).max else new_scale
         super().update(new_scale)
+        is_known = self.is_enabled() and isinstance(new_scale, float)
+        self._known_scale = torch.tensor(new_scale, dtype=torch.float32, device="cpu").item() if is_known else None
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "clean_steps": self._clean_steps} if self.is_enabled() else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._clean_steps = state_dict.get("clean_steps", 0)
+        self._clean_steps, self._known_scale = state_dict.get("clean_steps", 0), None
 
     def admit_gradients(self, optimizer: ScaledOptimizer) -> float | None:
         """For the optimizer: return the factor that is still in its gradients, or None if they have overflowed."""
@@ -76,7 +86,7 @@ class GradScaler(torch.amp.GradScaler):
         # In fp16, unscaling would flush the very gradients that scaling has saved, so it waits for the fp32 copy.
         if id(optimizer) not in self._unscaled and all(g.dtype != torch.float16 for g in _gradients(optimizer)):
             self.unscale_(optimizer)
-        if not _are_finite(optimizer):
+        if not _check_gradients(optimizer).get():
             return None
         return 1.0 if id(optimizer) in self._unscaled else self.get_scale()
 
@@ -87,8 +97,8 @@ class GradScaler(torch.amp.GradScaler):
         self._may_grow = not holds_scale
 
 
-def _are_finite(optimizer: torch.optim.Optimizer) -> bool:
-    return all(is_finite(g.coalesce().values() if g.is_sparse else g) for g in _gradients(optimizer))
+def _check_gradients(optimizer: torch.optim.Optimizer) -> FiniteCheck:
+    return FiniteCheck(g.coalesce().values() if g.is_sparse else g for g in _gradients(optimizer))
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:

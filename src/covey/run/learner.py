@@ -27,7 +27,11 @@ class Learner(Protocol):
 
     @property
     def fingerprint(self) -> bytes:
-        """A hash of the shared weights. Any thread may read it."""
+        """A hash of the shared weights. It may wait for a device."""
+
+    @property
+    def comparable_fingerprint(self) -> bytes:
+        """For monitors, at once and on any thread. It is empty if it is not known yet, or is bound to differ."""
 
     def accumulate(self, batch_size: int) -> None:
         """Count a batch: add its gradient to the others, or take a local step."""
@@ -43,6 +47,9 @@ class Learner(Protocol):
 
     def source(self, version: Version) -> Source:
         """The data of the round that follows `version`, which the round replaces. Any thread may ask."""
+
+    def expect_result(self, version: Version) -> None:
+        """A result that we missed is about to be put into that source."""
 
     def update(self, update: Update) -> None:
         """Advance the shared state. With `delays_update` this runs on a worker, and must leave the model alone."""

@@ -34,6 +34,7 @@ _BATCH_MARGIN, _TARGET_MARGIN = 100.0, 16.0
 _BATCH_MARGIN_WITHOUT_TARGET = 10_000.0  # A cluster and a laptop may share a run.
 _EDIT_MARGIN = 4.0
 _SHARE_OF_STEPS = 0.25  # Optimizers that work in 16 bits inside, as Muon does, round by a share of their step.
+_NEGLIGIBLE = 1 / 8  # Of the distance that would count as damage, so that a repair comes well before that.
 _WARNING_SECONDS = 60.0
 
 
@@ -53,12 +54,26 @@ class Baseline(msgspec.Struct, array_like=True, frozen=True):
     edit: Amount = 0.0
 
 
+Projection = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+
+
+class Sketch(msgspec.Struct, array_like=True, frozen=True):
+    """What a member says of its weights. Distances are relative to the norm of the weights."""
+
+    # Random projections of the weights, which keep distances roughly as they are.
+    values: Annotated[tuple[Projection, ...], msgspec.Meta(min_length=SKETCH_LENGTH, max_length=SKETCH_LENGTH)]
+    rounding: Amount  # The distance that its precision and its codecs explain.
+    moved: Amount  # Since all members last had the same weights.
+    is_sound: bool = True  # False if it knows that its weights are inexact.
+
+
 class Measures(msgspec.Struct, array_like=True, frozen=True):
     """Both norms have a floor, so that a peer whose data the model already knows makes no other look absurd."""
 
     update: Amount  # The norm of the mean gradient; with local steps, the distance covered for each step.
     buffers: Amount = 0.0
     edit: Amount = 0.0  # How far the program itself has moved the weights.
+    sketch: Sketch | None = None  # Only while the members' weights keep differing.
 
 
 class Claim(msgspec.Struct, array_like=True, frozen=True):
@@ -92,7 +107,7 @@ class Screener:
         steps, membership = max(offered.steps, 1), self._membership
         update = measures.update / steps if self._config.mode.takes_local_steps else measures.update
         self._claim = Claim(
-            Measures(amount(update), amount(measures.buffers), amount(measures.edit)),
+            Measures(amount(update), amount(measures.buffers), amount(measures.edit), measures.sketch),
             offered.samples_accumulated / steps,
             self.baseline,
             membership.version.samples,
@@ -241,19 +256,6 @@ def _typical(values: Iterable[float]) -> float:
     return statistics.median_low(list(filter(None, values)) or [0.0])
 
 
-Projection = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
-
-
-class Sketch(msgspec.Struct, array_like=True, frozen=True):
-    """The claim in a round that averages weights. Distances are relative to the norm of the weights."""
-
-    # Random projections of the weights, which keep distances roughly as they are.
-    values: Annotated[tuple[Projection, ...], msgspec.Meta(min_length=SKETCH_LENGTH, max_length=SKETCH_LENGTH)]
-    rounding: Amount  # The distance that its precision and its codecs explain.
-    moved: Amount  # Since all members last had the same weights.
-    is_sound: bool = True  # False if it knows that its weights are inexact.
-
-
 def find_sound(claims: Sequence[bytes]) -> list[bool]:
     """Tell rounding from damage: count those near the weights that most members have.
 
@@ -261,12 +263,26 @@ def find_sound(claims: Sequence[bytes]) -> list[bool]:
     """
     sketches: list[Sketch] = [decode(claim, Sketch) for claim in claims]
     candidates = [sketch for sketch in sketches if sketch.is_sound] or sketches
-    rounding = max(sketch.rounding for sketch in candidates)
-    norm = min(math.hypot(*sketch.values) for sketch in candidates)
-    tolerance = norm * max(rounding, _SHARE_OF_STEPS * min(sketch.moved for sketch in candidates))
+    tolerance = _tolerance(candidates)
 
     def are_near(one: Sketch, other: Sketch) -> bool:
         return math.dist(one.values, other.values) <= tolerance
 
     reference = max(candidates, key=lambda one: (sum(are_near(one, other) for other in candidates), -one.moved))
     return [(sketch.is_sound or not reference.is_sound) and are_near(reference, sketch) for sketch in sketches]
+
+
+def is_drift_negligible(outcome: Outcome) -> bool:
+    """Whether the members of an epoch's round are too close to be worth a round that averages their weights."""
+    claims = claims_of(outcome)
+    sketches = [sketch for claim in claims if (sketch := claim.measures.sketch) and sketch.is_sound]
+    if len(sketches) < len(claims):
+        return False
+    tolerance = _NEGLIGIBLE * _tolerance(sketches)
+    return all(math.dist(sketches[0].values, other.values) <= tolerance for other in sketches)
+
+
+def _tolerance(sketches: Sequence[Sketch]) -> float:
+    rounding = max(sketch.rounding for sketch in sketches)
+    norm = min(math.hypot(*sketch.values) for sketch in sketches)
+    return norm * max(rounding, _SHARE_OF_STEPS * min(sketch.moved for sketch in sketches))

@@ -120,7 +120,7 @@ class RunService:
         self.transfer = keep(
             StateTransfer(node, config, membership, learner, self.screener, self.ancestry, self.results)
         )
-        self.telemetry = keep(TelemetryServer(host, roster, config, self.log, lambda: learner.fingerprint))
+        self.telemetry = keep(TelemetryServer(host, roster, config, self.log, lambda: learner.comparable_fingerprint))
         self.control = keep(ControlServer(node, roster, config))
         await self.control.read()
         fallback = keep(RelayFallback(node, roster, config.run_id)) if roster.me.is_client else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from covey.tensors.kinds import wide_dtype
+from covey.tensors.transfer import copy_all, fetch
 
 
 def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,21 +24,20 @@ class Copies:
 
     def __init__(self, originals: Callable[[], Iterable[torch.Tensor]], *, keeps_progress: bool) -> None:
         self._originals = originals
-        self.tensors = list(map(copy_to_cpu, originals()))
+        self.tensors = list(map(copy_to_cpu, fetch(originals())))
         self._sent = list(map(copy_to_cpu, self.tensors)) if keeps_progress else []
 
     def read(self) -> None:
-        for copy, original in zip(self.tensors, self._originals(), strict=True):
-            copy.copy_(original.detach())
-        for sent, copy in zip(self._sent, self.tensors, strict=False):
-            sent.copy_(copy)
+        copy_all(self.tensors, self._originals())
+        if self._sent:
+            copy_all(self._sent, self.tensors)
 
     @torch.no_grad()
     def write(self) -> None:
-        for index, (original, result) in enumerate(zip(self._originals(), self.tensors, strict=True)):
-            if not self._sent:
-                original.copy_(result)
-            elif original.is_floating_point():  # In this order, a tensor that has not moved takes the mean exactly.
-                original.copy_(result + (original.cpu() - self._sent[index]))
-            else:
-                original.copy_(torch.maximum(result, original.cpu()))
+        originals = list(self._originals())
+        if not self._sent:
+            copy_all(originals, self.tensors)
+            return
+        for original, now, sent, result in zip(originals, fetch(originals), self._sent, self.tensors, strict=True):
+            # In this order, a tensor that has not moved takes the mean exactly.
+            copy_all([original], [result + (now - sent) if now.is_floating_point() else torch.maximum(result, now)])

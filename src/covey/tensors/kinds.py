@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+
+NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def wide_dtype(tensor: torch.Tensor) -> torch.dtype:

@@ -8,7 +8,6 @@ import msgspec
 import torch
 
 from covey.averaging.state.transfer import Snapshot
-from covey.averaging.tensors.reduction import is_finite
 from covey.compression import CompressionBase, CompressionInfo, NoCompression, SerializedTensor
 from covey.compression.adaptive import concrete_codecs
 from covey.compression.raw import parse_dtype, to_bytes
@@ -16,6 +15,8 @@ from covey.compression.registry import known_codecs
 from covey.errors import ProtocolError
 from covey.net.frames import Count, decode, encode
 from covey.tensors.copies import copy_to_cpu
+from covey.tensors.norms import is_finite
+from covey.tensors.transfer import fetch
 from covey.utils.serialization import pack, unpack
 from covey.utils.spool import Spool
 from covey.utils.text import describe, printable
@@ -51,7 +52,7 @@ def spooled_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         torch.frombuffer(spool.allocate(t.nbytes), dtype=t.dtype).view(t.shape).copy_(t.detach())
         if spool.uses_disk and t.numel()
         else copy_to_cpu(t)
-        for t in tensors
+        for t in fetch(tensors)
     ]
 
 
@@ -62,7 +63,7 @@ def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:
     if not infos or (isinstance(state, CopiedState) and len(infos) != len(tensors)):  # A subclass has added some.
         infos = [CompressionInfo.from_tensor(tensor, key) for key, tensor in enumerate(tensors)]
     headers, chunks, first_name = [], [], None
-    for tensor, info in zip(tensors, infos, strict=True):
+    for tensor, info in zip(fetch(tensors), infos, strict=True):
         values = tensor if isinstance(state, CopiedState) else copy_to_cpu(tensor)
         chosen = _choose_codec(values, info, codec)
         name = None if chosen is None else repr(chosen)

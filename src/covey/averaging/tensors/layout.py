@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,11 @@ class Piece:
 
 @dataclasses.dataclass
 class Chunk:
-    """Verbatim pieces of one dtype are packed together; a piece that a codec encodes travels alone."""
+    """Verbatim pieces of one dtype are packed together.
+
+    So are pieces of one length with the same `DeviceCodec`, as the rows that it encodes in one call. For any other
+    codec, a piece travels alone.
+    """
 
     segment: Segment
     dtype: torch.dtype
@@ -84,13 +88,29 @@ class Chunk:
         return on_device(self.codec) if self.info else None
 
     @property
+    def row_length(self) -> int:
+        return self.count // len(self.pieces)
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """That of its first piece that is not on the host."""
+        tensors = (self.segment.tensors[piece.tensor] for piece in self.pieces)
+        return next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+
+    def views(self) -> list[torch.Tensor]:
+        """Of the tensors' own memory, in the order of the chunk's values."""
+        tensors = self.segment.tensors
+        return [view for p in self.pieces for view in views_of(tensors[p.tensor].detach(), p.start, p.stop)]
+
+    @property
     def has_built_in_codec(self) -> bool:
         return type(self.codec).__module__.startswith("covey.compression.")
 
     @property
     def wire_bytes(self) -> int:
         """Exact, except for a codec that cannot tell in advance."""
-        return self.device_codec.encoded_bytes(self.count, self.dtype) if self.device_codec else self.nbytes
+        codec = self.device_codec
+        return len(self.pieces) * codec.encoded_bytes(self.row_length, self.dtype) if codec else self.nbytes
 
 
 class Layout:
@@ -122,20 +142,20 @@ def choose_chunk_bytes(group: Group, total_bytes: int, ratio: float) -> int:
 def _cut(segment: Segment, chunk_bytes: int, members: int) -> list[Chunk]:
     nbytes = max(chunk_bytes // members, MIN_CHUNK_BYTES) if segment.rule is Rule.GATHER else chunk_bytes
     chunks: list[Chunk] = []
-    open_chunks: dict[torch.dtype, Chunk] = {}
+    open_chunks: dict[Hashable, Chunk] = {}
     for index, info in enumerate(segment.infos):
         dtype, size = info.descriptor.dtype, info.descriptor.numel()
         capacity = nbytes // dtype.itemsize
         # Alone, there is nothing to send and so nothing to lose to a codec. Only means are ever encoded.
-        is_verbatim = members == 1 or segment.rule is not Rule.MEAN or segment.codec.resolve(info).is_verbatim(info)
-        start = 0
+        codec = segment.codec.resolve(info) if members > 1 and segment.rule is Rule.MEAN else NoCompression()
+        is_verbatim, start = codec.is_verbatim(info), 0
         while start < size:
-            chunk = open_chunks.get(dtype) if is_verbatim else None
-            if chunk is None or chunk.count == capacity:
+            row = 1 if is_verbatim else min(size - start, capacity)
+            kind = dtype if is_verbatim else (dtype, repr(codec), row) if on_device(codec) else (index, start)
+            if (chunk := open_chunks.get(kind)) is None or chunk.count + row > capacity:
                 part = None if is_verbatim else info.get_part(start // capacity, capacity)
-                chunks.append(chunk := Chunk(segment, dtype, [], 0, part))
-                if is_verbatim:
-                    open_chunks[dtype] = chunk
+                open_chunks[kind] = chunk = Chunk(segment, dtype, [], 0, part)
+                chunks.append(chunk)
             stop = min(size, start + capacity - chunk.count)
             chunk.pieces.append(Piece(index, start, stop))
             chunk.count += stop - start

@@ -11,7 +11,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+from covey.tensors.kinds import NUMPY_FLOATS
+from covey.tensors.norms import is_finite_array
 
 
 def widen(values: torch.Tensor) -> torch.Tensor:
@@ -23,23 +24,6 @@ def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Undo `widen`. `values` are clamped in place, since rounding can carry the largest floats over the edge."""
     largest = torch.finfo(dtype).max
     return values.clamp_(-largest, largest).to(dtype)
-
-
-def is_finite(values: torch.Tensor) -> bool:
-    """Two reductions, which carry NaN along, are several times faster than `isfinite`."""
-    if not values.dtype.is_floating_point or not values.numel():
-        return True
-    values = values.detach()
-    if values.is_cpu and values.dtype in NUMPY_FLOATS:
-        return is_finite_array(values.numpy())
-    return all(math.isfinite(bound) for bound in (values if values.dtype.itemsize > 1 else values.float()).aminmax())
-
-
-def is_finite_array(array: npt.NDArray[Any]) -> bool:
-    """A sum carries NaN and infinity along, in one pass. Only one that may have overflowed needs a second look."""
-    if math.isfinite(np.einsum(array, range(array.ndim), ())):  # Faster than `sum`, and it never warns.
-        return True
-    return math.isfinite(np.minimum.reduce(array, None)) and math.isfinite(np.maximum.reduce(array, None))
 
 
 def are_identical(buffers: Sequence[memoryview]) -> bool:

@@ -8,12 +8,12 @@ import torch
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.attempt import WINDOW_BYTES
 from covey.averaging.round.group import Group
-from covey.averaging.tensors.devices import gpus_of, pinned_memory, wait_for
 from covey.averaging.tensors.layout import Layout, Segment, choose_chunk_bytes, wire_ratio
 from covey.averaging.tensors.lock import TensorLock
 from covey.averaging.tensors.pool import BufferPool
 from covey.averaging.tensors.workload import Gathered, TensorWorkload
 from covey.compression import TensorDescriptor
+from covey.tensors.devices import accelerators_of, fork_side_streams
 
 
 def describe_tensor(tensor: torch.Tensor | TensorDescriptor) -> str:
@@ -21,18 +21,20 @@ def describe_tensor(tensor: torch.Tensor | TensorDescriptor) -> str:
 
 
 class TensorSource:
-    """A `Source` whose tensors are updated in place. All-gather segments arrive in `gathered` instead."""
+    """A `Source` whose tensors are updated in place. All-gather segments arrive in `gathered` instead.
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
+    Unless it `synchronizes`, whoever uses a result on a device must first join the side stream.
+    """
+
+    def __init__(self, segments: Sequence[Segment], *, synchronizes: bool = True) -> None:
+        self.segments, self._synchronizes = segments, synchronizes
         self.lock = TensorLock()
         self.gathered: Gathered = {}
         self._tensors = [tensor for segment in segments for tensor in segment.tensors]
         self._nbytes = sum(tensor.nbytes for tensor in self._tensors)
         self._wire_ratio = wire_ratio(segments)
         self._layout: Layout | None = None
-        spare_bytes = self._nbytes * 3 // 2 + 2 * WINDOW_BYTES
-        self._pool = BufferPool(spare_bytes, pinned_memory) if gpus_of(self._tensors) else BufferPool(spare_bytes)
+        self._pool = BufferPool(self._nbytes * 3 // 2 + 2 * WINDOW_BYTES)
 
     @property
     def terms(self) -> Terms:
@@ -59,9 +61,13 @@ class TensorSource:
                         f"{segment.label(index)} was {describe_tensor(info.descriptor)} and has become {now}"
                     )
 
-    def wait_for_devices(self) -> None:
-        """On the caller's thread: let the kernels that use our tensors finish before a round does."""
-        wait_for(gpus_of(self._tensors))
+    @property
+    def accelerators(self) -> set[torch.device]:
+        return accelerators_of(self._tensors)
+
+    def follow_caller(self) -> None:
+        """On the caller's thread: put a round's use of our tensors after the kernels that it has launched."""
+        fork_side_streams(self.accelerators)
 
     def workload(self, group: Group) -> TensorWorkload:
         chunk_bytes, members = choose_chunk_bytes(group, self._nbytes, self._wire_ratio), len(group.seats)
@@ -70,7 +76,7 @@ class TensorSource:
             self._pool.clear()
         if layout is None or (layout.chunk_bytes, layout.members) != (chunk_bytes, members):
             self._layout = layout = Layout(self.segments, chunk_bytes, members)
-        return TensorWorkload(layout, self._pool, gpus_of(self._tensors), self.gathered)
+        return TensorWorkload(layout, self._pool, self.gathered, synchronizes=self._synchronizes)
 
     def locked(self) -> contextlib.AbstractAsyncContextManager[object]:
         return self.lock.held_by_round()

@@ -8,21 +8,16 @@ import numpy as np
 import torch
 
 from covey.averaging.round.workload import NO_BYTES, Outcome
-from covey.averaging.tensors.chunk_io import ChunkIO, values_in
-from covey.averaging.tensors.devices import on_side_streams
+from covey.averaging.tensors import device_io
+from covey.averaging.tensors.chunk_io import ChunkIO, values_in, with_residual
 from covey.averaging.tensors.layout import Chunk, Layout, Rule
 from covey.averaging.tensors.pool import BufferPool
-from covey.averaging.tensors.reduction import (
-    NUMPY_FLOATS,
-    are_identical,
-    is_finite,
-    is_finite_array,
-    mean_in_place,
-    narrow,
-    weighted_mean,
-    widen,
-)
+from covey.averaging.tensors.reduction import are_identical, mean_in_place, narrow, weighted_mean, widen
+from covey.compression.raw import to_bytes
 from covey.errors import AveragingError, NonFiniteError, ProtocolError
+from covey.tensors.devices import Events, accelerators_of, on_side_streams, unless_out_of_memory
+from covey.tensors.kinds import NUMPY_FLOATS
+from covey.tensors.norms import is_finite, is_finite_array
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import uninterrupted
 from covey.utils.text import describe
@@ -33,14 +28,18 @@ Gathered = dict[str, list[torch.Tensor]]  # For each all-gather segment, every c
 
 
 class TensorWorkload:
-    """A `Workload`. The result waits on the host, so a round needs only a few chunks of a GPU's memory."""
+    """A `Workload`. Chunks are reduced on the host, and the result waits there, so a device holds only a few chunks.
 
-    def __init__(self, layout: Layout, pool: BufferPool, gpus: set[torch.device], gathered: Gathered) -> None:
+    Unless it `synchronizes`, the result may still be on its way to a device, on the side stream, when `apply` returns.
+    """
+
+    def __init__(self, layout: Layout, pool: BufferPool, gathered: Gathered, *, synchronizes: bool = True) -> None:
         self.costs, self.allocate = layout.costs, pool.allocate
         self.is_quick = layout.is_verbatim and all(tensor.is_cpu for tensor in layout.tensors)
-        self._chunks, self._gpus, self._gathered = layout.chunks, gpus, gathered
-        self._tensors = layout.tensors
-        self._io = ChunkIO(pool)
+        self._chunks, self._gathered, self._synchronizes = layout.chunks, gathered, synchronizes
+        self._tensors, self._devices = layout.tensors, accelerators_of(layout.tensors)
+        self._io, self._reader = ChunkIO(pool), device_io.DeviceReader([] if self.is_quick else layout.chunks)
+        self._is_alone, self._has_read = layout.members == 1, False
         self._sent: dict[int, memoryview] = {}  # Encoded inputs, where the result is applied as a difference.
         self._staged: dict[int, tuple[memoryview, memoryview | None]] = {}
         self._checked: dict[int, weakref.ref[memoryview]] = {}  # Weak, so that inputs return to the pool.
@@ -49,17 +48,16 @@ class TensorWorkload:
         chunk = self._chunks[index]
         if not chunk.count or (weight == 0 and chunk.segment.rule is not Rule.GATHER):
             return NO_BYTES
-        with on_side_streams(self._gpus):
-            if chunk.is_verbatim:
-                if not _holds_finite(chunk, data := self._io.collect(chunk)):
-                    raise _poisoned(chunk)
-                return data
-            values = self._io.own_values(chunk)
-            if not is_finite(values):
-                raise _poisoned(chunk)
-            data = self._io.encode(chunk, values)
-            if not chunk.has_built_in_codec:
-                _check_decoded(chunk, self._io.decode(chunk, data))  # Or the owners would be the ones to fail.
+        self._has_read, is_remote = True, index in self._reader
+        data = self._reader.read(index) if is_remote else self._io.collect(chunk)
+        is_encoded = is_remote and chunk.device_codec
+        if data is None or not (is_encoded or _holds_finite(chunk, data)):
+            raise _poisoned(chunk)
+        if chunk.is_verbatim:
+            return data
+        data = data if is_encoded else self._io.encode(chunk, values_in(chunk, data))
+        if not chunk.has_built_in_codec:
+            _check_decoded(chunk, self._io.decode(chunk, data))  # Or the owners would be the ones to fail.
         if chunk.segment.keeps_residual:
             self._sent[index] = data
         return data
@@ -83,12 +81,11 @@ class TensorWorkload:
             return buffer
         if chunk.is_verbatim:
             return self._reduce_verbatim(chunk, inputs, weights)
-        with on_side_streams(self._gpus):
-            mean = mean_in_place((self._io.decode(chunk, data) for data in inputs), weights)
-            if not is_finite(mean):  # If the inputs are, rounding has carried the very largest floats over the edge.
-                for data in inputs:
-                    _check_decoded(chunk, self._io.decode(chunk, data))
-            return self._io.encode(chunk, narrow(mean, chunk.dtype))
+        mean = mean_in_place((self._io.decode(chunk, data) for data in inputs), weights)
+        if not is_finite(mean):  # If the inputs are, rounding has carried the very largest floats over the edge.
+            for data in inputs:
+                _check_decoded(chunk, self._io.decode(chunk, data))
+        return self._io.encode(chunk, narrow(mean, chunk.dtype))
 
     def stage(self, index: int, data: memoryview) -> None:
         if self._chunks[index].segment.rule is not Rule.GATHER:
@@ -107,6 +104,7 @@ class TensorWorkload:
     def release(self) -> None:
         self._sent, self._staged = {}, {}
         self._io.forget_memory()
+        self._reader.release()
 
     def _reduce_verbatim(self, chunk: Chunk, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         buffer, kind, segment = self.allocate(chunk.nbytes), NUMPY_FLOATS.get(chunk.dtype), chunk.segment
@@ -124,23 +122,41 @@ class TensorWorkload:
         return buffer
 
     def _target(self, index: int, data: memoryview) -> memoryview | None:
-        """Do all that can fail between a published chunk and the values that its tensors move towards, if any."""
+        """Do all that can fail between a published chunk and the values that its tensors move towards, if any.
+
+        A chunk that its device will decode stays encoded.
+        """
         chunk, sent = self._chunks[index], self._sent.get(index)
         if chunk.is_verbatim:
             checked = self._checked.get(index)
             return data if checked and checked() is data else _check_verbatim(chunk, data)
         if sent is not None and are_identical([sent, data]):
             return None
-        with on_side_streams(self._gpus):
-            target = _check_decoded(chunk, self._io.decode(chunk, data))
-            if sent is not None:
-                residual = widen(self._io.own_values(chunk)) - widen(self._io.decode(chunk, sent))
-                target = narrow(residual.add_(widen(target)), chunk.dtype)
-            return self._io.to_host(target)
+        if index in self._reader and chunk.device_codec:
+            _check_decoded(chunk, self._io.decode(chunk, data))
+            return data
+        with on_side_streams(self._devices, restores_device=False):
+            return self._decode(index, data)
+
+    def _decode(self, index: int, data: memoryview) -> memoryview:
+        chunk, sent = self._chunks[index], self._sent.get(index)
+        target = _check_decoded(chunk, self._io.decode(chunk, data))
+        if sent is not None:
+            target = with_residual(target, self._io.own_values(chunk), self._io.decode(chunk, sent))
+        return to_bytes(target)
+
+    def _write(self, index: int, target: memoryview) -> None:
+        """The round is committed, so if the device has no memory left, the host does its part."""
+        chunk = self._chunks[index]
+        if index in self._reader and (device := chunk.accelerator):
+            with unless_out_of_memory():
+                return device_io.write(chunk, device, target, keeps_residual=index in self._sent)
+            target = self._decode(index, target) if chunk.device_codec else target
+        return self._io.write(chunk, target)
 
     def _prepare(self, outcome: Outcome) -> Callable[[], None]:
         """Decode what is not staged yet, and return the function that applies it all, which only copies."""
-        targets: list[tuple[Chunk, memoryview | None]] = []
+        targets: list[tuple[int, memoryview | None]] = []
         parts: dict[str, list[list[torch.Tensor]]] = {}
         try:
             for index, (chunk, data) in enumerate(zip(self._chunks, outcome.chunks, strict=True)):
@@ -148,18 +164,20 @@ class TensorWorkload:
                 if chunk.segment.rule is Rule.GATHER:
                     row = [values_in(chunk, _check_verbatim(chunk, part)) for part in _split(data)]
                     parts.setdefault(chunk.segment.name, []).append(row)
-                else:  # What is staged may stem from an abandoned attempt.
-                    targets.append((chunk, target if staged is data else self._target(index, data)))
+                elif not (self._is_alone and self._has_read):  # Or the result is our own input.
+                    # What is staged may stem from an abandoned attempt.
+                    targets.append((index, target if staged is data else self._target(index, data)))
             gathered = {name: [torch.cat(row) for row in zip(*rows, strict=True)] for name, rows in parts.items()}
         except Exception as error:
             raise AveragingError(f"could not decode the round's result: {describe(error)}") from error
 
         @torch.inference_mode()  # The one mode that may write to any tensor.
         def finish() -> None:
-            with on_side_streams(self._gpus):
-                for chunk, target in targets:
+            with on_side_streams(self._devices, restores_device=False):
+                for index, target in targets:
                     if target is not None:
-                        self._io.write(chunk, target)
+                        self._write(index, target)
+                Events(self._devices if self._synchronizes else ()).synchronize()
             torch.autograd.graph.increment_version(self._tensors)  # Plain copies into memory pass autograd by.
             self._gathered.update(gathered)
 

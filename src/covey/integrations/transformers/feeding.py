@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.integrations.transformers.batches import Batch
 from covey.optim import Optimizer
+from covey.tensors.norms import is_finite
 
 _MOST_EMPTY_DRAWS = 1000
 

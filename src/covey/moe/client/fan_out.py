@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.dht import DHT
 from covey.errors import PeerError, TooFewExpertsError
 from covey.moe.client.calls import Call, Dispatch
 from covey.moe.client.passes import Signature, anchor
 from covey.moe.client.router import Router
 from covey.moe.wire import decode_tensor, encode_tensor
+from covey.tensors.norms import is_finite
 
 _SHOWN_FAILURES = 3
 

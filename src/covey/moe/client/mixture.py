@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.dht import DHT
 from covey.errors import ExpertNotFoundError, PeerError
 from covey.moe.client.beam_search import Choice, MoEBeamSearcher
@@ -16,6 +15,7 @@ from covey.moe.client.fan_out import FanOut, Patience, Share
 from covey.moe.client.passes import Signature
 from covey.moe.client.remote_module import RemoteModule
 from covey.tensors.nested import leaves_of
+from covey.tensors.norms import is_finite
 from covey.utils.checks import check_count, check_timeout
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.compression.registry import known_codecs
 from covey.errors import NonFiniteError
 from covey.moe.schema import BatchTensorDescriptor, Schema
@@ -22,6 +21,7 @@ from covey.moe.uids import check_uid
 from covey.moe.wire import Draws
 from covey.tensors.copies import copy_to_cpu
 from covey.tensors.nested import flatten, is_plain, map_leaves, unflatten
+from covey.tensors.norms import is_finite
 from covey.utils.checks import check_amount, check_count
 
 logger = logging.getLogger(__name__)

@@ -37,6 +37,7 @@ class Site:
     """`status` is as of the last call, so that all ranks take the same branches on it."""
 
     status: Status
+    fingerprint: str
 
     def __init__(
         self, dht: Any, config: Config, spec: ModelSpec, position: Position | None, process_group: Any
@@ -189,7 +190,7 @@ class Site:
                 self._peer.participant.drop_batches()
             self._peer.request_leave()
             self._peer.leave_if_asked()
-            self.status = self._peer.status
+            self.status, self.fingerprint = self._peer.status, self._peer.fingerprint
 
     def _call(self, call: Call, work: Callable[[Peer], T]) -> T:
         self._enter(call)
@@ -216,7 +217,7 @@ class Site:
         return rest
 
     def _lead(self, work: Callable[[Peer], T], *, needs_swarm: bool = True) -> T:
-        def run() -> tuple[T, Status, Hyperparameters]:
+        def run() -> tuple[T, Status, str, Hyperparameters]:
             peer = cast("Peer", self._peer)
             if needs_swarm:
                 peer.check_alive()
@@ -225,10 +226,10 @@ class Site:
                 result = work(peer)
             finally:
                 self._learner.send_changes()
-            return result, peer.status, Hyperparameters.of(self._state)
+            return result, peer.status, peer.fingerprint, Hyperparameters.of(self._state)
 
         with self._leaving_if_broken():
-            result, self.status, hyperparameters = self._coordinator.lead(run)
+            result, self.status, self.fingerprint, hyperparameters = self._coordinator.lead(run)
         self._rank.adopt(hyperparameters)
         return result
 

@@ -14,7 +14,6 @@ from covey.averaging.round.workload import Outcome
 from covey.averaging.state.snapshots import CopiedState
 from covey.averaging.step import AveragingStage, Step
 from covey.averaging.tensors.layout import Rule, Segment, segment_of
-from covey.averaging.tensors.reduction import is_finite
 from covey.averaging.tensors.source import TensorSource
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
@@ -23,6 +22,7 @@ from covey.optim.strategies import AverageGradients, Exchange, PowerSGD, Replica
 from covey.optim.strategies.power_sgd import Factors
 from covey.optim.training.gradients import Gradients
 from covey.tensors.copies import copy_to_cpu
+from covey.tensors.norms import is_finite
 from covey.utils.checks import check_count, check_timeout
 from covey.utils.clock import get_dht_time
 from covey.utils.concurrency.futures import block_on

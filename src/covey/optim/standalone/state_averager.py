@@ -15,7 +15,6 @@ from covey.averaging.control import StepControl
 from covey.averaging.round.workload import Outcome
 from covey.averaging.step import Step
 from covey.averaging.tensors.layout import Rule, Segment, segment_of
-from covey.averaging.tensors.reduction import is_finite
 from covey.averaging.tensors.source import TensorSource
 from covey.compression import CompressionInfo, TensorRole
 from covey.dht import DHT
@@ -25,6 +24,7 @@ from covey.optim.training.payload import Statistics
 from covey.optim.training.schedule import SchedulerSpec
 from covey.optim.training.state import ModelSpec, TrainingState
 from covey.tensors.copies import Copies
+from covey.tensors.norms import is_finite
 from covey.utils.checks import check_count
 from covey.utils.concurrency.futures import block_on
 

@@ -2,13 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
-from covey.averaging.tensors.reduction import is_finite
 from covey.compression import CompressionBase
 from covey.errors import NonFiniteError
+from covey.tensors.norms import is_finite, norm_of
+from covey.tensors.transfer import copy_all, fetch, scale_and_add
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Exchange:
     """By default, the one that the Optimizer was given."""
     gather: bool = False
     """Leave the tensors as they are, and hand every member's exact values to `update`."""
+    changes_weights: bool = True
+    """False if its `update` leaves the shared weights alone, which spares copying and hashing them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Replica:
     ) -> None:
         self.weights, self.shared_weights, self.gradients = weights, shared_weights, gradients
         self._is_used, self._step = is_used, step
+        self.distances: dict[str, float] = {}
+        """The norm of each displacement that `contribute` has asked for."""
 
     def step(self) -> None:
         """Step the optimizer on `gradients`, clipped if the user has asked for that."""
@@ -68,18 +74,34 @@ class Replica:
         return {name: weight.new_zeros(weight.shape) for name, weight in self.shared_weights.items()}
 
     def displacement(self, name: str) -> torch.Tensor:
-        """The shared weight less the local one, which points uphill like a gradient."""
-        shared, local = self.shared_weights[name], self.weights[name]
-        # Local steps began at the rounded value. Counting the rounding as progress would undo small outer steps.
-        displacement = shared.to(local.dtype).to(shared.dtype) - local.detach().to(shared)
-        if not is_finite(displacement):
-            raise NonFiniteError(f"parameter {name} holds NaN or infinity after this peer's local steps")
-        return displacement
+        """The shared weight less the local one, which points uphill like a gradient. It waits for the device."""
+        return next(self.displacements([name]))
+
+    def displacements(self, names: Collection[str]) -> Iterator[torch.Tensor]:
+        """The `displacement` of each. It waits for the device once for each 32 MB, not for each name."""
+        for name, local in zip(names, fetch(self.weights[name] for name in names), strict=True):
+            displacement = self.rounded(name) - local.detach().to(self.shared_weights[name])
+            self.distances[name] = distance = norm_of([displacement])
+            if not (math.isfinite(distance) or is_finite(displacement)):
+                raise NonFiniteError(f"parameter {name} holds NaN or infinity after this peer's local steps")
+            yield displacement
+
+    def rounded(self, name: str) -> torch.Tensor:
+        """The shared weight as the local one would hold it, which is where local steps begin.
+
+        Counting that rounding as progress would undo small outer steps.
+        """
+        shared = self.shared_weights[name]
+        return shared.to(self.weights[name].dtype).to(shared.dtype)
 
     def restart(self, name: str, displacement: torch.Tensor | None = None) -> None:
         """Set the local weight to the shared one, or so that it has this `displacement`."""
         shared = self.shared_weights[name]
-        self.weights[name].detach().copy_(shared if displacement is None else shared - displacement)
+        copy_all([self.weights[name]], [shared if displacement is None else shared - displacement])
+
+    def move(self, name: str, offset: torch.Tensor, *, keep: float = 1.0) -> None:
+        """Set the local weight to `keep` times itself plus `offset`, without reading it. It may overwrite `offset`."""
+        scale_and_add(self.weights[name], keep, offset)
 
 
 class Strategy(abc.ABC):

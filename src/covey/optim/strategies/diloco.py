@@ -1,6 +1,6 @@
 """DiLoCo (Douillard et al., 2023): many local steps, then one outer step on their mean."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -37,8 +37,7 @@ class DiLoCo(Strategy):
         return [Exchange(self._outer_gradients, self.compression)]
 
     def contribute(self, turn: int) -> None:
-        for name, gradient in self._outer_gradients.items():
-            gradient.copy_(self._replica.displacement(name))
+        self._read_displacements(self._outer_gradients)
 
     def update(self, turn: int, result: Result) -> None:
         for name in self._outer_gradients:
@@ -47,6 +46,10 @@ class DiLoCo(Strategy):
 
     def shared_state(self) -> dict[str, torch.Tensor]:
         return {f"{name}/momentum": momentum for name, momentum in self._momenta.items()}
+
+    def _read_displacements(self, names: Collection[str]) -> None:
+        for name, displacement in zip(names, self._replica.displacements(names), strict=True):
+            self._outer_gradients[name].copy_(displacement)
 
     def _take_outer_step(self, name: str) -> None:
         gradient = self._outer_gradients[name]

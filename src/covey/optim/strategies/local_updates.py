@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
+from covey.tensors.transfer import copy_all
 from covey.utils.checks import check_count
 
 
@@ -28,8 +27,7 @@ class LocalUpdates(Strategy):
 
     def contribute(self, turn: int) -> None:
         if turn == self.every - 1:
-            for name, delta in self._deltas.items():
-                delta.copy_(self._replica.displacement(name))
+            copy_all(self._deltas.values(), self._replica.displacements(self._deltas))
             for name, sent in self._sent.items():
                 sent.copy_(self._deltas[name])
 
@@ -38,8 +36,10 @@ class LocalUpdates(Strategy):
             return
         replica = self._replica
         for name, delta in self._deltas.items():
-            since: torch.Tensor | None = None
-            if self.overlaps and result.is_ours:
-                since = replica.displacement(name) - self._sent[name]
-            replica.shared_weights[name].sub_(delta)
-            replica.restart(name, since)
+            shared = replica.shared_weights[name]
+            if self.overlaps and result.is_ours:  # The steps since we sent are kept.
+                replica.move(name, (shared - replica.rounded(name)).add_(self._sent[name] - delta))
+                shared.sub_(delta)
+            else:
+                shared.sub_(delta)
+                replica.restart(name)

@@ -66,7 +66,7 @@ class PowerSGD(Strategy):
         }
         ps = {name: factors.next_p for name, factors in self._factors.items()}
         qs = {name: factors.next_q for name, factors in self._factors.items()}
-        return [Exchange(ps), Exchange({**replica.gradients, **qs})]
+        return [Exchange(ps, changes_weights=False), Exchange({**replica.gradients, **qs})]
 
     def contribute(self, turn: int) -> None:
         for factors in self._factors.values():

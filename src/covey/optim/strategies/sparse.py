@@ -45,8 +45,9 @@ class SparseLoCo(Strategy):
 
     def contribute(self, turn: int) -> None:
         self._wanted = (self.error_decay - self.head_start) * self._error  # The displacement holds the head start.
-        for name, part in self._parts(self._wanted):
-            part.add_(self._replica.displacement(name))
+        parts = dict(self._parts(self._wanted))
+        for part, displacement in zip(parts.values(), self._replica.displacements(parts), strict=True):
+            part.add_(displacement)
         self._message.copy_(top_k.encode(self._wanted, self.top_k))
 
     def update(self, turn: int, result: Result) -> None:

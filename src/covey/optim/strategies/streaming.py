@@ -46,10 +46,10 @@ class StreamingDiLoCo(DiLoCo):
         return [Exchange({name: gradients[name] for name in names}, self.compression) for names in self._names]
 
     def contribute(self, turn: int) -> None:
-        for name in self._names[turn]:
-            self._outer_gradients[name].copy_(self._replica.displacement(name))
+        self._read_displacements(self._names[turn])
 
     def update(self, turn: int, result: Result) -> None:
+        replica = self._replica
         for name in self._names[turn]:
             self._take_outer_step(name)
-            self._replica.restart(name, self.mixing * self._replica.displacement(name))
+            replica.move(name, replica.shared_weights[name] - self.mixing * replica.rounded(name), keep=self.mixing)

@@ -1,41 +1,95 @@
 """The weights and buffers that the peers last agreed on, out of the program's reach."""
 
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from covey.averaging.state.snapshots import CopiedState
-from covey.averaging.tensors.reduction import is_finite
 from covey.compression.raw import hash_bytes, hash_tensors, to_bytes
+from covey.optim.training.drift import Projections, projections_of
 from covey.optim.training.state import TrainingState
-from covey.tensors.copies import copy_to_cpu, wide_copy
+from covey.tensors.copies import wide_copy
+from covey.tensors.devices import accelerators_of, fork_side_streams, on_side_streams
+from covey.tensors.norms import is_finite
+from covey.tensors.transfer import Mirror, copy_all, fetch
+from covey.utils.concurrency.futures import on_worker
 
 
 class AgreedState:
     """Joiners, exports and the run's end get these, whatever the program has since done to its model.
 
     If the shared weights are the model's own, `weights` are a copy on the CPU, and otherwise those very tensors.
+    A device fills that copy while training goes on, and a worker then hashes it. Whoever asks sooner waits.
     """
 
     def __init__(self, state: TrainingState) -> None:
         self._state, shared = state, state.shared_weights
         self.is_copy = shared is state.parameters
-        self.weights = {name: copy_to_cpu(weight) for name, weight in shared.items()} if self.is_copy else shared
+        self._mirror = Mirror(list(shared.values()) if self.is_copy else [])
+        self._weights = dict(zip(shared, self._mirror.get(), strict=True)) if self.is_copy else shared
+        self._bytes = list(map(to_bytes, self._weights.values())) if self.is_copy else None
+        self._devices = accelerators_of(shared.values())
+        self._lock = threading.Lock()
+        self._is_settled, self._wants_projections = True, False
+        self._fingerprint = self.buffer_digest = b""
+        self._projections: Projections | None = None
         # Masks of -inf and the like are constants, and could not be told from broken values.
-        self.buffers = {name: wide_copy(b) for name, b in state.buffers.items() if is_finite(b) and not b.is_complex()}
-        self._bytes = list(map(to_bytes, self.weights.values())) if self.is_copy else None
-        self.fingerprint = self.buffer_digest = b""
+        buffers = zip(state.buffers, fetch(state.buffers.values()), strict=True)
+        self.buffers = {name: wide_copy(b) for name, b in buffers if is_finite(b) and not b.is_complex()}
         self.is_tentative = True  # The program may yet load its weights, so joiners get the model's own.
 
-    def take_weights(self) -> None:
-        if self.is_copy:
-            self._copy_weights()
-        self.fingerprint = hash_bytes(self._bytes or map(to_bytes, self.weights.values()))
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next three can be read without waiting."""
+        return self._is_settled
 
-    @torch.no_grad()
-    def _copy_weights(self) -> None:
-        for name, copy in self.weights.items():
-            copy.copy_(self._state.shared_weights[name])
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        self._settle()
+        return self._weights
+
+    @property
+    def fingerprint(self) -> bytes:
+        self._settle()
+        return self._fingerprint
+
+    @property
+    def projections(self) -> Projections | None:
+        self._settle()
+        return self._projections
+
+    def take_weights(self, *, projects: bool = False, spare: Sequence[torch.Tensor] = ()) -> None:
+        """`spare` are tensors like the weights, which nothing will use before it has joined the side streams."""
+        with self._lock:
+            self._is_settled, self._wants_projections = False, projects
+            if self.is_copy:
+                self._copy_weights(spare)
+        if self._devices:
+            on_worker(self._settle)
+        else:
+            self._settle()
+
+    def _copy_weights(self, spare: Sequence[torch.Tensor]) -> None:
+        weights = list(self._state.shared_weights.values())
+        if not (self._devices and [(t.device, t.dtype) for t in spare] == [(t.device, t.dtype) for t in weights]):
+            self._mirror.start(weights)
+            return
+        # The program may edit its weights at once, so only a copy of them can travel beside its next kernels.
+        copy_all(spare, weights)
+        fork_side_streams(self._devices)
+        with on_side_streams(self._devices):
+            self._mirror.start(spare)
+
+    def _settle(self) -> None:
+        if self._is_settled:
+            return
+        with self._lock:
+            if not self._is_settled:
+                self._mirror.get()
+                self._fingerprint = hash_bytes(self._bytes or map(to_bytes, self._weights.values()))
+                self._projections = projections_of(self._weights.values()) if self._wants_projections else None
+                self._is_settled = True
 
     def take_buffers(self, buffers: Mapping[str, torch.Tensor]) -> None:
         for name, copy in self.buffers.items():
@@ -47,13 +101,12 @@ class AgreedState:
         return hash_tensors(weights) + hash_tensors(buffers[name] for name in self.buffers if name in buffers)
 
     def restore_weights(self) -> None:
-        for name, copy in self.weights.items() if self.is_copy else ():
-            self._state.shared_weights[name].detach().copy_(copy)
+        if self.is_copy:
+            copy_all(self._state.shared_weights.values(), self.weights.values())
 
     def restore_buffers(self) -> None:
-        for name, buffer in self._state.buffers.items():
-            if name in self.buffers:
-                buffer.copy_(self.buffers[name])
+        live = self._state.buffers
+        copy_all([live[name] for name in self.buffers], self.buffers.values())
 
     def model_buffers(self) -> dict[str, torch.Tensor]:
         """All the model's, with the agreed values."""

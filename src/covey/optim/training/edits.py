@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from covey.averaging.tensors.reduction import NUMPY_FLOATS
-from covey.tensors.kinds import is_sharded, local_part
+from covey.tensors.kinds import NUMPY_FLOATS, is_sharded, local_part
+from covey.tensors.transfer import to_device
 
 _EPOCHS_FOR_A_HABIT = 2
 _VALUES_PER_TENSOR = 16  # Each costs a cache miss, at every step.
@@ -58,7 +58,7 @@ class Edits:
     def size(self) -> float:
         """Of all that have not been taken."""
         self._look()
-        return max(self._size, self._size_of(self._largest), self._size_of(self._offset))
+        return max(self._size, self._size_of(self._largest, self._offset))
 
     def take(self) -> float:
         """The size of those that batches have been computed with."""
@@ -86,15 +86,17 @@ class Edits:
             moved, self._offset = self._offset.abs(), None
             self._largest = moved if self._largest is None else torch.maximum(moved, self._largest)
 
-    def _size_of(self, changes: torch.Tensor | None) -> float:
-        if changes is None or self._left is None or not changes.any():
+    def _size_of(self, *changes: torch.Tensor | None) -> float:
+        """It waits for the device once."""
+        left, made = self._left, [values for values in changes if values is not None]
+        if left is None or not made or not left.numel():
             return 0.0
-        moved, norms = (
-            torch.stack([part.norm() for part in torch.split(values.abs().cpu().double(), self._probe.sizes)])
-            for values in (changes, self._left)
-        )
-        norms = torch.minimum(norms, (norms - moved).abs())  # An overwrite may have made them any size.
-        size: float = (moved / (norms + norms.median()).clamp(min=1e-30)).max().item()  # A bias may be near zero.
+        norms, sizes = self._probe.norms(left), []
+        for moved in map(self._probe.norms, made):
+            before = torch.minimum(norms, (norms - moved).abs())  # An overwrite may have made them any size.
+            relative = moved / (before + before.median()).clamp(min=1e-30)  # A bias may be near zero.
+            sizes.append(relative.masked_fill_(moved == 0, 0))
+        size: float = torch.cat(sizes).max().item()
         return math.inf if math.isnan(size) else size
 
 
@@ -102,16 +104,21 @@ class Probe:
     """Reads evenly spaced values of each tensor, in one call into torch for each device."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self.tensors = sorted((t for t in tensors if local_part(t).numel()), key=lambda tensor: str(tensor.device))
+        self.tensors = sorted((t for t in tensors if local_part(t).numel()), key=lambda t: (t.is_cpu, str(t.device)))
         self._is_sharded = any(map(is_sharded, self.tensors))
         self._addresses: list[int] = []
         self._views: list[list[torch.Tensor]] = []
         self._arrays: list[npt.NDArray[Any]] = []  # The same views, if numpy can read them all, which is quicker.
+        self._owners: torch.Tensor | None = None  # The tensor that each value is from.
 
-    @property
-    def sizes(self) -> list[int]:
-        """How many of the values that were last read belong to each tensor."""
-        return [len(view) for views in self._views for view in views]
+    def norms(self, values: torch.Tensor) -> torch.Tensor:
+        """For each tensor, that of its part of values like those last read."""
+        sizes = [len(view) for views in self._views for view in views]
+        if self._owners is None:
+            owners = torch.repeat_interleave(torch.tensor(sizes, device="cpu"))
+            self._owners = to_device(owners, values.device)
+        squares = values.abs().to(torch.float64 if values.is_cpu else torch.float32).square_()
+        return squares.new_zeros(len(sizes)).index_add_(0, self._owners, squares).sqrt_()
 
     def read(self) -> torch.Tensor:
         tensors = list(map(local_part, self.tensors)) if self._is_sharded else self.tensors
@@ -119,14 +126,14 @@ class Probe:
             by_device: dict[torch.device, list[torch.Tensor]] = {}
             for tensor in tensors:
                 by_device.setdefault(tensor.device, []).append(_spaced(tensor.detach()))
-            self._addresses, self._views = addresses, list(by_device.values())
+            self._addresses, self._views, self._owners = addresses, list(by_device.values()), None
             views = [view for views in self._views for view in views]
             is_plain = all(view.is_cpu and view.dtype in NUMPY_FLOATS for view in views)
             self._arrays = [view.numpy() for view in views] if is_plain else []
         if self._arrays:
             return torch.from_numpy(np.concatenate(self._arrays))
         first, *others = [torch.cat(views) for views in self._views] or [torch.empty(0, device="cpu")]
-        return torch.cat([first, *(other.to(first.device) for other in others)]) if others else first
+        return torch.cat([first, *(to_device(other, first.device) for other in others)]) if others else first
 
 
 def _spaced(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,14 @@
 """One peer's gradients, added up over its batches of an epoch."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+
+from covey.tensors.devices import accelerators_of, is_accelerator, join_side_streams
+from covey.tensors.transfer import copy_all, fetch, in_buckets, places_in
 
 logger = logging.getLogger(__name__)
 
@@ -13,6 +17,7 @@ class Gradients:
     """Batches add up on `device`, or with `reuse_buffers` in `.grad`. A round works on `means` and `used_flags`.
 
     `in_place` adds them up in `means` itself. That saves a copy, and is right if no batch comes during a round.
+    A device's side stream may still be using `means`, so whatever writes to them here joins it first.
     """
 
     def __init__(
@@ -25,10 +30,12 @@ class Gradients:
         in_place: bool = False,
     ) -> None:
         self.parameters, self.reuses_buffers = tuple(parameters), reuse_buffers
-        self.means = list(means) or [_wide_like(parameter, device).zero_() for parameter in self.parameters]
+        self._sums = RunningMeans([] if reuse_buffers else self.parameters, device)
+        self.means = list(means) or (self._sums if in_place else RunningMeans(self.parameters, device)).tensors
+        self._devices, self._is_in_place = accelerators_of(self.means), in_place
+        self._dtypes: list[torch.dtype | None] = []  # Of the first batch's gradients.
         self.used_flags = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
         self.samples = self.batches = 0
-        self._sums = RunningMeans([] if reuse_buffers else self.parameters, device, self.means if in_place else ())
         self._loss_scale, self._first_batch_size, self._has_warned = 1.0, 0, False
 
     @torch.no_grad()
@@ -39,7 +46,11 @@ class Gradients:
             self._check_batch_size(batch_size)
         else:
             share = batch_size / (self.samples + batch_size)
-            self._sums.add([parameter.grad for parameter in self.parameters], share, loss_scale)
+            gradients = [parameter.grad for parameter in self.parameters]
+            if not self.batches and not self._is_in_place:
+                self._dtypes = [None if gradient is None else gradient.dtype for gradient in gradients]
+            join_side_streams(self._devices if self._is_in_place else ())
+            self._sums.add(gradients, share, loss_scale)
         self.samples += batch_size
         self.batches += 1
 
@@ -52,16 +63,26 @@ class Gradients:
     @torch.no_grad()
     def set_aside(self) -> None:
         """Put what has been accumulated into `means`."""
+        join_side_streams(self._devices)
         sources = [p.grad for p in self.parameters] if self.reuses_buffers else self._sums.means()
-        for mean, source in zip(self.means, sources, strict=True):
+        copies = {}
+        for mean, source, dtype in zip(self.means, sources, self._exact_dtypes(), strict=True):
             if source is None:
                 mean.zero_()
-                continue
-            if source is not mean:
-                mean.copy_(source.to_dense())
-            if self.reuses_buffers:
-                mean.div_(max(self.batches, 1) * self._loss_scale)
+            elif source is not mean:
+                copies[mean] = source, dtype if mean.is_cpu and not source.is_cpu else None
+        if copies:
+            values = (source.to_dense().to(dtype=dtype) for source, dtype in copies.values())
+            for mean, source in zip(copies, values if self._devices else fetch(values), strict=True):
+                mean.copy_(source)
+                if self.reuses_buffers:
+                    mean.div_(max(self.batches, 1) * self._loss_scale)
         self.used_flags.copy_(torch.tensor([source is not None for source in sources], device="cpu"))
+
+    def _exact_dtypes(self) -> Sequence[torch.dtype | None]:
+        """The mean of one batch of a 16-bit model has 16 bits, and can cross to the host in those."""
+        is_one_batch = self.batches == 1 and self._loss_scale == 1 and self._dtypes
+        return self._dtypes if is_one_batch else [None] * len(self.means)
 
     @contextlib.contextmanager
     def installed(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -89,45 +110,76 @@ class Gradients:
 
 
 class RunningMeans:
-    """Means rather than sums: a single batch then passes through bit for bit. A missing gradient counts as zeros."""
+    """Means rather than sums: a single batch then passes through bit for bit. A missing gradient counts as zeros.
 
-    def __init__(
-        self, parameters: Iterable[torch.Tensor], device: torch.device | str | None, means: Sequence[torch.Tensor] = ()
-    ) -> None:
-        self._means = list(means) or [_wide_like(parameter, device) for parameter in parameters]
+    On an accelerator, small ones lie end to end in buckets, so that a batch takes two kernels for each bucket.
+    """
+
+    def __init__(self, parameters: Iterable[torch.Tensor], device: torch.device | str | None) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._buckets: list[tuple[range, torch.Tensor]] = []
+        for (place, dtype), alike in itertools.groupby(parameters, lambda parameter: _kind_of(parameter, device)):
+            like = [torch.empty(parameter.shape, dtype=dtype, device="meta") for parameter in alike]
+            for bucket in in_buckets(like, lambda mean: mean.nbytes) if is_accelerator(place) else zip(like):
+                flat, start = torch.zeros(sum(map(torch.numel, bucket)), dtype=dtype, device=place), len(self.tensors)
+                self.tensors += places_in(flat, bucket)
+                self._buckets.append((range(start, len(self.tensors)), flat))
         self.clear()
 
     def clear(self) -> None:
-        self._is_used = [False] * len(self._means)
+        self._is_used = [False] * len(self.tensors)
 
     def means(self) -> list[torch.Tensor | None]:
         """None where no batch had a gradient."""
-        return [mean if is_used else None for mean, is_used in zip(self._means, self._is_used, strict=True)]
+        return [mean if is_used else None for mean, is_used in zip(self.tensors, self._is_used, strict=True)]
 
     def add(self, gradients: Sequence[torch.Tensor | None], share: float, loss_scale: float) -> None:
         """`share` is this batch's part of all the samples so far."""
-        for index, (gradient, mean) in enumerate(zip(gradients, self._means, strict=True)):
-            if gradient is not None and loss_scale != 1:
-                gradient = gradient.to(mean) / loss_scale
-            if gradient is None:
-                if self._is_used[index]:
+        pairs = zip(gradients, self.tensors, strict=True)
+        arriving = fetch(g.to_dense() for g, mean in pairs if g is not None and mean.is_cpu and not g.is_cpu)
+        for indices, flat in self._buckets:
+            if len(indices) > 1 and (joined := self._joined(gradients, indices, flat.device)) is not None:
+                _add(flat, self._is_used[indices[0]], joined, share, loss_scale)
+                self._is_used[indices.start : indices.stop] = [True] * len(indices)
+                continue
+            for index in indices:
+                gradient, mean = gradients[index], self.tensors[index]
+                if gradient is not None:
+                    values = next(arriving) if mean.is_cpu and not gradient.is_cpu else gradient.to_dense()
+                    _add(mean, self._is_used[index], values, share, loss_scale)
+                    self._is_used[index] = True
+                elif self._is_used[index]:
                     mean.mul_(1 - share)
-            elif self._is_used[index]:
-                mean.lerp_(gradient.to_dense().to(mean), share)
-            else:
-                self._is_used[index] = True
-                mean.copy_(gradient.to_dense())
-                if share < 1:
-                    mean.mul_(share)
+
+    def _joined(
+        self, gradients: Sequence[torch.Tensor | None], indices: range, device: torch.device
+    ) -> torch.Tensor | None:
+        """A bucket's gradients as one tensor, if they can all be treated alike."""
+        own = [g for index in indices if (g := gradients[index]) is not None and g.device == device and not g.is_sparse]
+        if len(own) < len(indices) or len({self._is_used[index] for index in indices}) > 1:
+            return None
+        return torch.cat([gradient.reshape(-1) for gradient in own])
 
 
-def _wide_like(parameter: torch.Tensor, device: torch.device | str | None) -> torch.Tensor:
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device if device is None else device)
+def _add(mean: torch.Tensor, is_used: bool, gradient: torch.Tensor, share: float, loss_scale: float) -> None:
+    if loss_scale != 1:
+        gradient = gradient.to(mean) / loss_scale
+    if is_used:
+        mean.lerp_(gradient.to(mean), share)
+    else:
+        mean.copy_(gradient)
+        if share < 1:
+            mean.mul_(share)
+
+
+def _kind_of(parameter: torch.Tensor, device: torch.device | str | None) -> tuple[torch.device, torch.dtype]:
+    place = parameter.device if device is None else torch.device(device)
+    return place, torch.promote_types(parameter.dtype, torch.float32)
 
 
 def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     """Fused optimizers need a gradient with its parameter's dtype, device and strides."""
     if (gradient.dtype, gradient.device, gradient.stride()) == (parameter.dtype, parameter.device, parameter.stride()):
         return gradient
-    return torch.empty_like(parameter, requires_grad=False).copy_(gradient)
+    copy_all([laid_out := torch.empty_like(parameter, requires_grad=False)], [gradient])
+    return laid_out

@@ -8,6 +8,7 @@ import torch
 
 from covey.averaging.membership.terms import Terms
 from covey.tensors.copies import wide_copy
+from covey.tensors.transfer import fetch
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 OptimizerSpec = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
@@ -46,7 +47,8 @@ def listed(params: Any) -> Any:
 
 def offload_to_cpu(optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Point an optimizer at copies on the CPU, and return those."""
-    copies = {id(parameter): wide_copy(parameter).requires_grad_() for parameter in parameters.values()}
+    pairs = zip(parameters.values(), fetch(parameters.values()), strict=True)
+    copies = {id(parameter): wide_copy(values).requires_grad_() for parameter, values in pairs}
     state_dict = optimizer.state_dict() if optimizer.state else None
     for group in optimizer.param_groups:
         group["params"] = [copies.get(id(parameter), parameter) for parameter in group["params"]]

@@ -8,14 +8,13 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 
+import msgspec
 import torch
 
 from covey.averaging.arguments import check_tensors
 from covey.averaging.membership.terms import Terms
 from covey.averaging.state.snapshots import decode_state, encode_state, spooled_copies
 from covey.averaging.state.transfer import Snapshot
-from covey.averaging.tensors.devices import gpus_of, wait_for
-from covey.averaging.tensors.reduction import is_finite
 from covey.averaging.tensors.source import TensorSource
 from covey.compression import NoCompression, TensorRole
 from covey.data.position import Position
@@ -24,19 +23,20 @@ from covey.net.frames import decode, encode
 from covey.optim.config import Config
 from covey.optim.strategies import AverageGradients, LocalUpdates, Replica, Result
 from covey.optim.training.agreed import AgreedState
-from covey.optim.training.edits import Probe
+from covey.optim.training.drift import Drift
 from covey.optim.training.gradients import Gradients
-from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment, norm_of, sketch_of
+from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment
 from covey.optim.training.state import ModelSpec, TrainingState
 from covey.run.learner import Update
 from covey.run.progress import Fault
-from covey.run.screening import LARGE_EDIT, NORM_MARGIN, Measures, Sketch, amount
+from covey.run.screening import LARGE_EDIT, NORM_MARGIN, Measures, Sketch
 from covey.run.version import Version
+from covey.tensors.devices import Events, accelerators_of, is_out_of_memory, join_side_streams, side_stream
+from covey.tensors.norms import Norm, all_finite, norm_of
+from covey.tensors.transfer import copy_all
 
 logger = logging.getLogger(__name__)
 
-# The distances between peers' weights, relative to their norm, that rounding and a lossy codec can explain.
-_LEAST_ROUNDING, _CODEC_ROUNDING = 1e-4, 0.05
 # No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
 _PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
 
@@ -50,12 +50,11 @@ class TorchLearner:
         state.check_not_sharded()
         state.inner_steps, state.position = config.mode.inner_steps, position
         state.edits.looks_at_every_step = config.mode.takes_local_steps or config.mode.overlaps
-        self._lock, self._gpus = threading.RLock(), gpus_of(check_tensors(state.trained.values()))
+        self._lock, self._devices = threading.RLock(), accelerators_of(check_tensors(state.trained.values()))
+        self._unlocked_at = Events(self._devices)
         self.version = Version()
         self.loss_scale = 1.0  # The factor that is still in the model's gradients.
         self.is_torn = False  # The state has begun to change, and the run has not yet named the result.
-        self._has_doubtful_weights = False  # A codec has changed them on their way from our donor.
-        self._has_inexact_statistics = self._has_drifted = False
         self._measures = Measures(0.0)  # Of what is set aside.
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []  # Local values, while the shared ones are shown.
 
@@ -63,8 +62,8 @@ class TorchLearner:
         if config.mode.takes_local_steps:
             state.keep_shared_weights_apart()
         self.agreed = AgreedState(state)
-        self._probe = Probe(self.agreed.weights.values())
-        self._last_common = self._last_probe = self._probe.read()  # When all peers last agreed, and at the last epoch.
+        averages_exactly = type(config.state_averaging_compression) is NoCompression
+        self._drift = Drift(state.shared_weights, averages_exactly=averages_exactly)
         self._start_strategy()
         self._agree_on_own_state()
 
@@ -105,11 +104,15 @@ class TorchLearner:
             segments = [exchange_segment(exchange, config.round_codec, role)]
             segments += [] if number % strategy.rounds_per_epoch else self._extras.segments()
             segments += [self._sent_statistics.segment()] if number == len(self._exchanges) else []
-            self._sources.append(TensorSource(segments))
+            self._sources.append(TensorSource(segments, synchronizes=False))
 
     @property
     def fingerprint(self) -> bytes:
         return self.agreed.fingerprint
+
+    @property
+    def comparable_fingerprint(self) -> bytes:
+        return self.agreed.fingerprint if self.agreed.is_settled and not self._drift.is_recurrent else b""
 
     @property
     def hides_own_weights(self) -> bool:
@@ -123,15 +126,18 @@ class TorchLearner:
     def locked(self) -> Iterator[None]:
         """Hold the shared state still. Workers copy it for joiners, and with `delays_update` they change it."""
         with self._lock:
+            self._unlocked_at.wait()  # Its last holder may have had other streams.
             try:
                 yield
             finally:
-                wait_for(self._gpus)
+                self._unlocked_at = Events(self._devices)
 
     def release(self) -> None:
         """Free the rounds' buffers."""
         for source in self._sources:
             source.release()
+        for device in self._devices:  # torch would reuse our tensors' memory without regard to that stream.
+            side_stream(device).synchronize()
 
     # One epoch, in the order in which the run calls these.
 
@@ -148,30 +154,39 @@ class TorchLearner:
 
     @torch.no_grad()
     def set_aside(self) -> None:
+        buffers, projections = self._extras.start_reading(), self.agreed.projections
+        finish_sketch = projections and self._drift.start_sketch()
         self._set_gradients_aside()
-        self._extras.read()
+        norm = Norm(self._replica.gradients.values())
+        edit = self.state.edits.take()  # This waits for the device, and so for all of the above.
+        self._extras.read(buffers)
         if self.state.position:
             self.state.position.set_aside()
         self._measures = Measures(
-            _floored(norm_of(self._replica.gradients.values()), _PLAUSIBLE_GRADIENT),
+            _floored(norm.get(), _PLAUSIBLE_GRADIENT),
             _floored(norm_of(self._extras.buffers.values()), _PLAUSIBLE_BUFFERS),
-            max(self.state.edits.take(), self._measures.edit),
+            max(edit, self._measures.edit),
+            finish_sketch(projections) if finish_sketch and projections else None,
         )
 
     @torch.no_grad()
     def contribute(self, version: Version) -> Measures:
         self.state.finish_delayed_step()
         turn = self._turn(version)
+        self._replica.distances.clear()
         self.strategy.contribute(turn)
         if turn == len(self._sources) - 1:
             self._sent_statistics.read()
-        self._sources[turn].wait_for_devices()
+        self._sources[turn].follow_caller()
         if not self.strategy.takes_local_steps:
             return self._measures
         exchange = self._exchanges[turn]  # What is gathered may be encoded.
-        update = map(self._replica.displacement, self.state.trained) if exchange.gather else exchange.tensors.values()
+        distance = self._distance() if exchange.gather else norm_of(exchange.tensors.values())
         plausible = _PLAUSIBLE_DISTANCE * norm_of(self.agreed.weights.values()) if exchange.tensors else 0.0
-        return Measures(_floored(norm_of(update), plausible), self._measures.buffers, self._measures.edit)
+        return msgspec.structs.replace(self._measures, update=_floored(distance, plausible))
+
+    def expect_result(self, version: Version) -> None:
+        self.source(version).follow_caller()
 
     def source(self, version: Version) -> TensorSource:
         return self._sources[self._turn(version)]
@@ -184,6 +199,7 @@ class TorchLearner:
         shares = [weight / total for _, weight in outcome.contributions]
         is_ours = not (is_replayed or fault)
         with self.locked(), torch.no_grad():
+            join_side_streams(self._sources[turn].accelerators)
             if fault:
                 self._undo(fault)
             elif self._has_unjudged_edits(is_ours=is_ours, is_alone=len(shares) == 1):
@@ -196,7 +212,11 @@ class TorchLearner:
             if self.agreed.is_copy:
                 self.state.edits.note_own_change()
             self.strategy.update(turn, result)
-            self.agreed.take_weights()
+            if not after.phase:
+                self._drift.note_round(gathered["fingerprint"])
+            if self._exchanges[turn].changes_weights:
+                spare = self.gradients.means if self.gradients and not after.phase else ()
+                self.agreed.take_weights(projects=self._drift.is_suspected, spare=spare)
             if fault and self.strategy.takes_local_steps:  # A strategy may keep a distance from the new weights.
                 self.state.restart_from_shared_weights()
             if turn == len(self._sources) - 1:
@@ -206,12 +226,10 @@ class TorchLearner:
                 if self.state.position:
                     self.state.position.take_result()
                 self.agreed.take_buffers(self._extras.buffers)
-                first, *others = gathered["fingerprint"]
-                self._has_drifted = not all(torch.equal(first, other) for other in others)
-                self._last_common = self._last_common if self._has_drifted else self._last_probe
+                self._drift.note_update()
                 if is_ours:
                     self.state.edits.note_epoch(self._measures.edit)
-                self._last_probe, self._measures = self._probe.read(), Measures(0.0)
+                self._measures = Measures(0.0)
             self.version = after
 
     def refresh_model(self) -> bool:
@@ -219,7 +237,7 @@ class TorchLearner:
             self.state.update_model()
             self.agreed.restore_buffers()
         self._statistics.check()
-        return self._has_drifted
+        return self._drift.was_found
 
     def set_version(self, version: Version) -> None:
         self.version, self.is_torn = version, False
@@ -231,12 +249,7 @@ class TorchLearner:
     @torch.no_grad()
     def offer_weights(self) -> tuple[TensorSource, Sketch]:
         self._copies.read()
-        rounding = max(_LEAST_ROUNDING, *(2 * torch.finfo(w.dtype).eps for w in self.agreed.weights.values()))
-        if self._has_inexact_statistics or type(self._config.state_averaging_compression) is not NoCompression:
-            rounding = _CODEC_ROUNDING
-        moved = norm_of([self._last_probe - self._last_common]) / (norm_of([self._last_common]) or 1)
-        is_sound, self._has_doubtful_weights = not self._has_doubtful_weights, False
-        return self._copies.source, Sketch(sketch_of(self._copies.weights.values()), rounding, amount(moved), is_sound)
+        return self._copies.source, self._drift.sketch_for_averaging(self._copies.weights.values())
 
     def take_weights(self) -> None:
         self.state.finish_delayed_step()
@@ -248,13 +261,9 @@ class TorchLearner:
     def recover(self) -> bool:
         state = self.state
         self.state.finish_delayed_step()
-        if not all(map(is_finite, [*self.agreed.weights.values(), *state.strategy_state.values()])):
+        if not all_finite([*self.agreed.weights.values(), *state.strategy_state.values()]):
             return False
-        if (
-            self.strategy.takes_local_steps
-            or state.edits.are_spoilt
-            or not all(map(is_finite, state.parameters.values()))
-        ):
+        if self.strategy.takes_local_steps or state.edits.are_spoilt or not all_finite(state.parameters.values()):
             self._drop_local_work()
             self._measures = Measures(0.0)
         if self.strategy.takes_local_steps:
@@ -308,7 +317,7 @@ class TorchLearner:
             self.agreed.is_tentative = False
         for tensor in self.strategy.private_state().values():
             tensor.zero_()
-        self._has_doubtful_weights = self._has_inexact_statistics = not is_intact
+        self._drift.note_download(is_exact=is_intact)
         return version
 
     # Saving, evaluating and ending.
@@ -343,8 +352,7 @@ class TorchLearner:
     @torch.no_grad()
     def hide_shared_weights(self) -> None:
         with self.locked():
-            for tensor, own in self._hidden:
-                tensor.copy_(own)
+            copy_all([tensor for tensor, _ in self._hidden], [own for _, own in self._hidden])
             self.state.update_model()
         self._hidden = []
 
@@ -375,8 +383,19 @@ class TorchLearner:
     def _step_on_the_mean(self) -> None:
         if self.gradients is None:
             raise RuntimeError("a strategy that takes local steps has no gradients to step on")
-        with self.gradients.installed(list(self.state.trained.values())):
-            self.state.step(self._config.max_grad_norm)
+        try:
+            with self.gradients.installed(list(self.state.trained.values())):
+                self.state.step(self._config.max_grad_norm)
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # Some weights may have taken the step, and others not.
+                self.agreed.restore_weights()
+            raise
+
+    def _distance(self) -> float:
+        """Of the local weights from the shared ones. What the strategy has read of them need not travel again."""
+        replica = self._replica
+        unread = replica.displacements([name for name in replica.weights if name not in replica.distances])
+        return math.hypot(*list(replica.distances.values()), norm_of(unread))
 
     def _set_gradients_aside(self) -> None:
         if self.gradients:
@@ -386,14 +405,14 @@ class TorchLearner:
     def _agree_on_own_state(self) -> None:
         with self.locked():
             self._agree_on_weights()
-            self._extras.read()
+            self._extras.read(self._extras.start_reading())
             self.agreed.take_buffers(self._extras.buffers)
         self.state.edits.forget()
         self._measures = Measures(0.0)
 
     def _agree_on_weights(self) -> None:
-        self.agreed.take_weights()
-        self._last_common = self._last_probe = self._probe.read()
+        self.agreed.take_weights(projects=self._drift.is_suspected)
+        self._drift.note_agreement()
 
     def _keeps_edits(self) -> bool:
         edits = self.state.edits
@@ -428,7 +447,7 @@ class TorchLearner:
 
     def _drop_spoilt_steps(self) -> bool:
         """Nothing has checked the latest local steps, and NaN in them would stop an update halfway."""
-        if all(map(is_finite, self.state.trained.values())):
+        if all_finite(self.state.trained.values()):
             return False
         logger.warning("Dropped this peer's latest local steps, which left NaN or infinity in its weights")
         self.state.restart_from_shared_weights()

@@ -1,24 +1,20 @@
 """What an Optimizer's rounds carry, and the few numbers by which other peers judge it."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
 from covey.averaging.tensors.layout import Rule, Segment, segment_of
-from covey.averaging.tensors.reduction import NUMPY_FLOATS, is_finite
 from covey.averaging.tensors.source import TensorSource
 from covey.compression import CompressionBase, CompressionInfo, TensorRole
 from covey.optim.config import check_statistics
 from covey.optim.strategies import Exchange
 from covey.optim.training.agreed import AgreedState
 from covey.optim.training.state import TrainingState
-from covey.run.screening import SKETCH_LENGTH
 from covey.tensors.copies import Copies
 from covey.tensors.kinds import wide_dtype
-
-_COLUMNS = 251  # A prime, so that no layer's width lines up with it.
+from covey.tensors.norms import is_finite
+from covey.tensors.transfer import Readback, copy_all, scale_and_add
 
 
 def exchange_segment(exchange: Exchange, codec: CompressionBase, role: TensorRole) -> Segment:
@@ -38,8 +34,7 @@ class EpochExtras:
 
     def __init__(self, state: TrainingState, agreed: AgreedState, used: torch.Tensor | None) -> None:
         self._state, self._agreed, self._used = state, agreed, used
-        live = state.buffers
-        self.buffers = {name: buffer.to(live[name].device, copy=True) for name, buffer in agreed.buffers.items()}
+        self.buffers = {name: buffer.clone() for name, buffer in agreed.buffers.items()}
         self._fingerprint = torch.zeros(16, dtype=torch.uint8, device="cpu")
 
     def segments(self) -> list[Segment]:
@@ -55,14 +50,17 @@ class EpochExtras:
             ),
         ]
 
-    def read(self) -> None:
-        self._fingerprint.copy_(torch.frombuffer(bytearray(self._agreed.fingerprint), dtype=torch.uint8))
+    def start_reading(self) -> Readback:
         live = self._state.buffers
-        for name, shared in self.buffers.items():
-            if live[name].shape != shared.shape:
+        return Readback([live[name] for name in self.buffers])
+
+    def read(self, buffers: Readback) -> None:
+        self._fingerprint.copy_(torch.frombuffer(bytearray(self._agreed.fingerprint), dtype=torch.uint8))
+        for (name, shared), live in zip(self.buffers.items(), buffers.get(), strict=True):
+            if live.shape != shared.shape:
                 raise ValueError(f"buffer {name} has changed shape; register it with persistent=False if it is a cache")
             # The last agreed value stands in for a spoilt one, and so repairs it.
-            shared.copy_(live[name] if is_finite(live[name]) else self._agreed.buffers[name])
+            shared.copy_(live if is_finite(live) else self._agreed.buffers[name])
 
 
 class Statistics:
@@ -93,12 +91,12 @@ class Statistics:
                 )
 
     def read(self) -> None:
-        for copy, statistic in self._pairs():
-            copy.copy_(statistic)
+        pairs = dict(self._pairs())
+        copy_all(pairs.keys(), pairs.values())
 
     def write(self) -> None:
-        for copy, statistic in self._pairs():
-            statistic.copy_(copy)
+        pairs = dict(self._pairs())
+        copy_all(pairs.values(), pairs.keys())
 
     def _pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         self.check()
@@ -129,32 +127,6 @@ class SharedCopies:
         state = self._state
         if state.shared_weights is not state.trained:  # Local progress keeps its distance from the shared weights.
             for name, mean in self.weights.items():
-                state.trained[name].add_((mean - state.shared_weights[name]).to(state.trained[name]))
+                scale_and_add(state.trained[name], 1.0, mean - state.shared_weights[name])
         for part in (self._weights, self._others, self._statistics):
             part.write()
-
-
-def norm_of(tensors: Iterable[torch.Tensor]) -> float:
-    """Of all their values together. On the CPU, a dot product is several times faster than torch's norm."""
-    squares, others = 0.0, []
-    for tensor in tensors:
-        if tensor.is_cpu and tensor.dtype in NUMPY_FLOATS:
-            flat = tensor.reshape(-1)
-            squares += flat.dot(flat).item()
-        elif tensor.is_floating_point():
-            others.append(tensor.to(wide_dtype(tensor)))
-    return math.hypot(math.sqrt(squares), torch.nn.utils.get_total_norm(others).item() if others else 0.0)
-
-
-def sketch_of(tensors: Iterable[torch.Tensor]) -> tuple[float, ...]:
-    """Sums of all values, on the CPU, with random signs that every peer draws alike."""
-    signs = np.random.RandomState(0)  # numpy keeps this generator's stream the same in all versions.
-    sums = torch.zeros(_COLUMNS, dtype=torch.float64, device="cpu")
-    for tensor in tensors:
-        flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor.to(wide_dtype(tensor))).reshape(-1)
-        rows = len(flat) // _COLUMNS
-        factors = torch.from_numpy(2 * signs.randint(2, size=rows + 1) - 1).to(flat.dtype)
-        sums += factors[:rows] @ flat[: rows * _COLUMNS].view(rows, _COLUMNS)
-        sums[: len(flat) % _COLUMNS] += factors[rows] * flat[rows * _COLUMNS :]
-    projection = torch.from_numpy(2.0 * signs.randint(2, size=(SKETCH_LENGTH, _COLUMNS)) - 1)
-    return tuple((projection @ sums).nan_to_num(1e150).clamp(-1e150, 1e150).tolist())

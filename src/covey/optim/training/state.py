@@ -12,7 +12,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from covey.averaging.arguments import is_expanded
 from covey.averaging.membership.terms import Terms
 from covey.averaging.state.snapshots import CopiedState, spooled_copies
-from covey.averaging.tensors.reduction import is_finite
 from covey.averaging.tensors.source import describe_tensor
 from covey.checkpoint.format import EXTRA_TENSOR
 from covey.compression import CompressionInfo, TensorDescriptor, TensorRole
@@ -30,8 +29,11 @@ from covey.optim.training.inner_optimizer import (
 )
 from covey.optim.training.schedule import Overrides, Schedule, SchedulerSpec
 from covey.tensors.copies import wide_copy
+from covey.tensors.devices import is_out_of_memory
 from covey.tensors.kinds import is_sharded, wide_dtype
 from covey.tensors.nested import flatten, is_plain, tensors_in, unflatten
+from covey.tensors.norms import all_finite, is_finite
+from covey.tensors.transfer import copy_all, fetch
 from covey.utils.concurrency.futures import Future, on_worker
 from covey.utils.progress_bar import with_progress
 from covey.utils.text import describe, printable
@@ -180,7 +182,7 @@ class TrainingState:
         }
 
     def keep_shared_weights_apart(self) -> None:
-        self.shared_weights = {name: wide_copy(weight) for name, weight in self.trained.items()}
+        self.shared_weights = dict(zip(self.trained, map(wide_copy, fetch(self.trained.values())), strict=True))
 
     def update_model(self) -> None:
         _copy(self.trained, self.parameters)
@@ -195,9 +197,11 @@ class TrainingState:
         self.update_model()
 
     def take_model_gradients(self, loss_scale: float = 1.0) -> None:
-        for name, weight in self.trained.items() if self.trained is not self.parameters else ():
-            gradient = self.parameters[name].grad
-            weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient.to_dense())
+        if self.trained is not self.parameters:
+            own = [self.parameters[name].grad for name in self.trained]
+            arriving = fetch(gradient.to_dense() for gradient in own if gradient is not None)
+            for weight, gradient in zip(self.trained.values(), own, strict=True):
+                weight.grad = None if gradient is None else torch.empty_like(weight).copy_(next(arriving))
         for weight in self.trained.values() if loss_scale != 1 else ():
             if weight.grad is not None:
                 weight.grad.div_(loss_scale)
@@ -205,9 +209,13 @@ class TrainingState:
     def step(self, max_grad_norm: float | None) -> None:
         if max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(self.trained.values(), max_grad_norm)
-        _thread.is_stepping = True
+        _thread.is_stepping, known = True, len(self.optimizer.state)
         try:
             self.optimizer.step()
+        except RuntimeError:  # A device that runs out of memory leaves new statistics half made.
+            for parameter in list(self.optimizer.state)[known:]:
+                del self.optimizer.state[parameter]
+            raise
         finally:
             _thread.is_stepping = False
 
@@ -225,10 +233,11 @@ class TrainingState:
 
     def forget_spoilt_statistics(self, *, all_of_them: bool = False) -> None:
         """Zero moments and a zero step count are how torch's optimizers begin."""
-        for statistics in self.optimizer.state.values():
-            tensors = [value for value in statistics.values() if isinstance(value, torch.Tensor)]
-            for tensor in tensors if all_of_them or not all(map(is_finite, tensors)) else ():
-                tensor.zero_()
+        statistics = [list(filter(torch.is_tensor, own.values())) for own in self.optimizer.state.values()]
+        if all_of_them or not all_finite(tensor for tensors in statistics for tensor in tensors):
+            for tensors in statistics:
+                for tensor in tensors if all_of_them or not all_finite(tensors) else ():
+                    tensor.zero_()
 
     def digest(self) -> bytes:
         """Names a state that no round has produced. Peers that start from equal states get the same one."""
@@ -346,16 +355,31 @@ class TrainingState:
                 raise ValueError("its epoch is not a count")
             groups = zip(self.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
             state_dict["param_groups"] = [ours | theirs for ours, theirs in groups]
+            reused = self._reuse_statistics(state_dict)
             self.restore_optimizer(state_dict, epoch, msgspec.convert(metadata.get("overrides", []), Overrides))
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, msgspec.ValidationError) as error:
+            if is_out_of_memory(error):
+                raise
             raise StateError(f"the donor's state does not fit this model: {printable(describe(error), 300)}") from error
-        self.keep_precision(state_dict, metadata.get("precision"))
+        copy_all(reused.keys(), reused.values())
         with torch.no_grad():
-            for (_, target), source in zip(targets, tensors, strict=False):
-                target.copy_(source)
+            copy_all([target for _, target in targets], tensors[: len(targets)])
             self.restart_from_shared_weights()
+            self.keep_precision(state_dict, metadata.get("precision"))
             if self.shared_weights is not self.trained:  # The donor's local steps are not checked until they are due.
                 self.forget_spoilt_statistics()
+
+    def _reuse_statistics(self, state_dict: dict[str, Any]) -> dict[torch.Tensor, torch.Tensor]:
+        """Put ours in the place of a donor's, since a device may not hold both. Return the values for each to take."""
+        values = {}
+        for index, ours in self.optimizer.state_dict()["state"].items():
+            theirs = state_dict["state"].get(index, {})
+            for key, own in ours.items():
+                other = theirs.get(key)
+                is_remote = torch.is_tensor(own) and torch.is_tensor(other) and not own.is_cpu and own.dim()
+                if is_remote and (own.shape, own.dtype, own.layout) == (other.shape, other.dtype, other.layout):
+                    values[own], theirs[key] = other, own
+        return values
 
     def _shared_tensors(
         self, weights: Mapping[str, torch.Tensor] | None = None, buffers: Mapping[str, torch.Tensor] | None = None
@@ -366,8 +390,8 @@ class TrainingState:
 
 
 def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:
-    for name, target in targets.items() if targets is not sources else ():
-        target.detach().copy_(sources[name].detach())
+    if targets is not sources:
+        copy_all(targets.values(), [sources[name] for name in targets])
 
 
 def _check_extra_tensors(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -67,6 +67,7 @@ class CatchUp:
         if not version.history:
             return None
         self._membership.publish(activity=activity)
+        self._run.learner.expect_result(version)
         try:
             return self._run.wait(functools.partial(self._run.transfer.download_result, version))
         except (PeerError, AveragingError) as error:

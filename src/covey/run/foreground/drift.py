@@ -1,5 +1,6 @@
 """Averages the shared weights when they differ: through rounding on unlike hardware, or between rotating groups.
 
+Unlike hardware differs again at the very next step, so a drift that recurs is left alone while it is negligible.
 Weights that are further off than that stay out of the mean, and their peer loads another's whole state.
 """
 
@@ -12,12 +13,14 @@ import msgspec
 from covey.averaging.round.workload import Outcome
 from covey.errors import AveragingError, NonFiniteError
 from covey.net import PeerID
+from covey.run.screening import is_drift_negligible
 from covey.run.service import RunService
 from covey.run.version import Version
 
 logger = logging.getLogger(__name__)
 
 _EPOCHS_BETWEEN_RELOADS = 100  # A reload does not mend a cause that lasts, and the mean still mends the weights.
+_TURNS_BETWEEN_REPAIRS = 100  # At most, so that peers whose drift had a passing cause become identical again.
 
 
 class DriftRepair:
@@ -34,10 +37,15 @@ class DriftRepair:
         """All members of a round had the same weights."""
         self._agreements_owed = max(self._agreements_owed - 1, 0)
 
+    def is_due(self, outcome: Outcome, epoch: int, *, rotates: bool) -> bool:
+        """After a round whose members' weights differed. They all decide alike."""
+        turn, rest = divmod(epoch, self._run.config.average_state_every)
+        return not rest and (rotates or turn % _TURNS_BETWEEN_REPAIRS == 0 or not is_drift_negligible(outcome))
+
     def start(self, members: Sequence[PeerID], *, rotates: bool) -> None:
         if not rotates and not self._is_expected:
             logger.warning(
-                "The peers' weights differ after the same steps, so they will be averaged whenever they do. That is "
+                "The peers' weights differ after the same steps, so they will be averaged from time to time. That is "
                 "usual on unlike hardware; otherwise, look for code that changes weights or rates outside step()"
             )
         self._is_expected = True

@@ -134,7 +134,7 @@ class EpochState:
             self._drift.note_agreement()
         if goes_on and after.phase:
             self._send_round()
-        elif goes_on and has_drifted and after.epoch % self._run.config.average_state_every == 0:
+        elif goes_on and has_drifted and self._drift.is_due(outcome, after.epoch, rotates=round_.rotates):
             self._drift.start([seat.member.id for seat, _ in outcome.contributions], rotates=round_.rotates)
             self._drift.finish(wait=not self._mode.delays_weights)
 

@@ -1,5 +1,6 @@
 """One peer's way through a run: count batches, close an epoch when it is due, and catch up when it is behind."""
 
+import contextlib
 import logging
 import math
 
@@ -83,7 +84,7 @@ class Participant:
             is_counted = not (self._collect_interrupted_round() or self.catch_up() or self.termination.is_over)
             timing.note_batch(is_counted=is_counted)
             if is_counted:
-                self._learner.accumulate(batch_size)
+                self._accumulate(batch_size)
                 membership.count(batch_size, samples_per_second, pace)
                 self._close_epoch_if_due(batch_seconds)
             epochs.visit_groups()
@@ -92,6 +93,13 @@ class Participant:
         except _SETBACKS as error:
             self.recover(error)
         timing.begin_batch()
+
+    def _accumulate(self, batch_size: int) -> None:
+        with contextlib.ExitStack() as on_failure:
+            if not self._config.mode.takes_local_steps:  # Some of the gradients would hold this batch, and others not.
+                on_failure.callback(self.drop_batches)
+            self._learner.accumulate(batch_size)
+            on_failure.pop_all()
 
     def _close_epoch_if_due(self, batch_seconds: float) -> None:
         self.epochs.collect()
