@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from covey import cluster
+from tests.accelerator import standin
+from tests.accelerator.standin import collectives
 
 PATIENCE = 60
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "MASTER_ADDR": "127.0.0.1"}
@@ -30,19 +32,24 @@ def free_port():
         return server.getsockname()[1]
 
 
-def on_ranks(*layouts, starts=True):
+def on_ranks(*layouts, **options):
     """Make a test run on every rank, once for each layout: a number of ranks, or a tuple of the nodes' sizes."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(layout, **arguments):
-            run(layout, body, starts=starts, **arguments)
+            run(layout, body, **options, **arguments)
 
         own = inspect.Parameter("layout", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([own, *inspect.signature(body).parameters.values()])
         return pytest.mark.parametrize("layout", layouts, ids=str)(test)
 
     return decorate
+
+
+def on_accelerators(*layouts, **options):
+    """Like `on_ranks`, with an accelerator for each rank: real ones, or the stand-in's. See `own_device`."""
+    return lambda body: pytest.mark.accelerator(on_ranks(*layouts, accelerated=True, **options)(body))
 
 
 def run(layout, body, *, lost=(), **options):
@@ -57,11 +64,14 @@ def run(layout, body, *, lost=(), **options):
 
 
 @contextlib.contextmanager
-def launched(layout, body, *, starts=True, store=None, **arguments):
+def launched(layout, body, *, starts=True, store=None, accelerated=False, **arguments):
     """Yield the pipes on which the ranks will report, and kill them afterwards. We serve the store."""
     if not hasattr(dist.ProcessGroup, "get_group_store"):
         pytest.skip("clusters need a newer torch")
     sizes = (1,) * layout if isinstance(layout, int) else layout
+    if accelerated and torch.accelerator.device_count() < sum(sizes):
+        pytest.skip(f"needs {sum(sizes)} accelerators")
+    device_type = torch.accelerator.current_accelerator().type if accelerated else "cpu"
     store = store or dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     common = {**LOOPBACK, "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": sum(sizes)}
     places = [(node, local, size) for node, size in enumerate(sizes) for local in range(size)]
@@ -70,7 +80,7 @@ def launched(layout, body, *, starts=True, store=None, **arguments):
         for rank, (node, local, size) in enumerate(places):
             variables = common | {"RANK": rank, "GROUP_RANK": node, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": size}
             ours, theirs = _context.Pipe()
-            job = theirs, variables, body.__module__, body.__name__, starts, arguments
+            job = theirs, variables, body.__module__, body.__name__, starts, device_type, arguments
             processes.append(_context.Process(target=_be_a_rank, args=job))
             processes[-1].start()
             theirs.close()
@@ -82,9 +92,14 @@ def launched(layout, body, *, starts=True, store=None, **arguments):
             process.join()
 
 
-def _be_a_rank(pipe, variables, module, name, starts, arguments):
+def _be_a_rank(pipe, variables, module, name, starts, device_type, arguments):
     os.environ.update({key: str(value) for key, value in variables.items()})
     try:
+        if device_type == standin.NAME:
+            standin.install()
+            collectives.register()
+        if device_type != "cpu":
+            torch.accelerator.set_device_index(variables["RANK"])
         if starts:
             cluster.init_process_group(timeout=PATIENCE)
         pipe.send((None, inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)))
@@ -95,6 +110,11 @@ def _be_a_rank(pipe, variables, module, name, starts, arguments):
 
 def rank():
     return cluster.get_rank()
+
+
+def own_device():
+    """In a rank that was launched as `accelerated`, where it is also the current device."""
+    return torch.device(torch.accelerator.current_accelerator().type, int(os.environ["RANK"]))
 
 
 def ranks():

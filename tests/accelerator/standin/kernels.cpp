@@ -89,18 +89,6 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
-// The same values as a CPU tensor. It keeps the block alive, but not the allocation, which is freed when torch says so.
-Tensor on_host(const Tensor& tensor) {
-  auto block = tensor.is_cpu() ? pinned_block_at(tensor.const_data_ptr()) : block_of(tensor.storage().data_ptr());
-  Tensor host = at::empty({0}, tensor.scalar_type());
-  if (!tensor.numel()) return host.resize_(tensor.sizes());
-  auto* data = tensor.is_cpu() ? tensor.data_ptr() : block->data + tensor.storage_offset() * tensor.itemsize();
-  host = at::from_blob(data, tensor.sizes(), tensor.strides(), [block](void*) {}, host.options());
-  host._set_conj(tensor.is_conj());
-  host._set_neg(tensor.is_neg());
-  return host;
-}
-
 c10::Device checked(std::optional<c10::Device> wanted, at::ScalarType dtype) {
   auto device = current_stream(wanted ? wanted->index() : -1).device();
   bool is_double = dtype == at::kDouble || dtype == at::kComplexDouble;
@@ -340,6 +328,19 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 }
 
 }  // namespace
+
+// The same values as a CPU tensor. It keeps the block alive, but not the allocation, which is freed when torch says so.
+Tensor on_host(const Tensor& tensor) {
+  auto block = tensor.is_cpu() ? pinned_block_at(tensor.const_data_ptr()) : block_of(tensor.storage().data_ptr());
+  Tensor host = at::empty({0}, tensor.scalar_type());
+  if (!tensor.numel()) return host.resize_(tensor.sizes());
+  auto* data = tensor.is_cpu() ? tensor.data_ptr() : block->data + tensor.storage_offset() * tensor.itemsize();
+  host = at::from_blob(data, tensor.sizes(), tensor.strides(), [block](void*) {}, host.options());
+  host._set_conj(tensor.is_conj());
+  host._set_neg(tensor.is_neg());
+  return host;
+}
+
 }  // namespace standin
 
 extern "C" uint64_t* standin_generator(int device) {

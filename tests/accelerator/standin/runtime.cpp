@@ -4,6 +4,8 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <deque>
@@ -11,26 +13,22 @@
 
 namespace standin {
 
-std::recursive_mutex mutex;
+Mutex mutex;
 State states[kDevices];
+
+struct Queue {
+  std::deque<std::function<void()>> work;
+  uint64_t done = 0;
+  bool is_running = false;
+  int64_t collectives = 0;
+  uint64_t end() const { return done + is_running + work.size(); }
+};
 
 namespace {
 
 constexpr size_t kLongestQueue = 1 << 16;
 constexpr uintptr_t kUnreadable = uintptr_t{1} << 62;  // No process has such an address, so reading it crashes.
 constexpr int kGarbage = 0xFF;                         // NaN, in every floating-point type.
-
-struct Queue {
-  std::deque<std::function<void()>> work;
-  uint64_t done = 0;
-  uint64_t end() const { return done + work.size(); }
-};
-
-struct Event {
-  Queue* queue;
-  uint64_t position;
-  c10::DeviceIndex device;
-};
 
 struct Allocation {
   std::shared_ptr<Block> block;
@@ -59,26 +57,16 @@ void run_until(Queue& queue, uint64_t position) {
   c10::impl::ForceDispatchKeyGuard plain(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
                                          c10::autograd_dispatch_keyset | c10::default_excluded_set);
   while (queue.done < position) {
+    if (queue.is_running) {  // Another thread is in a collective.
+      mutex.while_released([] { usleep(100); });
+      continue;
+    }
     auto work = std::move(queue.work.front());
     queue.work.pop_front();
-    queue.done++;
+    queue.is_running = true;
+    auto finish = c10::make_scope_exit([&] { queue.is_running = false, queue.done++; });
     work();
   }
-}
-
-void wait_event(c10::Stream stream, Event event) {
-  enqueue(stream, [event] { run_until(*event.queue, event.position); });
-}
-
-Event event_on(c10::Stream stream) {
-  return {&queue_of(stream), queue_of(stream).end(), stream.device_index()};
-}
-
-// Asking makes a little progress, so that a loop which polls comes to an end.
-bool has_reached(const Event& event) {
-  bool is_done = event.queue->done >= event.position;
-  run_until(*event.queue, std::min(event.position, event.queue->done + 1));
-  return is_done;
 }
 
 // torch's allocators hand freed memory to the next kernel of the stream that allocated it, whoever else still reads it.
@@ -192,7 +180,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     std::lock_guard lock(mutex);
     if (auto* event = static_cast<Event*>(handle)) {
       states[event->device].synchronizations++;
-      run_until(*event->queue, event->position);
+      standin::run_until(*event);
     }
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
@@ -230,6 +218,33 @@ void synchronize(c10::Stream stream) {
 void wait_stream(c10::Stream waiter, c10::Stream other) {
   std::lock_guard lock(mutex);
   wait_event(waiter, event_on(other));
+}
+
+Event event_on(c10::Stream stream) {
+  Queue& queue = queue_of(stream);
+  return {&queue, queue.end(), stream.device_index(), queue.collectives};
+}
+
+void wait_event(c10::Stream stream, Event event) {
+  std::lock_guard lock(mutex);
+  count_collective(stream, event.collectives);
+  enqueue(stream, [event] { run_until(event); });
+}
+
+void run_until(Event event) {
+  run_until(*event.queue, event.position);
+}
+
+// Asking makes a little progress, so that a loop which polls comes to an end.
+bool has_reached(const Event& event) {
+  std::lock_guard lock(mutex);
+  bool is_done = event.queue->done >= event.position;
+  run_until(*event.queue, std::min(event.position, event.queue->done + 1));
+  return is_done;
+}
+
+void count_collective(c10::Stream stream, int64_t number) {
+  queue_of(stream).collectives = std::max(queue_of(stream).collectives, number);
 }
 
 c10::Allocator* allocator() {

@@ -9,6 +9,10 @@
 #include <memory>
 #include <mutex>
 
+namespace at {
+class Tensor;
+}
+
 namespace standin {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
@@ -30,18 +34,50 @@ struct Block {
   size_t size;
 };
 
-extern std::recursive_mutex mutex;
+struct Queue;
+
+struct Event {
+  Queue* queue;
+  uint64_t position;
+  c10::DeviceIndex device;
+  int64_t collectives;  // The number of the newest collective that is sure to run before it.
+};
+
+// Guards everything. A thread that waits, for another or for other ranks, must let the rest go on.
+class Mutex {
+ public:
+  void lock() { inner.lock(), depth++; }
+  void unlock() { depth--, inner.unlock(); }
+  void while_released(const std::function<void()>& wait) {
+    int held = depth;
+    for (int level = 0; level < held; level++) unlock();
+    wait();
+    for (int level = 0; level < held; level++) lock();
+  }
+
+ private:
+  std::recursive_mutex inner;
+  int depth = 0;
+};
+
+extern Mutex mutex;
 extern State states[kDevices];
 
 c10::Stream current_stream(c10::DeviceIndex device);
 void enqueue(c10::Stream stream, std::function<void()> work);
 void synchronize(c10::Stream stream);
 void wait_stream(c10::Stream waiter, c10::Stream other);
+Event event_on(c10::Stream stream);
+void wait_event(c10::Stream stream, Event event);
+void run_until(Event event);
+bool has_reached(const Event& event);
+void count_collective(c10::Stream stream, int64_t number);
 
 c10::Allocator* allocator();
 c10::Allocator* pinned_allocator();
 std::shared_ptr<Block> block_of(const c10::DataPtr& pointer);
 std::shared_ptr<Block> pinned_block_at(const void* address);
 void record_stream(const c10::DataPtr& pointer, c10::Stream stream);
+at::Tensor on_host(const at::Tensor& tensor);
 
 }  // namespace standin

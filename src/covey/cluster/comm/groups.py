@@ -133,7 +133,7 @@ def init_process_group(
         raise ValueError(f"rank {rank} is not in a world of {world_size}")
     if not dist.is_initialized():
         if backend is None:
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+            backend = _default_backend()
         if "nccl" in backend:
             set_nccl_streams(environment.number("COVEY_STREAMS", 1, minimum=1))
         store = start_session(store or open_store(rank, world_size, seconds), rank, world_size, seconds)
@@ -193,6 +193,12 @@ def set_nccl_streams(streams: int) -> None:
         threads = min(streams, _NCCL_MOST_THREADS)
         os.environ.setdefault("NCCL_SOCKET_NTHREADS", str(threads))
         os.environ.setdefault("NCCL_NSOCKS_PERTHREAD", str(-(-streams // threads)))
+
+
+def _default_backend() -> str:
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    name = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo") if accelerator else "gloo"
+    return f"cpu:gloo,{accelerator}:{name}" if name != "gloo" and dist.is_backend_available(name) else "gloo"
 
 
 def _start() -> _Start:
