@@ -34,6 +34,12 @@ using torch::jit::Stack;
 
 const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
+// Nothing else here may hold the mutex, since touching a tensor that Python knows can wait for the GIL.
+void count(int64_t& counter, int64_t amount = 1) {
+  std::lock_guard lock(mutex);
+  counter += amount;
+}
+
 // Like a GPU's, its state is a seed and a count that moves when a kernel is launched.
 struct Generator final : c10::GeneratorImpl {
   explicit Generator(c10::DeviceIndex device) : GeneratorImpl({kType, device}, kKeys) {}
@@ -132,20 +138,19 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
   TORCH_CHECK(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
   TORCH_CHECK(at::is_expandable_to(source.sizes(), self.sizes()), "cannot copy ", source.sizes(), " to ", self.sizes());
   if (!self.numel()) return self;
-  std::lock_guard lock(mutex);
   const Tensor &host = self.is_cpu() ? self : source, &device = self.is_cpu() ? source : self;
   auto stream = current_stream(device.device().index());
   State& state = states[stream.device_index()];
   if (!host.is_cpu()) {
     auto other = current_stream(source.device().index());
     if (other != stream) wait_stream(stream, other);
-    state.kernels++;
+    count(state.kernels);
     enqueue(stream, [to = on_host(self), from = on_host(source)] { to.copy_(from); });
     if (other != stream) wait_stream(other, stream);
     return self;
   }
   auto itemsize = non_blocking ? host.itemsize() : device.itemsize();  // CUDA converts on the other side.
-  (self.is_cpu() ? state.bytes_to_host : state.bytes_to_device) += self.numel() * itemsize;
+  count(self.is_cpu() ? state.bytes_to_host : state.bytes_to_device, self.numel() * itemsize);
   if (non_blocking && host.is_non_overlapping_and_dense() && pinned_block_at(host.const_data_ptr())) {
     enqueue(stream, [to = on_host(self), from = on_host(source)] { to.copy_(from); });
   } else {
@@ -229,8 +234,7 @@ void launch(const c10::OperatorHandle& op, Stack* stack) {
   }
   auto device = common_device(op, arguments);
   auto stream = current_stream(device.index());
-  std::lock_guard lock(mutex);
-  states[device.index()].kernels++;
+  count(states[device.index()].kernels);
 
   Stack written;
   bool has_shapes = std::all_of(schema.returns().begin(), schema.returns().end(), is_written);
