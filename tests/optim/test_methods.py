@@ -39,10 +39,11 @@ def test_a_sparse_update_after_a_single_step(swarm):
     assert_equals_reference([member], method.reference)
 
 
-def test_a_late_joiner(swarm, method):
-    donor = Member(swarm(), method)
+@on_any_device
+def test_a_late_joiner(swarm, method, device):
+    donor = Member(swarm(), method, net().to(device))
     donor.train_until(2)
-    joiner = Member(swarm(), method, net(1), seed=1)
+    joiner = Member(swarm(), method, net(1).to(device), seed=1)
     joiner.catch_up_with(donor)
     train([donor, joiner], 4)
     assert joiner.name in donor.rounds[3]
@@ -91,11 +92,12 @@ def step_in_order(member, steps):
         member.flush()
 
 
+@on_any_device
 @pytest.mark.parametrize("way", ["state_dict", "checkpoint"])
-def test_a_resumed_run_equals_an_unbroken_one(swarm, method, way, tmp_path):
-    unbroken, file = Member(swarm(), method), io.BytesIO()
+def test_a_resumed_run_equals_an_unbroken_one(swarm, method, way, device, tmp_path):
+    unbroken, file = Member(swarm(), method, net().to(device)), io.BytesIO()
     step_in_order(unbroken, 19 if unbroken.opt.strategy.takes_local_steps else 18)  # Open gradients are not saved.
-    resumed = Member(unbroken.dht, method, net(1), run_id="resumed")
+    resumed = Member(unbroken.dht, method, net(1).to(device), run_id="resumed")
     if way == "checkpoint":
         unbroken.opt.save_checkpoint(tmp_path / "run")
         resumed.opt.load_checkpoint(tmp_path / "run")
@@ -112,8 +114,9 @@ def test_a_resumed_run_equals_an_unbroken_one(swarm, method, way, tmp_path):
     assert_identical(weights_of(unbroken.model), weights_of(resumed.model))
 
 
-def test_nan_on_one_peer_reaches_no_other_and_is_repaired(swarm, method, caplog):
-    members = poisoned, *_ = start(swarm, method, (3, 4))
+@on_any_device
+def test_nan_on_one_peer_reaches_no_other_and_is_repaired(swarm, method, device, caplog):
+    members = poisoned, *_ = start(swarm, method, (3, 4), device=device)
 
     def run(member):
         while member.sent < 2:  # A round that overlaps training is then under way.

@@ -1,0 +1,69 @@
+"""Peers whose arithmetic differs in the last bit stay close, at little cost, and are not taken for damaged."""
+
+import pytest
+import torch
+
+from covey.run.foreground.drift import DriftRepair
+from tests.accelerator import standin
+from tests.accelerator.devices import accelerator, on_standin
+from tests.optim.helpers import weights_of
+from tests.optim.runs import METHODS, Member, net, train
+from tests.support import eventually, together
+
+pytestmark = on_standin
+
+
+@pytest.fixture
+def repairs(monkeypatch):
+    """The epoch of each peer's each round of averaging weights."""
+    epochs, start = [], DriftRepair.start
+
+    def counted(repair, *arguments, **options):
+        epochs.append(repair._membership.version.epoch)
+        start(repair, *arguments, **options)
+
+    monkeypatch.setattr(DriftRepair, "start", counted)
+    return epochs
+
+
+def unlike_peers(swarm, name, **options):
+    standin.state(accelerator()).rounds_up = True
+    models = [net(dtype=torch.float32).to(device) for device in (accelerator(), "cpu", "cpu")]
+    return [Member(swarm(), METHODS[name], m, seed=n, batch_size=24, **options) for n, m in enumerate(models)]
+
+
+def distance(one, other):
+    first, second = (torch.nn.utils.parameters_to_vector(m.model.parameters()).detach().cpu() for m in (one, other))
+    return ((first - second).norm() / second.norm()).item()
+
+
+@pytest.mark.parametrize(("name", "epochs"), [("default", 110), ("PowerSGD", 30)])
+def test_drift_is_seldom_repaired_and_the_run_ends_on_one_model(swarm, repairs, caplog, abandoned, name, epochs):
+    members = unlike_peers(swarm, name, max_epochs=epochs)
+    train(members, epochs - 1)
+    assert 0 < distance(*members[:2]) < 2e-5
+    assert members[0].opt._peer.learner.comparable_fingerprint == b"", "a monitor would mark it as differing"
+
+    def finish(member):
+        while not member.opt.finished:
+            member.step()
+
+    together(finish, members)
+    assert sorted(repairs) == sorted([2, 100][: 1 + (epochs > 100)] * 3)
+    torch.testing.assert_close(
+        *(weights_of(member.model) for member in members[:2]), rtol=0, atol=0, check_device=False
+    )
+    assert all("weights differ" in record.getMessage() for record in caplog.get_records("call"))
+    assert not abandoned.exists()
+
+
+def test_damage_is_still_found_at_once(swarm, repairs, caplog):
+    members = _, sound, damaged = unlike_peers(swarm, "default")
+    train(members, 10)
+    for moments in damaged.opt.opt.state.values():
+        moments["exp_avg"].add_(30)
+    train(members, 12)
+    assert repairs.count(12) == 3
+    assert "further from the others' than rounding explains" in caplog.text
+    eventually(lambda: damaged.opt.load_state_from_peers() or damaged.opt.local_progress.version.samples)
+    assert distance(damaged, sound) < 2e-5
