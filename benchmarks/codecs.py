@@ -1,5 +1,8 @@
 """Time each codec's `compress` plus `extract` on one core, and measure the error of the result that was timed.
 
+Many small tensors go through covey as they do in a round: as the rows of chunks of at most 2 MiB. The time includes
+gathering them, getting the bytes, and splitting the result into tensors. Hivemind takes them one by one.
+
 Hivemind 1.1.12's 8-bit decoders call `int` on an array of one element, which this numpy refuses. So its quantization
 module gets an `int` that accepts one; nothing else of it is changed. Its blockwise codec needs bitsandbytes.
 """
@@ -9,6 +12,7 @@ import importlib
 import math
 import statistics
 import time
+import types
 import warnings
 
 import numpy as np
@@ -30,7 +34,9 @@ DISTRIBUTIONS = {
     "laplace": lambda random, size: random.laplace(size=size),
     "student-3": lambda random, size: random.standard_t(3, size),
 }
+SIZES = [(1, 1 << 13), (1, 1 << 16), (1, 1 << 19), (1, 5_000_000), (200, 4096)]
 BATCH_VALUES = 1 << 18
+CHUNK_VALUES = 1 << 19
 
 
 def load(system):
@@ -40,28 +46,47 @@ def load(system):
     return importlib.import_module(f"{system}.compression")
 
 
-def run_batch(library, name, tensor):
+def one_by_one(codec, tensors, infos):
+    messages = list(map(codec.compress, tensors, infos))
+    return messages, list(map(codec.extract, messages))
+
+
+def as_rows(codec, tensors, infos):
+    count, messages, restored = len(tensors[0]), [], []
+    step = max(CHUNK_VALUES // count, 1)
+    for start in range(0, len(tensors), step):
+        chunk = tensors[start : start + step]
+        messages.append(types.SimpleNamespace(buffer=codec.encode_rows(torch.stack(chunk)).view(-1).numpy().data))
+        packed = torch.frombuffer(messages[-1].buffer, dtype=torch.uint8).view(len(chunk), -1)
+        restored += codec.decode_rows(packed, count, torch.float32).unbind()
+    return messages, restored
+
+
+def run_batch(library, name, tensors):
     """Return the CPU seconds of one round trip, its relative squared error, and the bits that a value took."""
-    codec, info = getattr(library, name)(), library.CompressionInfo.from_tensor(tensor)
-    trips = math.ceil(BATCH_VALUES / len(tensor))
+    codec, infos = getattr(library, name)(), list(map(library.CompressionInfo.from_tensor, tensors))
+    round_trip = as_rows if len(tensors) > 1 and hasattr(codec, "encode_rows") else one_by_one
+    values = sum(map(len, tensors))
+    trips = math.ceil(BATCH_VALUES / values)
     start = time.process_time()
     for _ in range(trips):
-        message = codec.compress(tensor, info)
-        restored = codec.extract(message)
+        messages, restored = round_trip(codec, tensors, infos)
     seconds = (time.process_time() - start) / trips
-    assert (restored.shape, restored.dtype) == (tensor.shape, tensor.dtype), f"{codec} changed the shape or dtype"
-    error = ((restored - tensor).square_().sum() / tensor.square().sum()).item()
-    assert 0 < error < 0.7, f"{codec} has a relative squared error of {error}"
-    return seconds, error, 8 * len(message.buffer) / len(tensor)
+    errors = []
+    for before, after in zip(tensors, restored, strict=True):
+        assert (after.shape, after.dtype) == (before.shape, before.dtype), f"{codec} changed the shape or dtype"
+        errors.append(((after - before).square_().sum() / before.square().sum()).item())
+        assert 0 < errors[-1] < 0.7, f"{codec} has a relative squared error of {errors[-1]}"
+    return seconds, statistics.mean(errors), 8 * sum(len(message.buffer) for message in messages) / values
 
 
-def measure(libraries, name, tensors):
+def measure(libraries, name, samples):
     """Systems take turns, so that both meet the same noise. The first turn only warms up."""
     names = {"covey": name, "hivemind": COUNTERPARTS[name]}
     runs = {system: [] for system in libraries if names[system]}
-    for tensor in [tensors[0], *tensors]:
+    for tensors in [samples[0], *samples]:
         for system, batches in runs.items():
-            batches.append(run_batch(libraries[system], names[system], tensor))
+            batches.append(run_batch(libraries[system], names[system], tensors))
     results = {}
     for system, batches in runs.items():
         seconds, errors, bits = zip(*batches[1:], strict=True)
@@ -78,24 +103,33 @@ def show(name, results):
     print(line, flush=True)
 
 
+def parse_size(text):
+    """`4096` is one tensor, and `200x4096` is 200 of them."""
+    number, _, size = text.rpartition("x")
+    return int(number or 1), int(size)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=["covey", "hivemind"], default=["covey", "hivemind"])
     parser.add_argument("--codecs", nargs="+", choices=COUNTERPARTS, default=list(COUNTERPARTS))
     parser.add_argument("--data", nargs="+", choices=DISTRIBUTIONS, default=["normal", "student-3"])
-    parser.add_argument("--sizes", nargs="+", type=int, default=[1 << 13, 1 << 16, 1 << 19, 5_000_000], help="values")
-    parser.add_argument("--repeats", type=int, default=7, help="tensors of each size and kind")
+    parser.add_argument("--sizes", nargs="+", type=parse_size, default=SIZES, help="values, as 8192 or 200x4096")
+    parser.add_argument("--repeats", type=int, default=7, help="samples of each size and kind")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
     libraries = {system: load(system) for system in options.systems}
     for data in options.data:
-        for size in options.sizes:
+        for number, size in options.sizes:
             random = np.random.default_rng(0)
-            tensors = [torch.from_numpy(DISTRIBUTIONS[data](random, size)).float() for _ in range(options.repeats)]
-            print(f"{size} {data} values in fp32: median CPU time, and squared error over squared input")
+            samples = [
+                [torch.from_numpy(DISTRIBUTIONS[data](random, size)).float() for _ in range(number)]
+                for _ in range(options.repeats)
+            ]
+            print(f"{number} x {size} {data} values in fp32: median CPU time, and squared error over squared input")
             for name in options.codecs:
-                show(name, measure(libraries, name, tensors))
+                show(name, measure(libraries, name, samples))
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from covey.compression import CompressionInfo, deserialize_torch_tensor, scalars, serialize_torch_tensor
+from covey.compression import CompressionInfo, deserialize_torch_tensor, serialize_torch_tensor
 from covey.compression.raw import to_bytes
 from covey.compression.spans import SPAN
 from covey.errors import ProtocolError
-from tests.accelerator.devices import ACCELERATOR, on_accelerator
+from tests.accelerator import standin
+from tests.accelerator.devices import accelerator, on_any_device, on_standin, without_float64
 from tests.compression.bounds import BOUNDS, DEPEND_ON_SCALE
 from tests.compression.helpers import BUILT_IN, LOSSY, compress, randn, round_trip
 
@@ -41,23 +42,17 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        "cpu without reading values",
-        pytest.param(ACCELERATOR, marks=on_accelerator),
-    ]
-)
-def device(request, monkeypatch):
-    """The second runs the code of other devices on a CPU."""
-    if request.param == "cpu without reading values":
-        monkeypatch.setattr(scalars, "is_free_to_read", lambda tensor: False)
-    return request.param.split()[0]
-
-
 def check_bound(codec, tensor, device="cpu"):
-    """Return the decoded values. Beyond its bound, a codec may lose only the rounding of its arithmetic."""
+    """Return the decoded values. The device's own decoding must fit too."""
     restored = round_trip(codec, tensor.to(device))
+    check_close(codec, tensor, restored)
+    if device != "cpu" and codec in LOSSY:
+        check_close(codec, tensor, codec.decode(codec.encode(tensor.to(device)), tensor.shape, tensor.dtype).cpu())
+    return restored
+
+
+def check_close(codec, tensor, restored):
+    """Beyond its bound, a codec may lose only the rounding of its arithmetic."""
     assert (restored.shape, restored.dtype) == (tensor.shape, tensor.dtype)
     before, after = tensor.double().numpy(), restored.double().numpy()
     working = torch.finfo(torch.promote_types(tensor.dtype, torch.float32))
@@ -67,11 +62,11 @@ def check_bound(codec, tensor, device="cpu"):
     errors, bounds = np.abs(after / unit - before / unit), BOUNDS[repr(codec)](before / unit)
     assert np.isfinite(after).all()
     assert (errors / 1.001 - rounding / unit <= bounds).all()
-    return restored
 
 
 @every_codec
 @every_float
+@on_any_device
 def test_errors_stay_within_the_bound(codec, dtype, device):
     for make in DATA.values():
         tensor = torch.from_numpy(make(np.random.default_rng(0))).to(dtype)
@@ -81,6 +76,7 @@ def test_errors_stay_within_the_bound(codec, dtype, device):
 
 @every_codec
 @every_float
+@on_any_device
 def test_huge_and_tiny_values_stay_finite_and_within_the_bound(codec, dtype, device):
     limits, ramp = torch.finfo(dtype), torch.linspace(-1, 1, 1501, dtype=torch.float64)
     for scale in (limits.max, limits.tiny * 1e4, limits.tiny, limits.tiny * limits.eps):
@@ -90,6 +86,7 @@ def test_huge_and_tiny_values_stay_finite_and_within_the_bound(codec, dtype, dev
 
 @every_codec
 @every_float
+@on_any_device
 def test_constants_are_exact(codec, dtype, device):
     for value in (0.0, 1.0, -0.375, 49152.0):
         tensor = torch.full((1500,), value, dtype=dtype)
@@ -186,6 +183,7 @@ def test_any_payload_of_the_right_length_gives_the_shape_asked_for(codec, dtype)
 
 
 @every_codec
+@on_any_device
 def test_nan_is_never_hidden_and_infinity_never_raises(codec, device):
     tensor = randn(1500).to(device)
     tensor[7] = torch.nan
@@ -203,6 +201,7 @@ def test_lossy_codecs_refuse_other_dtypes(codec, dtype):
 
 @lossy_codecs
 @every_float
+@on_any_device
 def test_decode_takes_unaligned_or_strided_bytes_and_stays_on_their_device(codec, dtype, device):
     tensor = randn(1501, dtype=dtype).to(device)
     packed = codec.encode(tensor)
@@ -215,9 +214,114 @@ def test_decode_takes_unaligned_or_strided_bytes_and_stays_on_their_device(codec
         assert torch.equal(codec.decode(awkward, 1501, dtype), expected)
 
 
+def unlike_rows(rows, count, dtype=torch.float32):
+    """Rows that shared statistics would ruin."""
+    scales = torch.tensor([1, 1e-3, 1e3, 0, 7]).repeat(rows)[:rows, None]
+    return ((randn(rows, count, dtype=torch.float64) + torch.arange(rows)[:, None] % 3) * scales).to(dtype)
+
+
+def check_rows(codec, rows, device):
+    count, dtype, given = rows.shape[1], rows.dtype, rows.to(device, copy=True)
+    packed = codec.encode_rows(given)
+    restored = codec.decode_rows(packed, count, dtype)
+    assert (packed.shape, packed.dtype) == ((len(rows), codec.encoded_bytes(count, dtype)), torch.uint8)
+    assert (restored.shape, restored.dtype) == (rows.shape, dtype)
+    assert all(result.device == given.device and result.is_contiguous() for result in (packed, restored))
+    for row, own, result in zip(rows, packed, restored.cpu(), strict=True):
+        assert torch.equal(codec.decode(own, count, dtype).cpu(), result)
+        check_close(codec, row, result)
+    sent = packed.to("cpu", copy=True)
+    restored.zero_()
+    assert torch.equal(packed.cpu(), sent)
+    packed.zero_()
+    assert torch.equal(given.cpu(), rows)
+
+
 @lossy_codecs
-def test_no_value_is_read_back_from_a_device(codec):
-    """A tensor on the meta device has no values, so anything that would wait for a GPU raises."""
-    packed = codec.encode(torch.empty(COUNT, device="meta"))
-    restored = codec.decode(packed, COUNT, torch.float32)
-    assert (restored.device.type, restored.shape) == ("meta", (COUNT,))
+@every_float
+@on_any_device
+def test_each_row_is_coded_as_a_tensor_of_its_own(codec, dtype, device):
+    for rows, count in [(1, 343), (3, 2), (3, 37), (5, 401), (3, COUNT)]:
+        check_rows(codec, unlike_rows(rows, count, dtype), device)
+
+
+@lossy_codecs
+@pytest.mark.parametrize("shape", [(70, 4097), (2, SPAN + 3)], ids=str)
+def test_many_rows_and_long_rows_keep_their_order(codec, shape):
+    rows = unlike_rows(*shape)
+    packed = codec.encode_rows(rows)
+    restored = codec.decode_rows(packed, shape[1], rows.dtype)
+    assert torch.equal(restored[-1], codec.decode(packed[-1], shape[1], rows.dtype))
+    assert ((restored - rows).abs().mean(1) <= 0.15 * rows.abs().mean(1)).all()
+
+
+@lossy_codecs
+@on_any_device
+def test_a_broken_row_spoils_no_other(codec, device):
+    rows = randn(4, 1501)
+    expected = codec.decode_rows(codec.encode_rows(rows.to(device)), 1501, rows.dtype).cpu()
+    rows[1, 7], rows[2, 7] = torch.nan, torch.inf
+    restored = codec.decode_rows(codec.encode_rows(rows.to(device)), 1501, rows.dtype).cpu()
+    assert restored[1, 7].isnan()
+    assert not restored[2, 7].abs() < 65504
+    assert torch.equal(restored[::3], expected[::3])
+
+
+@lossy_codecs
+@pytest.mark.parametrize("count", [3, 1501])
+@on_any_device
+def test_rows_and_their_bytes_may_have_any_layout(codec, count, device):
+    rows = randn(3, count).to(device)
+    packed = codec.encode_rows(rows)
+    for awkward in (rows.t().contiguous().t(), rows.repeat(1, 2)[:, count:], rows.clone().requires_grad_()):
+        assert torch.equal(codec.encode_rows(awkward), packed)
+    expected = codec.decode_rows(packed, count, rows.dtype)
+    shifted = torch.cat([packed[0, :1], packed.view(-1)])[1:].view(3, -1)
+    for awkward in (shifted, torch.cat([packed, packed[:, :1]], 1)[:, :-1], packed.t().contiguous().t()):
+        assert torch.equal(codec.decode_rows(awkward, count, rows.dtype), expected)
+
+
+@lossy_codecs
+def test_rows_may_be_empty_but_not_of_the_wrong_form(codec):
+    for shape in [(0, 500), (3, 0)]:
+        assert codec.decode_rows(codec.encode_rows(torch.zeros(shape)), shape[1], torch.float32).shape == shape
+    packed = codec.encode_rows(randn(3, 500))
+    with pytest.raises(ProtocolError, match=f"not {packed.shape[1] - 1}"):
+        codec.decode_rows(packed[:, 1:], 500, torch.float32)
+    with pytest.raises(ValueError, match="must be a matrix"):
+        codec.decode_rows(packed[0], 500, torch.float32)
+    with pytest.raises(ValueError, match="must be a matrix"):
+        codec.encode_rows(randn(500))
+    with pytest.raises(ValueError, match="lossy, so it refuses"):
+        codec.encode_rows(torch.zeros(3, 500, dtype=torch.int32))
+
+
+@lossy_codecs
+@pytest.mark.parametrize("method", ["encode", "decode", "pack", "unpack"])
+def test_a_subclass_gets_each_row(codec, method):
+    calls = []
+
+    def override(self, tensor, *arguments):
+        calls.append(tensor.dim())
+        return getattr(type(codec), method)(self, tensor, *arguments)
+
+    subclassed, rows = type("Counted", (type(codec),), {method: override})(), randn(3, 500)
+    restored = subclassed.decode_rows(subclassed.encode_rows(rows), 500, rows.dtype)
+    assert calls == [1, 1, 1]
+    for row, result in zip(rows, restored, strict=True):
+        check_close(codec, row, result)
+
+
+@lossy_codecs
+@pytest.mark.parametrize("count", [5, 401, COUNT])
+@on_standin
+def test_a_device_does_all_rows_at_once_and_alone(codec, count):
+    device, kernels = without_float64(accelerator()), {}
+    for number in (1, 2, 40):
+        rows = randn(number, count).to(device)
+        with standin.counting(device) as counts:
+            codec.decode_rows(codec.encode_rows(rows), count, rows.dtype)
+        assert (counts.synchronizations, counts.bytes_to_host, counts.bytes_to_device) == (0, 0, 0)
+        kernels[number] = counts.kernels
+    assert kernels[2] == kernels[40]
+    assert counts.peak_bytes < 24 * rows.nbytes

@@ -23,15 +23,15 @@ class BlockwiseQuantization(SpanCodec):
     def _pack_span(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         blocks = _to_blocks(values, _BLOCK_8BIT)
         magnitudes = blocks.abs().clamp_min_(torch.finfo(blocks.dtype).tiny)
-        scales = magnitudes.amax(1, keepdim=True)
+        scales = magnitudes.amax(-1, keepdim=True)
         signed_roots = magnitudes.rsqrt_().mul_(blocks)
         codes = signed_roots.mul_(scales.rsqrt().mul_(_TOP_8BIT)).round_().to(torch.int8)
-        return scales.view(-1), _from_blocks(codes, values.numel())
+        return scales.squeeze(-1), _from_blocks(codes, values.shape[-1])
 
     def _unpack_span(self, header: torch.Tensor, codes: torch.Tensor, count: int) -> torch.Tensor:
         roots = _to_blocks(codes, _BLOCK_8BIT).to(torch.int16)
         fractions = roots.mul_(roots.abs()).to(header.dtype).div_(_TOP_8BIT**2)
-        return _from_blocks(fractions.mul_(header.unsqueeze(1)), count)
+        return _from_blocks(fractions.mul_(header.unsqueeze(-1)), count)
 
 
 class Blockwise4BitQuantization(SpanCodec):
@@ -48,31 +48,33 @@ class Blockwise4BitQuantization(SpanCodec):
     def _pack_span(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         blocks = _to_blocks(values, _BLOCK_4BIT)
         magnitudes = blocks.abs()
-        scales = magnitudes.amax(1, keepdim=True).clamp_min_(torch.finfo(blocks.dtype).tiny)
+        scales = magnitudes.amax(-1, keepdim=True).clamp_min_(torch.finfo(blocks.dtype).tiny)
         divisors = magnitudes.div_(scales).add_(1).mul_(0.5)  # At most 1, so the next product cannot overflow.
         levels = torch.div(blocks, divisors.mul_(scales), out=divisors).mul_(_TOP_4BIT)
-        codes = _from_blocks(levels.round_().to(torch.int8), 2 * _count_blocks(values.numel(), 2))
+        codes = _from_blocks(levels.round_().to(torch.int8), 2 * _count_blocks(values.shape[-1], 2))
         # A byte pairs the two halves of the tensor, since pairing neighbours would need slow strided access.
-        first, second = codes.chunk(2)
-        return scales.view(-1), first.bitwise_and_(15).add_(second, alpha=16)
+        first, second = codes.chunk(2, -1)
+        return scales.squeeze(-1), first.bitwise_and_(15).add_(second, alpha=16)
 
     def _unpack_span(self, header: torch.Tensor, codes: torch.Tensor, count: int) -> torch.Tensor:
-        codes = _to_blocks(torch.cat([codes << 4, codes]).bitwise_right_shift_(4), _BLOCK_4BIT)
+        codes = _to_blocks(torch.cat([codes << 4, codes], -1).bitwise_right_shift_(4), _BLOCK_4BIT)
         fractions = codes.to(header.dtype).div_(2 * _TOP_4BIT - codes.abs())
-        return _from_blocks(fractions.mul_(header.unsqueeze(1)), count)
+        return _from_blocks(fractions.mul_(header.unsqueeze(-1)), count)
 
 
 def _count_blocks(count: int, block: int) -> int:
     return -(-count // block)
 
 
-def _to_blocks(flat: torch.Tensor, block: int) -> torch.Tensor:
-    """Zeros fill the last block."""
-    if missing := -flat.numel() % block:
-        flat = torch.cat([flat, flat.new_zeros(missing)])
-    return flat.view(-1, block)
+def _to_blocks(values: torch.Tensor, block: int) -> torch.Tensor:
+    """Zeros fill the last block. A lone one is filled only to an even length, or short rows would swell."""
+    count = values.shape[-1]
+    block = min(block, count + count % 2)
+    if missing := -count % block:
+        values = torch.cat([values, values.new_zeros(*values.shape[:-1], missing)], -1)
+    return values.view(-1, block) if values.dim() == 1 else values.view(len(values), -1, block)
 
 
 def _from_blocks(blocks: torch.Tensor, count: int) -> torch.Tensor:
-    flat = blocks.view(-1)
-    return flat if flat.numel() == count else flat[:count]
+    values = blocks.view(-1) if blocks.dim() == 2 else blocks.flatten(1)
+    return values if values.shape[-1] == count else values[..., :count]

@@ -55,33 +55,42 @@ class DeviceCodec(CompressionBase):
         values = tensor.detach() if tensor.requires_grad else tensor
         if nbytes < tensor.nbytes:
             return self.pack(values.contiguous())
-        return values.new_empty(values.numel()).copy_(values.reshape(-1)).view(torch.uint8)
+        return dense_copy(values.reshape(-1)).view(torch.uint8)
 
     def decode(self, packed: torch.Tensor, size: Size, dtype: torch.dtype) -> torch.Tensor:
         """Return a new tensor on the device of `packed`."""
-        if packed.dtype != torch.uint8 or packed.dim() != 1:
-            raise ValueError(f"packed must be a flat tensor of torch.uint8, not {packed.dtype}{list(packed.shape)}")
-        shape, nbytes = _shape(size), self.encoded_bytes(size, dtype)
-        count = math.prod(shape)
-        if packed.numel() != nbytes:
-            raise ProtocolError(f"{count} values of {dtype} take {nbytes} bytes in {self!r}, not {packed.numel()}")
+        shape = _shape(size)
+        count, nbytes = math.prod(shape), self._check_packed(packed, 1, shape, dtype)
         if not count:
             return packed.new_empty(shape, dtype=dtype)
-        is_exact = nbytes == count * dtype.itemsize
-        if is_exact or packed.stride(0) != 1 or packed.data_ptr() % _ALIGNMENT or packed.storage_offset() % _ALIGNMENT:
-            packed = packed.new_empty(nbytes).copy_(packed)
-        values = packed.view(dtype) if is_exact else self.unpack(packed, shape, dtype)
+        if nbytes == count * dtype.itemsize:
+            values = dense_copy(packed).view(dtype)
+        else:
+            values = self.unpack(aligned(packed), shape, dtype)
         if values.dtype != dtype:
             values = values.to(dtype)
         return values if values.shape == shape else values.reshape(shape)
 
     def encode_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """Encode each row of a matrix as a flat tensor of its own, and return the bytes as the rows of a new one."""
-        return torch.stack([self.encode(row) for row in rows])
+        """Encode each row of a matrix as a flat tensor of its own, and return the bytes as the rows of a new one.
+
+        The built-in codecs take all rows at once, which is much faster for short ones. Others get one after another.
+        """
+        if rows.dim() != 2:
+            raise ValueError(f"rows must be a matrix, not of shape {list(rows.shape)}")
+        nbytes = self.encoded_bytes(rows.shape[1], rows.dtype)
+        if not rows.numel():
+            return rows.new_empty((len(rows), nbytes), dtype=torch.uint8)
+        return self.encode(rows[0]).unsqueeze(0) if len(rows) == 1 else self._encode_rows(rows.detach())
 
     def decode_rows(self, packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """Undo `encode_rows`, for rows of `count` values."""
-        return torch.stack([self.decode(row, count, dtype) for row in packed])
+        """Undo `encode_rows`, for rows of `count` values. Each row of the result is what `decode` gives."""
+        self._check_packed(packed, 2, (count,), dtype)
+        if not len(packed) * count:
+            return packed.new_empty((len(packed), count), dtype=dtype)
+        if len(packed) == 1:
+            return self.decode(packed[0], count, dtype).unsqueeze(0)
+        return self._decode_rows(packed, count, dtype)
 
     def encode_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         """Like `encode`, but it may overwrite the tensor. Clusters call it, so override it to spare them a copy."""
@@ -111,16 +120,42 @@ class DeviceCodec(CompressionBase):
             return False
         return not info.descriptor.dtype.is_floating_point or self.estimate_compression_ratio(info) >= 1
 
+    def _encode_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.stack([self.encode(row) for row in rows])
+
+    def _decode_rows(self, packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.stack([self.decode(row, count, dtype) for row in packed])
+
+    def _check_packed(self, packed: torch.Tensor, dims: int, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        """Return the length of one tensor's bytes."""
+        if packed.dtype != torch.uint8 or packed.dim() != dims:
+            kind = "flat tensor" if dims == 1 else "matrix"
+            raise ValueError(f"packed must be a {kind} of torch.uint8, not {packed.dtype}{list(packed.shape)}")
+        nbytes, given = self.encoded_bytes(shape, dtype), packed.shape[-1]
+        if given != nbytes:
+            raise ProtocolError(f"{math.prod(shape)} values of {dtype} take {nbytes} bytes in {self!r}, not {given}")
+        return nbytes
+
 
 def on_device(codec: CompressionBase) -> DeviceCodec | None:
     """Return the codec if calling its `encode` and `decode` skips no `compress` or `extract` of a user's."""
-    if (
-        isinstance(codec, DeviceCodec)
-        and getattr(codec.compress, "__func__", None) is DeviceCodec.compress
-        and getattr(codec.extract, "__func__", None) is DeviceCodec.extract
-    ):
-        return codec
-    return None
+    return codec if isinstance(codec, DeviceCodec) and inherits(codec, DeviceCodec, "compress", "extract") else None
+
+
+def inherits(codec: DeviceCodec, base: type, *methods: str) -> bool:
+    """Whether it has overridden none of these methods."""
+    return all(getattr(getattr(codec, name), "__func__", None) is getattr(base, name) for name in methods)
+
+
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Its bytes can be viewed as any dtype."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def aligned(packed: torch.Tensor) -> torch.Tensor:
+    is_dense = packed.is_contiguous() and packed.stride(-1) == 1
+    is_aligned = not (packed.data_ptr() % _ALIGNMENT or packed.storage_offset() % _ALIGNMENT)
+    return packed if is_dense and is_aligned else dense_copy(packed)
 
 
 def _shape(size: Size) -> tuple[int, ...]:

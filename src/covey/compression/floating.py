@@ -5,9 +5,8 @@ import math
 import torch
 
 from covey.compression.base import CompressionBase, CompressionInfo, CompressionType, SerializedTensor
-from covey.compression.device import DeviceCodec
+from covey.compression.batched import BatchedCodec, read_header, working_dtype
 from covey.compression.raw import from_bytes, to_bytes
-from covey.compression.spans import working_dtype
 
 _ROW_FLOATS = 4
 _SHORTEST_ROW = 32
@@ -32,7 +31,7 @@ class NoCompression(CompressionBase):
         return type(self) is NoCompression  # A subclass expects its methods to be called.
 
 
-class _Rounding(DeviceCodec):
+class _Rounding(BatchedCodec):
     """A cast to a narrower dtype, clamped to its range."""
 
     _wire_dtype: torch.dtype
@@ -40,12 +39,12 @@ class _Rounding(DeviceCodec):
     def packed_bytes(self, size: tuple[int, ...], dtype: torch.dtype) -> int:
         return math.prod(size) * self._wire_dtype.itemsize
 
-    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _pack(self, values: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
         limit = torch.finfo(self._wire_dtype).max
-        rounded = tensor.to(self._wire_dtype, memory_format=torch.contiguous_format)
-        return rounded.clamp_(-limit, limit).view(-1).view(torch.uint8)
+        rounded = values.to(self._wire_dtype, memory_format=torch.contiguous_format)
+        return rounded.clamp_(-limit, limit).view(torch.uint8)
 
-    def unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def _unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return packed.view(self._wire_dtype).to(dtype)
 
 
@@ -63,7 +62,7 @@ class BFloat16Compression(_Rounding):
     _wire_dtype = torch.bfloat16
 
 
-class ScaledFloat16Compression(DeviceCodec):
+class ScaledFloat16Compression(BatchedCodec):
     """Half precision of each value's distance from its row's mean, scaled so that any magnitude fits."""
 
     compression_type = CompressionType.MEANSTD_16BIT
@@ -71,22 +70,26 @@ class ScaledFloat16Compression(DeviceCodec):
     def packed_bytes(self, size: tuple[int, ...], dtype: torch.dtype) -> int:
         return _ROW_FLOATS * _count_rows(size) * working_dtype(dtype).itemsize + 2 * math.prod(size)
 
-    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        rows = tensor.to(working_dtype(tensor.dtype)).view(_count_rows(tensor.shape), -1)
-        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
+    def _pack(self, values: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+        batch = values.shape[:-1]
+        rows = values.to(working_dtype(values.dtype)).view(*batch, _count_rows(size), -1)
+        low, high = rows.amin(-1, keepdim=True), rows.amax(-1, keepdim=True)
         unit = _magnitudes(low, high)
         work = rows / unit
-        mean = work.mean(1, keepdim=True)
+        mean = work.mean(-1, keepdim=True)
         scale = _magnitudes(low / unit - mean, high / unit - mean).clamp_min_(torch.finfo(rows.dtype).eps) / _FARTHEST
         codes = work.sub_(mean).div_(scale).half()
-        return torch.cat([part.view(-1).view(torch.uint8) for part in (torch.cat([low, high, mean, scale]), codes)])
+        header = torch.cat([low, high, mean, scale], -2)
+        return torch.cat([part.view(*batch, -1).view(torch.uint8) for part in (header, codes)], -1)
 
-    def unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        count, start = _count_rows(size), packed.numel() - 2 * math.prod(size)
-        header, codes = packed[:start].view(working_dtype(dtype)), packed[start:]
-        low, high, mean, scale = header.view(_ROW_FLOATS, count, 1).unbind()
-        rows = codes.view(torch.float16).view(count, -1).to(header.dtype)
-        return rows.mul_(scale).add_(mean).mul_(_magnitudes(low, high)).clamp_min_(low).clamp_max_(high)
+    def _unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        batch, count, code_bytes = packed.shape[:-1], _count_rows(size), 2 * math.prod(size)
+        header, codes = packed.split_with_sizes([packed.shape[-1] - code_bytes, code_bytes], -1)
+        low, high, mean, scale = read_header(header, dtype).view(*batch, _ROW_FLOATS, count, 1).unbind(-3)
+        values = codes.view(torch.float16).to(low.dtype)
+        rows = values.view(*batch, count, -1)
+        rows.mul_(scale).add_(mean).mul_(_magnitudes(low, high)).clamp_min_(low).clamp_max_(high)
+        return values
 
 
 def _count_rows(size: tuple[int, ...]) -> int:

@@ -75,12 +75,7 @@ class MinMax8BitQuantization(SpanCodec):
     def _is_plain_span(self, tensor: torch.Tensor) -> bool:
         """A subclass expects its methods to be called."""
         is_one_span = tensor.dim() == 1 and _HEADER_FLOATS * 8 < tensor.numel() <= SPAN
-        return (
-            is_one_span
-            and tensor.dtype in _HEADERS
-            and scalars.is_free_to_read(tensor)
-            and type(self) is MinMax8BitQuantization
-        )
+        return is_one_span and tensor.dtype in _HEADERS and tensor.is_cpu and type(self) is MinMax8BitQuantization
 
 
 class Uniform8BitQuantization(SpanCodec):
@@ -95,9 +90,9 @@ class Uniform8BitQuantization(SpanCodec):
         low, high = scalars.extremes(values)
         unit = scalars.magnitude(low, high, values.dtype)
         work = values / unit
-        mean = scalars.scalar(work.sum()) / values.numel()
+        mean = scalars.total(work) / values.shape[-1]
         work.sub_(mean)
-        reach = _DEVIATIONS * (scalars.scalar(work.dot(work)) / values.numel()) ** 0.5
+        reach = _DEVIATIONS * (scalars.dot(work, work) / values.shape[-1]) ** 0.5
         start, stop = at_least(mean - reach, low / unit), at_most(mean + reach, high / unit)
         step = _usable_step((stop - start) / (2 * _TAIL_CODE - 2) * unit, unit, values.dtype)
         offset = scalars.nearest_integer((start + stop) / 2 * unit / step)
@@ -113,7 +108,7 @@ class Uniform8BitQuantization(SpanCodec):
         step, offset, low, high = scalars.from_tensor(header)
         # The tails go to infinity, and the clamp brings them back to their means: faster than a lookup table.
         negated = torch.threshold_(codes.to(header.dtype), -_TAIL_START, -math.inf).neg_()
-        return torch.threshold_(negated, -_TAIL_START, -math.inf).sub_(offset).mul_(-step).clamp_(low, high)
+        return scalars.clamp_(torch.threshold_(negated, -_TAIL_START, -math.inf).sub_(offset).mul_(-step), low, high)
 
 
 def _min_max_header(values: torch.Tensor) -> list[Scalar]:
@@ -147,7 +142,7 @@ def _codes(steps: torch.Tensor, offset: Scalar) -> torch.Tensor:
 
 def _from_levels(header: Sequence[Scalar], levels: torch.Tensor) -> torch.Tensor:
     step, offset, low, high = header
-    return levels.add_(offset).mul_(step).clamp_(low, high)
+    return scalars.clamp_(levels.add_(offset).mul_(step), low, high)
 
 
 def _usable_step(step: Scalar, magnitude: Scalar, dtype: torch.dtype) -> Scalar:
@@ -158,8 +153,8 @@ def _usable_step(step: Scalar, magnitude: Scalar, dtype: torch.dtype) -> Scalar:
 
 def _tail_means(tails: torch.Tensor, signs: torch.Tensor) -> tuple[Scalar, Scalar]:
     """The mean magnitude of the negative levels and of the positive ones. An empty tail gets its start."""
-    total, total_excess = scalars.scalar(tails.dot(signs)), scalars.scalar(tails.sum())
-    count, count_excess = scalars.scalar(signs.dot(signs)), scalars.scalar(signs.sum())
+    total, total_excess = scalars.dot(tails, signs), scalars.total(tails)
+    count, count_excess = scalars.dot(signs, signs), scalars.total(signs)
     lower = (total - total_excess) / at_least(count - count_excess, 1)
     upper = (total + total_excess) / at_least(count + count_excess, 1)
     return at_least(lower, _TAIL_START), at_least(upper, _TAIL_START)

@@ -5,19 +5,14 @@ import math
 
 import torch
 
-from covey.compression.device import DeviceCodec
+from covey.compression.batched import BatchedCodec, read_header, working_dtype
 
 # Temporaries of this many values stay in the cache and in the allocator. Larger ones cost more in page faults
 # than in arithmetic.
 SPAN = 1 << 19
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a codec's arithmetic, and of its header."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-class SpanCodec(DeviceCodec):
+class SpanCodec(BatchedCodec):
     @abc.abstractmethod
     def _header_floats(self, count: int) -> int: ...
 
@@ -26,33 +21,33 @@ class SpanCodec(DeviceCodec):
 
     @abc.abstractmethod
     def _pack_span(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return a flat header and flat int8 codes. `values` are flat, in the working dtype, and not ours to change."""
+        """Turn the last axis into a header and int8 codes. `values` have the working dtype, and must not change."""
 
     @abc.abstractmethod
     def _unpack_span(self, header: torch.Tensor, codes: torch.Tensor, count: int) -> torch.Tensor: ...
 
     def packed_bytes(self, size: tuple[int, ...], dtype: torch.dtype) -> int:
-        whole, rest = divmod(math.prod(size), SPAN)
+        if (count := math.prod(size)) <= SPAN:
+            return sum(self._lengths(count, dtype))
+        whole, rest = divmod(count, SPAN)
         return whole * sum(self._lengths(SPAN, dtype)) + (sum(self._lengths(rest, dtype)) if rest else 0)
 
-    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        # Even a call into torch that does nothing shows in the time of a small chunk, hence the conditions.
-        flat, dtype = tensor if tensor.dim() == 1 else tensor.view(-1), working_dtype(tensor.dtype)
-        parts = []
-        for span in torch.split(flat, SPAN) if flat.numel() > SPAN else [flat]:
+    def _pack(self, values: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+        dtype, parts = working_dtype(values.dtype), []
+        for span in torch.split(values, SPAN, -1) if values.shape[-1] > SPAN else [values]:
             header, codes = self._pack_span(span if span.dtype == dtype else span.to(dtype))
             parts += [header.view(torch.int8), codes]
-        return torch.cat(parts).view(torch.uint8)
+        return torch.cat(parts, -1).view(torch.uint8)
 
-    def unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def _unpack(self, packed: torch.Tensor, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         count = math.prod(size)
         if count <= SPAN:
-            header, codes = packed.view(torch.int8).split_with_sizes(self._lengths(count, dtype))
-            return self._unpack_span(header.view(working_dtype(dtype)), codes, count)
-        values = packed.new_empty(count, dtype=dtype)
-        parts = torch.split(packed, sum(self._lengths(SPAN, dtype)))
-        for span, part in zip(torch.split(values, SPAN), parts, strict=True):
-            span.copy_(SpanCodec.unpack(self, part, span.shape, dtype))
+            header, codes = packed.view(torch.int8).split_with_sizes(self._lengths(count, dtype), -1)
+            return self._unpack_span(read_header(header, dtype), codes, count)
+        values = packed.new_empty((*packed.shape[:-1], count), dtype=dtype)
+        parts = torch.split(packed, sum(self._lengths(SPAN, dtype)), -1)
+        for span, part in zip(torch.split(values, SPAN, -1), parts, strict=True):
+            span.copy_(self._unpack(part, span.shape[-1:], dtype))
         return values
 
     def _lengths(self, count: int, dtype: torch.dtype) -> tuple[int, int]:
