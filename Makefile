@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test coverage test-oldest lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet
+.PHONY: docs demo test gpu-check coverage test-oldest lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -14,6 +14,9 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 	$(if $(ARGS),,$(MAKE) test ARGS=--standin)
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 coverage: .venv/installed-dev
 	$(MAKE) test ARGS='--cov covey --cov-report term:skip-covered --cov-report html $(ARGS)'
@@ -95,6 +98,9 @@ bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.toolkit
 	$(BIN)/python -m benchmarks.sites
+
+bench-devices: .venv/installed-dev
+	$(BIN)/python -m benchmarks.devices
 
 bench-internet: .venv/installed
 	$(BIN)/python -m benchmarks.internet

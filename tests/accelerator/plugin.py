@@ -38,6 +38,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_wanted, items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Many oracles work in float64. The stand-in covers what Apple's GPUs therefore cannot."""
+    try:
+        return (yield)
+    except TypeError as error:
+        if "MPS" in str(error) and "float64" in str(error):
+            pytest.skip("needs float64, which MPS lacks")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _plain_standin():
     yield

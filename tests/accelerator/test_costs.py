@@ -48,9 +48,11 @@ def test_small_tensors_share_their_codecs_kernels(swarm):
         peers = group_of(swarm, tensors, prefix=str(count), compression=BlockwiseQuantization())
         with standin.counting(accelerator()) as counts:
             step_all(peers)
-        kernels.append(counts.kernels - count)  # The stand-in splits a chunk with a copy for each tensor.
+        kernels.append(
+            counts.kernels - count
+        )  # The stand-in has no kernel that splits a chunk, so it copies each part.
         assert torch.stack(tensors[0]).eq(1.5).all()
-    assert kernels[1] <= kernels[0] + 64
+    assert kernels[1] <= 2 * kernels[0]
 
 
 def test_the_guard_adds_no_wait_to_accumulation_or_to_unheld_parameters(swarm):

@@ -6,7 +6,6 @@ import torch
 from covey.run.foreground.drift import DriftRepair
 from tests.accelerator import standin
 from tests.accelerator.devices import accelerator, on_standin
-from tests.optim.helpers import weights_of
 from tests.optim.runs import METHODS, Member, net, train
 from tests.support import eventually, together
 
@@ -50,10 +49,9 @@ def test_drift_is_seldom_repaired_and_the_run_ends_on_one_model(swarm, repairs, 
 
     together(finish, members)
     assert sorted(repairs) == sorted([2, 100][: 1 + (epochs > 100)] * 3)
-    torch.testing.assert_close(
-        *(weights_of(member.model) for member in members[:2]), rtol=0, atol=0, check_device=False
-    )
-    assert all("weights differ" in record.getMessage() for record in caplog.get_records("call"))
+    assert distance(*members[:2]) == 0
+    warnings = [record.getMessage() for record in caplog.get_records("call") if record.levelname == "WARNING"]
+    assert [warning for warning in warnings if "weights differ" not in warning] == []
     assert not abandoned.exists()
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
 
 from covey.averaging.tensors.workload import TensorWorkload
 from covey.compression import BlockwiseQuantization
@@ -23,6 +24,17 @@ def fail_allocation(number):
     state = standin.state(accelerator())
     failing = state.failing_allocation = state.allocations + number
     return lambda: state.allocations >= failing
+
+
+def wide_net(seed=0):
+    """Its matrix needs far more memory than covey's checks do."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64), nn.Linear(64, 1)).double()
+
+
+def leave_room_for_checks_alone():
+    state = standin.state(accelerator())
+    state.capacity = state.bytes + 16_000
 
 
 def backward(member):
@@ -106,15 +118,14 @@ def test_a_committed_round_is_applied_whole_without_any_memory(swarm, monkeypatc
 @pytest.mark.parametrize("name", ["streaming", "local, delayed"])
 def test_local_weights_take_a_result_without_memory_for_it(swarm, name):
     dht = swarm()
-    members = roomy, full = [Member(dht, METHODS[name], net().to(accelerator(n)), run_id=str(n)) for n in (1, 0)]
+    members = roomy, full = [Member(dht, METHODS[name], wide_net().to(accelerator(n)), run_id=str(n)) for n in (1, 0)]
     for member in members:
         while not member.sent:
             member.step()
-    state = standin.state(accelerator())
-    state.capacity = state.bytes + 1024  # Enough for the checks, but not for the largest matrix.
+    leave_room_for_checks_alone()
     for member in members:
         member.flush()
-    state.capacity = 0
+    standin.reset()
     assert (full.opt.local_epoch, full.opt.fingerprint) == (1, roomy.opt.fingerprint)
     torch.testing.assert_close(weights_of(full.model), weights_of(roomy.model), rtol=0, atol=0, check_device=False)
 
@@ -133,39 +144,38 @@ def test_a_batch_that_fails_halfway_spoils_no_mean(swarm, monkeypatch):
 
 
 def test_loading_a_donors_state(swarm):
-    donor = Member(swarm(), METHODS["default"])
+    donor = Member(swarm(), METHODS["default"], wide_net())
     donor.train_until(2)
-    joiner = Member(swarm(), METHODS["default"], net(1).to(accelerator()))
+    joiner = Member(swarm(), METHODS["default"], wide_net(1).to(accelerator()))
     before = weights_of(joiner.model)
     eventually(lambda: not joiner.opt.is_synchronized_with_peers())
-    state = standin.state(accelerator())
-    state.capacity = state.bytes + 1500  # Adam's moments do not fit.
+    leave_room_for_checks_alone()  # Adam's moments do not fit.
     with pytest.raises(torch.OutOfMemoryError):
         joiner.opt.load_state_from_peers()
-    state.capacity = 0
+    standin.reset()
     assert_identical(before, weights_of(joiner.model))
     assert not joiner.opt.opt.state
 
     eventually(lambda: joiner.opt.load_state_from_peers() or joiner.opt.local_epoch == 2)
     with joiner.opt.paused():
         donor.train_until(12)
-        state.capacity = state.bytes + 1500  # Now it has moments to load into.
-    state.capacity = 0
+        leave_room_for_checks_alone()  # Now it has moments to load into.
+    standin.reset()
     assert joiner.opt.fingerprint == donor.opt.fingerprint
     moments = [member.opt.opt.state_dict()["state"] for member in (joiner, donor)]
     torch.testing.assert_close(*moments, rtol=0, atol=0, check_device=False)
 
 
 def test_loading_a_checkpoint(swarm, tmp_path):
-    saver = Member(swarm(), METHODS["default"], run_id="saved")
+    saver = Member(swarm(), METHODS["default"], wide_net(), run_id="saved")
     saver.train_until(2)
     saver.opt.save_checkpoint(tmp_path / "run")
-    member = Member(saver.dht, METHODS["default"], net(1).to(accelerator()))
-    before, state = weights_of(member.model), standin.state(accelerator())
-    state.capacity = state.bytes + 1500
+    member = Member(saver.dht, METHODS["default"], wide_net(1).to(accelerator()))
+    before = weights_of(member.model)
+    leave_room_for_checks_alone()
     with pytest.raises(torch.OutOfMemoryError):
         member.opt.load_checkpoint(tmp_path / "run")
-    state.capacity = 0
+    standin.reset()
     assert_identical(before, weights_of(member.model))
     member.opt.load_checkpoint(tmp_path / "run")
     assert member.opt.fingerprint == saver.opt.fingerprint

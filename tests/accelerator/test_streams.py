@@ -1,6 +1,7 @@
 """Each wait between streams is needed: training is right with it, and goes wrong without it."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from covey.averaging.tensors import source
 from covey.compression import Float16Compression
 from covey.compression.raw import hash_tensors
+from covey.errors import NonFiniteError
 from covey.optim.training import agreed, gradients, learner
 from covey.tensors import devices, transfer
 from tests.accelerator.devices import accelerator, on_accelerator, on_standin, without_float64
@@ -16,21 +18,13 @@ from tests.optim.helpers import assert_identical, loss_of, weights_of
 from tests.optim.runs import METHODS, Member, assert_equals_reference, net, train
 from tests.support import together
 
-WAITS = {
-    "a round, for the gradients": (source, "fork_side_streams"),
-    "the update, for the round": (learner, "join_side_streams"),
-    "the agreed weights, for the update": (agreed, "fork_side_streams"),
-    "the next batch, for the agreed weights": (gradients, "join_side_streams"),
-    "the host, for a copy": (devices.Events, "synchronize"),
-}
 
-
-def one_epoch_and_a_batch(swarm):
-    """Nothing here waits for the device. Its partner on the CPU has the same batch, so the mean is that batch's."""
+def an_epoch(swarm, begin, *, trains_on=False):
+    """Nothing here waits for the device. Its partner on the CPU has the other half of the batch."""
     models = net().to(accelerator()), net()
     members = [Member(swarm(), METHODS["default"], model, optimizer=torch.optim.SGD) for model in models]
-    batch = torch.randn(4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    batches = {member: batch.to(next(member.model.parameters())) for member in members}
+    batch = torch.randn(8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    batches = {m: half.to(next(m.model.parameters())) for m, half in zip(members, batch.chunk(2), strict=True)}
 
     def step(member, size):
         member.opt.zero_grad()
@@ -39,36 +33,49 @@ def one_epoch_and_a_batch(swarm):
 
     for member in members:
         step(member, 1)
+    begin()
     together(lambda member: step(member, 24), members)
-    step(members[0], 1)
+    if trains_on:
+        step(members[0], 1)
+        torch.accelerator.current_stream(accelerator()).synchronize()
 
+    assert members[0].opt.fingerprint == hash_tensors(models[0].parameters()).hex()
+    assert list(members[0].opt.last_round.values()) == [25, 25]
     loss_of(expected := net(), batch).backward()
     torch.optim.SGD(expected.parameters()).step()
     torch.testing.assert_close(weights_of(models[0]), weights_of(expected), check_device=False)
-    assert members[0].opt.fingerprint == hash_tensors(models[0].parameters()).hex()
-    assert len(members[0].opt.last_round) == 2
 
 
-@on_standin
-@pytest.mark.parametrize("removed", [None, *WAITS])
-def test_removing_a_wait_is_noticed(swarm, monkeypatch, removed):
-    monkeypatch.setattr(agreed, "on_worker", lambda work: None)  # A worker may be this late.
-    if removed:
-        monkeypatch.setattr(*WAITS[removed], lambda *_: None)
-    with pytest.raises(AssertionError) if removed else contextlib.nullcontext():
-        one_epoch_and_a_batch(swarm)
-
-
-@on_accelerator
-def test_a_round_sees_kernels_that_are_still_running_on_the_callers_stream(swarm):
+def a_round_on_the_callers_stream(swarm, begin):
     tensors = [torch.zeros(256, 256).to(device) for device in (accelerator(), "cpu")]
     peers = group_of(swarm, tensors)
+    begin()
     with devices.on_stream(torch.Stream(accelerator())):
         ones = torch.ones_like(tensors[0])
         for _ in range(20):
             tensors[0] += ones @ ones / 256
         step_all(peers)
     assert all((tensor == 10).all() for tensor in tensors)
+
+
+WAITS = {
+    "a round, for its input": (a_round_on_the_callers_stream, source, "fork_side_streams"),
+    "the host, for a copy": (a_round_on_the_callers_stream, devices.Events, "synchronize"),
+    "the update, for the round": (partial(an_epoch, trains_on=True), learner, "join_side_streams"),
+    "the agreed weights, for the update": (an_epoch, agreed, "fork_side_streams"),
+    "the next batch, for the agreed weights": (partial(an_epoch, trains_on=True), gradients, "join_side_streams"),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize(
+    "is_removed", [pytest.param(False, marks=on_accelerator), pytest.param(True, marks=on_standin)]
+)
+def test_a_wait_is_needed(swarm, monkeypatch, wait, is_removed):
+    scenario, owner, name = WAITS[wait]
+    monkeypatch.setattr(agreed, "on_worker", lambda work: None)  # A worker may be this late.
+    with pytest.raises((AssertionError, NonFiniteError)) if is_removed else contextlib.nullcontext():
+        scenario(swarm, lambda: is_removed and monkeypatch.setattr(owner, name, lambda *_: None))
 
 
 @on_accelerator
