@@ -49,6 +49,7 @@ simulate: .venv/installed-dev
 		$(SIMULATE) $$name --seeds 50 || exit; done
 	for mode in $(MODES); do $(SIMULATE) random_training_faults --seeds 300 --option "mode='$$mode'" --option guests=True || exit; done
 	for mode in $(MODES); do $(SIMULATE) ending_under_faults --seeds 200 --option "mode='$$mode'" || exit; done
+	for mode in $(MODES); do $(SIMULATE) unlike_hardware --seeds 50 --option "mode='$$mode'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
 	$(SIMULATE) every_crash
 	for size in 100 1000; do $(SIMULATE) dht_under_loss --seed 0 --quiet --option size=$$size || exit; done

@@ -58,7 +58,7 @@ def keep_own_progress(strategy, name):
     [
         ("default", mock.patch.object(Gradients, "clear"), "mean of the counted batches"),
         ("delayed_update", mock.patch.object(AverageGradients, "update", step_twice), "did not step on the mean"),
-        ("diloco", mock.patch.object(Replica, "displacement", return_value=torch.ones(())), "mean of the counted"),
+        ("diloco", mock.patch.object(Replica, "rounded", return_value=torch.ones(())), "mean of the counted"),
         ("diloco", mock.patch.object(DiLoCo, "_take_outer_step", keep_own_progress), "but not their state"),
     ],
     ids=["old batches stay", "two steps", "a wrong offer", "an update of its own"],

@@ -24,6 +24,11 @@ def test_a_run_ends_with_one_model_under_faults(mode):
     simulate(training.ending_under_faults, list(training.MODES).index(mode), mode=mode)
 
 
+@pytest.mark.parametrize("mode", ["default", "delayed_both", "power_sgd", "diloco"])
+def test_unlike_hardware_seldom_averages_its_weights(mode):
+    simulate(training.unlike_hardware, 0, mode=mode)
+
+
 def test_resets_as_the_run_ends_leave_no_peer_with_other_weights():
     simulate(training.ending_under_faults, 1, faults=["reset"])
     simulate(training.reset_while_the_end_is_awaited, 0)

@@ -3,6 +3,8 @@
 import asyncio
 import functools
 
+import numpy as np
+
 from covey.optim import DiLoCo, LocalUpdates, PowerSGD, SparseLoCo, StreamingDiLoCo
 from tests.simulation.ledger import MOMENTUM, Ledger
 from tests.simulation.loop import check
@@ -301,3 +303,33 @@ async def skewed_clocks(world, skew=600):
     await run.unite(5)
     check(run.forks() == 0, "the run forked")
     return run.epoch - epoch
+
+
+async def unlike_hardware(world, mode="default", epochs=30):
+    """Every update ends in other last bits on each peer, while one joins and one dies. Return the rounds of weights."""
+    run = await started(world, 3, **MODES[mode])
+
+    def round_differently(trainer):
+        strategy, rng = trainer.learner.strategy, np.random.default_rng(world.rng.getrandbits(32))
+        update, trainer.is_damaged = strategy.update, True
+
+        def inexact_update(turn, result):
+            update(turn, result)
+            for weight in trainer.learner.state.shared_weights.values() if turn or "power" not in mode else ():
+                weight.detach().numpy()[:] *= 1 + 2e-16 * rng.integers(-1, 2, weight.shape)
+
+        strategy.update = inexact_update
+
+    for trainer in (founders := run.live):
+        round_differently(trainer)
+    downloads = [trainer.downloads for trainer in founders]
+    await run.train(epochs // 3, 300)
+    round_differently(await run.add())
+    await run.unite(60)
+    await asyncio.sleep(world.rng.uniform(0, 2))
+    check(run.forks() == 0, "the run forked")  # Later, the dead peer may end a round by itself.
+    world.rng.choice(founders[1:]).machine.crash()
+    await run.train(2 * epochs // 3, 300)
+    check([trainer.downloads for trainer in founders] == downloads, "rounding was taken for damage")
+    check(0 < founders[0].weight_rounds <= 4 + epochs // 100, f"{founders[0].weight_rounds} rounds averaged weights")
+    return founders[0].weight_rounds

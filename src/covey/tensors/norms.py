@@ -68,7 +68,11 @@ class Norm:
         local, remote = _by_place(tensor for tensor in tensors if tensor.is_floating_point())
         # On the CPU, a dot product is several times faster than torch's norm.
         self._squares = sum(flat.dot(flat).item() for flat in (_widened(tensor).reshape(-1) for tensor in local))
-        self._readback = Readback([torch.nn.utils.get_total_norm(map(_widened, remote))] if remote else [])
+        wide = [tensor for tensor in remote if tensor.dtype in NUMPY_FLOATS]
+        norms = [torch.nn.utils.get_total_norm(wide)] if wide else []
+        # One at a time, since wide copies of them all would take twice their memory.
+        norms += [_widened(tensor).norm() for tensor in remote if tensor.dtype not in NUMPY_FLOATS]
+        self._readback = Readback(norms)
 
     def get(self) -> float:
         return math.hypot(math.sqrt(self._squares), *self._readback.get())
