@@ -41,7 +41,7 @@ _VALUES: dict[str, tuple[Any, str]] = {
     "clip_grad_norm": (float, "for each expert"),
     "min_batch_size": (int, "rows to wait for, up to a second"),
     "max_batch_size": (int, "default: 16384"),
-    "device": (str, "default: cuda if there is one"),
+    "device": (str, "a torch device (default: the GPU or other accelerator, if there is one)"),
     "compression": (str.upper, "a CompressionType, such as FLOAT16"),
     "checkpoint_dir": (Path, "where experts are saved, and restored from"),
     "update_period": (float, "seconds between announcements, saves and averaging (default: 30)"),

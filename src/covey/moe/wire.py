@@ -9,13 +9,17 @@ import msgspec
 import torch
 
 from covey.compression import CompressionType, SerializedTensor, deserialize_torch_tensor, serialize_torch_tensor
+from covey.compression.device import DeviceCodec, on_device
 from covey.compression.raw import from_bytes, parse_dtype, to_bytes
+from covey.compression.registry import known_codecs
 from covey.errors import ProtocolError
 from covey.moe.schema import BatchTensorDescriptor, Schema
 from covey.net import Method, Stream
 from covey.net.frames import Count, Message, Name, Token
+from covey.tensors.devices import unless_out_of_memory
 from covey.tensors.nested import leaves_of, map_leaves
-from covey.tensors.norms import is_finite
+from covey.tensors.norms import FiniteCheck, is_finite
+from covey.tensors.transfer import fetch
 from covey.utils.serialization import pack, unpack
 from covey.utils.text import describe, printable
 
@@ -102,6 +106,35 @@ def encode_tensor(tensor: torch.Tensor, codec: int = CompressionType.NONE) -> Se
     if codec and tensor.is_floating_point() and tensor.numel() and is_finite(tensor):
         return serialize_torch_tensor(tensor, codec)
     return SerializedTensor(to_bytes(tensor), tuple(tensor.shape), tensor.dtype)
+
+
+def encode_tensors(tensors: Sequence[torch.Tensor], codecs: Sequence[int]) -> list[SerializedTensor]:
+    """Like `encode_tensor` for each. A device runs the codecs itself, and is waited for once for them all."""
+    if any(codecs) and not all(tensor.is_cpu for tensor in tensors):
+        with unless_out_of_memory():  # The expert may have stepped already, so its caller should get an answer.
+            if encoded := _encode_on_device(tensors, codecs):
+                return encoded
+    return [encode_tensor(tensor, codec) for tensor, codec in zip(fetch(tensors), codecs, strict=True)]
+
+
+def _encode_on_device(tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> list[SerializedTensor] | None:
+    """None if a value is not finite."""
+    known = {codec.compression_type: on_device(codec) for codec in known_codecs()}
+    codecs: list[DeviceCodec | None] = [
+        known.get(number) if tensor.is_floating_point() else None
+        for tensor, number in zip(tensors, numbers, strict=True)
+    ]
+    pairs = list(zip(tensors, codecs, strict=True))
+    check = FiniteCheck(tensor for tensor, codec in pairs if codec)
+    arrived = list(fetch(codec.encode(tensor) if codec else tensor for tensor, codec in pairs))
+    if not check.get():
+        return None
+    return [
+        SerializedTensor(to_bytes(own), tuple(tensor.shape), tensor.dtype, False, number)
+        if codec
+        else encode_tensor(own, number)
+        for (tensor, codec), own, number in zip(pairs, arrived, numbers, strict=True)
+    ]
 
 
 def decode_tensor(encoded: SerializedTensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from covey.dht import DHT, DHTNode
 from covey.moe.client.remote_expert import RemoteExpert
 from covey.moe.client.router import Router
 from covey.moe.uids import ExpertInfo, check_uid_prefix
+from covey.tensors.transfer import fetch
 from covey.utils.checks import check_amount, check_count
 
 _WIDENING = 4
@@ -85,9 +86,7 @@ class MoEBeamSearcher:
         shapes, samples = [list(scores.shape) for scores in grid_scores], len(grid_scores[0]) if grid_scores else 0
         if shapes != [[samples, size] for size in self.grid_size]:
             raise ValueError(f"a grid of {self.grid_size} needs a row of scores for each dimension, not {shapes}")
-        scores = [
-            each.detach().to("cpu", torch.float64).nan_to_num(-math.inf, 1e300, -math.inf) for each in grid_scores
-        ]
+        scores = [each.detach().double().nan_to_num(-math.inf, 1e300, -math.inf) for each in fetch(grid_scores)]
         coordinates = torch.zeros(samples, check_count("beam_size", count), len(scores), dtype=torch.long, device="cpu")
         is_found, unsure, width = coordinates[..., 0].bool(), torch.arange(samples, device="cpu"), count
         while len(unsure):

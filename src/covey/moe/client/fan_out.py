@@ -15,6 +15,7 @@ from covey.moe.client.passes import Signature, anchor
 from covey.moe.client.router import Router
 from covey.moe.wire import decode_tensor, encode_tensor
 from covey.tensors.norms import is_finite
+from covey.tensors.transfer import fetch, to_device
 
 _SHOWN_FAILURES = 3
 
@@ -67,7 +68,7 @@ class FanOut:
         )
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        signature, local = self._signature, [tensor.detach().cpu() for tensor in inputs]
+        signature, local = self._signature, list(fetch(tensor.detach() for tensor in inputs))
         calls = [signature.forward(share.uid, [tensor[share.rows] for tensor in local]) for share in self._shares]
         outputs: list[torch.Tensor] = []
         for share, call, results, is_sound in self._complete(self._shares, calls, self._patience[0]):
@@ -82,10 +83,10 @@ class FanOut:
             self._answered += [(share, call)] if len(share.rows) else []
         descriptors = signature.outputs.descriptors
         outputs = outputs or [descriptor.make_zeros(*self.weights.shape, device="cpu") for descriptor in descriptors]
-        return [output.to(inputs[0].device) for output in outputs]
+        return [to_device(output, inputs[0].device) for output in outputs]
 
     def backward(self, inputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
-        signature, patience, local = self._signature, self._patience[1], [gradient.cpu() for gradient in gradients]
+        signature, patience, local = self._signature, self._patience[1], list(fetch(gradients))
         shares, self.failures = [share for share, _ in self._answered], []
         calls = [signature.backward(call, [g[s.rows, s.slots] for g in local]) for s, call in self._answered]
         floats = [inputs[index] for index in signature.inputs.differentiable()]
@@ -100,9 +101,10 @@ class FanOut:
         if (counts < self.has_answered.sum(1).clamp(max=patience.least)).any():
             raise self.shortage(counts, patience.least, "in the backward pass")
         if not torch.equal(has_answered, self.has_answered):  # Those that are left stand for all.
-            factors = (self.weights.sum(1) / (self.weights * has_answered).sum(1)).nan_to_num(0, 0)
+            weights = self.weights.cpu()
+            factors = (weights.sum(1) / (weights * has_answered).sum(1)).nan_to_num(0, 0)
             totals = [total * factors.to(total.dtype).view(-1, *[1] * (total.dim() - 1)) for total in totals]
-        return signature.for_each_input([total.to(x.device) for total, x in zip(totals, floats, strict=True)])
+        return signature.for_each_input([to_device(total, x.device) for total, x in zip(totals, floats, strict=True)])
 
     def _complete(
         self, shares: Sequence[Share], calls: Sequence[Call], patience: Patience

@@ -15,7 +15,8 @@ from covey.moe.client.fan_out import FanOut, Patience, Share
 from covey.moe.client.passes import Signature
 from covey.moe.client.remote_module import RemoteModule
 from covey.tensors.nested import leaves_of
-from covey.tensors.norms import is_finite
+from covey.tensors.norms import all_finite, is_finite
+from covey.tensors.transfer import to_device
 from covey.utils.checks import check_count, check_timeout
 
 logger = logging.getLogger(__name__)
@@ -110,14 +111,14 @@ class RemoteMixtureOfExperts(RemoteModule):
         return scores.masked_fill(~has_answered, -math.inf).masked_fill(~has_any, 0).softmax(1) * has_any
 
     def _mix(self, grid_scores: Sequence[torch.Tensor], arguments: Any) -> tuple[Any, Choice]:
-        if self.detect_anomalies and not all(map(is_finite, filter(torch.is_tensor, leaves_of(arguments)))):
+        if self.detect_anomalies and not all_finite(filter(torch.is_tensor, leaves_of(arguments))):
             raise ValueError("the mixture's input holds NaN or infinity")
         choice, fan_out, outputs = self._call_experts(grid_scores, arguments)
         device = grid_scores[0].device
-        coordinates = choice.coordinates.to(device).unbind(2)
+        coordinates = to_device(choice.coordinates, device).unbind(2)
         scores = torch.stack([s.gather(1, own) for s, own in zip(grid_scores, coordinates, strict=True)]).sum(0)
-        weights = self._weights(scores, choice.is_found.to(device), fan_out.has_answered.to(device))
-        fan_out.weights = weights.detach().cpu()
+        weights = self._weights(scores, to_device(choice.is_found, device), to_device(fan_out.has_answered, device))
+        fan_out.weights = weights.detach()
         mixed = [(weights.view(*weights.shape, *[1] * (output.dim() - 2)) * output).sum(1) for output in outputs]
         for output in mixed if self.detect_anomalies else ():
             if output.requires_grad:
@@ -164,7 +165,9 @@ class RemoteMixtureOfExperts(RemoteModule):
         failure: PeerError = ExpertNotFoundError(
             f"no server in this swarm has experts under {search.uid_prefix} in a grid of {search.grid_size}"
         )
-        anywhere = search.choose([torch.zeros(1, size) for size in search.grid_size], _SIGNATURE_CANDIDATES)
+        anywhere = search.choose(
+            [torch.zeros(1, size, device="cpu") for size in search.grid_size], _SIGNATURE_CANDIDATES
+        )
         uids = {search.uid_at(own) for each in (choice, anywhere) for own in each.coordinates[each.is_found].tolist()}
         for expert in search.experts_of(uids).values():
             try:

@@ -7,7 +7,7 @@ import torch
 
 from covey.moe.client.calls import Call
 from covey.moe.schema import Schema
-from covey.moe.wire import SEEDS, Draws, Task, encode_tensor
+from covey.moe.wire import SEEDS, Draws, Task, encode_tensors
 
 
 class Signature(NamedTuple):
@@ -16,15 +16,15 @@ class Signature(NamedTuple):
     is_random: bool = False
 
     def forward(self, uid: str, inputs: Sequence[torch.Tensor]) -> Call:
-        encoded = [encode_tensor(t, d.compression) for t, d in zip(inputs, self.inputs.descriptors, strict=True)]
+        encoded = encode_tensors(inputs, [descriptor.compression for descriptor in self.inputs.descriptors])
         # From torch's generator, so that the caller's seed and activation checkpointing act as on a local module.
         draws = Draws(int(torch.randint(SEEDS, (), device="cpu"))) if self.is_random else None
         return Call(uid, Task.FORWARD, encoded, self.outputs.descriptors, draws=draws)
 
     def backward(self, forward: Call, gradients: Sequence[torch.Tensor]) -> Call:
         """`gradients` has one for each output. The results are for the floating-point inputs alone."""
-        outputs = self.outputs
-        encoded = [encode_tensor(gradients[i], outputs.descriptors[i].compression) for i in outputs.differentiable()]
+        outputs, floats = self.outputs.descriptors, self.outputs.differentiable()
+        encoded = encode_tensors([gradients[i] for i in floats], [outputs[i].compression for i in floats])
         expected = [self.inputs.descriptors[index] for index in self.inputs.differentiable()]
         return Call(
             forward.uid, Task.BACKWARD, [*forward.tensors, *encoded], expected, forward.server, draws=forward.draws

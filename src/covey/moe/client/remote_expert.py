@@ -12,6 +12,7 @@ from covey.moe.client.passes import Signature, anchor
 from covey.moe.client.remote_module import RemoteModule
 from covey.moe.client.router import Router
 from covey.moe.uids import ExpertInfo, check_uid
+from covey.tensors.transfer import to_device
 
 
 class RemoteExpert(RemoteModule):
@@ -69,14 +70,14 @@ class _Pass(torch.autograd.Function):
         ctx.expert, ctx.call = expert, expert.signature.forward(expert.uid, inputs)
         ctx.save_for_backward(*inputs)  # The call shares their memory, so autograd must notice if they change.
         # Detached, since autograd would not let the caller change a view in place.
-        return tuple(output.detach().to(inputs[0].device) for output in expert._complete(ctx.call))
+        return tuple(to_device(output.detach(), inputs[0].device) for output in expert._complete(ctx.call))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, signature = ctx.saved_tensors, ctx.expert.signature
         found = signature.for_each_input(ctx.expert._complete(signature.backward(ctx.call, gradients)))
-        return None, None, *(None if g is None else g.to(x.device) for g, x in zip(found, inputs, strict=True))
+        return None, None, *(None if g is None else to_device(g, x.device) for g, x in zip(found, inputs, strict=True))
 
 
 def create_remote_experts(infos: Sequence[ExpertInfo | None], dht: DHT) -> list[RemoteExpert | None]:

@@ -8,6 +8,7 @@ import torch
 
 from covey.moe.client.beam_search import Choice
 from covey.moe.client.mixture import RemoteMixtureOfExperts
+from covey.tensors.transfer import to_device
 from covey.utils.checks import check_amount
 
 
@@ -83,4 +84,5 @@ class RemoteSwitchMixtureOfExperts(RemoteMixtureOfExperts):
     def _utilization(self, choice: Choice) -> torch.Tensor:
         chosen, sizes = choice.coordinates[choice.is_found], self.beam_search.grid_size
         counts = [own.bincount(minlength=size) for own, size in zip(chosen.T, sizes, strict=True)]
-        return torch.cat(counts).to(self.grid_utilization) / len(chosen)
+        shares = torch.cat(counts).to(self.grid_utilization.dtype) / len(chosen)
+        return to_device(shares, self.grid_utilization.device)

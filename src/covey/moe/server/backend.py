@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import logging
+import math
 import secrets
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +17,14 @@ from covey.compression.registry import known_codecs
 from covey.errors import NonFiniteError
 from covey.moe.schema import BatchTensorDescriptor, Schema
 from covey.moe.server import randomness
+from covey.moe.server.placement import StreamLock, placed_for, placed_like, undone_if_out_of_memory
 from covey.moe.server.spikes import RecentNorms, SpikeError
 from covey.moe.uids import check_uid
 from covey.moe.wire import Draws
 from covey.tensors.copies import copy_to_cpu
 from covey.tensors.nested import flatten, is_plain, map_leaves, unflatten
-from covey.tensors.norms import is_finite
+from covey.tensors.norms import all_finite, norm_of
+from covey.tensors.transfer import fetch
 from covey.utils.checks import check_amount, check_count
 
 logger = logging.getLogger(__name__)
@@ -34,7 +37,10 @@ class ModuleBackend:
 
     The rows of a batch must not affect one another, since the requests of several clients share a batch. The server
     keeps no activations, so a backward pass runs the module again, on its present weights. Hold `lock` to touch the
-    module from outside, and override `on_backward` to change how it steps.
+    module from outside, on any thread and stream, and override `on_backward` to change how it steps.
+
+    The expert runs on the device of its parameters. If that runs out of memory during a step, the weights are put back.
+    For this, a step keeps a copy of them on the device, unless the optimizer is fused and so needs no memory.
 
     The module may use dropout, or any other numbers from the default generators of torch, NumPy and Python. Each
     request has a seed, which both of its passes use, so such an expert takes one request at a time whatever
@@ -81,7 +87,7 @@ class ModuleBackend:
         self.min_batch_size = check_count("min_batch_size", min_batch_size)
         self.max_batch_size = check_count("max_batch_size", max_batch_size, min_batch_size)
         self.clip_grad_norm = clip_grad_norm and check_amount("clip_grad_norm", clip_grad_norm)
-        self.lock, self.lineage, self.update_count = threading.RLock(), secrets.token_bytes(8), 0
+        self.lock, self.lineage, self.update_count = StreamLock(self._tensors), secrets.token_bytes(8), 0
         self.inputs = Schema((tuple(args_schema), dict(kwargs_schema or {})), "input")
         self.outputs = Schema(self._infer_outputs() if outputs_schema is None else outputs_schema, "output")
         codecs = [codec.compression_type for codec in known_codecs()]
@@ -98,8 +104,7 @@ class ModuleBackend:
 
     @property
     def device(self) -> torch.device:
-        tensors = [*self.module.parameters(), *self.module.buffers()]
-        return tensors[0].device if tensors else torch.device("cpu")
+        return next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
 
     @torch.no_grad()
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -126,18 +131,21 @@ class ModuleBackend:
         gradients: Sequence[torch.Tensor | None] = [None] * len([*floats, *weights])
         if pairs and gradients:
             differentiated, seeds = zip(*pairs, strict=True)
-            gradients = torch.autograd.grad(differentiated, [*floats, *weights], seeds, allow_unused=True)
+            # torch has one thread for each device, in which a client of this process may be waiting for this very pass.
+            with torch.autograd.set_multithreading_enabled(False):
+                gradients = torch.autograd.grad(differentiated, [*floats, *weights], seeds, allow_unused=True)
         results = [
             torch.zeros_like(x) if gradient is None else gradient
             for x, gradient in zip(floats, gradients, strict=False)
         ]
-        if weights:
+        if weights and self.optimizer:
             values = [g.coalesce().values() if g.is_sparse else g for g in gradients[len(floats) :] if g is not None]
-            if not all(map(is_finite, values)):
+            values = [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in values]
+            if not math.isfinite(norm := norm_of(values)) and not all_finite(values):
                 raise NonFiniteError("its gradient holds NaN or infinity, so the expert was not updated")
-            if not self._recent.admit(values):
+            if not self._recent.admit(norm):
                 raise SpikeError(results)
-            self._update(weights, gradients[len(floats) :], len(inputs[0]))
+            self._update(self.optimizer, weights, gradients[len(floats) :], len(inputs[0]))
         return results
 
     @torch.no_grad()
@@ -173,10 +181,10 @@ class ModuleBackend:
                 "gradient_norms": list(self._recent.norms),
             }
             tensors: list[torch.Tensor] = []
-            return dict(unflatten(flatten(state, tensors), list(map(copy_to_cpu, tensors))))
+            return dict(unflatten(flatten(state, tensors), list(map(copy_to_cpu, fetch(tensors)))))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Raise `ValueError`, and change nothing, if the weights do not fit."""
+        """Raise `ValueError`, and change nothing, if the weights do not fit. A lack of memory changes nothing too."""
         with self.lock:
             ours, theirs = self.module.state_dict(), state["model"]
             for name in [*ours, *theirs]:
@@ -187,10 +195,14 @@ class ModuleBackend:
                     raise ValueError(f"{name} is {here} here and {there} there")
             lineage, updates = bytes(state["lineage"]), check_count("updates", state["updates"], 0)
             recent = RecentNorms(state.get("gradient_norms", ()))
+            theirs = {name: placed_like(value, ours[name]) for name, value in theirs.items()}
             if self.optimizer and state["optimizer"]:
                 self._load_optimizer(self.optimizer, state)
             self.module.load_state_dict(theirs)
             self.lineage, self.update_count, self._recent = lineage, updates, recent
+
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        return itertools.chain(self.module.parameters(), self.module.buffers())
 
     def _method(self) -> str:
         return " and ".join(type(part).__name__ for part in (self.optimizer, self.scheduler) if part)
@@ -200,7 +212,7 @@ class ModuleBackend:
         if (saved := state.get("method", self._method())) != self._method():
             logger.warning("Expert %s was trained by %s, so its %s starts afresh", self.name, saved, self._method())
             return
-        optimizer.load_state_dict(state["optimizer"])
+        optimizer.load_state_dict(placed_for(optimizer, state["optimizer"]))
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
 
@@ -211,14 +223,21 @@ class ModuleBackend:
             raise ValueError(f"the expert returned {len(outputs[0])} rows for {len(inputs[0])}")
         return outputs
 
-    def _update(self, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None], rows: int) -> None:
+    def _update(
+        self,
+        optimizer: torch.optim.Optimizer,
+        weights: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor | None],
+        rows: int,
+    ) -> None:
         try:
             for weight, gradient in zip(weights, gradients, strict=True):
                 # Fused optimizers need a gradient that is laid out like its weight.
                 is_alike = gradient is None or gradient.is_sparse or gradient.stride() == weight.stride()
                 weight.grad = gradient if is_alike else torch.empty_like(weight).copy_(gradient)  # type: ignore[arg-type]
-            self.update_count += 1
-            self.on_backward(rows)
+            with undone_if_out_of_memory(optimizer, weights):
+                self.update_count += 1  # Even if it fails, since the optimizer's statistics may hold the gradient.
+                self.on_backward(rows)
         finally:
             for weight in weights:
                 weight.grad = None

@@ -8,6 +8,7 @@ from typing import Any
 from covey.checkpoint.folder import numbered_files, read_newest, write_numbered
 from covey.errors import CheckpointError
 from covey.moe.server.backend import ModuleBackend
+from covey.tensors.devices import is_out_of_memory
 from covey.utils.text import describe, printable
 
 _KEPT = 2
@@ -41,6 +42,8 @@ def load_experts(experts: Mapping[str, ModuleBackend], checkpoint_dir: str | os.
             try:
                 backend.load_state_dict(state)
             except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
                 raise CheckpointError(
                     f"{folder} does not fit expert {uid}: {printable(describe(error), 300)}"
                 ) from None

@@ -14,6 +14,7 @@ from covey.moe.schema import BatchTensorDescriptor
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.layers import find_expert_class
 from covey.moe.uids import check_uid, uids_like
+from covey.tensors.devices import default_device, is_accelerator
 from covey.tensors.nested import map_leaves
 from covey.utils.checks import check_count
 
@@ -85,7 +86,7 @@ class ExpertConfig:
 
     def build(self, uid: str) -> ModuleBackend:
         kind = find_expert_class(self.expert_cls)
-        module = kind.make(self.hidden_dim).to(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        module = kind.make(self.hidden_dim).to(default_device() if self.device is None else self.device)
         sample = kind.sample_input(_SAMPLE_ROWS, self.hidden_dim)
         schema = map_leaves(lambda tensor: BatchTensorDescriptor.from_tensor(tensor, self.compression), sample)
         optimizer = self._optimizer([parameter for parameter in module.parameters() if parameter.requires_grad])
@@ -109,7 +110,7 @@ class ExpertConfig:
             return None
         # An expert steps after every batch, however small, and Adam's fused kernel is several times as fast.
         is_fused = self.optim_cls is torch.optim.Adam and all(
-            p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in parameters
+            p.is_floating_point() and (p.is_cpu or is_accelerator(p.device)) for p in parameters
         )
         return self.optim_cls(parameters, fused=True) if is_fused else self.optim_cls(parameters)
 

@@ -1,8 +1,9 @@
 """Keeps a server's experts in step with those of the same UID on other servers."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
@@ -14,8 +15,10 @@ from covey.moe.discovery import find_servers
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.sharing import download_state
 from covey.net import PeerID
-from covey.tensors.copies import copy_to_cpu
+from covey.tensors.copies import Copies
+from covey.tensors.devices import is_out_of_memory
 from covey.tensors.nested import unflatten
+from covey.tensors.transfer import fetch
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Tasks
 from covey.utils.text import describe, printable
@@ -64,26 +67,30 @@ class Replicas:
             try:
                 await self._follow(backend, is_new=False)
                 await self._average_while_alike(backend)
-            except (AveragingError, StateError) as error:
+            except (AveragingError, StateError, torch.OutOfMemoryError) as error:
                 logger.warning("Expert %s is not in step with its replicas: %s", backend.name, error)
             await asyncio.sleep(self._period)
 
     async def _average_while_alike(self, backend: ModuleBackend) -> None:
-        lineage, sent = backend.lineage, await in_worker(_copy_weights, backend)
-        if not sent:
+        lineage, copies = backend.lineage, await in_worker(_copy_weights, backend)
+        if not copies.tensors:
             return
-        means = [tensor.clone() for tensor in sent]
         prefix = f"expert {backend.name.replace('.', '/')} {lineage.hex()}"
         averager = DecentralizedAverager(
-            means, self._dht, start=False, prefix=prefix, min_matchmaking_time=self._period, allow_state_sharing=False
+            copies.tensors,
+            self._dht,
+            start=False,
+            prefix=prefix,
+            min_matchmaking_time=self._period,
+            allow_state_sharing=False,
         )
         try:
             averager.run_in_background(await_ready=False)
             while await self._follow(backend, is_new=False) and backend.lineage == lineage:
-                updates = await in_worker(_read, backend, sent, means)
+                updates = await in_worker(_read, backend, copies)
                 weight = max(updates - self._shared_updates[backend.name], _IDLE_WEIGHT)
                 await averager.step(weight=weight, timeout=3 * self._period + _LEAST_SEARCH_SECONDS, wait=False)
-                await in_worker(_write, backend, sent, means)
+                await in_worker(_write, backend, copies)
                 self._shared_updates[backend.name] = updates
                 self.rounds += 1
                 await asyncio.sleep(self._period)
@@ -115,6 +122,8 @@ class Replicas:
         try:
             await in_worker(lambda: backend.load_state_dict(unflatten(outline, tensors)))
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             reason = printable(describe(error), 300)
             raise StateError(f"peer {peer} serves another kind of module as {backend.name}: {reason}") from None
         self._shared_updates[backend.name] = backend.update_count
@@ -125,28 +134,23 @@ class Replicas:
 def _weights(backend: ModuleBackend) -> list[torch.Tensor]:
     tensors = {id(t): t for t in backend.module.state_dict(keep_vars=True).values() if isinstance(t, torch.Tensor)}
     frozen = {id(parameter) for parameter in backend.module.parameters() if not parameter.requires_grad}
-    # Masks of minus infinity are constants, and could not be told from poison.
-    return [
-        t.detach() for key, t in tensors.items() if t.is_floating_point() and key not in frozen and not t.isinf().any()
-    ]
+    return [t.detach() for key, t in tensors.items() if t.is_floating_point() and key not in frozen]
 
 
-def _copy_weights(backend: ModuleBackend) -> list[torch.Tensor]:
+def _copy_weights(backend: ModuleBackend) -> Copies:
     with backend.lock:
-        return list(map(copy_to_cpu, _weights(backend)))
+        # Masks of minus infinity are constants, and could not be told from poison.
+        is_averaged = [not weight.isinf().any() for weight in fetch(_weights(backend))]
+        return Copies(lambda: itertools.compress(_weights(backend), is_averaged), keeps_progress=True)
 
 
-def _read(backend: ModuleBackend, *copies: Sequence[torch.Tensor]) -> int:
+def _read(backend: ModuleBackend, copies: Copies) -> int:
     """Return how many updates the copies hold."""
     with backend.lock:
-        for weight, *own in zip(_weights(backend), *copies, strict=True):
-            for copy in own:
-                copy.copy_(weight)
+        copies.read()
         return backend.update_count
 
 
-def _write(backend: ModuleBackend, sent: Sequence[torch.Tensor], means: Sequence[torch.Tensor]) -> None:
-    """What the expert has learnt meanwhile stays. In this order, one that has not moved takes the mean exactly."""
+def _write(backend: ModuleBackend, copies: Copies) -> None:
     with backend.lock:
-        for weight, before, mean in zip(_weights(backend), sent, means, strict=True):
-            weight.copy_(mean + (weight.cpu() - before))
+        copies.write()

@@ -16,8 +16,10 @@ from covey.errors import NotRunningError
 from covey.moe.server import randomness
 from covey.moe.server.backend import ModuleBackend
 from covey.moe.server.spikes import SpikeError
-from covey.moe.wire import Draws, Task, decode_tensor, encode_tensor
+from covey.moe.wire import Draws, Task, decode_tensor, encode_tensors
+from covey.tensors.devices import is_accelerator
 from covey.tensors.generators import GeneratorStates
+from covey.tensors.transfer import to_device
 from covey.utils.concurrency.tasks import outcome_of
 
 LONGEST_WAIT_SECONDS = 1.0  # For a batch to reach its least size.
@@ -138,7 +140,7 @@ class Runtime:
                 job.result.set_result(result)
             return
         failure = outcome.with_traceback(None)  # Its frames hold the batch's memory.
-        failure.__cause__ = None
+        failure.__cause__ = failure.__context__ = None
         if len(batch) == 1 or backend.update_count != updates:
             for job in batch:
                 job.result.set_exception(failure)
@@ -149,6 +151,8 @@ class Runtime:
     def _run(self, batch: list[_Job]) -> list[Output]:
         backend, task, started = batch[0].backend, batch[0].task, time.monotonic()
         draws, warning = None, None
+        if is_accelerator(device := backend.device):  # An expert may launch kernels on the current device.
+            torch.accelerator.set_device_index(device)
         with backend.lock:
             if task is Task.FORWARD:
                 (results, draws), descriptors = _forward(batch), backend.outputs.descriptors
@@ -156,20 +160,18 @@ class Runtime:
                 results, warning = _backward(batch)
                 descriptors = [backend.inputs.descriptors[index] for index in backend.inputs.differentiable()]
         rows = [job.rows for job in batch]
-        parts = [
-            [encode_tensor(part, descriptor.compression) for part in torch.split(result, rows)]
-            for result, descriptor in zip(results, descriptors, strict=True)
-        ]
+        parts = [part for result in results for part in torch.split(result, rows)]
+        encoded = encode_tensors(parts, [descriptor.compression for descriptor in descriptors for _ in batch])
         tally = self.tallies[backend.name, task]
         tally.batches, tally.rows = tally.batches + 1, tally.rows + sum(rows)
         tally.seconds += time.monotonic() - started
-        return [Output([own[index] for own in parts], draws, warning) for index in range(len(batch))]
+        return [Output(encoded[index :: len(batch)], draws, warning) for index in range(len(batch))]
 
 
 def _joined(batch: list[_Job]) -> list[torch.Tensor]:
     """It copies even a lone job, so an expert that works in place cannot spoil a second try."""
-    columns = zip(*(job.tensors for job in batch), strict=True)
-    return [torch.cat(list(map(decode_tensor, column))).to(batch[0].backend.device) for column in columns]
+    columns, device = zip(*(job.tensors for job in batch), strict=True), batch[0].backend.device
+    return [to_device(torch.cat(list(map(decode_tensor, column))), device) for column in columns]
 
 
 def _forward(batch: list[_Job]) -> tuple[list[torch.Tensor], Draws | None]:

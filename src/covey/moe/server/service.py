@@ -39,7 +39,7 @@ class Server(Service):
 
     One thread runs the experts. It joins the waiting requests of all clients for one expert into a batch, the oldest
     first. If a batch raises, it is halved until the request at fault stands alone, and only that one gets the error. A
-    gradient that holds NaN or infinity is such a fault, and updates nothing.
+    gradient that holds NaN or infinity is such a fault, and updates nothing. So is a lack of memory on the device.
 
     Args:
         dht: The server's DHT, which it shuts down with itself.
@@ -73,6 +73,8 @@ class Server(Service):
         for uid, backend in module_backends.items():
             if uid != backend.name:
                 raise ValueError(f"the expert under {uid!r} is named {backend.name!r}")
+            with backend.lock:  # So that the server's kernels come after those that this thread has launched.
+                pass
         self.dht, self.module_backends, self.checkpoint_dir = dht, dict(module_backends), checkpoint_dir
         self.update_period = check_amount("update_period", update_period, allow_zero=False)
         self.expiration = 2 * update_period if expiration is None else check_amount("expiration", expiration)
@@ -129,7 +131,7 @@ class Server(Service):
             clip_grad_norm: As in `ModuleBackend`.
             min_batch_size: As in `ModuleBackend`.
             max_batch_size: As in `ModuleBackend`.
-            device: Where the experts run. The default is CUDA if there is a GPU.
+            device: Where the experts run. The default is the machine's accelerator if it has one, or else the CPU.
             compression: The `CompressionType` of values and gradients, in both directions. The default is `NONE`.
         """
         if custom_module_path is not None:

@@ -1,7 +1,6 @@
 """Telling a gradient that would ruin a shared expert, such as a loss-scaled one, from its usual ones."""
 
 import collections
-import math
 import statistics
 from collections.abc import Iterable
 
@@ -29,9 +28,7 @@ class RecentNorms:
     def __init__(self, norms: Iterable[float] = ()) -> None:
         self.norms = collections.deque(map(float, norms), _WINDOW)
 
-    def admit(self, gradients: Iterable[torch.Tensor]) -> bool:
-        norms = (torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients)
-        norm = math.hypot(*map(float, norms))
+    def admit(self, norm: float) -> bool:
         if self.norms and norm > max(_MOST_TIMES * statistics.median_low(self.norms), _HARMLESS_NORM):
             return False
         if norm:  # Zeros say nothing of the scale.
