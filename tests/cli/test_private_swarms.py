@@ -109,7 +109,7 @@ def test_an_authority_from_start_to_revocation(tmp_path):
 def examine(address):
     """Return each step's outcome, and the last step's words."""
     result = run("doctor", address, "--host_maddrs", "127.0.0.1:0")
-    _, *lines, _ = result.stdout.splitlines()
+    _, *lines, _ = result.stdout.partition("Checking the device")[0].splitlines()
     assert result.exit_code == ("FAILED" in lines[-1])
     return {line.split()[1]: line.split()[0] for line in lines}, lines[-1][23:]
 

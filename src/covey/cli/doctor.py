@@ -1,7 +1,8 @@
-"""`covey doctor`: takes the steps of joining one at a time. Its explanations are the library's own errors."""
+"""`covey doctor`: takes the steps of joining, and tries the device. Its explanations are the library's own errors."""
 
 import asyncio
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -20,7 +21,7 @@ from covey.net.tcp.secure import PROTOCOL_VERSION
 from covey.net.tcp.sockets import explain, hang_up
 from covey.net.tcp.transport import TcpTransport
 from covey.utils import environment
-from covey.utils.text import printable
+from covey.utils.text import describe, printable
 
 _PINGS = 5
 
@@ -30,21 +31,40 @@ class _Failed(Exception):
 
 
 def doctor(
-    address: Annotated[str, typer.Argument(help="A peer's address, or an invitation.")],
+    address: Annotated[
+        str | None, typer.Argument(help="A peer's address, or an invitation. Without one, only the device is checked.")
+    ] = None,
     host_maddrs: HostOption = None,
     identity_path: IdentityOption = None,
     secret_path: SecretOption = None,
     token_path: TokenOption = None,
     proxy: ProxyOption = None,
+    device: Annotated[
+        str | None, typer.Option(help="The torch device to check.", show_default="the accelerator, if there is one")
+    ] = None,
 ) -> None:
-    """Check, step by step, whether this machine can join a swarm, and say what to change if it cannot.
+    """Check, step by step, whether this machine can join a swarm and use its GPU, and say what to change if not.
 
-    The steps are name lookup, TCP, handshake, version, admission, dial-back, relay, delay and bandwidth.
+    The steps are name lookup, TCP, handshake, version, admission, dial-back, relay, delay and bandwidth. Then two peers
+    in this process average tensors on the device.
 
     The bandwidth test sends for up to 3 s each way. To test a forwarded port, name it in --host_maddrs.
 
-    The exit status is 1 if this machine cannot join through any of the addresses.
+    The exit status is 1 if this machine cannot join through any of the addresses, or if its device fails.
     """
+    can_join = address is None or _check_joining(address, host_maddrs, identity_path, secret_path, token_path, proxy)
+    if not (_check_device(device) and can_join):
+        raise typer.Exit(1)
+
+
+def _check_joining(
+    address: str,
+    host_maddrs: HostOption,
+    identity_path: IdentityOption,
+    secret_path: SecretOption,
+    token_path: TokenOption,
+    proxy: ProxyOption,
+) -> bool:
     addresses, secret = read_initial_peers(address)
     gate = choose_gate(secret, secret_path=secret_path, token_path=token_path)
     identity = Identity.load_or_create(identity_path) if identity_path else Identity()
@@ -67,10 +87,33 @@ def doctor(
                     return True
         return False
 
-    if not asyncio.run(examine()):
-        print("This machine cannot join through that address.")
-        raise typer.Exit(1)
-    print("This machine can join.")
+    can_join = asyncio.run(examine())
+    print("This machine can join." if can_join else "This machine cannot join through that address.", flush=True)
+    return can_join
+
+
+def _check_device(name: str | None) -> bool:
+    """It comes last, since a broken driver may hang or end the process."""
+    print("Checking the device", flush=True)
+    step = "torch"
+    try:
+        if name is None and not importlib.util.find_spec("torch"):
+            _say("note", step, "it is not installed, so this machine can run `covey dht` but cannot train")
+            return True
+        from covey.cli import device_check
+
+        step = "device"
+        if reason := device_check.why_no_accelerator():
+            _say("note", "accelerator", f"there is none: {reason}")
+        device = device_check.open_device(name)
+        _say("ok", step, device_check.describe_device(device))
+        step = "round"
+        device_check.check_rounds(device)
+    except Exception as error:  # Drivers and builds of torch fail in many ways.
+        _say("FAILED", step, " ".join(describe(error).split()))
+        return False
+    _say("ok", step, f"two peers found the mean of tensors on {device}, exactly and with a codec")
+    return True
 
 
 class _Examination:

@@ -35,7 +35,10 @@ def bench(
     rounds: Annotated[
         int | None, typer.Option(min=1, max=1000, help="Timed rounds for each codec.", show_default="3")
     ] = None,
-    device: Annotated[str, typer.Option(help="Where the tensor lives, such as cuda.")] = "cpu",
+    device: Annotated[
+        str | None,
+        typer.Option(help="The torch device that holds the tensor.", show_default="the accelerator, if there is one"),
+    ] = None,
     host_maddrs: HostOption = None,
     announce_maddrs: AnnounceOption = None,
     public: PublicOption = False,
@@ -63,7 +66,8 @@ def bench(
                 print(f"  covey bench --join {way}" + " --public" * public)
         print(f"Waiting until {peers} machines are here.", flush=True)
         benchmark = Benchmark(dht, tensor_device, Settings(size, rounds), peers, timeout)
-        print(f"{len(benchmark.members)} machines average {benchmark.nbytes / 1e6:g} MB of fp32 values.\n", flush=True)
+        print(f"{len(benchmark.members)} machines average {benchmark.nbytes / 1e6:g} MB of fp32 values.")
+        print(f"This one holds them on {tensor_device}.\n", flush=True)
         trials = []
         for trial in benchmark.run_trials():
             trials.append(trial)

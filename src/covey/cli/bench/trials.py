@@ -12,6 +12,7 @@ import torch
 
 from covey.averaging import DecentralizedAverager, RoundReport
 from covey.cli.bench.plan import BenchError, Settings, Timing, Trial
+from covey.cli.device_check import open_device
 from covey.compression import (
     Blockwise4BitQuantization,
     BlockwiseQuantization,
@@ -22,6 +23,7 @@ from covey.compression import (
 from covey.dht import DHT
 from covey.errors import GroupingError
 from covey.net import PeerID
+from covey.tensors.devices import Events, accelerators_of, default_device
 from covey.utils.text import describe, printable
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -40,11 +42,12 @@ _PATTERN_VALUES = 1 << 18
 _EXACT_ENOUGH = 1e-5
 
 
-def check_device(name: str) -> torch.device:
+def check_device(name: str | None) -> torch.device:
     try:
-        return torch.ones(1, device=name).add(1).cpu().to(name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise BenchError(f"cannot use --device {printable(name, 40)}: {describe(error)}") from None
+        return open_device(name)
+    except (RuntimeError, AssertionError, ImportError, ArithmeticError) as error:
+        chosen = printable(str(default_device()) if name is None else name, 40)
+        raise BenchError(f"cannot use --device {chosen}: {describe(error)}") from None
 
 
 class Benchmark:
@@ -90,6 +93,7 @@ class Benchmark:
                 self._step(gate)  # So that all start together.
                 started = time.perf_counter()
                 self._step(averager)
+                Events(accelerators_of([tensor])).synchronize()  # The device may still be writing the mean.
                 seconds.append(time.perf_counter() - started)
             error = max(float((block - mean[: len(block)]).norm()) for block in blocks) / float(mean.norm())
             timings = _read(self._step(gate, msgspec.to_builtins(Timing(seconds[1:], error))), Timing).values()
