@@ -1,5 +1,6 @@
 """`SwarmStrategy`. Where a test needs one peer, each worker runs a swarm of its own."""
 
+import contextlib
 import os
 import random
 import signal
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 import covey
 from covey.errors import MismatchError, MissingExtraError
 from covey.optim import DiLoCo, Left
+from tests.integrations.late_device import late_device
 from tests.integrations.lightning_workers import on_both
 
 
@@ -309,6 +311,60 @@ def test_what_cannot_work_is_refused(kit):
     for name in "max_epochs", "target_batchsize":
         with pytest.raises(TypeError, match=name):
             kit.peer(**{name: 1})
+
+
+@on_both
+def test_only_the_end_of_training_waits_for_the_device(kit):
+    model, data = kit.Model(), kit.batches(0, count=6)
+    expected = [mock.call(loss=pytest.approx(model.loss(b).item()), weight=int(kit.tokens(b))) for b in data]
+    strategy = kit.peer(target_batch_size=int(sum(map(kit.tokens, data))))
+    trainer = kit.trainer(strategy, max_steps=1, accumulate_grad_batches=2, gradient_clip_val=1)
+    with late_device() as waits, mock.patch.object(covey.Optimizer, "publish_metrics") as publish:
+        trainer.fit(model, kit.loader(data))
+    assert waits == ["synchronize"]
+    assert publish.mock_calls == expected
+
+
+@pytest.mark.parametrize("hook", ["on_after_batch_transfer", "on_train_batch_start"])
+@on_both
+def test_a_batch_is_measured_as_a_hook_has_left_it(kit, hook):
+    def shorten(self, batch, _):
+        batch[1] = batch[1] & (torch.arange(4) < 1)
+        return batch
+
+    data = DataLoader(kit.batches(0, sizes=(5,), count=1), batch_size=None)
+    with mock.patch.object(covey.Optimizer, "publish_metrics") as publish:
+        kit.trainer(kit.peer(target_batch_size=1), max_steps=1).fit(kit.variant(**{hook: shorten}), data)
+    assert publish.call_args.kwargs["weight"] == 5 < kit.tokens(*data)
+
+
+@on_both
+def test_a_release_is_judged_by_its_members(kit):
+    saver, loop = kit.pl.callbacks.ModelCheckpoint, type(kit.trainer().fit_loop.epoch_loop)
+
+    def fit(version, patch=None, *callbacks):
+        with mock.patch("lightning.__version__", version), patch or contextlib.nullcontext():
+            trainer = kit.trainer(kit.peer(target_batch_size=1), *callbacks, max_steps=1)
+            trainer.fit(kit.Model(), kit.loader(kit.batches(0)))
+        return trainer.global_step
+
+    def idle(self, data_fetcher): ...
+
+    assert fit("2.999.0") == 1
+    del (changed := saver())._last_global_step_saved
+    for fault, version, *changes in [
+        ("it is too old", "2.4.0"),
+        ("it is a new major release", "3.0.0"),
+        ("no method _TrainingEpochLoop.run", "2.999.0", mock.patch.dict(sys.modules, {loop.__module__: None})),
+        ("_monitor_candidates takes (data_fetcher)", "2.999.0", mock.patch.object(saver, "_monitor_candidates", idle)),
+        ("no longer calls _TrainingEpochLoop.on_advance_end", "2.999.0", mock.patch.object(loop, "run", idle)),
+        ("no ModelCheckpoint._last_global_step_saved", "2.999.0", None, changed),
+        ("global_step no longer comes from", "2.999.0", mock.patch.object(kit.pl.Trainer, "global_step", 0)),
+    ]:
+        with pytest.raises(MissingExtraError) as caught:
+            fit(version, *changes)
+        for part in f"lightning {version}: ", fault, 'Run: pip install "lightning==2.6.*"':
+            assert part in str(caught.value)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

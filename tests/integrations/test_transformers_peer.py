@@ -1,5 +1,6 @@
 """One SwarmTrainer: its checkpoints, its recovery and its refusals."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -7,12 +8,14 @@ import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import covey
 from covey.errors import CheckpointError, MissingExtraError, NonFiniteError
+from tests.integrations.late_device import late_device
 from tests.integrations.transformers_nursery import forked
 from tests.optim.helpers import assert_identical
 
@@ -126,9 +129,97 @@ def test_losses_are_logged_and_published_as_means_over_tokens(kit):
     result = peer.run()
     assert published == [{"loss": loss, "weight": kit.size_of(batch, "causal")}] * 2
     assert [log["loss"] for log in result.logs[:-1]] == [loss, loss]
-    assert result.output.training_loss == loss
+    assert result.output.training_loss == result.output.metrics["train_loss"] == result.logs[-1]["train_loss"] == loss
     assert peer.state.num_input_tokens_seen == 2 * 3 * kit.LENGTH
     assert peer.state.total_flos == 2 * peer.floating_point_ops(batch)
+
+
+@pytest.mark.parametrize("scales", [False, True])
+@forked
+def test_only_the_end_of_a_step_waits_for_the_device(kit, scales):
+    rows, published, on_device = kit.make_rows(count=1), [], []
+    arguments = {"learning_rate": 0.0, "max_steps": 2, "include_num_input_tokens_seen": "all"}
+    batch = {name: torch.tensor([value]) for name, value in rows[0].items()}
+    peer = kit.Peer(arguments=arguments, train_dataset=rows, target_batch_size=5 * kit.size_of(batch, "causal"))
+    loss = pytest.approx(peer.model(**batch).loss.item())
+
+    def listen(_):
+        peer.swarm.publish_metrics = lambda loss, weight: published.append(loss)
+        if scales:
+            peer.accelerator.scaler = torch.amp.GradScaler("cpu")
+            peer.accelerator.scaler.get_scale = lambda: waits.append("get_scale")
+
+    peer.add_callback(kit.on(step_begin=listen))
+    peer.model.register_forward_pre_hook(lambda *call: on_device.append(not call[2]["labels"].is_cpu), with_kwargs=True)
+    with late_device() as waits:
+        result = peer.run()
+    assert waits == ["synchronize"] * 2
+    assert (on_device, published) == ([True] * 10, [loss] * 10)
+    assert [log["loss"] for log in result.logs[:-1]] == [loss, loss]
+
+
+@pytest.mark.parametrize("mask", [False, True])
+@forked
+def test_padding_is_counted_as_a_plain_trainer_does(kit, mask):
+    row = {"input_ids": [5, 6, 7, 7], "labels": [5, 6, 7, 7]} | ({"attention_mask": [1, 1, 1, 0]} if mask else {})
+    arguments = {"max_steps": 2, "include_num_input_tokens_seen": "non_padding"}
+    peer = kit.Peer(arguments=arguments, train_dataset=[row], target_batch_size=1)
+    plain = kit.transformers.Trainer(kit.make_model(), kit.make_arguments(**arguments), train_dataset=[row])
+    for trainer in peer, plain:
+        trainer.processing_class = mock.Mock(pad_token_id=7)
+        trainer.train()
+    assert peer.state.num_input_tokens_seen == plain.state.num_input_tokens_seen == (6 if mask else 4)
+
+
+@forked
+def test_a_release_is_judged_by_its_members(kit):
+    private, trainer = covey.integrations.transformers.private, kit.transformers.Trainer
+
+    def load(version, **methods):
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(private.RELEASES.package, "__version__", version))
+            for name, method in methods.items():
+                patches.enter_context(mock.patch.object(trainer, name, method))
+            importlib.reload(covey.integrations.transformers)
+
+    def with_an_option(self, tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, new=None): ...
+
+    load("5.999.0.dev0")
+    load("5.999.0", _maybe_log_save_evaluate=with_an_option)
+    load("5.3.0", _save_checkpoint=lambda *_: None, training_step=lambda *_: None)  # As other packages wrap them.
+    for number, methods, fault in [
+        ("5.2.0", {}, "it is too old"),
+        ("6.0.0rc1", {}, "it is a new major release"),
+        ("5.999.0", {"_run_epoch": None}, "it has no method Trainer._run_epoch"),
+        ("5.999.0", {"_run_epoch": lambda self, loader: None}, "Trainer._run_epoch takes (loader), and covey needs"),
+        ("5.999.0", {"_save_optimizer_and_scheduler": lambda self, output_dir, new: None}, "takes (output_dir, new)"),
+        ("5.999.0", {"_inner_training_loop": lambda self: None}, "it no longer calls Trainer._run_epoch"),
+    ]:
+        with pytest.raises(MissingExtraError) as caught:
+            load(number, **methods)
+        for part in f"transformers {number}: ", fault, 'Run: pip install "transformers==5.27.*"':
+            assert part in str(caught.value)
+
+
+@forked
+def test_a_trainer_that_behaves_otherwise_is_refused_before_it_trains(kit):
+    trainer, start = kit.transformers.Trainer, kit.make_model().state_dict()
+    step, values, epoch = trainer.training_step, trainer.set_initial_training_values, trainer._run_epoch
+
+    def ignores_the_divisor(self, *arguments):
+        self.current_gradient_accumulation_steps = self.args.gradient_accumulation_steps
+        return step(self, *arguments)
+
+    for owner, name, method, fault in [
+        (trainer, "training_step", ignores_the_divisor, "scales the loss in another way"),
+        (trainer, "training_step", lambda self, model, *_: model.config, "a trial of Trainer.training_step has failed"),
+        (trainer, "set_initial_training_values", lambda *given: (*values(*given)[:-1], 99), "returns other values"),
+        (kit.Peer, "_run_epoch", epoch, "does not call Trainer._run_epoch"),
+    ]:
+        peer = kit.Peer()
+        with mock.patch.object(owner, name, method), pytest.raises(MissingExtraError, match=fault):
+            peer.train()
+        assert_identical(start, peer.model.state_dict())
 
 
 @pytest.mark.skipif(version("transformers").startswith("5.3."), reason="that release does not track it")

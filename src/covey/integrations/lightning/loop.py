@@ -1,6 +1,7 @@
 """Makes Lightning's training loop count the swarm's steps.
 
-Lightning has no public way to say what a step is, or when to validate. All that we use of its private API is here.
+Lightning has no public way to say what a step is, or when to validate. All that we use of its private API is here,
+and `private` checks each member.
 """
 
 import contextlib

@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from covey.dht import DHT
 from covey.errors import NotRunningError
-from covey.integrations.lightning import refusals
+from covey.integrations.lightning import private, refusals
 from covey.integrations.lightning.gradients import Window, swarm_clipping
-from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler, around_dataloader_hooks
 from covey.integrations.lightning.reseeding import Reseeding
+from covey.integrations.readings import Readings
 from covey.net.auth.invitation import InitialPeers
 from covey.optim import Optimizer
 from covey.utils.checks import check_count
@@ -41,6 +41,7 @@ _NOT_OPTIONS = {
     "auxiliary": "an auxiliary peer trains nothing, so it needs no Trainer",
     "process_group": "a Trainer is a peer with one device",
 }
+_BATCH_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer", "on_train_batch_start")
 
 
 class SwarmStrategy(SingleDeviceStrategy):
@@ -62,7 +63,8 @@ class SwarmStrategy(SingleDeviceStrategy):
         dht: A `covey.DHT` of your own, in place of `initial_peers`. It keeps running after `fit`.
         batch_size: A function that returns how much a batch counts, as a whole number. By default that is the batch's
             first dimension. For a loss that is a mean over tokens, pass `lambda batch: batch["attention_mask"].sum()`.
-            `target_batch_size` has the same unit.
+            `target_batch_size` has the same unit. The function gets the batch as it was on the host, unless one of your
+            hooks may have changed it since.
         reseed: Whether this peer trains with its own random numbers in Python, NumPy and torch, so that peers with one
             seed get different batches and dropout. The program's seed still governs how the data is split.
         **options: Arguments of `covey.Optimizer`, such as `target_batch_size`, `strategy` and `offload_optimizer`.
@@ -81,6 +83,7 @@ class SwarmStrategy(SingleDeviceStrategy):
         reseed: bool = True,
         **options: Any,
     ) -> None:
+        private.RELEASES.check(private.METHODS)
         super().__init__()
         if dht is not None and initial_peers:
             raise ValueError("dht conflicts with initial_peers: a DHT has joined its swarm already")
@@ -92,7 +95,9 @@ class SwarmStrategy(SingleDeviceStrategy):
         self._run_id, self._initial_peers, self._dht, self._options = run_id, initial_peers, dht, options
         self._measure, self._reseeds = batch_size or _first_dimension, reseed
         self._steps_per_epoch: int = getattr(options.get("strategy"), "inner_steps", None) or 1
-        self._window, self._batch_size = Window(), 0
+        self._window, self._batch_size, self._readings = Window(), 0, Readings()
+        self._measures_on_host = False
+        self._last_transfer: tuple[Any, Any] = None, None  # A batch on the host, and on the device.
         self._optimizer: Optimizer | None = None
         self._reseeding: Reseeding | None = None
         self._exits = contextlib.ExitStack()
@@ -123,6 +128,10 @@ class SwarmStrategy(SingleDeviceStrategy):
         if trainer.state.fn != TrainerFn.FITTING:
             super().setup(trainer)
             return
+        # Only now, so that a release without the private loop gets a clear error, and still serves ClusterStrategy.
+        from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler, around_dataloader_hooks
+
+        private.check_members(trainer)
         refusals.check_trainer(trainer, self._steps_per_epoch)
         if self._reseeds:
             self._reseeding = Reseeding(self.root_device)
@@ -133,6 +142,7 @@ class SwarmStrategy(SingleDeviceStrategy):
         self._draw(own=False)  # `configure_optimizers` may have loaded the data, to count its batches.
         refusals.check_optimizers(trainer)
         self._optimizer = optimizer = self._join(trainer)
+        self._measures_on_host = not _may_change_batches(trainer)
         self.optimizers = [optimizer]
         self.lr_scheduler_configs = [
             dataclasses.replace(config, scheduler=cast("Any", SwarmScheduler(config.scheduler, optimizer)))
@@ -166,7 +176,15 @@ class SwarmStrategy(SingleDeviceStrategy):
             self._leave_on_sigterm()
         self.optimizer.load_state_from_peers()  # Or the first batch would be dropped.
 
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        moved = super().batch_to_device(batch, *args, **kwargs)
+        if self._measures_on_host and self._module.trainer.training:
+            self._last_transfer = batch, moved
+        return moved
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        (original, moved), self._last_transfer = self._last_transfer, (None, None)
+        batch = original if batch is moved else batch  # Counting its tokens on the device would wait for the device.
         self._batch_size = check_count("a batch's size", operator.index(self._measure(batch)), minimum=0)
         if not self._module.automatic_optimization:
             self._window.add(self._batch_size)
@@ -178,8 +196,10 @@ class SwarmStrategy(SingleDeviceStrategy):
     ) -> torch.Tensor:
         if not self._batch_size:  # Its loss is a mean over nothing.
             return closure_loss.detach()
-        loss = closure_loss.detach().mean().item() * self._module.trainer.accumulate_grad_batches
-        self.optimizer.publish_metrics(loss=loss, weight=self._batch_size)
+        size, divisor = self._batch_size, self._module.trainer.accumulate_grad_batches
+        self._readings.read(
+            closure_loss.detach().mean(), lambda loss: self.optimizer.publish_metrics(loss=loss * divisor, weight=size)
+        )
         if self._module.automatic_optimization and (factor := self._window.add(self._batch_size)) != 1:
             closure_loss = closure_loss * factor
         return super().backward(closure_loss, optimizer, *args, **kwargs)
@@ -195,11 +215,14 @@ class SwarmStrategy(SingleDeviceStrategy):
             size = self._window.close() or self._batch_size
         if not size:
             return result
-        return super().optimizer_step(optimizer, lambda: result, model, **{"batch_size": size} | kwargs)
+        output = super().optimizer_step(optimizer, lambda: result, model, **{"batch_size": size} | kwargs)
+        self._readings.deliver()
+        return output
 
     def on_train_end(self) -> None:
         """`max_steps` is the run's end, and a peer that stops sooner only leaves. Without it, any stop is the end."""
         trainer = self._module.trainer
+        self._readings.deliver(wait=True)
         if not self.optimizer.finished and trainer.global_step >= trainer.max_steps:
             self.optimizer.finish()
 
@@ -253,6 +276,13 @@ def _first_dimension(batch: Any) -> int:
             f"cannot tell the size of a batch that is a {type(batch).__name__} without tensors; "
             "pass batch_size, a function of the batch, to SwarmStrategy"
         ) from error
+
+
+def _may_change_batches(trainer: Trainer) -> bool:
+    """Whether the program has a hook that sees a batch between the host and `training_step`."""
+    owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
+    hooks = [getattr(owner, name) for owner in owners for name in _BATCH_HOOKS if hasattr(owner, name)]
+    return any(not getattr(hook, "__module__", "").startswith("lightning.") for hook in hooks)
 
 
 def _has_a_fixed_order(loader: DataLoader[Any]) -> bool:

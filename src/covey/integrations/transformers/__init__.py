@@ -5,6 +5,10 @@ from covey.utils.extras import import_extra
 import_extra("transformers", "transformers")
 import_extra("accelerate", "transformers")
 
+from covey.integrations.transformers import private  # noqa: E402
+
+private.RELEASES.check(private.METHODS)
+
 from covey.integrations.transformers.trainer import SwarmTrainer  # noqa: E402
 
 __all__ = ["SwarmTrainer"]

@@ -1,13 +1,16 @@
 """A peer's own order of the data, and how much each batch counts."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 from torch.utils.data import IterableDataset
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import find_batch_size
 
@@ -23,11 +26,69 @@ def endless(loader: Iterable[Batch], seed: int) -> Iterator[Batch]:
     for number in itertools.count(seed):
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(number)
-        batches = iter(loader)
+        batches = _on_the_host(loader)
         if (first := next(batches, None)) is None:
             raise ValueError("the training data gives no batch; it must be readable again for each pass")
         yield first
         yield from batches
+
+
+def destination(loader: Iterable[Batch]) -> torch.device | None:
+    """Where the loader would have moved the batches that `endless` leaves on the host."""
+    return loader.device if isinstance(loader, DataLoaderShard) else None
+
+
+def _on_the_host(loader: Iterable[Batch]) -> Iterator[Batch]:
+    """Counting a batch's tokens on the device would wait for the device."""
+    batches = iter(loader)
+    while True:
+        with contextlib.ExitStack() as stack:
+            if device := destination(loader):  # Only for our own reads, since callbacks have the loader too.
+                stack.callback(setattr, loader, "device", device)
+                loader.device = None  # type: ignore[attr-defined]
+            if (batch := next(batches, None)) is None:
+                return
+        yield batch
+
+
+@contextlib.contextmanager
+def host_sum(args: TrainingArguments) -> Iterator[Callable[[list[float]], list[float]]]:
+    """Yield a collective that adds up the ranks' numbers. Reading them from NCCL would wait for the device."""
+    if args.world_size == 1:
+        yield lambda numbers: numbers
+        return
+    group = dist.new_group(backend="gloo", timeout=args.ddp_timeout_delta)
+
+    def add_up(numbers: list[float]) -> list[float]:
+        sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(sums, group=group)
+        return sums.tolist()
+
+    try:
+        yield add_up
+    finally:
+        dist.destroy_process_group(group)
+
+
+def count_input_tokens(trainer: Trainer, batch: Batch) -> int:
+    """What the batch adds to `num_input_tokens_seen`."""
+    kind = trainer.args.include_num_input_tokens_seen
+    if kind == "no":
+        return 0
+    if (inputs := main_input(trainer, batch)) is None:
+        logger.warning("This batch adds nothing to num_input_tokens_seen, since it lacks the model's main_input_name")
+        return 0
+    if kind == "non_padding":
+        if "attention_mask" in batch:
+            return int(batch["attention_mask"].sum())
+        if (padding := getattr(trainer.processing_class, "pad_token_id", None)) is not None:
+            return int(inputs.ne(padding).sum())
+    return inputs.numel()
+
+
+def main_input(trainer: Trainer, batch: Batch) -> torch.Tensor | None:
+    inputs = batch.get(getattr(trainer.model, "main_input_name", "input_ids"))
+    return inputs if isinstance(inputs, torch.Tensor) else None
 
 
 def warn_of_a_fixed_order(trainer: Trainer) -> None:

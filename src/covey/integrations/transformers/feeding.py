@@ -2,15 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from transformers import Trainer
 
-from covey.integrations.transformers.batches import Batch
+from covey.integrations.readings import Readings
+from covey.integrations.transformers.batches import Batch, count_input_tokens, destination, endless, main_input
+from covey.integrations.transformers.private import divide_next_loss, divides_itself
 from covey.optim import Optimizer
-from covey.tensors.norms import is_finite
 
 _MOST_EMPTY_DRAWS = 1000
 
@@ -25,27 +27,27 @@ class MeanLoss:
         if math.isfinite(loss):
             self._sum, self._weight = self._sum + loss * weight, self._weight + weight
 
-    def over_ranks(self, trainer: Trainer) -> float | None:
-        own = torch.tensor([self._sum, self._weight], device=trainer.args.device)
-        total, weight = trainer.accelerator.reduce(own, "sum").tolist()
+    def over_ranks(self, add_up: Callable[[list[float]], list[float]]) -> float | None:
+        total, weight = add_up([self._sum, self._weight])
         return total / weight if weight else None
 
 
 class Feeder:
-    """`notify` passes an event to the Trainer's callbacks, and `count` weighs a batch."""
+    """`count` weighs a batch, and `add_up` sums numbers over the ranks. Feeding does not wait for the device."""
 
     def __init__(
         self,
         trainer: Trainer,
         swarm: Optimizer,
-        batches: Iterator[Batch],
+        loader: Iterable[Batch],
+        seed: int,
         count: Callable[[Batch], int],
-        notify: Callable[[str], None],
+        add_up: Callable[[list[float]], list[float]],
     ) -> None:
-        self._trainer, self._swarm, self._batches, self._count, self._notify = trainer, swarm, batches, count, notify
-        self.recent_loss, self.whole_loss = MeanLoss(), MeanLoss()
+        self._trainer, self._swarm, self._count, self._add_up = trainer, swarm, count, add_up
+        self._batches, self._destination = endless(loader, seed), destination(loader)
+        self._recent_loss, self._whole_loss, self._readings = MeanLoss(), MeanLoss(), Readings()
         self._operations_by_size: dict[int, int] = {}
-        trainer.accelerator.gradient_accumulation_steps = 1  # Under Transformers 5.3, it would divide the loss again.
 
     def feed(self) -> None:
         """Give the swarm the mean gradient of `gradient_accumulation_steps` batches from each rank."""
@@ -56,53 +58,70 @@ class Feeder:
         for batch, count in zip(batches[:-1], counts, strict=False):
             with trainer.accelerator.no_sync(trainer.model_wrapped):
                 losses.append(self._backward(batch, count, total))
-            self._notify("on_substep_end")
+            notify(trainer, "on_substep_end")
         losses.append(self._backward(batches[-1], counts[-1], total))
 
-        self._notify("on_pre_optimizer_step")
+        notify(trainer, "on_pre_optimizer_step")
         # The Optimizer adds up the ranks' sizes, and takes each rank's gradient for an equal part.
         self._step(max((total + args.process_index) // args.world_size, 1))
-        self._notify("on_optimizer_step")
-        if own := sum(counts):
-            loss = sum(losses) / own
+        notify(trainer, "on_optimizer_step")
+
+        def record(shares: list[float]) -> None:
+            loss = sum(shares) * total / args.world_size / own
             self._swarm.publish_metrics(loss=loss, weight=total)
-            self.recent_loss.add(loss, own)
-            self.whole_loss.add(loss, own)
+            self._recent_loss.add(loss, own)
+            self._whole_loss.add(loss, own)
+
+        if own := sum(counts):
+            self._readings.read(torch.cat([loss.reshape(1) for loss in itertools.compress(losses, counts)]), record)
+
+    def publish_losses(self) -> None:
+        """Wait for those that are still on the device."""
+        self._readings.deliver(wait=True)
+
+    def take_recent_loss(self) -> float | None:
+        """Collective. The mean since the last call, if any batch has counted."""
+        self.publish_losses()
+        recent, self._recent_loss = self._recent_loss, MeanLoss()
+        return recent.over_ranks(self._add_up)
+
+    def whole_loss(self) -> float | None:
+        """Collective."""
+        self.publish_losses()
+        return self._whole_loss.over_ranks(self._add_up)
 
     def _draw(self) -> tuple[list[Batch], list[int], int]:
         """Return the next batches that have any weight, their weights, and the sum of those over all ranks."""
-        accelerator, args = self._trainer.accelerator, self._trainer.args
+        trainer = self._trainer
         for _ in range(_MOST_EMPTY_DRAWS):
-            batches = list(itertools.islice(self._batches, args.gradient_accumulation_steps))
+            batches = list(itertools.islice(self._batches, trainer.args.gradient_accumulation_steps))
             counts = [self._count(batch) for batch in batches]
-            total = sum(counts)
-            if args.world_size > 1:
-                total = int(accelerator.reduce(torch.tensor(total, device=args.device), "sum"))
+            tokens = sum(count_input_tokens(trainer, batch) for batch in batches)
+            total, tokens = map(int, self._add_up([sum(counts), tokens]))
+            trainer.state.num_input_tokens_seen += tokens
             if total:
                 return batches, counts, total
         raise ValueError(f"{_MOST_EMPTY_DRAWS} batches in a row had nothing to learn from; are all labels -100?")
 
-    def _backward(self, batch: Any, count: int, total: int) -> float:
-        """Add the batch's share of the mean over `total` items to the gradients. Return its summed loss."""
-        trainer = self._trainer
+    def _backward(self, batch: Any, count: int, total: int) -> torch.Tensor:
+        """Add the batch's share of the mean over `total` items to the gradients. Return its share of the loss."""
+        trainer, items = self._trainer, None
         per_rank = total / trainer.args.world_size  # DDP takes the mean of the ranks.
-        divides_itself = getattr(trainer, "loss_is_scaled_for_ga", None)
-        if divides_itself is None:
-            divides_itself = trainer.compute_loss_func is not None
-        items = None
-        if divides_itself:
+        if divides_itself(trainer):
             items = torch.tensor(total if trainer.args.average_tokens_across_devices else per_rank)
-        # Many models accept `num_items_in_batch` and ignore it. Without it, all give their batch's mean, which
-        # `training_step` divides by this number. An empty batch still runs, since the other ranks wait for it.
-        trainer.current_gradient_accumulation_steps = per_rank / count if count else math.inf  # type: ignore[assignment]
+            divide_next_loss(trainer, 1)
+        else:
+            # Many models accept `num_items_in_batch` and ignore it. Without it, all give their batch's mean.
+            # An empty batch still runs, since the other ranks wait for it.
+            divide_next_loss(trainer, per_rank / count if count else math.inf)
         trainer.current_flos += self._operations(batch)
-        loss = trainer.training_step(trainer.model_wrapped, batch, items)
-        return loss.item() * per_rank if count else 0.0
+        if self._destination:
+            batch = send_to_device(batch, self._destination, non_blocking=trainer.accelerator.non_blocking)
+        return trainer.training_step(trainer.model_wrapped, batch, items)
 
     def _operations(self, batch: Any) -> int:
         """The Trainer walks the whole model for this figure, which a small batch would feel."""
-        inputs = batch.get(getattr(self._trainer.model, "main_input_name", "input_ids"))
-        size = inputs.numel() if isinstance(inputs, torch.Tensor) else 0
+        size = 0 if (inputs := main_input(self._trainer, batch)) is None else inputs.numel()
         if size not in self._operations_by_size:
             self._operations_by_size[size] = self._trainer.floating_point_ops(batch)
         return self._operations_by_size[size]
@@ -110,14 +129,22 @@ class Feeder:
     def _step(self, batch_size: int) -> None:
         scaler = self._trainer.accelerator.scaler
         if scaler is not None:
-            scale = scaler.get_scale()
-            scaler.step(self._swarm, batch_size=batch_size)
+            steps = []  # Asking the scaler whether it has skipped the step would wait for the device.
+            with self._swarm.register_step_post_hook(lambda *_: steps.append(True)):
+                scaler.step(self._swarm, batch_size=batch_size)
             scaler.update()
             # A scaler skips every batch of broken weights. We can tell the swarm at once, and so lose no more of them.
-            if scaler.get_scale() >= scale or has_finite_weights(self._swarm):
+            if steps or has_finite_weights(self._swarm):
                 return
         self._swarm.step(batch_size=batch_size)
 
 
 def has_finite_weights(swarm: Optimizer) -> bool:
-    return all(is_finite(weight.detach()) for group in swarm.param_groups for weight in group["params"])
+    """It waits for the device once."""
+    verdicts = [weight.isfinite().all() for group in swarm.param_groups for weight in group["params"]]
+    return bool(torch.stack([verdict.to(verdicts[0].device) for verdict in verdicts]).all())
+
+
+def notify(trainer: Trainer, event: str) -> None:
+    """Pass an event to the Trainer's callbacks."""
+    trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)

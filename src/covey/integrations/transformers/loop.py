@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from transformers import IntervalStrategy, Trainer
 
 from covey.errors import NonFiniteError
-from covey.integrations.transformers.batches import Batch
-from covey.integrations.transformers.feeding import Feeder, MeanLoss, has_finite_weights
+from covey.integrations.transformers.feeding import Feeder, has_finite_weights, notify
 from covey.optim import Left, Optimizer
 
 logger = logging.getLogger(__name__)
@@ -24,13 +23,12 @@ class Loop:
         self,
         trainer: Trainer,
         swarm: Optimizer,
-        batches: Iterator[Batch],
-        count: Callable[[Batch], int],
+        feeder: Feeder,
         evaluate_and_save: Callable[[], None],
         roll_back: Callable[[NonFiniteError], None],
     ) -> None:
         self._trainer, self._swarm, self._evaluate_and_save = trainer, swarm, evaluate_and_save
-        self._feeder = Feeder(trainer, swarm, batches, count, self._notify)
+        self._feeder = feeder
         self._roll_back, self._reported_step = roll_back, trainer.state.global_step
 
     def run(self) -> float | None:
@@ -51,27 +49,28 @@ class Loop:
             self._trainer.control.should_save = self._trainer.args.save_strategy != IntervalStrategy.NO
             self._report()
             raise
-        self._notify("on_epoch_end")
+        notify(self._trainer, "on_epoch_end")
         self._report()
-        return self._feeder.whole_loss.over_ranks(self._trainer)
+        return self._feeder.whole_loss()
 
     def _step(self) -> None:
         trainer, swarm = self._trainer, self._swarm
-        self._notify("on_step_begin")
+        notify(trainer, "on_step_begin")
         start, rate = self._place(), float(swarm.param_groups[0]["lr"])
         while not (swarm.finished or trainer.control.should_training_stop):
             self._feeder.feed()
             if self._place() != start:
                 break
-            self._notify("on_substep_end")
+            notify(trainer, "on_substep_end")
+        self._feeder.publish_losses()
         self._follow_swarm()
         if trainer.state.global_step >= trainer.state.max_steps and not swarm.finished:
             swarm.finish()  # The Trainer stops here, and peers must first take one state.
         self._ask_for_what_is_due()
-        self._notify("on_step_end")
+        notify(trainer, "on_step_end")
 
         if trainer.control.should_log:
-            loss, self._feeder.recent_loss = self._feeder.recent_loss.over_ranks(trainer), MeanLoss()
+            loss = self._feeder.take_recent_loss()
             trainer.store_flos()
             trainer.log(({} if loss is None else {"loss": loss}) | {"learning_rate": rate})
         if trainer.control.should_evaluate or trainer.control.should_save:
@@ -113,7 +112,3 @@ class Loop:
 
     def _place(self) -> tuple[int, int]:
         return self._swarm.generation, self._swarm.local_epoch
-
-    def _notify(self, event: str) -> None:
-        trainer = self._trainer
-        trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)

@@ -1,4 +1,4 @@
-"""The Trainer that is a peer. All use of the Trainer's private members is in this file."""
+"""The Trainer that is a peer."""
 
 import contextlib
 import inspect
@@ -7,8 +7,7 @@ import logging
 import os
 import random
 import signal
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,10 +18,12 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from covey.dht import DHT
-from covey.errors import CheckpointError, MissingExtraError, NonFiniteError, NotRunningError
+from covey.errors import CheckpointError, NonFiniteError, NotRunningError
 from covey.integrations.transformers import limits
-from covey.integrations.transformers.batches import Batch, Counter, endless, warn_of_a_fixed_order
+from covey.integrations.transformers.batches import Batch, Counter, host_sum, warn_of_a_fixed_order
+from covey.integrations.transformers.feeding import Feeder
 from covey.integrations.transformers.loop import Loop
+from covey.integrations.transformers.private import HookedTrainer
 from covey.optim import Optimizer
 from covey.utils.checks import check_count
 
@@ -32,7 +33,7 @@ _SWARM_FILE = "swarm.safetensors"
 _OPTIMIZER_OPTIONS = inspect.signature(Optimizer).parameters.keys() - {"model"}
 
 
-class SwarmTrainer(transformers.Trainer):
+class SwarmTrainer(HookedTrainer):
     """Trains one model together with every peer that has the same `run_id`. Its steps are the swarm's.
 
     To combine it with another Trainer, list it first: `class Peer(SwarmTrainer, Seq2SeqTrainer)`.
@@ -78,8 +79,6 @@ class SwarmTrainer(transformers.Trainer):
         max_rollbacks: int = 0,
         **kwargs: Any,
     ) -> None:
-        if not hasattr(transformers.Trainer, "_run_epoch"):
-            raise MissingExtraError(f"SwarmTrainer needs Transformers 5.3 or a later 5, not {transformers.__version__}")
         if dht is not None and initial_peers:
             raise ValueError("pass dht or initial_peers, not both")
         if weigh_by not in (None, "tokens", "samples"):
@@ -92,6 +91,7 @@ class SwarmTrainer(transformers.Trainer):
         self._peer_seed = random.Random(peer_seed).getrandbits(31)  # None gives the system's entropy.
         self.max_rollbacks = check_count("max_rollbacks", max_rollbacks, 0)
         self._swarm: Optimizer | None = None
+        self._mean_loss: float | None = None
         super().__init__(*args, **kwargs)
         limits.check_arguments(self, self._inner_steps)
         self._counter = Counter(self.model_wrapped, weigh_by)
@@ -108,7 +108,8 @@ class SwarmTrainer(transformers.Trainer):
             raise RuntimeError("a SwarmTrainer trains once; make another to resume, or to join another run")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = self.last_checkpoint() or True  # The Trainer says that there is none.
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        output: TrainOutput = super().train(resume_from_checkpoint, *args, **kwargs)
+        return output._replace(training_loss=self._mean_loss or 0.0)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """While training, it evaluates the weights that the peers share, and nobody waits for this one."""
@@ -118,7 +119,10 @@ class SwarmTrainer(transformers.Trainer):
             return super().evaluate(*args, **kwargs)
 
     def count_items(self, batch: Batch) -> int:
-        """Return how many tokens or samples the batch's loss is the mean over. Override it for a special loss."""
+        """Return how many tokens or samples the batch's loss is the mean over. Override it for a special loss.
+
+        The batch has not yet been moved to the device, unless Accelerate dispatches the batches, as for a stream.
+        """
         return self._counter(batch)
 
     def last_checkpoint(self) -> str | None:
@@ -134,10 +138,10 @@ class SwarmTrainer(transformers.Trainer):
         """Take all peers back to a checkpoint's folder, as `Optimizer.roll_back` does. Call it from a callback."""
         self.swarm.roll_back(Path(checkpoint, _SWARM_FILE), hyperparameters)
 
-    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
-        """The run is one epoch, whichever step it resumes from."""
-        _epochs, _steps_per_epoch, *rest = super().set_initial_training_values(*args, **kwargs)
-        return 1, sys.maxsize, *rest
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._mean_loss is not None and self.is_in_train and "train_loss" in logs:  # The Trainer's last summary.
+            logs["train_loss"] = self._mean_loss
+        super().log(logs, *args, **kwargs)
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         self._unwrap_optimizer()
@@ -146,35 +150,17 @@ class SwarmTrainer(transformers.Trainer):
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a SwarmTrainer cannot search hyperparameters, since all peers of a run must share them")
 
-    def _run_epoch(  # type: ignore[override]
-        self,
-        *,
-        train_dataloader: Iterable[Batch],
-        resume_from_checkpoint: str | None,
-        ignore_keys_for_eval: list[str] | None,
-        start_time: float,
-        **_: Any,
-    ) -> None:
-        """The Trainer has prepared everything, and will wind up. In between, this takes the place of its loop."""
-
-        def count(batch: Batch) -> int:
-            self._track_num_input_tokens(batch)  # type: ignore[no-untyped-call]
-            return self.count_items(batch)
-
-        def evaluate_and_save() -> None:
-            model: Any = self.model_wrapped
-            self._maybe_log_save_evaluate(self._tr_loss, None, model, None, 0, ignore_keys_for_eval, start_time)
-
+    def _train_on(self, loader: Iterable[Batch], checkpoint: str | None, evaluate_and_save: Callable[[], None]) -> None:
         rollbacks = itertools.count()
 
         def roll_back(error: NonFiniteError) -> None:
-            checkpoint = self.last_checkpoint()
-            if checkpoint is None or next(rollbacks) >= self.max_rollbacks:
+            last = self.last_checkpoint()
+            if last is None or next(rollbacks) >= self.max_rollbacks:
                 raise error
-            logger.warning("Rolling the run back to %s, since %s", checkpoint, error)
-            self.roll_back(checkpoint)
+            logger.warning("Rolling the run back to %s, since %s", last, error)
+            self.roll_back(last)
 
-        saved = Path(resume_from_checkpoint, _SWARM_FILE) if resume_from_checkpoint else None
+        saved = Path(checkpoint, _SWARM_FILE) if checkpoint else None
         if saved and not self._of_first_rank(saved.exists()):
             raise CheckpointError(
                 f"{saved.parent} has no {_SWARM_FILE}: a plain Trainer wrote it, or save_only_model was set. "
@@ -185,17 +171,17 @@ class SwarmTrainer(transformers.Trainer):
         transformers.set_seed(seed)
         warn_of_a_fixed_order(self)
 
-        first_step = self.state.global_step
         with contextlib.ExitStack() as resources:
+            add_up = resources.enter_context(host_sum(self.args))
             swarm = self._join(resources)
             if saved:
                 swarm.load_checkpoint(saved)
-            loss = Loop(self, swarm, endless(train_dataloader, seed), count, evaluate_and_save, roll_back).run()
+            feeder = Feeder(self, swarm, loader, seed, self.count_items, add_up)
+            self._mean_loss = Loop(self, swarm, feeder, evaluate_and_save, roll_back).run()
             swarm.zero_grad()
-        self._tr_loss.fill_((loss or 0.0) * (self.state.global_step - first_step))  # It is divided by the steps.
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self.swarm.save_checkpoint(Path(output_dir, _SWARM_FILE))
+    def _save_training_state(self, folder: str) -> None:
+        self.swarm.save_checkpoint(Path(folder, _SWARM_FILE))
 
     def _join(self, resources: contextlib.ExitStack) -> Optimizer:
         inner = self._unwrap_optimizer()
