@@ -1,4 +1,4 @@
-"""examples/albert, with a tiny model and the real tokenizer."""
+"""examples/albert, with a tiny model. Where the text matters, it has the real tokenizer."""
 
 import functools
 import importlib
@@ -6,6 +6,7 @@ import json
 import random
 import runpy
 import statistics
+import string
 import sys
 from pathlib import Path
 
@@ -48,9 +49,16 @@ def prepare_logbook(tokenizer, **saving):
     return prepare(tokenizer, "--text", "log.txt")
 
 
-def prepare_run(tokenizer):
+def prepare_small_logbook(kit):
+    """The real tokenizer's 30,000 pieces take most of a tiny model's time."""
+    pieces = ["<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]", "\u2581", ".", *string.ascii_lowercase]
+    kit.AlbertTokenizer([(piece, 0.0) for piece in pieces]).save_pretrained("letters")
+    prepare_logbook("letters")
+
+
+def prepare_run(prepare_data):
     """In a process of its own, since tokenising starts threads."""
-    in_processes(functools.partial(prepare_logbook, tokenizer))
+    in_processes(prepare_data)
     Path("tiny.json").write_text(json.dumps(SHAPE | {"num_hidden_layers": 1, "max_position_embeddings": 24}))
 
 
@@ -114,7 +122,7 @@ def test_a_pair_is_two_passages_in_their_order_or_swapped(kit, tokenizer):
 
 @forked
 def test_two_ranks_and_a_client_train_one_model_and_the_loss_falls(kit, tokenizer):
-    prepare_run(tokenizer)
+    prepare_run(functools.partial(prepare_logbook, tokenizer))
     port, site_joined, all_joined = free_port(), forking.Event(), forking.Barrier(3)
 
     def train(rank):
@@ -146,8 +154,8 @@ def test_two_ranks_and_a_client_train_one_model_and_the_loss_falls(kit, tokenize
 
 @pytest.mark.parametrize(("peers", "spoilt", "rolls_back"), [(1, 1, True), (2, 1, False), (2, 2, True)])
 @forked
-def test_a_run_recovers_from_broken_weights(kit, tokenizer, peers, spoilt, rolls_back):
-    prepare_run(tokenizer)
+def test_a_run_recovers_from_broken_weights(kit, peers, spoilt, rolls_back):
+    prepare_run(functools.partial(prepare_small_logbook, kit))
     all_joined = forking.Barrier(peers)
 
     def train(index):

@@ -19,6 +19,7 @@ from transformers import (
     Seq2SeqTrainer,
     T5ForConditionalGeneration,
 )
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import covey.optim.site  # noqa: F401  # Each fork would load it again.
 from covey.integrations.transformers import SwarmTrainer
@@ -33,6 +34,7 @@ swarm = []  # The address of the running test's bootstrap node.
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+get_checkpoint_conversion_mapping("llama")  # Each fork that saves would compile its thousand patterns again.
 gc.freeze()  # Collections in a fork would copy all that has been imported.
 
 
