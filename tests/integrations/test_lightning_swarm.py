@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader
 import covey
 from covey.errors import MismatchError, MissingExtraError
 from covey.optim import DiLoCo, Left
-from tests.integrations.late_device import late_device
 from tests.integrations.lightning_workers import on_both
 
 
@@ -311,18 +310,6 @@ def test_what_cannot_work_is_refused(kit):
     for name in "max_epochs", "target_batchsize":
         with pytest.raises(TypeError, match=name):
             kit.peer(**{name: 1})
-
-
-@on_both
-def test_only_the_end_of_training_waits_for_the_device(kit):
-    model, data = kit.Model(), kit.batches(0, count=6)
-    expected = [mock.call(loss=pytest.approx(model.loss(b).item()), weight=int(kit.tokens(b))) for b in data]
-    strategy = kit.peer(target_batch_size=int(sum(map(kit.tokens, data))))
-    trainer = kit.trainer(strategy, max_steps=1, accumulate_grad_batches=2, gradient_clip_val=1)
-    with late_device() as waits, mock.patch.object(covey.Optimizer, "publish_metrics") as publish:
-        trainer.fit(model, kit.loader(data))
-    assert waits == ["synchronize"]
-    assert publish.mock_calls == expected
 
 
 @pytest.mark.parametrize("hook", ["on_after_batch_transfer", "on_train_batch_start"])

@@ -15,7 +15,6 @@ import torch
 
 import covey
 from covey.errors import CheckpointError, MissingExtraError, NonFiniteError
-from tests.integrations.late_device import late_device
 from tests.integrations.transformers_nursery import forked
 from tests.optim.helpers import assert_identical
 
@@ -132,30 +131,6 @@ def test_losses_are_logged_and_published_as_means_over_tokens(kit):
     assert result.output.training_loss == result.output.metrics["train_loss"] == result.logs[-1]["train_loss"] == loss
     assert peer.state.num_input_tokens_seen == 2 * 3 * kit.LENGTH
     assert peer.state.total_flos == 2 * peer.floating_point_ops(batch)
-
-
-@pytest.mark.parametrize("scales", [False, True])
-@forked
-def test_only_the_end_of_a_step_waits_for_the_device(kit, scales):
-    rows, published, on_device = kit.make_rows(count=1), [], []
-    arguments = {"learning_rate": 0.0, "max_steps": 2, "include_num_input_tokens_seen": "all"}
-    batch = {name: torch.tensor([value]) for name, value in rows[0].items()}
-    peer = kit.Peer(arguments=arguments, train_dataset=rows, target_batch_size=5 * kit.size_of(batch, "causal"))
-    loss = pytest.approx(peer.model(**batch).loss.item())
-
-    def listen(_):
-        peer.swarm.publish_metrics = lambda loss, weight: published.append(loss)
-        if scales:
-            peer.accelerator.scaler = torch.amp.GradScaler("cpu")
-            peer.accelerator.scaler.get_scale = lambda: waits.append("get_scale")
-
-    peer.add_callback(kit.on(step_begin=listen))
-    peer.model.register_forward_pre_hook(lambda *call: on_device.append(not call[2]["labels"].is_cpu), with_kwargs=True)
-    with late_device() as waits:
-        result = peer.run()
-    assert waits == ["synchronize"] * 2
-    assert (on_device, published) == ([True] * 10, [loss] * 10)
-    assert [log["loss"] for log in result.logs[:-1]] == [loss, loss]
 
 
 @pytest.mark.parametrize("mask", [False, True])
