@@ -7,7 +7,7 @@ from covey.run.foreground.drift import DriftRepair
 from tests.accelerator import standin
 from tests.accelerator.devices import accelerator, on_standin
 from tests.optim.runs import METHODS, Member, net, train
-from tests.support import eventually, together
+from tests.support import together
 
 pytestmark = on_standin
 
@@ -55,13 +55,18 @@ def test_drift_is_seldom_repaired_and_the_run_ends_on_one_model(swarm, repairs, 
     assert not abandoned.exists()
 
 
-def test_damage_is_still_found_at_once(swarm, repairs, caplog):
+@pytest.mark.parametrize("noise", [0.004, 0.05])
+def test_more_than_rounding_is_found_at_once_however_long_ago_the_last_repair(swarm, repairs, caplog, noise):
     members = _, sound, damaged = unlike_peers(swarm, "default")
-    train(members, 10)
-    for moments in damaged.opt.opt.state.values():
-        moments["exp_avg"].add_(30)
-    train(members, 12)
-    assert repairs.count(12) == 3
-    assert "further from the others' than rounding explains" in caplog.text
-    eventually(lambda: damaged.opt.load_state_from_peers() or damaged.opt.local_progress.version.samples)
-    assert distance(damaged, sound) < 2e-5
+    train(members, 40)
+
+    def spoil(*_):
+        for weight in damaged.model.parameters():
+            weight.detach().mul_(1 + noise * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
+
+    with damaged.opt.opt.register_step_post_hook(spoil):
+        train(members, 41)
+    train(members, 42)
+    assert repairs.count(42) == 3
+    assert noise < 0.01 or "further from the others' than rounding explains" in caplog.text
+    assert distance(damaged, sound) == 0

@@ -1,5 +1,6 @@
 """A device that runs out of memory gives torch's error on its own peer, leaves its model whole and stalls nobody."""
 
+import copy
 import itertools
 
 import pytest
@@ -13,7 +14,7 @@ from tests.accelerator import standin
 from tests.accelerator.devices import accelerator, on_standin
 from tests.averaging.helpers import group_of, step_all
 from tests.optim.helpers import assert_identical, loss_of, weights_of
-from tests.optim.runs import METHODS, Member, assert_equals_reference, net
+from tests.optim.runs import METHODS, Member, assert_equals_reference, net, train
 from tests.support import eventually, together
 
 pytestmark = on_standin
@@ -162,6 +163,23 @@ def test_loading_a_donors_state(swarm):
         leave_room_for_checks_alone()  # Now it has moments to load into.
     standin.reset()
     assert joiner.opt.fingerprint == donor.opt.fingerprint
+    moments = [member.opt.opt.state_dict()["state"] for member in (joiner, donor)]
+    torch.testing.assert_close(*moments, rtol=0, atol=0, check_device=False)
+
+
+class CopyingAdam(torch.optim.Adam):
+    """As bitsandbytes' optimizers do."""
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(copy.deepcopy(state_dict))
+
+
+def test_loading_into_the_statistics_of_an_optimizer_that_copies_them(swarm):
+    donor = Member(swarm(), METHODS["default"], optimizer=CopyingAdam)
+    joiner = Member(swarm(), METHODS["default"], net().to(accelerator()), optimizer=CopyingAdam)
+    train([donor, joiner], 1)
+    with joiner.opt.paused():
+        donor.train_until(12)
     moments = [member.opt.opt.state_dict()["state"] for member in (joiner, donor)]
     torch.testing.assert_close(*moments, rtol=0, atol=0, check_device=False)
 

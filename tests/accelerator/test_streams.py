@@ -127,3 +127,24 @@ def test_a_device_without_float64_or_pinned_memory(swarm, monkeypatch, name):
     train(members, 5)
     assert members[0].opt.fingerprint == members[1].opt.fingerprint
     assert members[0].opt.fingerprint != members[0].fingerprints[2]
+
+
+@on_accelerator
+def test_a_chunk_that_spans_two_devices_follows_the_callers_stream_on_both(swarm):
+    places = accelerator(0), accelerator(1)
+    tensors = [[torch.zeros(4).to(device) for device in places], [torch.zeros(4), torch.zeros(4)]]
+    peers = group_of(swarm, tensors)
+    with devices.on_stream(torch.Stream(places[0])), devices.on_stream(torch.Stream(places[1])):
+        for tensor in tensors[0]:
+            tensor.add_(2)
+        step_all(peers)
+    assert [tensor.tolist() for tensor in tensors[0]] == [[1] * 4] * 2
+
+
+@on_accelerator
+def test_an_averagers_tensors_pass_between_holders_on_different_streams(swarm):
+    (peer,) = group_of(swarm, [[torch.zeros(4).to(accelerator())]], target_group_size=2)
+    with devices.on_stream(torch.Stream(accelerator())), peer.get_tensors() as (tensor,):
+        tensor.add_(1)
+    with peer.get_tensors() as (tensor,):
+        assert tensor.tolist() == [1] * 4

@@ -32,6 +32,7 @@ from covey.compression import CompressionBase, CompressionInfo
 from covey.dht import DHT
 from covey.errors import LimitError, NotRunningError, PeerError, ProtocolError, StateError
 from covey.net import PeerID
+from covey.tensors.devices import Events
 from covey.utils.checks import check_amount, check_timeout
 from covey.utils.clock import get_dht_time
 from covey.utils.concurrency.futures import block_on, refuse_to_block_the_loop
@@ -232,8 +233,8 @@ class DecentralizedAverager(Service):
         with self._source.lock.held():
             try:
                 yield self._tensors
-            finally:
-                self._source.follow_caller()
+            finally:  # The next holder may be on any thread and stream.
+                Events(self._source.accelerators).synchronize()
 
     @overload
     def step(

@@ -118,10 +118,12 @@ def _as_metadata(label: Label) -> dict[str, str]:
 
 def storable(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """safetensors refuses those that are not contiguous, or that share memory."""
-    storages = {}
-    for tensor in fetch(tensors):
-        values = tensor.detach().resolve_conj().resolve_neg()
-        if values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes:
+    storages, tensors = {}, list(tensors)
+    for tensor, fetched in zip(tensors, fetch(tensors), strict=True):
+        values = fetched.detach().resolve_conj().resolve_neg()
+        storage = values.untyped_storage()
+        # What a device sends lies in pinned memory, which torch would never give back if we held all of it at once.
+        if storage.data_ptr() in storages or storage.nbytes() != values.nbytes or not tensor.is_cpu:
             values = values.clone()
         storages[values.untyped_storage().data_ptr()] = values = values.contiguous()
         yield values

@@ -63,7 +63,7 @@ class Sketch(msgspec.Struct, array_like=True, frozen=True):
     # Random projections of the weights, which keep distances roughly as they are.
     values: Annotated[tuple[Projection, ...], msgspec.Meta(min_length=SKETCH_LENGTH, max_length=SKETCH_LENGTH)]
     rounding: Amount  # The distance that its precision and its codecs explain.
-    moved: Amount  # Since all members last had the same weights.
+    moved: Amount  # Since all members last had the same weights, or as good as.
     is_sound: bool = True  # False if it knows that its weights are inexact.
 
 

@@ -37,6 +37,8 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
 def largest_magnitude(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """On their device. It is finite just if they all are."""
     values = [_reducible(tensor) for tensor in tensors if tensor.dtype.is_floating_point and tensor.numel()]
+    if values and values[0].device.type == "mps":  # Its norm skips NaN.
+        return torch.stack([tensor.abs().amax().float() for tensor in values]).amax()
     return torch.nn.utils.get_total_norm(values, math.inf)
 
 

@@ -10,7 +10,7 @@ from covey.averaging.tensors.chunk_io import pack, unpack, values_in, with_resid
 from covey.averaging.tensors.layout import Chunk
 from covey.averaging.tensors.reduction import widen
 from covey.compression.raw import from_bytes, to_bytes
-from covey.tensors.devices import Events, is_accelerator, on_side_streams
+from covey.tensors.devices import Events, on_side_streams
 from covey.tensors.norms import largest_magnitude
 from covey.tensors.transfer import Readback, host_buffers, in_buckets, scatter, start_copy, to_device
 
@@ -18,8 +18,8 @@ from covey.tensors.transfer import Readback, host_buffers, in_buckets, scatter, 
 class DeviceReader:
     """The first read of a chunk brings its whole bucket to the host, so that the device is waited for only once."""
 
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        self._chunks, self._lock = chunks, threading.Lock()
+    def __init__(self, chunks: Sequence[Chunk], accelerators: set[torch.device]) -> None:
+        self._chunks, self._accelerators, self._lock = chunks, accelerators, threading.Lock()
         self._devices = {index: device for index, chunk in enumerate(chunks) if (device := chunk.accelerator)}
         buckets = in_buckets(self._devices, lambda index: chunks[index].wire_bytes)
         self._buckets = {index: bucket for bucket in buckets for index in bucket}
@@ -41,8 +41,7 @@ class DeviceReader:
     def _fetch(self, bucket: list[int]) -> None:
         buffers = host_buffers([self._chunks[index].wire_bytes for index in bucket], self._devices[bucket[0]])
         magnitudes: dict[int, torch.Tensor] = {}
-        devices = {self._devices[index] for index in bucket}
-        with on_side_streams(filter(is_accelerator, devices), restores_device=False):
+        with on_side_streams(self._accelerators, restores_device=False):
             for index, buffer in zip(bucket, buffers, strict=True):
                 chunk = self._chunks[index]
                 values = _gather(chunk, self._devices[index])
@@ -51,7 +50,7 @@ class DeviceReader:
                     values = pack(chunk, chunk.device_codec, values)
                 start_copy(buffer.view(values.dtype), values)
             readback = Readback(list(magnitudes.values()))
-            Events(filter(is_accelerator, devices)).synchronize()
+            Events(self._accelerators).synchronize()
         spoilt = {index for index, size in zip(magnitudes, readback.get(), strict=True) if not math.isfinite(size)}
         self._arrived |= {i: None if i in spoilt else to_bytes(b) for i, b in zip(bucket, buffers, strict=True)}
 

@@ -38,7 +38,8 @@ class TensorWorkload:
         self.is_quick = layout.is_verbatim and all(tensor.is_cpu for tensor in layout.tensors)
         self._chunks, self._gathered, self._synchronizes = layout.chunks, gathered, synchronizes
         self._tensors, self._devices = layout.tensors, accelerators_of(layout.tensors)
-        self._io, self._reader = ChunkIO(pool), device_io.DeviceReader([] if self.is_quick else layout.chunks)
+        remote = [] if self.is_quick else layout.chunks
+        self._io, self._reader = ChunkIO(pool), device_io.DeviceReader(remote, self._devices)
         self._is_alone, self._has_read = layout.members == 1, False
         self._sent: dict[int, memoryview] = {}  # Encoded inputs, where the result is applied as a difference.
         self._staged: dict[int, tuple[memoryview, memoryview | None]] = {}

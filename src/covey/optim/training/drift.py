@@ -6,8 +6,9 @@ import msgspec
 import numpy as np
 import torch
 
+from covey.averaging.round.workload import Outcome
 from covey.optim.training.edits import Probe
-from covey.run.screening import SKETCH_LENGTH, Sketch, amount
+from covey.run.screening import SKETCH_LENGTH, Sketch, amount, is_drift_negligible
 from covey.tensors.kinds import wide_dtype
 from covey.tensors.norms import Norm
 
@@ -38,14 +39,16 @@ class Drift:
     def note_download(self, *, is_exact: bool) -> None:
         self._has_doubtful_weights = self._has_inexact_statistics = not is_exact
 
-    def note_round(self, fingerprints: Sequence[torch.Tensor]) -> None:
+    def note_round(self, fingerprints: Sequence[torch.Tensor], outcome: Outcome) -> None:
         """Those of the weights that the members began the epoch with."""
         self.was_found = not all(torch.equal(fingerprints[0], other) for other in fingerprints[1:])
         self.is_recurrent = self.is_suspected and (self.is_recurrent or self.was_found)
         self._epochs_of_doubt = _EPOCHS_OF_DOUBT if self.was_found else max(self._epochs_of_doubt - 1, 0)
+        # Or the distance moved, and with it what counts as rounding, would grow for as long as nothing is repaired.
+        if not self.was_found or is_drift_negligible(outcome):
+            self._last_common = self._last_probe
 
     def note_update(self) -> None:
-        self._last_common = self._last_common if self.was_found else self._last_probe
         self._last_probe = self._probe.read()
 
     def start_sketch(self) -> Callable[[Projections], Sketch]:

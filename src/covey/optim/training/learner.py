@@ -31,7 +31,7 @@ from covey.run.learner import Update
 from covey.run.progress import Fault
 from covey.run.screening import LARGE_EDIT, NORM_MARGIN, Measures, Sketch
 from covey.run.version import Version
-from covey.tensors.devices import Events, accelerators_of, is_out_of_memory, join_side_streams, side_stream
+from covey.tensors.devices import Events, accelerators_of, is_out_of_memory, join_side_streams, on_side_streams
 from covey.tensors.norms import Norm, all_finite, norm_of
 from covey.tensors.transfer import copy_all
 
@@ -136,8 +136,9 @@ class TorchLearner:
         """Free the rounds' buffers."""
         for source in self._sources:
             source.release()
-        for device in self._devices:  # torch would reuse our tensors' memory without regard to that stream.
-            side_stream(device).synchronize()
+        # torch would reuse our tensors' memory without regard to those streams.
+        with on_side_streams(self._devices, restores_device=False):
+            Events(self._devices).synchronize()
 
     # One epoch, in the order in which the run calls these.
 
@@ -213,7 +214,7 @@ class TorchLearner:
                 self.state.edits.note_own_change()
             self.strategy.update(turn, result)
             if not after.phase:
-                self._drift.note_round(gathered["fingerprint"])
+                self._drift.note_round(gathered["fingerprint"], outcome)
             if self._exchanges[turn].changes_weights:
                 spare = self.gradients.means if self.gradients and not after.phase else ()
                 self.agreed.take_weights(projects=self._drift.is_suspected, spare=spare)

@@ -355,13 +355,11 @@ class TrainingState:
                 raise ValueError("its epoch is not a count")
             groups = zip(self.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
             state_dict["param_groups"] = [ours | theirs for ours, theirs in groups]
-            reused = self._reuse_statistics(state_dict)
-            self.restore_optimizer(state_dict, epoch, msgspec.convert(metadata.get("overrides", []), Overrides))
+            self._restore_in_place(state_dict, epoch, msgspec.convert(metadata.get("overrides", []), Overrides))
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, msgspec.ValidationError) as error:
             if is_out_of_memory(error):
                 raise
             raise StateError(f"the donor's state does not fit this model: {printable(describe(error), 300)}") from error
-        copy_all(reused.keys(), reused.values())
         with torch.no_grad():
             copy_all([target for _, target in targets], tensors[: len(targets)])
             self.restart_from_shared_weights()
@@ -369,17 +367,20 @@ class TrainingState:
             if self.shared_weights is not self.trained:  # The donor's local steps are not checked until they are due.
                 self.forget_spoilt_statistics()
 
-    def _reuse_statistics(self, state_dict: dict[str, Any]) -> dict[torch.Tensor, torch.Tensor]:
-        """Put ours in the place of a donor's, since a device may not hold both. Return the values for each to take."""
-        values = {}
-        for index, ours in self.optimizer.state_dict()["state"].items():
-            theirs = state_dict["state"].get(index, {})
-            for key, own in ours.items():
+    def _restore_in_place(self, state_dict: dict[str, Any], epoch: int, overrides: Overrides) -> None:
+        """A device may not hold two sets of statistics, so the optimizer loads its own, and those take the values."""
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        state, later = {index: dict(values) for index, values in state_dict["state"].items()}, []
+        for index, theirs in state.items():
+            for key, own in self.optimizer.state.get(parameters[index], {}).items():
                 other = theirs.get(key)
                 is_remote = torch.is_tensor(own) and torch.is_tensor(other) and not own.is_cpu and own.dim()
                 if is_remote and (own.shape, own.dtype, own.layout) == (other.shape, other.dtype, other.layout):
-                    values[own], theirs[key] = other, own
-        return values
+                    theirs[key] = own
+                    later.append((parameters[index], key, other))
+        self.restore_optimizer(state_dict | {"state": state}, epoch, overrides)
+        # Looked up anew, since some optimizers copy or cast what they load.
+        copy_all([self.optimizer.state[weight][key] for weight, key, _ in later], [values for *_, values in later])
 
     def _shared_tensors(
         self, weights: Mapping[str, torch.Tensor] | None = None, buffers: Mapping[str, torch.Tensor] | None = None
