@@ -52,10 +52,20 @@ class Algorithm(abc.ABC):
 
 
 def as_algorithm(algorithm: object) -> Algorithm:
-    algorithm = Algorithm.init(algorithm) if isinstance(algorithm, str) else algorithm
+    if isinstance(algorithm, str):
+        make = GlobalAlgorithmRegistry.get(algorithm)
+        if needed := [name for name, given in inspect.signature(make).parameters.items() if _is_required(given)]:
+            example = f"{getattr(make, '__name__', 'Algorithm')}({', '.join(needed)})"
+            raise TypeError(f"{algorithm!r} needs arguments, so pass algorithm={example} in place of its name")
+        algorithm = make()
     if not isinstance(algorithm, Algorithm):
         raise TypeError(f"algorithm must be an instance of Algorithm, or the name of one, not {algorithm!r}")
     return algorithm
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not is_variadic
 
 
 class AlgorithmImpl(LeftOutOfCopies):
