@@ -26,7 +26,7 @@ class DistributedDataParallel(nn.Module):
     It checks that the ranks have the same model, optimizers, algorithm and options. It then gives them the first rank's
     parameters (frozen ones too), buffers, optimizer state and optimizer settings. `module` and the keys of
     `state_dict()` are as in torch. The engine that runs the exchanges is `inner`, and its `close()` leaves a plain
-    model. Each wrapped model has connections of its own, so it cannot disturb another model or your own collectives.
+    model. Each wrapped model has connections of its own, so its data cannot get mixed up with any other collective's.
 
     Parameters with a true `expert` attribute, and those named in `_ddp_params_and_buffers_to_ignore` or
     `_bagua_params_and_buffers_to_ignore`, are neither broadcast nor exchanged. A deep copy or a pickle is a local
@@ -60,6 +60,9 @@ class DistributedDataParallel(nn.Module):
         gradient_as_bucket_view: Whether gradients are views of the buckets. False costs another copy of them.
         static_graph: Needed only if several reentrant checkpoints share a parameter. The first step then counts their
             visits.
+        overlap: On an accelerator, whether buckets travel during the backward pass, or only at its end. By default they
+            do from the second step on, unless covey finds other collectives in the pass. Pass False if it has some of
+            your own. True is safe beside such collectives only if all ranks always use the same parameters.
         deterministic: Calls `torch.use_deterministic_algorithms(True)`, and refuses autotune and `async`. With your
             seeds fixed, two runs are then bit-identical. Its variable is `COVEY_DETERMINISTIC`.
         streams: The number of connections between two ranks: 1 by default, or `COVEY_STREAMS`, and at most 64. For NCCL
@@ -93,6 +96,7 @@ class DistributedDataParallel(nn.Module):
         static_graph: bool = False,
         find_unused_parameters: bool = False,
         mixed_precision: None = None,
+        overlap: bool | None = None,
         deterministic: bool | None = None,
         streams: int | None = None,
         autotune: Autotune | bool | None = None,
@@ -120,6 +124,7 @@ class DistributedDataParallel(nn.Module):
             broadcast_buffers=broadcast_buffers,
             forward_sync_buffers=forward_sync_buffers,
             static_graph=static_graph,
+            overlap=overlap,
             deterministic=deterministic,
             streams=streams,
             autotune=autotune,

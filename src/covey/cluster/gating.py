@@ -49,7 +49,7 @@ class TopKGate(nn.Module):
         (count, experts), probabilities = logits.shape, logits.softmax(1)
         used = torch.arange(count, device=tokens.device) if is_used is None else is_used.nonzero()[:, 0]
         choices = self._choose(logits.detach())[:, used]
-        first_choices = torch.bincount(choices[0], minlength=experts)
+        first_choices = _counts(choices[0], experts)
         balancing_loss = experts * (probabilities.sum(0) * first_choices).sum() / max(count, 1) ** 2
 
         # Earlier choices get the room: first choices before second ones, or with one expert a random few.
@@ -59,14 +59,14 @@ class TopKGate(nn.Module):
             owners, choices = owners[shuffled], choices[shuffled]
         choices, order = choices.sort(stable=True)
         places = torch.arange(len(choices), device=choices.device) - torch.searchsorted(choices, choices)
-        fits = places < self._capacity(count, experts)
-        owners, choices = owners[order][fits], choices[fits]
+        fitting = (places < self._capacity(count, experts)).nonzero()[:, 0]
+        owners, choices = owners[order[fitting]], choices[fitting]
 
         weights = probabilities[owners, choices]
         if self.k == 2:
             totals = weights.new_zeros(count).index_add(0, owners, weights)
             weights = weights / totals[owners].clamp(min=torch.finfo(weights.dtype).eps)
-        return Routes(owners, weights, torch.bincount(choices, minlength=experts), first_choices, balancing_loss)
+        return Routes(owners, weights, _counts(choices, experts), first_choices, balancing_loss)
 
     def _logits(self, tokens: torch.Tensor) -> torch.Tensor:
         values = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
@@ -90,3 +90,8 @@ class TopKGate(nn.Module):
         factor = self.capacity_factor if self.training else self.eval_capacity_factor
         capacity = math.ceil(self.k * factor * tokens / experts)
         return max(capacity, self.min_capacity) if self.k == 1 else capacity
+
+
+def _counts(choices: torch.Tensor, experts: int) -> torch.Tensor:
+    """`bincount` would wait for the device, to learn the largest value."""
+    return choices.new_zeros(experts).index_add_(0, choices, torch.ones_like(choices))

@@ -10,6 +10,7 @@ from torch import nn
 from covey.cluster.collectives import alltoall, alltoall_v
 from covey.cluster.comm.calls import communicator_of
 from covey.cluster.gating import TopKGate
+from covey.tensors.transfer import to_device
 from covey.utils.checks import check_count
 
 __all__ = ["MoE", "is_moe_param"]
@@ -111,7 +112,7 @@ class Experts(nn.ModuleList):
     def forward(self, rows: torch.Tensor, arrivals: torch.Tensor) -> torch.Tensor:
         """An expert runs even on no rows, so that backward is the same on all ranks."""
         owners = torch.arange(len(self)).repeat(len(arrivals)).repeat_interleave(arrivals.flatten())
-        order = owners.argsort(stable=True).to(rows.device)
+        order = to_device(owners.argsort(stable=True), rows.device)
         parts = rows[order].split_with_sizes(arrivals.sum(0).tolist())
         return torch.cat([expert(part) for expert, part in zip(self, parts, strict=True)])[order.argsort()]
 

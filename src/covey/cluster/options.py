@@ -50,6 +50,7 @@ class Options:
     buffers_at_start: bool
     buffers_each_step: bool
     static_graph: bool
+    overlap: bool | None
     deterministic: bool
     streams: int
     autotune: Autotune | None
@@ -66,6 +67,7 @@ class Options:
         broadcast_buffers: bool | None = None,
         forward_sync_buffers: bool | None = None,
         static_graph: bool = False,
+        overlap: bool | None = None,
         deterministic: bool | None = None,
         streams: int | None = None,
         autotune: Autotune | bool | None = None,
@@ -94,6 +96,7 @@ class Options:
             buffers_at_start=has_buffers or forward_sync_buffers is not None,
             buffers_each_step=has_buffers if forward_sync_buffers is None else forward_sync_buffers,
             static_graph=static_graph,
+            overlap=overlap,
             deterministic=deterministic,
             streams=streams,
             autotune=autotune if isinstance(autotune, Autotune) else Autotune() if autotune else None,

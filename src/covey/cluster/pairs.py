@@ -30,7 +30,8 @@ def recv(tensor: torch.Tensor, src: int, comm: Any = None) -> None:
     nbytes, sent = header.decode().strip().split(maxsplit=1)
     if sent != describe_values(tensor):
         # Take it all the same, so that the sender goes on and the communicator stays usable.
-        _transfer("recv", torch.empty(int(nbytes), dtype=torch.uint8, device=sent.split()[-1]), src, comm)
+        device = tensor.device if (kind := sent.split()[-1]) == tensor.device.type else kind
+        _transfer("recv", torch.empty(int(nbytes), dtype=torch.uint8, device=device), src, comm)
         raise RankMismatchError(
             f"recv: rank {comm.members[src]} sent {sent}, but the tensor holds {describe_values(tensor)}"
         )

@@ -68,7 +68,8 @@ class SyncBatchNorm(nn.BatchNorm1d):
     def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
-            share = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+            is_cumulative = self.momentum is None
+            share: Any = self.num_batches_tracked.to(self.running_mean).reciprocal() if is_cumulative else self.momentum
             self.running_mean.lerp_(mean.to(self.running_mean), share)
             self.running_var.lerp_(variance.to(self.running_var), share)
 
@@ -76,9 +77,9 @@ class SyncBatchNorm(nn.BatchNorm1d):
 def _statistics(values: torch.Tensor, comm: Communicator) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The count, mean and variance over all ranks. Pooling variances, not squares, keeps a large mean harmless."""
     channels, wide = values.shape[1], torch.promote_types(values.dtype, torch.float32)
-    own = values.new_zeros(3, channels, dtype=torch.float64)
+    own = values.new_zeros(3, channels, dtype=torch.float64 if values.is_cpu else wide)  # Some devices lack float64.
     if count := values.numel() // channels:
-        own[0] = count
+        own[0].fill_(count)
         own[1], own[2] = torch.var_mean(values.to(wide), _others(values), correction=0)
     rows = own.new_empty(comm.nranks(), 3, channels)
     comm.start_allgather(own, rows).wait()

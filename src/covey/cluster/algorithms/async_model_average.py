@@ -18,7 +18,7 @@ class AsyncModelAverageAlgorithm(Algorithm):
     """Averages the weights in the background, so that no rank waits for another.
 
     A thread averages a snapshot z of the weights, and the next forward pass adds `mean(z) - z` to them. A rank that is
-    evaluating postpones the round, and holds up nobody.
+    evaluating postpones the round, and holds up nobody. Snapshots travel through gloo, also from an accelerator.
 
     All ranks must end with `model.bagua_algorithm.abort()`, which waits for the others and gives everyone the mean of
     the weights and the first rank's buffers. `resume()` starts averaging again. Both may be repeated.

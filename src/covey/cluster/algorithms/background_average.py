@@ -2,6 +2,8 @@
 
 Only the training thread touches the model, in `serve`, so no pass or optimizer step sees weights change under it.
 Before each round the ranks vote. A rank that is evaluating still votes, so it postpones a round and times nobody out.
+
+The thread exchanges on the host. Its collectives on an accelerator would race with the program's, which NCCL forbids.
 """
 
 import atexit
@@ -15,8 +17,9 @@ from covey.cluster.buckets.flat import flats_of
 from covey.cluster.comm.groups import ProcessGroup
 from covey.cluster.comm.reductions import reduce_over
 from covey.cluster.comm.rendezvous import name_ranks
-from covey.cluster.comm.side_stream import SideStream
 from covey.errors import RankError
+from covey.tensors.devices import Events, accelerators_of, on_side_streams
+from covey.tensors.transfer import to_device
 
 _VOTE_SECONDS = 0.25
 
@@ -32,7 +35,8 @@ class BackgroundAverage:
 
     def __init__(self, group: ProcessGroup, weights: Sequence[torch.Tensor], interval: float) -> None:
         self.rounds = 0  # How many the weights have taken.
-        self._group, self._interval, self._stream = group, interval, SideStream(weights[0].device)
+        self._group, self._interval, self._devices = group, interval, accelerators_of(weights)
+        self._filled = Events()  # When the buffers hold what was last put in them.
         self._flats = list(flats_of(weights))  # They hold a snapshot z, and then mean(z) - z.
         self._changed, self._intent = threading.Condition(), _Intent.GO_ON
         self._wants_snapshot = self._has_snapshot = self._has_correction = self._has_ended = False
@@ -47,7 +51,7 @@ class BackgroundAverage:
             if self._failure:
                 raise self._failure
             if self._has_correction:
-                self._stream.rejoin()
+                self._filled.wait()
                 for flat in self._flats:
                     for weight, correction in zip(flat.tensors, flat.views, strict=True):
                         weight.data.add_(correction)
@@ -55,7 +59,7 @@ class BackgroundAverage:
             if self._wants_snapshot:
                 for flat in self._flats:
                     flat.read()
-                self._stream.follow()
+                self._filled = Events(self._devices)
                 self._wants_snapshot, self._has_snapshot = False, True
                 self._changed.notify_all()
 
@@ -85,7 +89,7 @@ class BackgroundAverage:
 
     def _run(self) -> None:
         try:
-            with self._stream.active():
+            with on_side_streams(self._devices, restores_device=False):
                 while self._wait_for_snapshots():
                     self._average()
                     self._rest()
@@ -114,11 +118,13 @@ class BackgroundAverage:
                 return True
 
     def _average(self) -> None:
+        self._filled.wait()
         for flat in self._flats:
-            mean = flat.buffer.clone()
+            mean = flat.buffer.to("cpu", copy=True)
             reduce_over(self._group, mean)
-            torch.sub(mean, flat.buffer, out=flat.buffer)
+            torch.sub(to_device(mean, flat.buffer.device), flat.buffer, out=flat.buffer)
         with self._changed:
+            self._filled = Events(self._devices)
             self._has_snapshot, self._has_correction = False, True
 
     def _rest(self) -> None:

@@ -11,12 +11,15 @@ from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, EngineView
 from covey.cluster.buckets.bucket import Bucket, BucketTensor
 from covey.cluster.comm.groups import ProcessGroup
 from covey.cluster.comm.teams import Teams
+from covey.tensors.devices import is_accelerator
 from covey.utils.checks import check_count
 
 
 @dataclasses.dataclass
 class DecentralizedAlgorithm(Algorithm):
     """Averages the weights during the forward and backward passes. Each rank then steps on its own gradient.
+
+    On an accelerator, the exchange overlaps only the backward pass.
 
     Attributes:
         hierarchical: Whether each node first averages exactly, so that only one of its ranks talks to other nodes.
@@ -40,25 +43,30 @@ class DecentralizedAlgorithm(Algorithm):
 
 
 class Periodic(AlgorithmImpl):
-    """Exchanges its buckets during the forward and backward passes of every `interval`-th step."""
+    """Exchanges its buckets during the forward and backward passes of every `interval`-th step.
+
+    An accelerator starts with the backward pass. One rank may make a forward pass alone, and a collective that it
+    launched then would be out of order with the program's next one.
+    """
 
     def __init__(self, group: ProcessGroup, hierarchical: bool, interval: int) -> None:
         super().__init__(group)
         self.hierarchical, self._interval = hierarchical, interval
+        self._unstarted: list[Bucket] = []
 
     def after_backward(self, engine: EngineView, has_exchanged: bool) -> None:
         """Called at the end of every step."""
 
     def init_forward_pre_hook(self, engine: EngineView) -> Callable[[Any], None]:
-        def start(inputs: Any) -> None:
-            for bucket in engine.buckets if engine.steps % self._interval == 0 else ():
-                for member in bucket.tensors:
-                    member.mark_ready()
+        def open_step(inputs: Any) -> None:
+            self._unstarted = list(engine.buckets) if engine.steps % self._interval == 0 else []
+            if not is_accelerator(engine.device):
+                self._start()
 
-        return start
+        return open_step
 
     def init_backward_hook(self, engine: EngineView) -> Callable[[str, torch.Tensor], None]:
-        return lambda name, parameter: None
+        return lambda name, parameter: self._start()
 
     def init_post_backward_hook(self, engine: EngineView) -> Callable[[], None]:
         def finish() -> None:
@@ -68,6 +76,12 @@ class Periodic(AlgorithmImpl):
             self.after_backward(engine, has_exchanged)
 
         return finish
+
+    def _start(self) -> None:
+        buckets, self._unstarted = self._unstarted, []
+        for bucket in buckets:
+            for member in bucket.tensors:
+                member.mark_ready()
 
 
 class Decentralized(Periodic):
@@ -101,6 +115,8 @@ def average_in_pairs(teams: Teams, weights: torch.Tensor, exchanges: int) -> Non
             speakers.swap(weights, {partner: theirs})
             ours, others = sizes[speakers.rank()], sizes[partner]
             weights.mul_(ours / (ours + others)).add_(theirs.mul_(others / (ours + others)))
+        elif speakers.is_member:
+            speakers.swap(weights, {})
 
 
 def partner_of(rank: int, ranks: int, exchanges: int) -> int:

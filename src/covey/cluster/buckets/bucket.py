@@ -51,9 +51,9 @@ class BucketTensor:
 class Bucket(LeftOutOfCopies):
     """Tensors of one dtype and device that travel together, and the operations that run once all of them are ready.
 
-    Full buckets start in the order of their list, on a background thread. With `flatten`, tensors that have a setter
-    become views of the bucket's buffer, and the rest are copied in and out. The buffer is padded with zeros to a
-    multiple of `alignment` values.
+    Full buckets start in the order of their list: on a background thread for the CPU, and on a side stream for an
+    accelerator. With `flatten`, tensors that have a setter become views of the bucket's buffer, and the rest are copied
+    in and out. The buffer is padded with zeros to a multiple of `alignment` values.
     """
 
     def __init__(self, tensors: Sequence[BucketTensor], name: str, flatten: bool = True, alignment: int = 1) -> None:
@@ -80,7 +80,8 @@ class Bucket(LeftOutOfCopies):
     def append_python_op(self, python_function: Callable[[str], object]) -> "Bucket":
         """Append a function that gets the bucket's name and works on `flattened_tensor()`.
 
-        It runs on the engine's thread and CUDA stream, once all earlier operations have ended.
+        It runs after all earlier operations. For the CPU, a background thread calls it. On an accelerator, the thread
+        that has filled the bucket does, on a side stream, so it should launch its work and not wait for it.
         """
 
         def run() -> Iterator[None]:

@@ -1,6 +1,11 @@
-"""Runs full buckets on a background thread, in the order of their list, which is the same on all ranks."""
+"""Runs full buckets in the order of their list, which is the same on all ranks.
+
+For the CPU, a background thread does. On an accelerator the caller launches them, on a stream beside its own: a thread
+would race with the program's other collectives, and with a different winner on each rank.
+"""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +16,8 @@ import torch
 from covey.cluster.buckets.bucket import Bucket, BucketTensor, Operation
 from covey.cluster.buckets.telemetry import Telemetry
 from covey.cluster.comm.groups import ProcessGroup
-from covey.cluster.comm.side_stream import SideStream
 from covey.errors import ClusterError
+from covey.tensors.devices import is_accelerator, on_stream
 from covey.utils.concurrency.tasks import outcome_of
 from covey.utils.text import describe
 
@@ -21,13 +26,50 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+class _Thread:
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "covey-exchange")
+
+    def start(self, work: Callable[..., None], *arguments: object) -> None:
+        self._executor.submit(work, *arguments)
+
+    def finish(self, work: Callable[..., None], *arguments: object) -> None:
+        self._executor.submit(work, *arguments).result()
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)
+
+
+class _Stream:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, _exchange_stream(device)
+
+    def start(self, work: Callable[..., None], *arguments: object) -> None:
+        self._stream.wait_stream(torch.accelerator.current_stream(self._device))
+        with on_stream(self._stream):
+            work(*arguments)
+
+    def finish(self, work: Callable[..., None], *arguments: object) -> None:
+        with on_stream(self._stream):
+            work(*arguments)
+        torch.accelerator.current_stream(self._device).wait_stream(self._stream)
+
+    def close(self) -> None:
+        pass
+
+
+@functools.cache  # torch caches freed memory for each stream apart.
+def _exchange_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
 class Scheduler:
     def __init__(
         self, group: ProcessGroup, device: torch.device, model_name: Callable[[], str], telemetry: Telemetry | None
     ) -> None:
         self.buckets: list[Bucket] = []
         self._group, self._model_name, self._telemetry = group, model_name, telemetry
-        self._thread, self._stream = ThreadPoolExecutor(1, "covey-exchange"), SideStream(device)
+        self._runner = _Stream(device) if is_accelerator(device) else _Thread()
         self._started = 0  # How many of the buckets.
         self._unfinished: Iterator[None] = iter(())  # The operation whose transfers began last.
         self._failure: Exception | None = None
@@ -51,12 +93,11 @@ class Scheduler:
         with contextlib.ExitStack() as if_interrupted:
             if_interrupted.callback(self._group.abort, "an exchange was interrupted")
             if self._started:
-                self._thread.submit(self._guarded, self._replace_unfinished, iter(())).result()
+                self._runner.finish(self._guarded, self._replace_unfinished, iter(()))
             if_interrupted.pop_all()
         self.check()
         finished, rest = self.buckets[: self._started], self.buckets[self._started :]
         self._started = 0
-        self._stream.rejoin()
         for bucket in finished:
             bucket.give_back()
         if any(len(bucket.awaited) < len(bucket.tensors) for bucket in rest):
@@ -64,24 +105,25 @@ class Scheduler:
             raise ClusterError(f"bucket {rest[0].name} cannot start, since these were not marked ready: {names}")
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
+        self._runner.close()
 
     def _on_ready(self, member: BucketTensor) -> None:
         if self._telemetry:
             self._telemetry.tensor_ready(self._model_name(), member.name)
         while self._started < len(self.buckets) and not (bucket := self.buckets[self._started]).awaited:
-            self._stream.follow()
-            self._thread.submit(self._guarded, self._run, bucket)
+            self._runner.start(self._guarded, self._run, bucket)
             self._started += 1
 
     def _guarded(self, work: Callable[[T], None], argument: T) -> None:
         if self._failure:
             return
-        with self._stream.active(), torch.no_grad():
+        with torch.no_grad():
             error = outcome_of(work, argument)
         if error is not None:
             self._failure = error
             self._group.abort(f"an earlier exchange failed: {describe(error)}")  # Or the others would wait for us.
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise error.__cause__
 
     def _run(self, bucket: Bucket) -> None:
         """The link stays busy, since one bucket's last operation ends only after the next one's first has begun."""

@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Sequence
 
-import torch
-
 from covey import cluster
 from covey.cluster.buckets.scheduler import Scheduler
 from covey.cluster.c.communicator import Communicator
@@ -13,6 +11,7 @@ from covey.cluster.c.handles import Resource, handles
 from covey.cluster.c.memory import Bucket, Tensor
 from covey.cluster.replicas import check_alike
 from covey.errors import ClusterError
+from covey.tensors.devices import Events, is_accelerator
 
 
 class Backend(Resource):
@@ -65,8 +64,7 @@ class Backend(Resource):
         self._marked.clear()
         with handles.waiting(self):
             self._scheduler.wait()
-            if (device := self._buckets[0].device).type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
+            Events(filter(is_accelerator, [self._buckets[0].device])).synchronize()
 
     def check_unused(self) -> None:
         if self._marked:

@@ -1,4 +1,4 @@
-"""Connections among some ranks, made of torch's gloo and NCCL backends.
+"""Connections among some ranks, made of torch's gloo backend and the accelerator's own.
 
 They are built directly on the store. torch's `new_group` would need every rank of the world to take part.
 """
@@ -10,15 +10,17 @@ import itertools
 import json
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 import xxhash
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
+from covey.cluster.comm import device_backends
 from covey.cluster.comm.failures import FailureDetector
 from covey.cluster.comm.rendezvous import roll_call
+from covey.cluster.comm.staging import Staged
 
 _UNUSED_TAG = 1
 
@@ -26,15 +28,20 @@ _UNUSED_TAG = 1
 @dataclasses.dataclass(frozen=True)
 class Wiring:
     timeout: float
-    uses_nccl: bool
+    device_backend: Any = None  # Its class. Without one, a device's tensors go through the host.
     streams: int = 1
 
 
-class Pending:
-    """Transfers that have begun."""
+class _Work(Protocol):
+    def wait(self) -> object: ...
 
-    def __init__(self, works: Sequence[dist.Work], detector: FailureDetector) -> None:
+
+class Pending:
+    """A transfer that has begun. On an accelerator's own backend, `wait` holds up the current stream, not the host."""
+
+    def __init__(self, works: Sequence[_Work], arguments: Sequence[Any], detector: FailureDetector) -> None:
         self._works, self._detector = works, detector
+        self._arguments = arguments  # Or the device could reuse the tensors' memory before the transfer has run.
 
     def wait(self) -> None:
         with _explained_by(self._detector):
@@ -56,7 +63,7 @@ class Communicator:
         self._store, self._wiring, self._detector = store, wiring, detector
         self._timeout = datetime.timedelta(seconds=wiring.timeout)
         self._gloo: list[Any] = []
-        self._nccl: Any = None
+        self._lease: device_backends.Lease | None = None
         self._turns = itertools.cycle(range(self.streams))
         if self.is_member:
             self._connect(rank)
@@ -64,6 +71,10 @@ class Communicator:
     @property
     def is_member(self) -> bool:
         return self._rank >= 0
+
+    @property
+    def has_device_backend(self) -> bool:
+        return self._wiring.device_backend is not None
 
     def rank(self) -> int:
         """This process's place among the members, or -1."""
@@ -77,21 +88,35 @@ class Communicator:
         self._detector.abort("this rank has aborted the group")
 
     def disconnect(self) -> None:
-        if self._nccl:
-            self._nccl.abort()
+        if lease := self._lease:
+            lease.abort()
         # gloo's `abort` does nothing, but it closes all its connections when a receive times out.
         for backend in self._gloo:
             for peer in set(range(self.nranks())) - {self._rank}:
                 with contextlib.suppress(RuntimeError):
                     backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(0, 0.001))
 
+    def release(self) -> None:
+        """Leave its backend on the accelerator to a later communicator."""
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.release()
+
     def next_stream(self) -> int:
         return next(self._turns)
 
     def start(self, operation: str, tensor: torch.Tensor, *arguments: Any, stream: int = 0) -> Pending:
         """Call a method of the backend that suits `tensor`."""
+        staged = None if tensor.is_cpu or self.has_device_backend else Staged(operation, arguments)
         with _explained_by(self._detector):
-            return Pending([getattr(self._backend(tensor, stream), operation)(*arguments)], self._detector)
+            if staged:
+                works = [getattr(self._gloo[stream], operation)(*staged.arguments), staged]
+            elif tensor.is_cpu:
+                works = [getattr(self._gloo[stream], operation)(*arguments)]
+            else:
+                method = getattr(self._device_backend(), operation)
+                works = [device_backends.launch(lambda: method(*arguments), tensor.device)]
+        return Pending(works, arguments, self._detector)
 
     def start_allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, stream: int = 0) -> Pending:
         return self.start("allreduce", tensor, tensor, op, stream=stream)
@@ -110,10 +135,11 @@ class Communicator:
         return self.start("alltoall_base", tensor, as_bytes(received), as_bytes(tensor), [], [], stream=stream)
 
     def swap(self, tensor: torch.Tensor, received: Mapping[int, torch.Tensor]) -> None:
-        """Send to some peers, and receive from the same."""
+        """Send to some peers, and receive from the same. All members call it, also one without peers."""
+        if not tensor.is_cpu:
+            self._swap_at_once(tensor, received)
+            return
         calls = [(operation, peer) for peer in sorted(received) for operation in ("recv", "send")]
-        if tensor.is_cuda:  # NCCL runs a pair's calls in order, so one of the two must send first.
-            calls.sort(key=lambda call: (call[1], (call[0] == "send") != (self._rank < call[1])))
         transfers = [
             self.start(operation, part, [part], peer, 0, stream=stream)
             for operation, peer in calls
@@ -163,13 +189,20 @@ class Communicator:
                 self._gloo.append(dist.ProcessGroupGloo(store, self._rank, self.nranks(), self._timeout))
             self._gloo[-1].barrier().wait()  # Rank 0 must not end, with its store, while others still read it.
 
-    def _backend(self, tensor: torch.Tensor, stream: int) -> Any:
-        if not (tensor.is_cuda and self._wiring.uses_nccl):
-            return self._gloo[stream]
-        if self._nccl is None:  # It opens its own streams, as `groups.set_nccl_streams` asks.
-            backend: Any = dist.ProcessGroupNCCL
-            self._nccl = backend(PrefixStore("nccl", self._store), self._rank, self.nranks(), self._timeout)
-        return self._nccl
+    def _swap_at_once(self, tensor: torch.Tensor, received: Mapping[int, torch.Tensor]) -> None:
+        """NCCL's sends block until they are received, unless they are grouped, as those of an all-to-all are."""
+        sent = as_bytes(tensor).repeat(len(received))
+        rows = sent.new_empty(len(received), tensor.nbytes)
+        sizes = [tensor.nbytes * (peer in received) for peer in range(self.nranks())]
+        self.start("alltoall_base", tensor, rows.view(-1), sent, sizes, sizes).wait()
+        for peer, row in zip(sorted(received), rows, strict=True):
+            as_bytes(received[peer]).copy_(row)
+
+    def _device_backend(self) -> Any:
+        if self._lease is None:  # It opens its own connections, as `groups.set_nccl_streams` asks.
+            store = PrefixStore("device", self._store)
+            self._lease = device_backends.lease(self._wiring.device_backend, self, store, self._timeout)
+        return self._lease.backend
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
 from covey.cluster import env
+from covey.cluster.comm import device_backends
 from covey.cluster.comm.communicator import Communicator, Wiring
 from covey.cluster.comm.copies import LeftOutOfCopies
 from covey.cluster.comm.failures import FailureDetector
@@ -84,12 +85,17 @@ class ProcessGroup(LeftOutOfCopies):
     def duplicate(self, streams: int = 1) -> "ProcessGroup":
         """The same ranks on connections of their own, whose traffic cannot get mixed up with this group's."""
         store = PrefixStore(f"copy{next(self._copies)}", self._store)
-        if self._wiring.uses_nccl:
+        if self._wiring.device_backend:
             set_nccl_streams(streams)
         return ProcessGroup(store, self.ranks, dataclasses.replace(self._wiring, streams=streams), self._node)
 
     def abort(self, reason: str) -> None:
         self._detector.abort(reason)
+
+    def release(self) -> None:
+        """Leave its backends on the accelerator to a later group."""
+        for communicator in self._communicators.values():
+            communicator.release()
 
     def _communicator(self, members: tuple[int, ...]) -> Communicator:
         if members not in self._communicators:
@@ -118,7 +124,8 @@ def init_process_group(
         rank: This process's rank, by default `RANK`.
         world_size: The number of ranks, by default `WORLD_SIZE`.
         local_world_size: With a store, the number of ranks on each node.
-        backend: torch's backend. The default is gloo, with NCCL for CUDA tensors if there is a GPU.
+        backend: torch's backend. The default is gloo, with the accelerator's own backend if it has one: NCCL for CUDA
+            and ROCm, and XCCL for XPU. Without that, a device's tensors go through gloo on the host.
         timeout: Bounds every wait for another rank, now and later. The default is `COVEY_TIMEOUT` seconds, or 300.
     """
     if is_initialized():
@@ -133,7 +140,7 @@ def init_process_group(
         raise ValueError(f"rank {rank} is not in a world of {world_size}")
     if not dist.is_initialized():
         if backend is None:
-            backend = _default_backend()
+            backend = device_backends.default_config()
         if "nccl" in backend:
             set_nccl_streams(environment.number("COVEY_STREAMS", 1, minimum=1))
         store = start_session(store or open_store(rank, world_size, seconds), rank, world_size, seconds)
@@ -153,7 +160,7 @@ def default_group() -> ProcessGroup:
 
 
 def new_group(ranks: Iterable[int] | None = None, stream: object = None) -> ProcessGroup:
-    """Every rank of the world must call it alike. `stream` is ignored: each model has a CUDA stream of its own."""
+    """Every rank of the world must call it alike. `stream` is ignored: covey has streams of its own."""
     world = default_group().get_global_communicator()
     chosen = list(world.members) if ranks is None else sorted(check_count("a rank", r, minimum=0) for r in ranks)
     if difference := world.first_difference(chosen):
@@ -170,14 +177,14 @@ def from_torch_group(group: Any, stream: object = None) -> ProcessGroup:
     _check_started()
     start = _start()
     if group == dist.GroupMember.NON_GROUP_MEMBER:
-        return ProcessGroup(open_store(0, 1, start.timeout), (), Wiring(start.timeout, uses_nccl=False), start.node)
+        return ProcessGroup(open_store(0, 1, start.timeout), (), Wiring(start.timeout), start.node)
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a process group, not {type(group).__name__}")
     if not hasattr(group, "get_group_store"):
         raise ImportError(f"covey.cluster needs a newer torch than {torch.__version__}, such as 2.13")
     if group not in _groups:
         store = PrefixStore("covey", group.get_group_store())
-        wiring = Wiring(start.timeout, uses_nccl="nccl" in dist.get_backend_config(group))
+        wiring = Wiring(start.timeout, device_backends.backend_class(group))
         _groups[group] = ProcessGroup(store, dist.get_process_group_ranks(group), wiring, start.node)
     return _groups[group]
 
@@ -193,12 +200,6 @@ def set_nccl_streams(streams: int) -> None:
         threads = min(streams, _NCCL_MOST_THREADS)
         os.environ.setdefault("NCCL_SOCKET_NTHREADS", str(threads))
         os.environ.setdefault("NCCL_NSOCKS_PERTHREAD", str(-(-streams // threads)))
-
-
-def _default_backend() -> str:
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    name = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo") if accelerator else "gloo"
-    return f"cpu:gloo,{accelerator}:{name}" if name != "gloo" and dist.is_backend_available(name) else "gloo"
 
 
 def _start() -> _Start:

@@ -61,7 +61,7 @@ def _reduce(comm: Communicator, tensor: torch.Tensor, divisor: int, codec: Devic
 def _allreduce(comm: Communicator, tensor: torch.Tensor, divisor: int) -> Iterator[None]:
     """Divide first, so that a sum in half precision cannot overflow."""
     values = torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
-    pieces = values.chunk(min(comm.streams, values.nbytes // _LEAST_PIECE_BYTES + 1))
+    pieces = values.chunk(min(comm.streams, values.nbytes // _LEAST_PIECE_BYTES + 1) if values.is_cpu else 1)
     transfers = [
         comm.start_allreduce(piece if divisor == 1 else piece.div_(divisor), stream=comm.next_stream())
         for piece in pieces

@@ -54,7 +54,7 @@ class WholeSwap:
 
 
 class SlicedSwap:
-    """Small all-to-alls, of which gloo runs two at a time. That keeps a slow link's queue short. NCCL gets one."""
+    """Small all-to-alls, of which gloo runs two at a time. That keeps a slow link's queue short. A device gets one."""
 
     def __init__(self, comm: Communicator, nbytes: int) -> None:
         self._comm, self._nbytes = comm, nbytes

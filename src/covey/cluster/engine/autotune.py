@@ -12,6 +12,7 @@ import torch
 from covey.cluster.comm.communicator import Communicator
 from covey.cluster.engine.search import Plan, search
 from covey.cluster.options import Autotune
+from covey.tensors.devices import is_accelerator
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,6 @@ class Autotuner:
         return [[plan.bucket_bytes, plan.hierarchical], self.order, steps, self.is_done]
 
     def _now(self) -> float:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if is_accelerator(self._device):
+            torch.accelerator.synchronize(self._device)
         return time.perf_counter()

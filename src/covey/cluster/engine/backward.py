@@ -21,12 +21,14 @@ from covey.tensors.nested import map_tensors
 class BackwardWatcher:
     """Calls `on_gradient` once a pass for each parameter that it reaches, and then `on_end` with the others' names.
 
+    `on_start` comes first, if the pass goes through tied outputs and so is sure to reach its end.
     With `counts_visits`, the first pass shows how often each gradient is added to, as reentrant checkpoints may do.
     """
 
     def __init__(
         self,
         parameters: Mapping[str, torch.Tensor],
+        on_start: Callable[[], None],
         on_gradient: Callable[[str], None],
         on_end: Callable[[list[str]], None],
         *,
@@ -34,7 +36,7 @@ class BackwardWatcher:
     ) -> None:
         self.is_active = True
         self.order: list[str] = []  # Of the last pass's gradients.
-        self._parameters, self._on_gradient, self._on_end = parameters, on_gradient, on_end
+        self._parameters, self._on_start, self._on_gradient, self._on_end = parameters, on_start, on_gradient, on_end
         self._device = next(iter(parameters.values())).device
         self._expected: Mapping[str, int] | None = None if counts_visits else {}
         self._visits: collections.Counter[str] = collections.Counter()
@@ -109,6 +111,8 @@ class BackwardWatcher:
 
     def _on_start_marker(self) -> None:
         self._has_met_marker = True
+        if self.is_active and not self._has_ended_early:
+            self._on_start()
 
     def _on_sentinel(self) -> None:
         self._has_met_marker = False

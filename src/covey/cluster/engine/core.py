@@ -24,10 +24,15 @@ from covey.cluster.engine.autotune import Autotuner
 from covey.cluster.engine.backward import BackwardWatcher
 from covey.cluster.engine.layout import Layout
 from covey.cluster.engine.parameter_check import ParameterCheck
+from covey.cluster.engine.turns import Immediately, Turn
 from covey.cluster.moe import Experts
 from covey.cluster.options import Options
+from covey.cluster.sync_batchnorm import SyncBatchNorm
 from covey.errors import CheckpointError, ClusterError
+from covey.tensors.devices import is_accelerator
+from covey.tensors.transfer import to_device
 
+_COLLECTIVE_LAYERS = Experts, SyncBatchNorm, nn.SyncBatchNorm
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()  # By the id of their module.
 
 
@@ -47,12 +52,13 @@ class Engine(LeftOutOfCopies):
         self._experts = [layer for layer in module.modules() if isinstance(layer, Experts)]
         for layer in self._experts:
             layer.mark()  # `to_empty` and `load_state_dict(assign=True)` make parameters that lack the mark.
+        self._has_collective_layers = any(isinstance(layer, _COLLECTIVE_LAYERS) for layer in module.modules())
         replicas.check_supported(module, optimizers)
         self.module, self.optimizers, self.options = module, list(optimizers), options
         self.steps = 0  # How many have closed.
         self.parameters = replicas.trainable_parameters(module)
         self.device = next(iter(self.parameters.values())).device
-        self._is_step_open = False
+        self._is_step_open = self._is_clear_to_overlap = False
         self._unused: list[str] = []
         self._unchecked: set[torch.Tensor] = set()  # Those whose gradients the ranks compare before a step.
 
@@ -111,7 +117,9 @@ class Engine(LeftOutOfCopies):
     def drop_unused_gradients(self) -> None:
         """Collective. A parameter that had no gradient on any rank has none again, as in plain torch."""
         unused = set(self._unused)
-        is_used = torch.tensor([name not in unused for name in self.parameters], dtype=torch.uint8, device=self.device)
+        is_used = torch.tensor([name not in unused for name in self.parameters], dtype=torch.uint8, device="cpu")
+        if self._comm.has_device_backend:  # With gloo, the host would wait for the slowest rank's.
+            is_used = to_device(is_used, self.device)
         self._comm.start_allreduce(is_used, torch.distributed.ReduceOp.MAX).wait()
         if unused:  # Only then is it worth waiting for the device.
             for parameter, flag in zip(self.parameters.values(), is_used.tolist(), strict=True):
@@ -131,6 +139,7 @@ class Engine(LeftOutOfCopies):
             return
         if ours := set(replicas.parameters_of(optimizer)).intersection(self.parameters.values()):
             if self._watcher.is_in_a_pass:
+                Turn.expect_no_ends()
                 self._watcher.end()
             self.wait()
             if not ours.isdisjoint(self._unchecked):
@@ -147,8 +156,9 @@ class Engine(LeftOutOfCopies):
         """Remove the hooks, without a word to the other ranks."""
         if _engines.get(id(self.module)) is self:
             del _engines[id(self.module)]
-            self._watcher.close()
+            self._stop_watching()
             self._scheduler.close()
+            self.group.release()
             for hook in self._hooks:
                 hook.remove()
 
@@ -162,7 +172,7 @@ class Engine(LeftOutOfCopies):
         replicas.check_supported(self.module, self.optimizers)
         self.parameters = replicas.trainable_parameters(self.module)
         self.algorithm.check(self)
-        self._watcher.close()
+        self._stop_watching()
         self._set_up(broadcasts=broadcasts)
 
     def _set_up(self, *, broadcasts: bool) -> None:
@@ -184,9 +194,14 @@ class Engine(LeftOutOfCopies):
         self._on_gradient = algorithm.init_backward_hook(self)
         self._on_backward_end = algorithm.init_post_backward_hook(self)
         self._on_optimizer_step = algorithm.init_post_optimizer_step_hook(self)
+        self._turn = Turn(self, self.device, len(self.parameters)) if is_accelerator(self.device) else Immediately(self)
         self._watcher = BackwardWatcher(
-            self.parameters, self._take_gradient, self._close_step, counts_visits=self.options.static_graph
+            self.parameters, self._turn.begin, self._turn.offer, self._end_pass, counts_visits=self.options.static_graph
         )
+
+    def _stop_watching(self) -> None:
+        self._watcher.close()
+        self._turn.leave()
 
     def _make_buckets(self) -> None:
         self._scheduler.register([])
@@ -202,6 +217,7 @@ class Engine(LeftOutOfCopies):
         if not torch.is_grad_enabled():
             return
         self._scheduler.check()
+        Turn.expect_no_ends()
         if self._watcher.is_in_a_pass:
             raise ClusterError(
                 "the last backward pass never finished its exchange. Either it raised, or it left a parameter unused "
@@ -229,6 +245,10 @@ class Engine(LeftOutOfCopies):
     def _open_step(self, inputs: Any = ()) -> None:
         if not self._is_step_open:
             self._is_step_open = True
+            # Through the host, each bucket would stall the pass. And a pass may go on into any other model.
+            self._is_clear_to_overlap = self._comm.has_device_backend and not any(
+                engine._has_collective_layers for engine in list(_engines.values())
+            )
             self._take_digests()
             if self.autotuner:
                 self.autotuner.begin_step()
@@ -240,15 +260,22 @@ class Engine(LeftOutOfCopies):
         if self._compares_weights:
             self._digests = replicas.digests(self.module, self.optimizers)
 
-    def _take_gradient(self, name: str) -> None:
+    def may_overlap(self, is_alone: bool) -> bool:
+        """Where a bucket falls among a pass's other collectives would depend on which parameters the rank has used."""
+        if self.options.overlap is not None:
+            return self.options.overlap
+        return is_alone and self._is_clear_to_overlap
+
+    def take_gradient(self, name: str) -> None:
         self._open_step()  # A second pass through a retained graph has had no forward.
         self._on_gradient(name, self.parameters[name])
 
     @torch.no_grad()
-    def _close_step(self, unvisited: list[str]) -> None:
+    def _end_pass(self, unvisited: list[str]) -> None:
         self._unused = [name for name in unvisited if self.parameters[name].grad is None]
-        for name in unvisited:
-            self._take_gradient(name)
+        self._turn.end(unvisited)
+
+    def close_step(self) -> None:
         self._on_backward_end()
         if self._experts:  # They sum the scaled gradients of the whole world, so its scalers must stay equal.
             overflow_together(default_group().get_global_communicator(), self.module.parameters(), self.device)

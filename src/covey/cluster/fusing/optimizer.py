@@ -21,6 +21,7 @@ def fuse_optimizer(optimizer: T, do_flatten: bool = True, check_flatten: bool = 
     `grad_scaler`, it takes the place of `grad_scaler.step(optimizer)`. The optimizer's state becomes views of a few
     buffers, so it exists only once, and gradients are copied for the length of the step. A parameter without a gradient
     splits the fused tensor in two. Scalars, non-contiguous parameters and tensor subclasses take the plain step.
+    So does an optimizer that counts its steps on an accelerator, as torch's do with `fused` or `capturable`.
 
     A trial on a few small tensors shows whether the optimizer treats each value on its own, and one that does not is
     refused. The trial takes 8 steps, so it would miss a norm that comes into play only later.

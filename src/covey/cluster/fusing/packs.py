@@ -62,7 +62,10 @@ class Pack:
         gradients = [parameter.grad for parameter in self.parameters]
         forms = [self._form(index, own) for index, own in enumerate(states)]
         forms = [None if grad is None or grad.is_sparse else form for grad, form in zip(gradients, forms, strict=True)]
-        scalars = [column.buffer.tolist() for column in self._columns.values() if column.is_scalar]
+        counters = [column.buffer for column in self._columns.values() if column.is_scalar]
+        if not all(counter.is_cpu for counter in counters):  # Comparing them would make the host wait for the device.
+            return
+        scalars = [counter.tolist() for counter in counters]
         start = 0
         for (form, *_), alike in itertools.groupby(zip(forms, *scalars, strict=True)):
             members = range(start, start := start + len(list(alike)))

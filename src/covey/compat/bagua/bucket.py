@@ -45,7 +45,7 @@ class BaguaBucket(LeftOutOfCopies):
         return self
 
     def append_python_op(self, python_function: Callable[[str], object], group: Any = None) -> Self:
-        """It runs on the model's CUDA stream, whatever the group."""
+        """On an accelerator it runs on covey's side stream, whatever the group."""
 
         def python(name: str) -> None:
             for payload, view in self._apart_from_buffer():

@@ -3,7 +3,6 @@
 import itertools
 import threading
 
-import torch
 from torch import Tensor
 
 from covey.cluster import Bucket, DecentralizedAlgorithm, ProcessGroup
@@ -11,6 +10,8 @@ from covey.cluster.algorithms.decentralized import average_in_pairs
 from covey.cluster.algorithms.low_precision_decentralized import RingPlace
 from covey.cluster.comm.reductions import reduce_over, reduction
 from covey.cluster.comm.teams import Teams
+from covey.tensors.devices import Events, accelerators_of
+from covey.tensors.transfer import to_device
 
 
 class DecentralizedAverage:
@@ -64,16 +65,18 @@ class AsyncAverage:
         self._changed = threading.Condition()
         self._is_locked = self._is_aborted = False
         self._is_running = True
+        # The lock orders two threads, and these their streams.
+        self._devices, self._trained, self._averaged = accelerators_of([weights]), Events(), Events()
 
     def lock_weight(self) -> None:
         """Keep the average from changing the weights."""
         with self._changed:
             self._is_locked = True
+            self._averaged.wait()
 
     def unlock_weight(self) -> None:
-        self._finish_kernels()
         with self._changed:
-            self._is_locked = False
+            self._is_locked, self._trained = False, Events(self._devices)
             self._changed.notify_all()
 
     def abort(self) -> None:
@@ -93,15 +96,13 @@ class AsyncAverage:
         self._is_running = not all(is_aborted for (is_aborted,) in votes)
         if not self._is_running:
             return
-        snapshot = self._weights.clone()
+        self._trained.wait()
+        snapshot = self._weights.to("cpu", copy=True)  # On an accelerator, this thread would race with the program.
         mean = snapshot.clone()
         reduce_over(self._group, mean)
+        correction = to_device(mean.sub_(snapshot), self._weights.device)
         with self._changed:
             self._changed.wait_for(lambda: not self._is_locked)
-            self._weights.add_(mean.sub_(snapshot))
-            self._finish_kernels()
-
-    def _finish_kernels(self) -> None:
-        """The lock orders two threads, but not their CUDA streams."""
-        if self._weights.is_cuda:
-            torch.cuda.current_stream(self._weights.device).synchronize()
+            self._trained.wait()
+            self._weights.add_(correction)
+            self._averaged = Events(self._devices)
