@@ -24,7 +24,8 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """The other files would take longer to import than these take to run."""
     if config.option.standin and collection_path.match("test_*.py"):
-        return "tests.accelerator" not in collection_path.read_text(encoding="utf-8") or None
+        text = collection_path.read_text(encoding="utf-8")
+        return ("tests.accelerator" not in text and "on_accelerators" not in text) or None
     return None
 
 

@@ -1,5 +1,7 @@
 """Each algorithm's formula, for all ranks in one process. Each function returns every rank's final weights."""
 
+import functools
+
 import torch
 from torch.nn.utils import vector_to_parameters
 
@@ -7,9 +9,11 @@ from tests.cluster.models import loss_of, net, weights
 
 LR = 0.1
 
+_scratch = functools.cache(net)  # Making a model takes longer than its gradient.
+
 
 def gradient(x, step, rank):
-    model = net()
+    model = _scratch()
     vector_to_parameters(x, model.parameters())
     return torch.cat([part.flatten() for part in torch.autograd.grad(loss_of(model, step, rank), model.parameters())])
 
@@ -27,7 +31,7 @@ def byte_mean(vectors, nodes):
     """Over the nodes' sums, in reverse order and padded. Each node owns a chunk, to which it adds its part exactly."""
     if len(nodes) == 1:
         return sum(vectors) / len(vectors)
-    sizes = [parameter.numel() for parameter in net().parameters()]
+    sizes = [parameter.numel() for parameter in _scratch().parameters()]
     order = torch.cat(torch.arange(sum(sizes)).split(sizes)[::-1])
     sums = [
         torch.nn.functional.pad(sum(vectors[r] for r in node)[order], (0, -len(order) % len(nodes))) for node in nodes

@@ -117,6 +117,11 @@ def own_device():
     return torch.device(torch.accelerator.current_accelerator().type, int(os.environ["RANK"]))
 
 
+def assert_communicators_took_turns():
+    """No collective so far could have run beside another communicator's. Only the stand-in can tell."""
+    assert not standin.is_installed() or collectives.overlaps() == 0
+
+
 def ranks():
     return range(cluster.get_world_size())
 

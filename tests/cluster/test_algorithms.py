@@ -17,7 +17,7 @@ from covey.cluster.comm import reductions, swaps
 from covey.compression import Float16Compression, MinMax8BitQuantization
 from tests.cluster import formulas
 from tests.cluster.models import assert_identical_everywhere, close, gradients, loss_of, net, sgd, train, weights
-from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks, run
+from tests.cluster.ranks import everyones, on_ranks, rank, ranks, run
 from tests.support import ROOT
 
 LAYOUTS = 2, 3, 4, (2,), (2, 1), (1, 3, 1)
@@ -35,11 +35,11 @@ def teams():
     return [(True, nodes())] + [(False, flat)] * (nodes() != flat)
 
 
-def trained(algorithm, steps):
-    model = net(rank())
+def trained(algorithm, steps, device):
+    model = net(rank()).to(device)
     optimizer = torch.optim.SGD(model.parameters(), formulas.LR)
     train(DDP(model, optimizers=optimizer, algorithm=algorithm), optimizer, steps)
-    return weights(model)
+    return weights(model).cpu()
 
 
 def wrapped(name, model, **options):
@@ -48,12 +48,54 @@ def wrapped(name, model, **options):
     return DDP(model, optimizers=optimizer, algorithm=algorithm, **options), optimizer
 
 
-@on_ranks(*LAYOUTS)
-def test_bytegrad():
+def check_bytegrad(device):
     for hierarchical, members in teams():
-        found = trained(cluster.ByteGradAlgorithm(hierarchical), 4)
+        found = trained(cluster.ByteGradAlgorithm(hierarchical), 4, device)
         close(found, formulas.bytegrad(members, 4)[rank()])
         assert_identical_everywhere(found)
+
+
+def check_qadam_across_the_end_of_warm_up(device):
+    for hierarchical, members in teams():
+        model = net(rank()).to(device)
+        groups = [{"params": model[:1].parameters(), "betas": (0.5, 0.999)}, {"params": model[1:].parameters()}]
+        optimizer = QAdamOptimizer(groups, 0.01, warmup_steps=3, weight_decay=0.1)
+        train(DDP(model, optimizers=optimizer, algorithm=QAdamAlgorithm(optimizer, hierarchical)), optimizer, 7)
+        beta1 = torch.tensor([0.5] * 55 + [0.9] * 79, dtype=torch.float64)
+        close(weights(model).cpu(), formulas.qadam(members, 7, 3, beta1, decay=0.1)[rank()])
+        assert_identical_everywhere(weights(model))
+
+
+def check_decentralized(device):
+    for hierarchical, members in teams():
+        for mode, interval in [("all", 1), ("all", 3), ("shift_one", 1), ("shift_one", 2)]:
+            found = trained(cluster.DecentralizedAlgorithm(hierarchical, mode, interval), 5, device)
+            close(found, formulas.decentralized(members, 5, mode, interval)[rank()])
+
+
+def check_low_precision_decentralized(device):
+    for hierarchical, members in teams():
+        for interval in (1, 2):
+            found = trained(cluster.LowPrecisionDecentralizedAlgorithm(hierarchical, interval), 6, device)
+            close(found, formulas.low_precision(members, 6, interval)[rank()])
+
+
+def check_formulas(device):
+    check_bytegrad(device)
+    check_qadam_across_the_end_of_warm_up(device)
+    check_decentralized(device)
+    check_low_precision_decentralized(device)
+
+
+@on_ranks(*LAYOUTS)
+def test_each_algorithm_equals_its_formula():
+    check_formulas("cpu")
+
+
+@on_ranks(1)
+def test_a_name_whose_algorithm_needs_arguments_says_what_to_pass():
+    with pytest.raises(TypeError, match=r"'qadam' needs arguments, so pass algorithm=QAdamAlgorithm\(q_adam_optimizer"):
+        DDP(net(), algorithm="qadam")
 
 
 @pytest.mark.parametrize("way", [swaps.WholeSwap, swaps.SlicedSwap])
@@ -69,18 +111,6 @@ def test_a_large_bucket_is_compressed_piece_by_piece_on_several_streams(way):
         list(bucket.operations[0].run())
         close(bucket.flattened_tensor(), sum(inputs), rtol=0, atol=1.3 * error)
         assert_identical_everywhere(bucket.flattened_tensor())
-
-
-@on_ranks(*LAYOUTS)
-def test_qadam_across_the_end_of_warm_up():
-    for hierarchical, members in teams():
-        model = net(rank())
-        groups = [{"params": model[:1].parameters(), "betas": (0.5, 0.999)}, {"params": model[1:].parameters()}]
-        optimizer = QAdamOptimizer(groups, 0.01, warmup_steps=3, weight_decay=0.1)
-        train(DDP(model, optimizers=optimizer, algorithm=QAdamAlgorithm(optimizer, hierarchical)), optimizer, 7)
-        beta1 = torch.tensor([0.5] * 55 + [0.9] * 79, dtype=torch.float64)
-        close(weights(model), formulas.qadam(members, 7, 3, beta1, decay=0.1)[rank()])
-        assert_identical_everywhere(weights(model))
 
 
 def test_qadam_is_adam_until_it_is_warm_and_takes_a_closure():
@@ -105,22 +135,6 @@ def test_qadam_takes_no_long_step_where_it_saw_no_gradient_in_warm_up():
     close(weight.detach(), torch.tensor([0, -0.01 * math.sqrt(10)]))
 
 
-@on_ranks(*LAYOUTS)
-def test_decentralized():
-    for hierarchical, members in teams():
-        for mode, interval in [("all", 1), ("all", 3), ("shift_one", 1), ("shift_one", 2)]:
-            found = trained(cluster.DecentralizedAlgorithm(hierarchical, mode, interval), 5)
-            close(found, formulas.decentralized(members, 5, mode, interval)[rank()])
-
-
-@on_ranks(*LAYOUTS)
-def test_low_precision_decentralized():
-    for hierarchical, members in teams():
-        for interval in (1, 2):
-            found = trained(cluster.LowPrecisionDecentralizedAlgorithm(hierarchical, interval), 6)
-            close(found, formulas.low_precision(members, 6, interval)[rank()])
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @on_ranks(4)
 def test_ring_neighbours_hold_exact_copies_although_steps_are_skipped(dtype):
@@ -136,10 +150,8 @@ def test_ring_neighbours_hold_exact_copies_although_steps_are_skipped(dtype):
             optimizer.step()
 
 
-@pytest.mark.parametrize("name", [*SYNCHRONOUS, "async"])
-@on_ranks((2, 1))
-def test_an_overflow_on_one_rank_spoils_nothing_and_stalls_nobody(name):
-    (model, optimizer), scaler = wrapped(name, net(0, torch.float32)), torch.amp.GradScaler("cpu")
+def check_an_overflow_on_one_rank(name, device):
+    (model, optimizer), scaler = wrapped(name, net(0, torch.float32).to(device)), torch.amp.GradScaler(device.type)
     for step in range(8):
         optimizer.zero_grad()
         loss = loss_of(model, step) * (math.inf if (step, rank()) in [(1, 0), (5, 1), (6, 2)] else 1)
@@ -148,7 +160,14 @@ def test_an_overflow_on_one_rank_spoils_nothing_and_stalls_nobody(name):
         scaler.update()
         dist.barrier()
     assert weights(model).isfinite().all()
-    assert loss_of(model.module, 0) < loss_of(net(), 0)
+    assert loss_of(model.module, 0).item() < loss_of(net(), 0)
+    model.inner.close()
+
+
+@on_ranks((2, 1))
+def test_an_overflow_on_one_rank_spoils_nothing_and_stalls_nobody():
+    for name in [*SYNCHRONOUS, "async"]:
+        check_an_overflow_on_one_rank(name, torch.device("cpu"))
 
 
 @on_ranks(3)
@@ -203,29 +222,21 @@ def test_a_forward_pass_before_the_optimizers_step_does_not_lose_the_step():
     close(weights(model), weights(plain))
 
 
+def weights_after_deterministic_runs():
+    return {name: weights_after_a_deterministic_run(name) for name in SYNCHRONOUS}
+
+
 def weights_after_a_deterministic_run(name):
+    torch.use_deterministic_algorithms(False)
     model, optimizer = wrapped(name, net(rank(), torch.float32), deterministic=True, streams=2, bucket_cap_mb=1e-4)
     train(model, optimizer, 6)
     assert torch.are_deterministic_algorithms_enabled()
     return weights(model).tolist()
 
 
-@pytest.mark.parametrize("name", SYNCHRONOUS)
-def test_two_deterministic_runs_are_bit_identical(name):
-    first, second = (run((2, 1, 1), weights_after_a_deterministic_run, name=name) for _ in range(2))
+def test_two_deterministic_runs_are_bit_identical():
+    first, second = (run((2, 1, 1), weights_after_deterministic_runs) for _ in range(2))
     assert first == second
-
-
-@needs_two_gpus
-@pytest.mark.parametrize("name", [*SYNCHRONOUS, "async"])
-@on_ranks(2)
-def test_gpus_follow_cpus(name):
-    torch.cuda.set_device(rank())
-    pairs = [wrapped(name, net().to(device)) for device in ("cpu", "cuda")]
-    for model, optimizer in pairs:
-        train(model, optimizer, 1 if name == "async" else 5)
-        model.inner.close()
-    close(*(weights(model).cpu() for model, _ in pairs))
 
 
 def manual():

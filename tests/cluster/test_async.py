@@ -12,8 +12,8 @@ from tests.cluster.ranks import LOOPBACK, everyones, free_port, on_ranks, rank, 
 from tests.support import Child, eventually
 
 
-def start(**settings):
-    model = net(rank())
+def start(device="cpu", **settings):
+    model = net(rank()).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     algorithm = cluster.AsyncModelAverageAlgorithm(**{"sync_interval_ms": 0} | settings)
     return cluster.with_bagua(model, [optimizer], algorithm), optimizer
@@ -24,9 +24,8 @@ def shift(model, amount):
         parameter.data += amount
 
 
-@on_ranks(2, 3, 4)
-def test_a_round_adds_the_mean_minus_the_snapshot():
-    model, _ = start(sync_interval_ms=60_000)
+def check_a_round(device):
+    model, _ = start(device, sync_interval_ms=60_000)
     origin, averaging = weights(model), model.bagua_algorithm.averaging
     shift(model, rank())
 
@@ -40,6 +39,12 @@ def test_a_round_adds_the_mean_minus_the_snapshot():
     dist.barrier()
     eventually(has_a_round)
     close(weights(model), origin + sum(ranks()) / len(ranks()) + 100 * (rank() == 0))
+    model.bagua_algorithm.abort()
+
+
+@on_ranks(2, 3, 4)
+def test_a_round_adds_the_mean_minus_the_snapshot():
+    check_a_round("cpu")
 
 
 @on_ranks(1, 3)

@@ -31,20 +31,21 @@ class Mixture(nn.Module):
         return self.head(self.moe(inputs)[0])
 
 
-def train_a_mixture(folder, until, seed):
-    module = Mixture(seed)
+def train_a_mixture(folder, until, seed, device="cpu"):
+    module = Mixture(seed).to(device)
     optimizer = torch.optim.Adam(module.parameters(), 0.1)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     model = cluster.DistributedDataParallel(module, optimizers=optimizer)
     for step in range(load_checkpoint(folder, model, optimizer, schedule), until):
-        inputs = batch(step, 0)[:6].chunk(len(ranks()))[rank()]
+        inputs = batch(step, 0)[:6].chunk(len(ranks()))[rank()].to(device)
         optimizer.zero_grad()
         (model(inputs) - 1).square().mean().backward()
         optimizer.step()
         schedule.step()
     save_checkpoint(until, folder, model, optimizer, schedule)
     with torch.no_grad():
-        return model(torch.randn(50, 4, generator=torch.Generator().manual_seed(0)).double()).flatten().tolist()
+        inputs = torch.randn(50, 4, generator=torch.Generator().manual_seed(0)).double()
+        return model(inputs.to(device)).flatten().tolist()
 
 
 def test_a_mixture_resumes_on_other_numbers_of_ranks(tmp_path):

@@ -11,7 +11,9 @@ from covey import cluster
 from covey.cluster import ReduceOp
 from covey.errors import RankMismatchError
 from tests.cluster.models import close
-from tests.cluster.ranks import needs_two_gpus, on_ranks, rank, ranks
+from tests.cluster.ranks import on_ranks, rank, ranks
+
+same = functools.partial(close, check_device=False)
 
 REDUCTIONS = {
     ReduceOp.SUM: torch.add,
@@ -23,6 +25,7 @@ REDUCTIONS = {
     ReduceOp.BXOR: torch.bitwise_xor,
     ReduceOp.AVG: torch.add,
 }
+MOVED = [(torch.float32, 3), (torch.int16, 1), (torch.complex64, 2), (torch.bool, 2), (torch.half, 0)]
 
 
 def values(owner, count, dtype=torch.float32):
@@ -38,23 +41,21 @@ def after(call, tensor, *arguments):
     return tensor
 
 
-@pytest.mark.parametrize("form", [torch.clone, gapped])
-@on_ranks(1, 2, 3, 5)
-def test_reductions(form):
+def check_reductions(form, ops):
     n, me = len(ranks()), rank()
-    for op, dtype in [(op, torch.int64) for op in ReduceOp] + [(ReduceOp.AVG, torch.float32), (0, torch.bfloat16)]:
+    for op, dtype in [(op, torch.int64) for op in ops] + [(ReduceOp.AVG, torch.float32), (0, torch.bfloat16)]:
         expected = functools.reduce(REDUCTIONS[op], [values(r, 2 * n, dtype) for r in ranks()])
         expected = (expected / n).to(dtype) if op is ReduceOp.AVG else expected
         own, part = values(me, 2 * n, dtype), expected[2 * me : 2 * me + 2]
         sent, whole, piece = form(own), form(torch.zeros_like(own)), form(own.new_zeros(2))
         cluster.reduce(sent, whole, n - 1, op)
-        close(whole, expected if me == n - 1 else torch.zeros_like(own))
+        same(whole, expected if me == n - 1 else torch.zeros_like(own))
         cluster.allreduce(sent, whole, op)
         cluster.reduce_scatter(sent, piece, op)
-        close((sent, whole, piece), (own, expected, part))
-        close(after(cluster.allreduce_inplace, form(own), op), expected)
-        close(after(cluster.reduce_inplace, form(own), 0, op), own if me else expected)
-        close(after(cluster.reduce_scatter_inplace, form(own), op), torch.cat([part, own[2:]]))
+        same((sent, whole, piece), (own, expected, part))
+        same(after(cluster.allreduce_inplace, form(own), op), expected)
+        same(after(cluster.reduce_inplace, form(own), 0, op), own if me else expected)
+        same(after(cluster.reduce_scatter_inplace, form(own), op), torch.cat([part, own[2:]]))
 
 
 def check_movements(form, dtype, count):
@@ -62,7 +63,6 @@ def check_movements(form, dtype, count):
     parts = [values(r, n * count, dtype).view(n, count) for r in ranks()]
     own, diagonal = parts[me].flatten(), torch.cat([parts[r][r] for r in ranks()])
     firsts, column = (torch.cat([parts[r][index] for r in ranks()]) for index in (0, me))
-    same = functools.partial(close, check_device=False)
 
     def received(call, sent, size, *arguments):
         tensor = form(own.new_zeros(size))
@@ -84,17 +84,12 @@ def check_movements(form, dtype, count):
         same(after(cluster.recv, form(own), 0), parts[0].flatten())
 
 
-@pytest.mark.parametrize("form", [torch.clone, gapped])
 @on_ranks(1, 2, 3, 5)
-def test_movements(form):
-    for dtype, count in [(torch.float32, 3), (torch.int16, 1), (torch.complex64, 2), (torch.bool, 2), (torch.half, 0)]:
-        check_movements(form, dtype, count)
-
-
-@needs_two_gpus
-@on_ranks((2,))
-def test_movements_on_gpus():
-    check_movements(lambda tensor: tensor.to(f"cuda:{rank()}"), torch.float32, 3)
+def test_reductions_and_movements():
+    for form in (torch.clone, gapped):
+        check_reductions(form, ReduceOp)
+        for dtype, count in MOVED:
+            check_movements(form, dtype, count)
 
 
 @on_ranks(1, 3)

@@ -24,7 +24,7 @@ from covey.cluster import DistributedDataParallel as DDP
 from covey.errors import ClusterError, RankMismatchError
 from covey.tensors.nested import map_tensors
 from tests.cluster.models import assert_identical_everywhere, batch, close, gradients, loss_of, net, sgd, train, weights
-from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
+from tests.cluster.ranks import everyones, on_ranks, rank, ranks
 
 TINY = 1e-4  # MiB, for several buckets.
 
@@ -61,13 +61,6 @@ def count_exchanges(model):
 @on_ranks(1, 2, 3, (2, 2), (1, 3, 1))
 def test_it_equals_torch(options):
     beside_torch(net, **options)
-
-
-@needs_two_gpus
-@on_ranks((2,))
-def test_it_equals_torch_on_gpus():
-    torch.cuda.set_device(rank())
-    beside_torch(lambda seed: net(seed).cuda(), device_ids=[rank()])
 
 
 @on_ranks(3)

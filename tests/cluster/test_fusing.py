@@ -10,6 +10,7 @@ from torch import nn, optim
 
 from covey import cluster
 from covey.cluster import fuse_optimizer
+from tests.accelerator.devices import on_any_device
 from tests.cluster.models import close, loss_of, net, train, weights
 from tests.cluster.ranks import on_ranks
 from tests.cluster.test_algorithms import wrapped
@@ -26,16 +27,16 @@ OPTIMIZERS = {
 }
 
 
-def parameters():
+def parameters(device="cpu"):
     torch.manual_seed(0)
     tensors = [torch.randn(shape) for shape in [(3, 2), (4,), (), (1,), (0,), (2, 2), (5,), (2,)]]
     tensors += [torch.randn(3).double(), torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)]
-    return list(map(nn.Parameter, tensors))
+    return [nn.Parameter(tensor.to(device)) for tensor in tensors]
 
 
-def pair(make, **options):
+def pair(make, device="cpu", **options):
     plain, fused = (
-        make([{"params": own[:6]}, {"params": own[6:], "lr": 0.3}], 0.1) for own in (parameters(), parameters())
+        make([{"params": own[:6]}, {"params": own[6:], "lr": 0.3}], 0.1) for own in map(parameters, [device] * 2)
     )
     return plain, fuse_optimizer(fused, **options)
 
@@ -54,10 +55,11 @@ def step_both(plain, fused, step, method="fuse_step"):
     close((owned(fused), fused.state_dict()["state"]), (owned(plain), plain.state_dict()["state"]))
 
 
+@on_any_device
 @pytest.mark.parametrize("do_flatten", [True, False])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_it_equals_the_plain_step_with_which_it_alternates(name, do_flatten):
-    plain, fused = pair(OPTIMIZERS[name], do_flatten=do_flatten)
+def test_it_equals_the_plain_step_with_which_it_alternates(name, do_flatten, device):
+    plain, fused = pair(OPTIMIZERS[name], device, do_flatten=do_flatten)
     for step in range(9):
         step_both(plain, fused, step, "step" if step == 5 else "fuse_step")
 

@@ -12,7 +12,7 @@ from covey import cluster
 from covey.cluster.gating import TopKGate
 from covey.errors import RankMismatchError
 from tests.cluster.models import assert_identical_everywhere, batch, close, weights
-from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank, ranks
+from tests.cluster.ranks import everyones, on_ranks, rank, ranks
 
 WIDTH, LOCAL = 4, 2
 
@@ -73,12 +73,6 @@ def check_against_one_process(k, factor, device):
 def test_outputs_and_gradients_with_unequal_token_counts(k):
     for factor in (0.5, 10):
         check_against_one_process(k, factor, "cpu")
-
-
-@needs_two_gpus
-@on_ranks(2)
-def test_on_gpus():
-    check_against_one_process(2, 0.5, f"cuda:{rank()}")
 
 
 @on_ranks(2)

@@ -9,7 +9,7 @@ from torch import nn
 from covey import cluster
 from covey.cluster import SyncBatchNorm
 from tests.cluster.models import close, gradients
-from tests.cluster.ranks import needs_two_gpus, on_ranks, rank, ranks
+from tests.cluster.ranks import on_ranks, rank, ranks
 
 CASES = [
     (nn.BatchNorm1d, (), {}),
@@ -42,12 +42,6 @@ def check_against_the_joined_batch(device):
 @on_ranks(1, 2, 3)
 def test_it_equals_batchnorm_on_unequal_and_empty_batches():
     check_against_the_joined_batch("cpu")
-
-
-@needs_two_gpus
-@on_ranks(2)
-def test_on_gpus():
-    check_against_the_joined_batch(f"cuda:{rank()}")
 
 
 @on_ranks(2)

@@ -12,7 +12,7 @@ from covey.cluster.comm.groups import default_group
 from covey.errors import ClusterError
 from tests.cluster import formulas
 from tests.cluster.models import close, loss_of, net, train, weights
-from tests.cluster.ranks import PATIENCE, everyones, on_ranks, rank, ranks
+from tests.cluster.ranks import PATIENCE, everyones, on_accelerators, on_ranks, own_device, rank, ranks
 
 
 def own_algorithms():
@@ -20,8 +20,8 @@ def own_algorithms():
     return importlib.import_module("tests.compat.programs.bagua_algorithms")
 
 
-def trained(algorithm, steps, do_flatten=True):
-    model = net()
+def trained(algorithm, steps, do_flatten=True, device="cpu"):
+    model = net().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=formulas.LR)
     train(model.with_bagua([optimizer], algorithm, do_flatten=do_flatten), optimizer, steps)
     return model
@@ -58,31 +58,30 @@ def test_python_operations_resets_and_unused_parameters():
     assert model.spare.grad.tolist() == [0, 0]
 
 
-@on_ranks((2, 1))
-def test_decentralized_operations():
+def check_decentralized_operations(device):
     own = own_algorithms()
     nodes = default_group().nodes
     for hierarchical, do_flatten in [(True, False), (False, True)]:
         teams = nodes if hierarchical else [(other,) for other in ranks()]
         for mode in ("all", "shift_one"):
-            model = trained(own.Using(own.Gossip, hierarchical=hierarchical, peer_selection_mode=mode), 5, do_flatten)
-            close(weights(model), formulas.decentralized(teams, 5, mode, interval=2)[rank()])
+            gossip = own.Using(own.Gossip, hierarchical=hierarchical, peer_selection_mode=mode)
+            model = trained(gossip, 5, do_flatten, device)
+            close(weights(model).cpu(), formulas.decentralized(teams, 5, mode, interval=2)[rank()])
 
-        model = trained(own.Using(own.Ring, hierarchical=hierarchical), 4, do_flatten)
-        close(weights(model), formulas.low_precision(teams, 4, interval=1)[rank()])
-        states, leaders = everyones([part.clone() for part in model.bagua_algorithm.state]), [t[0] for t in teams]
+        model = trained(own.Using(own.Ring, hierarchical=hierarchical), 4, do_flatten, device)
+        close(weights(model).cpu(), formulas.low_precision(teams, 4, interval=1)[rank()])
+        states, leaders = everyones([part.cpu().clone() for part in model.bagua_algorithm.state]), [t[0] for t in teams]
         for place, leader in enumerate(leaders):
             _, left, right = states[leader]
             assert torch.equal(left, states[leaders[place - 1]][0])
             assert torch.equal(right, states[leaders[(place + 1) % len(leaders)]][0])
 
 
-@on_ranks(2)
-def test_the_asynchronous_operation_waits_for_the_lock_and_stops_once_all_have_aborted():
+def check_the_asynchronous_operation(device):
     own = own_algorithms()
-    model = trained(own.Using(own.Background), 1 + rank())
+    model = trained(own.Using(own.Background), 1 + rank(), device=device)
     algorithm, before = model.bagua_algorithm, weights(model)
-    mean = sum(everyones(before)) / 2
+    mean = sum(everyones(before.cpu())).to(device) / 2
 
     loss = loss_of(model, 0)
     thread = threading.Thread(target=algorithm.keep_averaging, args=[model.bagua_ddp], daemon=True)
@@ -95,12 +94,30 @@ def test_the_asynchronous_operation_waits_for_the_lock_and_stops_once_all_have_a
     algorithm.operation.abort()
     thread.join(PATIENCE)
     assert not thread.is_alive()
+    algorithm.operation.lock_weight()
     close(weights(model), mean)
 
     algorithm.operation.reset()
     model[0].bias.data += rank()
+    algorithm.operation.unlock_weight()
     algorithm.exchange(model.bagua_ddp)
     close(model[0].bias.data, mean[44:55] + 0.5)
+
+
+@on_ranks((2, 1))
+def test_decentralized_operations():
+    check_decentralized_operations("cpu")
+
+
+@on_ranks(2)
+def test_the_asynchronous_operation_waits_for_the_lock_and_stops_once_all_have_aborted():
+    check_the_asynchronous_operation("cpu")
+
+
+@on_accelerators(2)
+def test_operations_on_accelerators():
+    check_decentralized_operations(own_device())
+    check_the_asynchronous_operation(own_device())
 
 
 @on_ranks(2)

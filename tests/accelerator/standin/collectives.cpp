@@ -140,8 +140,8 @@ struct Backend final : c10d::Backend {
   uint64_t getSequenceNumberForGroup() override { return 0; }
 
   void abort() override {
-    is_closed = true;
     std::lock_guard lock(mutex);
+    if (!is_closed.exchange(true)) communicators -= by_peer.size();
     for (auto& [peer, communicator] : by_peer) communicator->is_aborted = true;
   }
 

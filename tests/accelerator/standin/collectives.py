@@ -18,9 +18,18 @@ from tests.accelerator import standin
 NAME = "sccl"
 
 
+class ProcessGroupSCCL:
+    """Made as torch's `ProcessGroupNCCL` is."""
+
+    Options = object
+
+    def __new__(cls, store, rank, size, options):
+        return _backend(store, rank, size, datetime.timedelta(minutes=1))
+
+
 def register():
     dist.Backend.register_backend(NAME, _backend, devices=[standin.NAME])
-    dist.ProcessGroupSCCL = _backend
+    dist.ProcessGroupSCCL = ProcessGroupSCCL
 
 
 def overlaps():
@@ -29,11 +38,11 @@ def overlaps():
 
 
 def communicators():
-    """How many this process has made and not shut down."""
+    """How many this process has made, and neither shut down nor aborted."""
     return standin.install().standin_communicators()
 
 
-def _backend(store, rank, size, timeout=datetime.timedelta(minutes=1)):
+def _backend(store, rank, size, timeout):
     """gloo moves the bytes. A group carries it to C++, and the result back, which spares compiling any bindings."""
     name = store.compare_set("name", "", f"/standin-{uuid.uuid4().hex}")
     group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroupGloo(store, rank, size, timeout)
