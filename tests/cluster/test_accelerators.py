@@ -1,6 +1,5 @@
 """What the other files check on the CPU, on accelerators: with their own backend, and through gloo on the host."""
 
-import functools
 import inspect
 import textwrap
 import types
@@ -27,11 +26,10 @@ from tests.accelerator.devices import on_standin
 from tests.accelerator.standin import collectives
 from tests.cluster import test_collectives as collective_checks
 from tests.cluster.models import assert_identical_everywhere, batch, close, gradients, loss_of, net, train, weights
-from tests.cluster.ranks import PATIENCE, assert_communicators_took_turns, on_accelerators, own_device, rank
+from tests.cluster.ranks import PATIENCE, assert_communicators_took_turns, on_accelerators, own_device, rank, ranks
 from tests.cluster.test_algorithms import (
     SYNCHRONOUS,
     check_an_overflow_on_one_rank,
-    check_bytegrad,
     check_formulas,
     wrapped,
 )
@@ -91,6 +89,17 @@ def test_collectives_experts_batch_norm_and_checkpoints(backend, tmp_path):
     assert_communicators_took_turns()
 
 
+def gradients_of_a_pass(model, step=0):
+    """Ranks read in turn. So while the first does, the others' streams run only what its collectives depend on."""
+    model.zero_grad()
+    loss_of(model, step).backward()
+    for turn in ranks():
+        if turn == rank():
+            found = [gradient.cpu() for gradient in gradients(model)]
+        cluster.barrier()
+    return found
+
+
 class TwoBranches(nn.Module):
     """On an accelerator, each has a stream."""
 
@@ -118,9 +127,7 @@ def check_streams_of_the_programs_own():
     stream.wait_stream(torch.accelerator.current_stream())
     for step in range(2):
         with on_stream(stream):
-            model.zero_grad()
-            loss_of(model, step).backward()
-            found = [gradient.cpu() for gradient in gradients(model)]
+            found = gradients_of_a_pass(model, step)
         close(found, mean_gradients(TwoBranches(), lambda model, owner, step=step: loss_of(model, step, owner)))
 
 
@@ -217,8 +224,12 @@ def without_line(owner, name, fragment):
 @on_standin
 @on_accelerators(2)
 def test_each_wait_for_a_stream_is_needed():
-    current = "torch.accelerator.current_stream"
-    bytegrad = functools.partial(check_bytegrad, own_device())
+    def bytegrad():
+        close(gradients_of_a_pass(model), expected)
+
+    model, current = DDP(net().to(own_device()), algorithm="bytegrad"), "torch.accelerator.current_stream"
+    expected = gradients_of_a_pass(model)
+    bytegrad()
     check_a_background_round()
     for check, *line in [
         (bytegrad, scheduler._Stream, "start", f"self._stream.wait_stream({current}(self._device))"),

@@ -2,9 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from covey import cluster
 from covey.cluster import DistributedDataParallel as DDP
@@ -60,6 +62,39 @@ def test_a_gan_whose_ranks_use_different_parameters():
             close(gradients(modules), expected)
     assert_communicators_took_turns()
     assert launches_before_the_last_layer(chain, modules[0].trunk[0]) == 6 + 4  # Both models still overlap.
+
+
+@on_accelerators(2)
+def test_unusual_passes_through_two_models_leave_no_exchange_waiting():
+    def twice(loss):
+        (loss / 2).backward(retain_graph=True)
+        (loss / 2).backward()
+
+    def checkpointed(values, owner):
+        return checkpoint(chain[1], values, owner, use_reentrant=True)
+
+    modules = nn.ModuleList(map(Branching, (None, None))).to(own_device())
+    expected = mean_gradients(modules, through_all)
+    chain = [DDP(module, bucket_cap_mb=0) for module in modules]
+    for models, backward in [
+        (chain, twice),
+        (modules, torch.Tensor.backward),
+        (chain, lambda loss: loss.backward(inputs=list(modules.parameters()))),
+        ([chain[0], checkpointed], torch.Tensor.backward),
+    ]:
+        modules.zero_grad()
+        backward(through_all(models, rank()))
+        close(gradients(modules), expected)
+
+    hook = modules[1].register_forward_hook(lambda _, inputs, output: output.register_hook(lambda _: 1 / 0) and None)
+    with pytest.raises(ZeroDivisionError):
+        through_all(chain, rank()).backward()
+    hook.remove()
+    expected = mean_gradients(Branching(None).to(own_device()), lambda model, owner: through_all([model], owner))
+    modules.zero_grad()
+    through_all(chain[:1], rank()).backward()
+    close(gradients(modules[0]), expected)
+    assert_communicators_took_turns()
 
 
 class Averaging(nn.Module):

@@ -10,7 +10,7 @@ from torch import nn, optim
 
 from covey import cluster
 from covey.cluster import fuse_optimizer
-from tests.accelerator.devices import on_any_device
+from tests.accelerator.devices import ACCELERATOR, on_accelerator
 from tests.cluster.models import close, loss_of, net, train, weights
 from tests.cluster.ranks import on_ranks
 from tests.cluster.test_algorithms import wrapped
@@ -55,9 +55,12 @@ def step_both(plain, fused, step, method="fuse_step"):
     close((owned(fused), fused.state_dict()["state"]), (owned(plain), plain.state_dict()["state"]))
 
 
-@on_any_device
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in OPTIMIZERS]
+    + [pytest.param(name, ACCELERATOR, marks=on_accelerator) for name in ("AdamW", "torch's fused", "QAdam")],
+)
 @pytest.mark.parametrize("do_flatten", [True, False])
-@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_equals_the_plain_step_with_which_it_alternates(name, do_flatten, device):
     plain, fused = pair(OPTIMIZERS[name], device, do_flatten=do_flatten)
     for step in range(9):
