@@ -23,7 +23,7 @@ arguments = parser.parse_args()
 
 cluster.init_process_group()
 rank, ranks = cluster.get_rank(), cluster.get_world_size()
-device = torch.device(f"cuda:{cluster.get_local_rank()}" if torch.cuda.is_available() else "cpu")
+device = cluster.set_local_device()
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)).to(device)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)

@@ -89,7 +89,7 @@ def main():
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=arguments.lora, task_type="CAUSAL_LM"))
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to(torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu")
     rate = arguments.lr or (1e-3 if arguments.lora else 5e-5)
     loader = covey.data.SwarmLoader(blocks, arguments.batch_size, collate_fn=pad)
 

@@ -131,7 +131,7 @@ def main():
 
     cluster.init_process_group()
     rank, ranks = cluster.get_rank(), cluster.get_world_size()
-    device = torch.device(f"cuda:{cluster.get_local_rank()}" if torch.cuda.is_available() else "cpu")
+    device = cluster.set_local_device()
     torch.manual_seed(0)
     model = network(len(classes)).to(device)
     if arguments.algorithm == "qadam":

@@ -51,7 +51,7 @@ def main(words=None):
     arguments = parser.parse_args(words)
 
     cluster.init_process_group()
-    device = torch.device(f"cuda:{cluster.get_local_rank()}" if torch.cuda.is_available() else "cpu")
+    device = cluster.set_local_device()
     torch.manual_seed(0)
     model = cluster.SyncBatchNorm.convert_sync_batchnorm(Classifier(arguments.experts)).to(device)
     if arguments.algorithm == "qadam":

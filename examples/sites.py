@@ -56,9 +56,7 @@ torch.set_num_threads(1)  # The peers share this machine.
 model = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 1))
 rank = cluster.get_rank()
 if arguments.site:
-    if torch.cuda.is_available():
-        torch.cuda.set_device(cluster.get_local_rank())
-        model.cuda()
+    model.to(cluster.set_local_device())
     cluster.init_process_group()
     model = fully_shard(model) if arguments.site == "fsdp" else nn.parallel.DistributedDataParallel(model)
 

@@ -211,7 +211,7 @@ def main():
 
     cluster.init_process_group()
     rank, ranks = cluster.get_rank(), cluster.get_world_size()
-    device = torch.device(f"cuda:{cluster.get_local_rank()}" if torch.cuda.is_available() else "cpu")
+    device = cluster.set_local_device()
     torch.manual_seed(rank)  # For dropout.
     own = validation[rank::ranks]  # Whole questions, so each counts once.
     windows, own_windows = (list(windows_of(x, tokenizer, arguments.length, arguments.stride)) for x in (training, own))

@@ -31,7 +31,7 @@ from covey.cluster.collectives import (
 from covey.cluster.comm.calls import ReduceOp
 from covey.cluster.comm.groups import ProcessGroup, from_torch_group, init_process_group, is_initialized, new_group
 from covey.cluster.data_parallel import DistributedDataParallel, with_bagua
-from covey.cluster.env import get_local_rank, get_local_size, get_node_rank, get_rank, get_world_size
+from covey.cluster.env import get_local_rank, get_local_size, get_node_rank, get_rank, get_world_size, set_local_device
 from covey.cluster.functional import all_reduce
 from covey.cluster.fusing.optimizer import fuse_optimizer
 from covey.cluster.inplace import (
@@ -106,5 +106,6 @@ __all__ = [
     "scatter",
     "scatter_inplace",
     "send",
+    "set_local_device",
     "with_bagua",
 ]

@@ -1,10 +1,12 @@
 """What the launcher says about this process. Without one, it is the only rank."""
 
+import torch
 import torch.distributed as dist
 
+from covey.tensors.devices import default_device
 from covey.utils.environment import get_node_rank, number, text
 
-__all__ = ["get_local_rank", "get_local_size", "get_node_rank", "get_rank", "get_world_size"]
+__all__ = ["get_local_rank", "get_local_size", "get_node_rank", "get_rank", "get_world_size", "set_local_device"]
 
 
 def get_rank() -> int:
@@ -25,6 +27,14 @@ def get_local_rank() -> int:
 def get_local_size() -> int:
     """Return the number of ranks on this node: `LOCAL_WORLD_SIZE`, or 1."""
     return number("LOCAL_WORLD_SIZE", 1, minimum=1)
+
+
+def set_local_device() -> torch.device:
+    """Make the accelerator of this local rank the current one, and return it. Without any, return the CPU."""
+    if (device := default_device()).type == "cpu":
+        return device
+    torch.accelerator.set_device_index(index := get_local_rank() % torch.accelerator.device_count())
+    return torch.device(device.type, index)
 
 
 def node_of_this_rank(local_size: int | None = None) -> int:
