@@ -1,15 +1,17 @@
-"""Room for large bytes that are written once and kept for a while, such as the state for a joiner."""
+"""Room for large bytes that are seldom used, such as the state for a joiner."""
 
 import logging
 import mmap
 import os
 import tempfile
+import threading
 
 logger = logging.getLogger(__name__)
 
 LEAST_SPOOLED_BYTES = 128 << 20
 
 _SEGMENT_BYTES = 256 << 20
+_MOST_SEGMENTS = 16  # Each map holds a descriptor, of which a process often has only 1,024.
 _ALIGNMENT = 64
 
 
@@ -20,20 +22,13 @@ class Spool:
     """
 
     def __init__(self, expected_bytes: int) -> None:
-        self.uses_disk, self._expected = expected_bytes >= LEAST_SPOOLED_BYTES, expected_bytes
-        self._room = memoryview(b"")
+        self.uses_disk = expected_bytes >= LEAST_SPOOLED_BYTES
+        self._segment_bytes = min(expected_bytes, max(_SEGMENT_BYTES, expected_bytes // _MOST_SEGMENTS))
+        self._room, self._lock = memoryview(b""), threading.Lock()
 
     def allocate(self, nbytes: int) -> memoryview:
-        if self.uses_disk and nbytes > len(self._room):
-            try:
-                self._room = _mapped_file(max(nbytes, min(self._expected, _SEGMENT_BYTES)))
-            except OSError as error:
-                logger.warning("Using memory in place of temporary files, which TMPDIR can move: %s", error)
-                self.uses_disk = False
-        if not (self.uses_disk and nbytes):
-            return memoryview(bytearray(nbytes))
-        view, self._room = self._room[:nbytes], self._room[nbytes + -nbytes % _ALIGNMENT :]
-        return view
+        with self._lock:
+            return self._allocate(nbytes)
 
     def keep(self, data: bytes | memoryview) -> memoryview:
         """The same bytes, on disk if this spool uses it."""
@@ -41,6 +36,18 @@ class Spool:
             return memoryview(data)
         view = self.allocate(len(data))
         view[:] = data
+        return view
+
+    def _allocate(self, nbytes: int) -> memoryview:
+        if self.uses_disk and nbytes > len(self._room):
+            try:
+                self._room = _mapped_file(max(nbytes, self._segment_bytes))
+            except OSError as error:
+                logger.warning("Using memory in place of temporary files, which TMPDIR can move: %s", error)
+                self.uses_disk = False
+        if not (self.uses_disk and nbytes):
+            return memoryview(bytearray(nbytes))
+        view, self._room = self._room[:nbytes], self._room[nbytes + -nbytes % _ALIGNMENT :]
         return view
 
 

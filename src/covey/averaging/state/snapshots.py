@@ -63,6 +63,7 @@ def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:
     if not infos or (isinstance(state, CopiedState) and len(infos) != len(tensors)):  # A subclass has added some.
         infos = [CompressionInfo.from_tensor(tensor, key) for key, tensor in enumerate(tensors)]
     headers, chunks, first_name = [], [], None
+    spool = Spool(sum(tensor.nbytes for tensor in tensors))
     for tensor, info in zip(fetch(tensors), infos, strict=True):
         values = tensor if isinstance(state, CopiedState) else copy_to_cpu(tensor)
         chosen = _choose_codec(values, info, codec)
@@ -74,7 +75,8 @@ def encode_state(state: Sequence[Any], codec: CompressionBase) -> Snapshot:
         for index, start in enumerate(range(0, len(flat), capacity)):
             part = flat[start : start + capacity]
             data = to_bytes(part) if chosen is None else chosen.compress(part, info.get_part(index, capacity)).buffer
-            chunks.append(memoryview(data).cast("B"))
+            chunk = memoryview(data).cast("B")
+            chunks.append(chunk if chosen is None else spool.keep(chunk))
     return Snapshot.of(encode(_Header(pack(metadata), first_name or repr(NoCompression()), headers)), chunks)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -17,7 +18,8 @@ def _plain_memory(nbytes: int) -> memoryview:
 class BufferPool:
     """A buffer returns to the pool when the last view of it dies, so none can be reused while it is still queued."""
 
-    def __init__(self, spare_bytes: int) -> None:
+    def __init__(self, spare_bytes: int, new_slab: Callable[[int], memoryview] = _plain_memory) -> None:
+        self._new_slab = new_slab
         self._spare_bytes = spare_bytes  # For each size. More are let go, so that a peak does not last.
         self._free = collections.defaultdict[int, list[memoryview]](list)
 
@@ -32,7 +34,7 @@ class BufferPool:
             block = free.pop()
         except IndexError:
             count = -(-_SLAB_BYTES // size) if size & (size - 1) == 0 else 1
-            slab = _plain_memory(count * size)
+            slab = self._new_slab(count * size)
             block, *spares = (slab[start : start + size] for start in range(0, len(slab), size))
             free.extend(spares)
         lease: npt.NDArray[np.uint8] = np.frombuffer(block, np.uint8, nbytes)

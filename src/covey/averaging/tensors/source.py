@@ -14,6 +14,7 @@ from covey.averaging.tensors.pool import BufferPool
 from covey.averaging.tensors.workload import Gathered, TensorWorkload
 from covey.compression import TensorDescriptor
 from covey.tensors.devices import accelerators_of, fork_side_streams
+from covey.utils.spool import Spool
 
 
 def describe_tensor(tensor: torch.Tensor | TensorDescriptor) -> str:
@@ -34,7 +35,8 @@ class TensorSource:
         self._nbytes = sum(tensor.nbytes for tensor in self._tensors)
         self._wire_ratio = wire_ratio(segments)
         self._layout: Layout | None = None
-        self._pool = BufferPool(self._nbytes * 3 // 2 + 2 * WINDOW_BYTES)
+        self._spare_bytes = self._nbytes * 3 // 2 + 2 * WINDOW_BYTES
+        self._pool = BufferPool(self._spare_bytes)
 
     @property
     def terms(self) -> Terms:
@@ -80,6 +82,10 @@ class TensorSource:
 
     def locked(self) -> contextlib.AbstractAsyncContextManager[object]:
         return self.lock.held_by_round()
+
+    def spool_buffers(self) -> None:
+        """Keep later rounds' results in temporary files, if they are large."""
+        self._pool = BufferPool(self._spare_bytes, Spool(self._nbytes).allocate)
 
     def release(self) -> None:
         self._pool.clear()
