@@ -1,7 +1,7 @@
 """Notices what a program does to its model's weights between the Optimizer's calls."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Edits:
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         self.are_spoilt = False  # The weights have held NaN or infinity.
         self.looks_at_every_step = True  # Or only when asked, which will do if no other step changes the weights.
+        self.update_from_others: Callable[[], None] = lambda: None  # A site's leader asks its ranks, and calls `add`.
         self._probe = Probe(weights)
         self._is_step, self._has_looked, self._is_outdated = False, True, True
         self._left: torch.Tensor | None = None  # As the last call left them.
@@ -57,11 +58,13 @@ class Edits:
 
     def size(self) -> float:
         """Of all that have not been taken."""
+        self.update_from_others()
         self._look()
         return max(self._size, self._size_of(self._largest, self._offset))
 
     def take(self) -> float:
         """The size of those that batches have been computed with."""
+        self.update_from_others()
         self._look()
         size = max(self._size, self._size_of(self._largest))
         self._size, self._largest = 0.0, None
@@ -72,6 +75,7 @@ class Edits:
 
     def forget(self) -> None:
         """The edits have been undone, or have become the state."""
+        self.update_from_others()
         self._offset = self._largest = None
         self._size, self.are_spoilt = 0.0, False
         self.note_own_change()
