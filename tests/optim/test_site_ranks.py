@@ -52,10 +52,11 @@ def test_shards_are_cut_as_torch_cuts_them():
     for placement, shape in itertools.product(placements, [(4, 8), (5, 3), (1, 7)]):
         whole = torch.arange(math.prod(shape), dtype=torch.bfloat16).view(shape)
         expected, found = distribute_tensor(whole, mesh, placement), distribute_tensor(0 * whole, mesh, placement)
-        shards.spread(comm, found, None if rank() else whole)
+        shards.spread(comm, [shards.Piece.of(found, None if rank() else whole)])
         assert torch.equal(found.to_local(), expected.to_local())
-        gathered = shards.gather(comm, expected)
-        assert gathered is None if rank() else torch.equal(gathered, whole)
+        gathered = None if rank() else torch.full_like(whole, -1)
+        shards.gather(comm, [shards.Piece.of(expected, gathered)])
+        assert rank() or torch.equal(gathered, whole)
     with pytest.raises(ValueError, match="only Shard and Replicate"):
         shards.check_placement("it", zeros(4, device_mesh=mesh, placements=[Partial(), Shard(0)]), comm.members)
 

@@ -1,10 +1,29 @@
-"""Moves a tensor between the ranks' parts and the whole, which is on the leader's CPU and never on a device."""
+"""Moves tensors between the ranks' parts and the wholes, which are on the leader's CPU and never on a device.
+
+A rank waits for its device once for each bucket that it sends, and not at all for what it receives.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from covey.cluster.comm.communicator import Communicator, Pending, as_bytes
 from covey.tensors.kinds import local_part
+from covey.tensors.transfer import copy_all, fetch, in_buckets
+
+
+class Piece(NamedTuple):
+    """This rank's `part` of something that is placed `like` a tensor. Only the leader has the `whole`."""
+
+    like: torch.Tensor
+    part: torch.Tensor
+    whole: torch.Tensor | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, whole: torch.Tensor | None) -> Self:
+        return cls(tensor, local_part(tensor), whole)
 
 
 def check_placement(name: str, tensor: torch.Tensor, ranks: tuple[int, ...]) -> None:
@@ -16,48 +35,52 @@ def check_placement(name: str, tensor: torch.Tensor, ranks: tuple[int, ...]) -> 
         raise ValueError(f"{name} is placed as {tensor.placements}; a site supports only Shard and Replicate")
 
 
-def gather(comm: Communicator, tensor: torch.Tensor, whole: torch.Tensor | None = None) -> torch.Tensor | None:
-    """Collective. On the leader, fill and return `whole`, or a new tensor. `tensor` gives the placement and values."""
-    return gather_parts(comm, tensor, local_part(tensor), whole)
-
-
-def gather_parts(
-    comm: Communicator, like: torch.Tensor, part: torch.Tensor, whole: torch.Tensor | None = None
-) -> torch.Tensor | None:
-    """As `gather`, for a `part` of something that is placed `like` another tensor."""
-    if comm.rank():
-        if part.numel() and _is_first_holder(like, comm.members[comm.rank()], comm.members[0]):
-            _start(comm, "send", part.cpu().contiguous(), 0).wait()
-        return None
-    whole = torch.empty(like.shape, dtype=part.dtype, device="cpu") if whole is None else whole
-    arrivals = []
-    for peer, rank in enumerate(comm.members):
-        region = _region(whole.detach(), like, rank)
-        if peer == 0:
-            region.copy_(part)
-        elif region.numel() and _is_first_holder(like, rank, comm.members[0]):
-            buffer = _receiver(region)
-            arrivals.append((region, buffer, _start(comm, "recv", buffer, peer)))
-    for region, buffer, transfer in arrivals:
-        transfer.wait()
-        region.copy_(buffer)
-    return whole
-
-
-def spread(comm: Communicator, tensor: torch.Tensor, whole: torch.Tensor | None) -> None:
-    """Collective. Give each rank's `tensor` its part of the leader's `whole`."""
-    part = local_part(tensor)
-    if whole is None:
-        if part.numel():
-            buffer = _receiver(part)
-            _start(comm, "recv", buffer, 0).wait()
-            part.copy_(buffer)
+def gather(comm: Communicator, pieces: Sequence[Piece]) -> None:
+    """Collective. Fill the leader's wholes."""
+    rank, leader = comm.members[comm.rank()], comm.members[0]
+    if rank != leader:
+        for part in fetch(part for like, part, _ in pieces if part.numel() and _is_first_holder(like, rank, leader)):
+            _start(comm, "send", part.contiguous(), 0).wait()
         return
-    own, *others = (_region(whole.detach(), tensor, rank).contiguous() for rank in comm.members)
-    transfers = [_start(comm, "send", region, peer) for peer, region in enumerate(others, 1) if region.numel()]
-    part.copy_(own)
-    for transfer in transfers:
+    for piece, part in zip(pieces, fetch(piece.part for piece in pieces), strict=True):
+        own, *others = _regions(comm, piece)
+        arrivals = [
+            (region, buffer := _receiver(region), _start(comm, "recv", buffer, peer))
+            for peer, region in enumerate(others, 1)
+            if region.numel() and _is_first_holder(piece.like, comm.members[peer], leader)
+        ]
+        own.copy_(part)
+        for region, buffer, transfer in arrivals:
+            transfer.wait()
+            region.copy_(buffer)
+
+
+def spread(comm: Communicator, pieces: Sequence[Piece]) -> None:
+    """Collective. Fill each rank's parts from the leader's wholes."""
+    for bucket in in_buckets(pieces, lambda piece: piece.part.nbytes):
+        values = [_receive_part(comm, piece) if comm.rank() else _send_parts(comm, piece) for piece in bucket]
+        copy_all([piece.part for piece in bucket], values)
+
+
+def _receive_part(comm: Communicator, piece: Piece) -> torch.Tensor:
+    buffer = _receiver(piece.part)
+    if buffer.numel():
+        _start(comm, "recv", buffer, 0).wait()
+    return buffer
+
+
+def _send_parts(comm: Communicator, piece: Piece) -> torch.Tensor:
+    """Return the leader's own."""
+    own, *others = _regions(comm, piece)
+    sent = {peer: region.contiguous() for peer, region in enumerate(others, 1) if region.numel()}
+    for transfer in [_start(comm, "send", region, peer) for peer, region in sent.items()]:
         transfer.wait()
+    return own
+
+
+def _regions(comm: Communicator, piece: Piece) -> list[torch.Tensor]:
+    assert piece.whole is not None
+    return [_region(piece.whole.detach(), piece.like, rank) for rank in comm.members]
 
 
 def _receiver(target: torch.Tensor) -> torch.Tensor:

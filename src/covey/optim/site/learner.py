@@ -1,11 +1,17 @@
 """The leader's learner, which keeps the ranks and its whole state in agreement."""
 
+import contextlib
+import functools
+
 from covey.averaging.state.transfer import Snapshot
 from covey.data.position import Position
 from covey.optim.config import Config
 from covey.optim.site.coordinator import Coordinator
 from covey.optim.site.rank import Hyperparameters, Part
+from covey.optim.site.spooling import Spooling
+from covey.optim.training.gradients import Gradients
 from covey.optim.training.learner import TorchLearner
+from covey.optim.training.payload import SharedCopies
 from covey.optim.training.state import ModelSpec
 from covey.run.learner import Update
 from covey.run.progress import Fault
@@ -26,6 +32,10 @@ class SiteLearner(TorchLearner):
 
     def begin_call(self) -> None:
         """The user has had the model."""
+
+    def loading(self) -> contextlib.AbstractContextManager[object]:
+        """Around reading a whole state, whose tensors the optimizer may keep."""
+        return contextlib.nullcontext()
 
     def mark_changed(self, parts: Part) -> None:
         self._changed |= parts
@@ -78,7 +88,8 @@ class SiteLearner(TorchLearner):
         return super().recover()
 
     def load(self, snapshot: Snapshot, instead_of: Version, max_bytes: int) -> Version | None:
-        version = super().load(snapshot, instead_of, max_bytes)
+        with self.loading():
+            version = super().load(snapshot, instead_of, max_bytes)
         self.mark_changed(_STATE if version else _NOTHING)
         return version
 
@@ -106,10 +117,17 @@ class SiteLearner(TorchLearner):
 
 
 class ShardedLearner(SiteLearner):
-    """Its model is a gathered copy. That gets the ranks' gradients and local steps when it needs them."""
+    """Its model is a gathered copy. That gets the ranks' gradients and local steps when it needs them.
+
+    It holds the whole state, since it serves joiners while the ranks compute, and saves after one of them is lost.
+    Only the agreed weights and a round's result are in memory. All else is used once an epoch, and lies in files.
+    """
 
     _is_stale = False
     _samples = 0
+
+    def loading(self) -> Spooling:
+        return self._spooling()
 
     def begin_call(self) -> None:
         self._is_stale = True
@@ -142,3 +160,30 @@ class ShardedLearner(SiteLearner):
             self._coordinator.broadcast("give_gradients")
         else:
             super()._set_gradients_aside()
+
+    def _make_gradients(self) -> Gradients:
+        """The ranks add up the batches, so one buffer will do in every mode."""
+        with self._spooling():
+            return Gradients(self.state.parameters.values(), reuse_buffers=False, device="cpu", in_place=True)
+
+    def _start_strategy(self) -> None:
+        with self._spooling():
+            super()._start_strategy()
+
+    def _step_on_the_mean(self) -> None:
+        state = self.state
+        may_make_state = any(
+            self._replica.is_used(n) and w not in state.optimizer.state for n, w in state.trained.items()
+        )
+        with self._spooling() if may_make_state else contextlib.nullcontext():
+            super()._step_on_the_mean()
+
+    @functools.cached_property
+    def _copies(self) -> SharedCopies:
+        with self._spooling():
+            copies = super()._copies
+        copies.source.spool_buffers()
+        return copies
+
+    def _spooling(self) -> Spooling:
+        return Spooling(self.state.parameters.values())

@@ -14,6 +14,7 @@ from covey.cluster.data_parallel import DistributedDataParallel
 from covey.cluster.moe import is_moe_param
 from covey.cluster.replicas import check_alike
 from covey.optim.config import Config, conflict
+from covey.optim.site.spooling import Spooling
 from covey.optim.training.state import ModelSpec, plain_name
 from covey.tensors.kinds import is_sharded
 from covey.tensors.nested import map_tensors, tensors_in
@@ -104,10 +105,13 @@ def check_supported(config: Config, spec: ModelSpec, comm: Communicator) -> None
 
 def gather_whole(spec: ModelSpec, comm: Communicator) -> ModelSpec:
     """Collective. On the leader, return the same arguments for whole copies of the parameters."""
-    wholes = {}
-    for parameter in all_parameters(spec).values():
-        if (whole := shards.gather(comm, parameter)) is not None:
-            wholes[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)
+    parameters = all_parameters(spec).values()
+    wholes, spooling = {}, Spooling(parameters)
+    for parameter in () if comm.rank() else parameters:
+        with spooling:
+            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+        wholes[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)
+    shards.gather(comm, [shards.Piece.of(parameter, wholes.get(id(parameter))) for parameter in parameters])
     if not wholes:
         return spec
     model, params = spec.model, map_tensors(lambda tensor: wholes.get(id(tensor), tensor), spec.params)

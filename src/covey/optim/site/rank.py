@@ -11,10 +11,12 @@ from covey.cluster.comm import shards
 from covey.cluster.comm.communicator import Communicator
 from covey.optim.config import Config
 from covey.optim.site.models import reshard
+from covey.optim.site.spooling import Spooling
 from covey.optim.training.gradients import RunningMeans
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.state import TrainingState
 from covey.tensors.kinds import local_part
+from covey.tensors.transfer import to_device
 
 
 class Part(enum.Flag):
@@ -102,26 +104,33 @@ class ShardedRank(Rank):
 
     def give_gradients(self) -> None:
         """FSDP requires that all ranks use the same parameters."""
-        wholes, means = self._whole_gradients, self._gradients.means()
+        wholes, means, pieces = self._whole_gradients, self._gradients.means(), []
         for index, (parameter, mean) in enumerate(zip(self.own.parameters.values(), means, strict=True)):
             whole = wholes.means[index] if wholes else None
             if mean is not None:
-                shards.gather_parts(self._comm, parameter, mean, whole)
+                pieces.append(shards.Piece(parameter, mean, whole))
             elif whole is not None:
                 whole.zero_()
+        shards.gather(self._comm, pieces)
         if wholes:
             wholes.used_flags.copy_(torch.tensor([mean is not None for mean in means], device="cpu"))
 
     def give_state(self) -> None:
+        pieces, spooling = [], Spooling(self.own.parameters.values())
         for name, parameter in self.own.parameters.items():
             whole = self._whole.parameters[name] if self._whole else None
-            shards.gather(self._comm, parameter, whole)
+            pieces.append(shards.Piece.of(parameter, whole))
             for key, value in sorted(self.own.optimizer.state.get(parameter, {}).items()):
                 statistics = self._whole.optimizer.state[whole] if self._whole and whole is not None else {}
-                if isinstance(value, torch.Tensor):
-                    shards.check_placement(f"the optimizer's {key} of {name}", value, self._comm.members)
-                    value = shards.gather(self._comm, value, statistics.get(key))
-                statistics[key] = value
+                if not isinstance(value, torch.Tensor):
+                    statistics[key] = value
+                    continue
+                shards.check_placement(f"the optimizer's {key} of {name}", value, self._comm.members)
+                if self._whole and not isinstance(statistics.get(key), torch.Tensor):
+                    with spooling:
+                        statistics[key] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+                pieces.append(shards.Piece.of(value, statistics.get(key)))
+        shards.gather(self._comm, pieces)
 
     def _take_weights(self) -> None:
         self._spread(self.own.parameters, self._whole.parameters if self._whole else {})
@@ -138,18 +147,23 @@ class ShardedRank(Rank):
             for index, statistics in wholes.items()
         }
         optimizer.state.clear()
-        state = self._comm.broadcast_object(outline, 0)
+        state, pieces = self._comm.broadcast_object(outline, 0), []
+        groups = optimizer.state_dict()["param_groups"]
+        # torch would move these groups' counts to the device, and wait for each.
+        counted = {i for group in groups if group.get("fused") or group.get("capturable") for i in group["params"]}
         for index, statistics in state.items():
-            for key, dtype in statistics.items():
-                if isinstance(dtype, torch.dtype):
-                    statistics[key] = torch.empty_like(parameters[index], dtype=dtype, requires_grad=False)
-                    shards.spread(self._comm, statistics[key], wholes[index][key] if wholes else None)
-        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+            for key, value in statistics.items():
+                if isinstance(value, torch.dtype):
+                    statistics[key] = torch.empty_like(parameters[index], dtype=value, requires_grad=False)
+                    pieces.append(shards.Piece.of(statistics[key], wholes[index][key] if wholes else None))
+                elif isinstance(value, torch.Tensor) and (key != "step" or index in counted):
+                    statistics[key] = to_device(value, parameters[index].device)
+        shards.spread(self._comm, pieces)
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def _spread(self, tensors: Mapping[str, torch.Tensor], wholes: Mapping[str, torch.Tensor]) -> None:
         reshard(self.own.model)
-        for name, tensor in tensors.items():
-            shards.spread(self._comm, tensor, wholes.get(name))
+        shards.spread(self._comm, [shards.Piece.of(tensor, wholes.get(name)) for name, tensor in tensors.items()])
 
 
 def _is_like(value: object, parameter: torch.Tensor) -> bool:

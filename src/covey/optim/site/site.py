@@ -24,6 +24,7 @@ from covey.optim.training.schedule import GivenOverrides
 from covey.optim.training.state import ModelSpec, TrainingState
 from covey.run.service import LoopThread
 from covey.tensors.kinds import is_sharded
+from covey.tensors.nested import map_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,9 @@ class Site:
         def load(peer: Peer) -> None:
             if not state_dict:
                 raise ValueError("this state_dict is empty; in a site, only the first rank's holds the state")
-            peer.load_state_dict(state_dict)
+            with self._learner.loading():  # The optimizer would keep the program's tensors, and with them its memory.
+                statistics = map_tensors(torch.clone, state_dict["state"]) if self._is_sharded else state_dict["state"]
+            peer.load_state_dict(state_dict | {"state": statistics})
 
         self._call(Call.load_state_dict, load)
 
@@ -109,7 +112,8 @@ class Site:
         modules = self._rank.own.modules_with_state()
 
         def load(peer: Peer) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-            extra = peer.load_checkpoint(path, scaler, overrides)
+            with self._learner.loading():
+                extra = peer.load_checkpoint(path, scaler, overrides)
             self._learner.mark_changed(Part.FROZEN)
             return extra, scaler.state_dict() if scaler else {}, {n: m.get_extra_state() for n, m in modules.items()}
 
