@@ -49,10 +49,10 @@ class Coordinator:
     `execute` carries out a command, on every rank.
     """
 
-    def __init__(self, group: ProcessGroup, execute: Callable[..., None]) -> None:
+    def __init__(self, group: ProcessGroup, execute: Callable[..., Any]) -> None:
         self.comm, self._group, self._execute = group.get_global_communicator(), group, execute
         self.is_leader = self.comm.rank() == 0
-        self.is_broken = self._is_in_a_call = False
+        self.is_broken = self.is_leading = False
         self._lock, self._is_closed = threading.Lock(), threading.Event()
         if self.is_leader:
             threading.Thread(target=self._send_heartbeats, name="covey-site", daemon=True).start()
@@ -76,7 +76,7 @@ class Coordinator:
         """Run `work` on the leader, and its commands on all ranks. They all return or raise as it does."""
         if not self.is_leader:
             return self._follow()  # type: ignore[no-any-return]
-        self._is_in_a_call = True
+        self.is_leading = True
         try:
             result = work()
         except Exception as error:
@@ -89,11 +89,11 @@ class Coordinator:
         self._end(_Kind.RETURN, result)
         return result
 
-    def broadcast(self, *command: Any) -> None:
-        """From within the leader's `work`."""
+    def broadcast(self, *command: Any) -> Any:
+        """From within the leader's `work`. Return what the command does there."""
         with self._lock, self._or_abort():
             self._send(_Kind.COMMAND, command)
-            self._execute(*command)
+            return self._execute(*command)
 
     def _follow(self) -> Any:
         with self._or_abort():
@@ -110,7 +110,7 @@ class Coordinator:
 
     def _end(self, kind: _Kind, content: object) -> None:
         with self._lock, self._or_abort():
-            self._is_in_a_call = False
+            self.is_leading = False
             self._send(kind, content)
 
     def _send(self, kind: _Kind, content: object = None) -> None:
@@ -120,7 +120,7 @@ class Coordinator:
         with contextlib.suppress(RankError):  # The leader's next command raises it again.
             while not self._is_closed.wait(self._group.timeout / _HEARTBEATS_PER_TIMEOUT):
                 with self._lock:
-                    if self._is_in_a_call:
+                    if self.is_leading:
                         self._send(_Kind.STILL_BUSY)
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class Coordinator:
 
     def _abort(self) -> None:
         """A rank that stops halfway is out of step for good, and the others must not wait for it."""
-        self.is_broken = True
+        self.is_broken, self.is_leading = True, False
         self._group.abort("an earlier call of this site's Optimizer stopped halfway")
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 
 from covey.averaging.state.transfer import Snapshot
 from covey.data.position import Position
 from covey.optim.config import Config
 from covey.optim.site.coordinator import Coordinator
+from covey.optim.site.digest import are_unequal, mismatch
 from covey.optim.site.rank import Hyperparameters, Part
 from covey.optim.site.spooling import Spooling
 from covey.optim.training.gradients import Gradients
@@ -29,9 +31,20 @@ class SiteLearner(TorchLearner):
         super().__init__(config, spec, position)
         self._coordinator, self._changed = coordinator, _STATE
         self._changed_by_rounds = Part.WEIGHTS | Part.OPTIMIZER if config.average_opt_statistics else Part.WEIGHTS
+        self._knows_edits = True
+        self.state.edits.update_from_others = self.ask_for_edits
 
     def begin_call(self) -> None:
         """The user has had the model."""
+        self._knows_edits = False
+
+    def ask_for_edits(self) -> None:
+        """What the program has done to any rank's weights counts as done to the site's. Each waits for its device."""
+        if not self._knows_edits and self._coordinator.is_leading:
+            self._knows_edits = True
+            size = self._coordinator.broadcast("report_edits")
+            self.state.edits.add(size)
+            self.state.edits.are_spoilt |= math.isinf(size)
 
     def loading(self) -> contextlib.AbstractContextManager[object]:
         """Around reading a whole state, whose tensors the optimizer may keep."""
@@ -44,6 +57,11 @@ class SiteLearner(TorchLearner):
         changed, self._changed = self._changed, _NOTHING
         if changed:
             self._coordinator.broadcast("take", changed)
+
+    def set_aside(self) -> None:
+        if are_unequal(self._coordinator.broadcast("report_digests")):
+            raise mismatch()
+        super().set_aside()
 
     def show_shared_weights(self) -> None:
         super().show_shared_weights()
@@ -83,6 +101,7 @@ class SiteLearner(TorchLearner):
         super().take_weights()
 
     def recover(self) -> bool:
+        self.ask_for_edits()
         self._collect_local_steps()
         self.mark_changed(_STATE)
         return super().recover()
@@ -130,10 +149,12 @@ class ShardedLearner(SiteLearner):
         return self._spooling()
 
     def begin_call(self) -> None:
+        super().begin_call()
         self._is_stale = True
 
     def collect(self) -> None:
         if self._is_stale and Part.WEIGHTS not in self._changed:
+            self.ask_for_edits()  # Our copy may be saved later, when the ranks cannot be asked.
             with self.locked():
                 self._coordinator.broadcast("give_state")
         self._is_stale = False

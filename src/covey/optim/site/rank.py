@@ -1,6 +1,7 @@
 """The commands that every rank of a site carries out, the leader too."""
 
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,13 +11,17 @@ from covey.cluster import replicas
 from covey.cluster.comm import shards
 from covey.cluster.comm.communicator import Communicator
 from covey.optim.config import Config
+from covey.optim.site.digest import GradientDigest
 from covey.optim.site.models import reshard
 from covey.optim.site.spooling import Spooling
 from covey.optim.training.gradients import RunningMeans
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.state import TrainingState
 from covey.tensors.kinds import local_part
-from covey.tensors.transfer import to_device
+from covey.tensors.nested import tensors_in
+from covey.tensors.transfer import copy_all, to_device
+
+_EDIT_UNIT, _INFINITE = 2.0**-20, 1 << 60  # Ranks exchange whole numbers.
 
 
 class Part(enum.Flag):
@@ -27,14 +32,15 @@ class Part(enum.Flag):
 
 
 class Hyperparameters(NamedTuple):
-    """The leader's count for the whole site."""
+    """The leader's count for the whole site. Those on a device are left out, since reading them would wait."""
 
     position: int
     groups: list[dict[str, Any]]
 
     @classmethod
     def of(cls, state: TrainingState) -> "Hyperparameters":
-        return cls(state.schedule.position if state.schedule else 0, state.hyperparameters())
+        groups = [{k: v for k, v in group.items() if not _on_devices(v)} for group in state.hyperparameters()]
+        return cls(state.schedule.position if state.schedule else 0, groups)
 
     def give_to(self, state: TrainingState) -> None:
         if state.schedule:
@@ -49,17 +55,36 @@ class Rank:
     def __init__(self, comm: Communicator, config: Config, own: TrainingState, leader: TorchLearner | None) -> None:
         self.own, self._whole, self._comm, self._config = own, leader.state if leader else None, comm, config
         self._takes_local_steps = config.strategy.takes_local_steps
+        self.digest = GradientDigest()
 
     def adopt(self, hyperparameters: Hyperparameters) -> None:
         if self.own is not self._whole:
             hyperparameters.give_to(self.own)
 
     def step_locally(self, hyperparameters: Hyperparameters, loss_scale: float) -> None:
+        self.adopt(hyperparameters)
+        if rates := _on_devices(self.own.hyperparameters()):
+            copy_all(rates, _on_devices((self._whole or self.own).hyperparameters()))
+            replicas.broadcast_tensors(self._comm, rates)
         if self.own is not self._whole:
-            self.adopt(hyperparameters)
             self.own.take_model_gradients(loss_scale)
             self.own.step(self._config.max_grad_norm)
             self.own.update_model()
+
+    def report_edits(self) -> float:
+        """Return the size of the largest that any rank's program has made to its weights."""
+        size = self.own.edits.take()
+        rows = self._comm.gather_numbers(
+            [math.ceil(_INFINITE if math.isinf(size) else min(size / _EDIT_UNIT, _INFINITE // 2))]
+        )
+        (largest,) = max(rows)
+        return math.inf if largest == _INFINITE else largest * _EDIT_UNIT
+
+    def report_digests(self) -> list[int]:
+        """Return each rank's, of the gradients since the last report."""
+        rows = self._comm.gather_numbers([self.digest.read()])
+        self.digest = GradientDigest()
+        return [digest for (digest,) in rows]
 
     def take(self, parts: Part) -> None:
         """From the leader's peer."""
@@ -164,6 +189,10 @@ class ShardedRank(Rank):
     def _spread(self, tensors: Mapping[str, torch.Tensor], wholes: Mapping[str, torch.Tensor]) -> None:
         reshard(self.own.model)
         shards.spread(self._comm, [shards.Piece.of(tensor, wholes.get(name)) for name, tensor in tensors.items()])
+
+
+def _on_devices(value: object) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(value) if not tensor.is_cpu]
 
 
 def _is_like(value: object, parameter: torch.Tensor) -> bool:

@@ -10,7 +10,6 @@ from typing import Any, SupportsFloat, TypeVar, cast
 import torch
 
 from covey.cluster.comm.groups import as_group
-from covey.compression.raw import hash_tensors
 from covey.data.position import Position
 from covey.errors import NotRunningError, RankError, RankMismatchError
 from covey.optim.checkpoint_policy import Scaler
@@ -18,10 +17,12 @@ from covey.optim.config import Config
 from covey.optim.peer import Peer, Status
 from covey.optim.site import models
 from covey.optim.site.coordinator import Call, Coordinator
+from covey.optim.site.digest import are_unequal, mismatch
 from covey.optim.site.learner import ShardedLearner, SiteLearner
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
 from covey.optim.training.schedule import GivenOverrides
 from covey.optim.training.state import ModelSpec, TrainingState
+from covey.run.progress import Fault
 from covey.run.service import LoopThread
 from covey.tensors.kinds import is_sharded
 from covey.tensors.nested import map_tensors
@@ -29,9 +30,6 @@ from covey.tensors.nested import map_tensors
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_COMPARED_VALUES = 256
-_EDIT_UNIT, _SPOILT = 2.0**-20, 1 << 60  # Ranks exchange whole numbers.
 
 
 class Site:
@@ -66,10 +64,12 @@ class Site:
         return self._rank.own, self._state
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
-        sizes, overflows, digests = self._enter(Call.step, batch_size, loss_scale is None, self._gradient_digest())
+        digest = self._rank.digest.plus(self._rank.own.parameters.values())
+        sizes, overflows, digests = self._enter(Call.step, batch_size, loss_scale is None, digest.peek())
         if not any(overflows):
             self._check_batches(sizes, digests)
-        return self._lead(lambda peer: peer.step(sum(sizes), None if any(overflows) else loss_scale))
+            self._rank.digest = digest
+        return self._lead(lambda peer: self._step(peer, sum(sizes), None if any(overflows) else loss_scale))
 
     def run(self, call: str, work: Callable[[Peer], T]) -> T:
         return self._call(Call[call], work)
@@ -201,21 +201,22 @@ class Site:
         return self._lead(work)
 
     def _enter(self, call: Call, batch_size: int = 0, has_overflowed: bool = False, digest: int = 0) -> list[Any]:
+        """The ranks vote on the host, with what they know there."""
+        edits = self._rank.own.edits
+        are_spoilt, edits.are_spoilt = edits.are_spoilt, False
         with self._leaving_if_broken():
             try:
-                rows = self._coordinator.enter(
-                    call, [self._is_leaving, self._own_edit(), batch_size, has_overflowed, digest]
-                )
+                rows = self._coordinator.enter(call, [self._is_leaving, are_spoilt, batch_size, has_overflowed, digest])
             except RankError as error:
                 if self.is_alive() and call is not Call.Optimizer:  # Between calls, the leader's state is whole.
                     self._leave_alone()
                     if self.status.save_failure:
                         error.add_note(f"Also, {self.status.save_failure}")
                 raise
-        leaving, edits, *rest = zip(*rows, strict=True)
-        if self._peer:
-            self._state.edits.add(max(edits) * _EDIT_UNIT)
-            self._state.edits.are_spoilt |= max(edits) == _SPOILT
+        leaving, spoilt, *rest = zip(*rows, strict=True)
+        if self._peer and any(spoilt):
+            self._state.edits.add(math.inf)
+            self._state.edits.are_spoilt = True
         if any(leaving):
             self.request_leave()
         return rest
@@ -247,28 +248,24 @@ class Site:
                 self.shutdown()
 
     @torch.no_grad()
-    def _execute(self, command: str, *arguments: Any) -> None:
-        getattr(self._rank, command)(*arguments)
+    def _execute(self, command: str, *arguments: Any) -> Any:
+        return getattr(self._rank, command)(*arguments)
 
-    def _own_edit(self) -> int:
-        """What the program has done to any rank's weights counts as done to the site's."""
-        edits = self._rank.own.edits
-        size, edits.are_spoilt = math.inf if edits.are_spoilt else edits.take(), False
-        return _SPOILT if math.isinf(size) else min(math.ceil(size / _EDIT_UNIT), _SPOILT - 1)
-
-    def _gradient_digest(self) -> int:
-        """Of a few values that the ranks' own exchange should have made equal."""
-        for parameter in reversed(self._rank.own.parameters.values()):
-            if (gradient := parameter.grad) is not None and not (is_sharded(gradient) or gradient.is_sparse):
-                return int.from_bytes(hash_tensors([gradient.flatten()[:_COMPARED_VALUES]])[:7])
-        return 0
+    def _step(self, peer: Peer, batch_size: int, loss_scale: float | None) -> bool:
+        if loss_scale is None:  # The cause may be NaN in a rank's weights, and then no epoch would ever close.
+            self._learner.ask_for_edits()
+        try:
+            return peer.step(batch_size, loss_scale)
+        except RankMismatchError:  # On devices, that shows only when the epoch closes. Any of its batches may be wrong.
+            if not self._coordinator.is_broken:
+                peer.participant.epochs.abandon()
+                self._learner.reject(Fault.WEIGHTS)
+                peer.participant.drop_batches()
+            raise
 
     def _check_batches(self, sizes: tuple[int, ...], digests: tuple[int, ...]) -> None:
-        if len(set(digests)) > 1:
-            raise RankMismatchError(
-                "the ranks of this site have different gradients. Wrap the model in DistributedDataParallel, with an "
-                "algorithm that averages gradients, or shard all of it; and call step() only outside no_sync()"
-            )
+        if are_unequal(digests):
+            raise mismatch()
         if len(set(sizes)) > 1 and self._peer and not self._has_warned:
             self._has_warned = True
             logger.warning(
