@@ -1,6 +1,7 @@
 """A site as a member of a test's run, and a handle through which a test drives all its ranks."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -29,6 +30,7 @@ def sharded(model, **options):
 
 
 WRAPPERS = {"ddp": nn.parallel.DistributedDataParallel, "covey": cluster.DistributedDataParallel, "fsdp": sharded}
+CASES = list(itertools.product(["ddp", "fsdp"], ["default", "DiLoCo"]))
 
 
 def whole_weights(model):

@@ -10,8 +10,8 @@ from covey.optim import Left
 from tests.cluster.ranks import everyones, on_ranks, rank
 from tests.optim.helpers import assert_identical
 from tests.optim.runs import net
-from tests.optim.sites import SiteMember, whole_weights
-from tests.optim.test_site_ranks import CASES, assert_equals_a_lone_peer
+from tests.optim.sites import CASES, SiteMember, whole_weights
+from tests.optim.test_site_ranks import assert_equals_a_lone_peer
 
 
 @on_ranks(2)

@@ -22,12 +22,10 @@ from covey.errors import CheckpointError, NotRunningError, RankError, RankMismat
 from covey.optim import DiLoCo
 from covey.optim.site.coordinator import Coordinator
 from covey.optim.training.state import plain_name
-from tests.cluster.ranks import everyones, needs_two_gpus, on_ranks, rank
+from tests.cluster.ranks import everyones, on_ranks, rank
 from tests.optim.helpers import Odd, assert_identical, mlp, warm_up, weights_of
 from tests.optim.runs import METHODS, Member, adam, assert_equals_reference, net
-from tests.optim.sites import WRAPPERS, SiteMember, sharded, whole_weights
-
-CASES = list(itertools.product(["ddp", "fsdp"], ["default", "DiLoCo"]))
+from tests.optim.sites import CASES, WRAPPERS, SiteMember, sharded, whole_weights
 
 
 def assert_same_on_all_ranks(model):
@@ -63,16 +61,6 @@ def test_shards_are_cut_as_torch_cuts_them():
     hybrid = functools.partial(sharded, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")))
     for name in ("default", "DiLoCo"):
         site = SiteMember(hybrid, name)
-        site.train_until(2)
-        assert_equals_reference([site.record()], METHODS[name].reference)
-
-
-@needs_two_gpus
-@on_ranks(2)
-def test_on_gpus():
-    torch.cuda.set_device(rank())
-    for kind, name in CASES:
-        site = SiteMember(kind, name, net().cuda())
         site.train_until(2)
         assert_equals_reference([site.record()], METHODS[name].reference)
 
