@@ -77,6 +77,10 @@ class Worker:
             self.opt.step()
         return self.opt.fingerprint
 
+    def drift(self):
+        """As unlike hardware would, by too little to pass for the program's edit."""
+        next(iter(self.opt._peer.learner.state.shared_weights.values())).data.view(-1)[1] += 1e-4
+
     def members(self):
         return len(self.opt.last_round)
 
@@ -100,10 +104,15 @@ def mapped_files(pid):
     return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
 
 
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 class Gauge:
     def __init__(self, model_bytes):
         self.memory, self.files = collections.defaultdict(float), collections.defaultdict(float)
-        self.seconds, self._model_bytes = {}, model_bytes
+        self.seconds, self.cpu_seconds, self._model_bytes = {}, {}, model_bytes
 
     @contextlib.contextmanager
     def __call__(self, name, site):
@@ -115,6 +124,7 @@ class Gauge:
                 self.files[name] = max(self.files[name], files / self._model_bytes)
 
         (leader, other), is_over, started = site, threading.Event(), time.perf_counter()
+        cpu_before = cpu_seconds(leader.pid)
         (poller := threading.Thread(target=poll)).start()
         try:
             yield
@@ -122,6 +132,7 @@ class Gauge:
             is_over.set()
             poller.join()
             self.seconds[name] = time.perf_counter() - started
+            self.cpu_seconds[name] = cpu_seconds(leader.pid) - cpu_before
 
 
 @contextlib.contextmanager
@@ -158,6 +169,10 @@ def measure(mode, layers):
                     fingerprints = call_all([*site, lone], "train", until=epoch)
                 assert len(set(fingerprints)) == 1, "the peers differ"
                 assert lone.call("members") == 2, "they did not train together"
+            lone.call("drift")
+            with gauge("averaging drifted weights", site):
+                fingerprints = call_all([*site, lone], "train", until=epoch + 2)
+            assert len(set(fingerprints)) == 1, "the drift is still there"
             with gauge("saving", site):
                 call_all(site, "save", path=f"{folder}/checkpoint")
             with gauge("loading", site):
@@ -178,7 +193,8 @@ def main():
         print(f"{mode}, {layers * WIDTH**2:,} parameters")
         gauge = measure(mode, layers)
         for name, seconds in gauge.seconds.items():
-            print(f"  {name:30}  memory {gauge.memory[name]:4.1f}  files {gauge.files[name]:4.1f}  {seconds:5.1f} s")
+            copies = f"memory {gauge.memory[name]:4.1f}  files {gauge.files[name]:4.1f}"
+            print(f"  {name:30}  {copies}  {seconds:5.1f} s, the leader's CPU {gauge.cpu_seconds[name]:4.1f} s")
 
 
 if __name__ == "__main__":

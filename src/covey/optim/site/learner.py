@@ -192,11 +192,9 @@ class ShardedLearner(SiteLearner):
             super()._start_strategy()
 
     def _step_on_the_mean(self) -> None:
-        state = self.state
-        may_make_state = any(
-            self._replica.is_used(n) and w not in state.optimizer.state for n, w in state.trained.items()
-        )
-        with self._spooling() if may_make_state else contextlib.nullcontext():
+        """An optimizer makes a parameter's state when that first has a gradient."""
+        stateless = (name for name, weight in self.state.trained.items() if weight not in self.state.optimizer.state)
+        with self._spooling() if any(map(self._replica.is_used, stateless)) else contextlib.nullcontext():
             super()._step_on_the_mean()
 
     @functools.cached_property

@@ -73,12 +73,8 @@ class Rank:
 
     def report_edits(self) -> float:
         """Return the size of the largest that any rank's program has made to its weights."""
-        size = self.own.edits.take()
-        rows = self._comm.gather_numbers(
-            [math.ceil(_INFINITE if math.isinf(size) else min(size / _EDIT_UNIT, _INFINITE // 2))]
-        )
-        (largest,) = max(rows)
-        return math.inf if largest == _INFINITE else largest * _EDIT_UNIT
+        (units,) = max(self._comm.gather_numbers([math.ceil(min(self.own.edits.take() / _EDIT_UNIT, _INFINITE))]))
+        return math.inf if units == _INFINITE else units * _EDIT_UNIT
 
     def report_digests(self) -> list[int]:
         """Return each rank's, of the gradients since the last report."""

@@ -258,7 +258,7 @@ class Site:
             return peer.step(batch_size, loss_scale)
         except RankMismatchError:  # On devices, that shows only when the epoch closes. Any of its batches may be wrong.
             if not self._coordinator.is_broken:
-                peer.participant.epochs.abandon()
+                peer.participant.pause()
                 self._learner.reject(Fault.WEIGHTS)
                 peer.participant.drop_batches()
             raise
