@@ -12,6 +12,7 @@ import ctypes
 import functools
 import os
 import re
+import statistics
 import sys
 import tempfile
 import threading
@@ -26,8 +27,9 @@ import covey
 from benchmarks.memory import BATCH_SIZE, WIDTH, anonymous_bytes
 from benchmarks.process import Child, call_all, serve
 from benchmarks.systems import addresses_of, start_dht
+from covey.optim.site.spooling import Spooling
 
-RANKS, EPOCHS = 2, 2
+RANKS = 2
 MODES = {
     "default": lambda: {"target_batch_size": 4 * BATCH_SIZE},
     "DiLoCo": lambda: {"strategy": covey.optim.DiLoCo(2)},
@@ -90,13 +92,6 @@ class Worker:
     def load(self, path):
         self.opt.load_checkpoint(path)
 
-    def evict(self):
-        """Write the temporary files out and drop them from the cache, as a system with no room for them would."""
-        libc = ctypes.CDLL(None)
-        for start, size in mapped_files(os.getpid()):
-            for call, flag in [(libc.msync, _MS_SYNC), (libc.madvise, _MADV_PAGEOUT)]:
-                assert call(ctypes.c_void_p(start), ctypes.c_size_t(size), flag) == 0
-
 
 def mapped_files(pid):
     """The address and the size of each."""
@@ -104,15 +99,10 @@ def mapped_files(pid):
     return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
 
 
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
 class Gauge:
     def __init__(self, model_bytes):
         self.memory, self.files = collections.defaultdict(float), collections.defaultdict(float)
-        self.seconds, self.cpu_seconds, self._model_bytes = {}, {}, model_bytes
+        self._model_bytes = model_bytes
 
     @contextlib.contextmanager
     def __call__(self, name, site):
@@ -123,16 +113,13 @@ class Gauge:
                 self.memory[name] = max(self.memory[name], memory / self._model_bytes)
                 self.files[name] = max(self.files[name], files / self._model_bytes)
 
-        (leader, other), is_over, started = site, threading.Event(), time.perf_counter()
-        cpu_before = cpu_seconds(leader.pid)
+        (leader, other), is_over = site, threading.Event()
         (poller := threading.Thread(target=poll)).start()
         try:
             yield
         finally:
             is_over.set()
             poller.join()
-            self.seconds[name] = time.perf_counter() - started
-            self.cpu_seconds[name] = cpu_seconds(leader.pid) - cpu_before
 
 
 @contextlib.contextmanager
@@ -161,17 +148,13 @@ def measure(mode, layers):
             with gauge("serving a joiner", site):
                 addresses = lone.call("join", mode=mode, initial_peers=addresses)
             call_all([*site, lone], "train", until=3)
-            for epoch in range(4, 4 + 2 * EPOCHS):
-                is_cold = epoch >= 4 + EPOCHS
-                with gauge(f"epoch {epoch}{', files evicted first' * is_cold}", site):
-                    if is_cold:
-                        site[0].call("evict")
-                    fingerprints = call_all([*site, lone], "train", until=epoch)
-                assert len(set(fingerprints)) == 1, "the peers differ"
-                assert lone.call("members") == 2, "they did not train together"
+            with gauge("ordinary epochs", site):
+                fingerprints = call_all([*site, lone], "train", until=5)
+            assert len(set(fingerprints)) == 1, "the peers differ"
+            assert lone.call("members") == 2, "they did not train together"
             lone.call("drift")
             with gauge("averaging drifted weights", site):
-                fingerprints = call_all([*site, lone], "train", until=epoch + 2)
+                fingerprints = call_all([*site, lone], "train", until=7)
             assert len(set(fingerprints)) == 1, "the drift is still there"
             with gauge("saving", site):
                 call_all(site, "save", path=f"{folder}/checkpoint")
@@ -183,18 +166,76 @@ def measure(mode, layers):
     return gauge
 
 
+def unhindered_clock():
+    """It stands still while this thread waits for a core, so other programs matter less. Waiting for a disk counts."""
+    return time.perf_counter() - int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
+def write_out(*, evicts):
+    """What the system does to the files every half minute, and then to their cache if it is short of memory."""
+    libc = ctypes.CDLL(None)
+    for start, size in mapped_files(os.getpid()):
+        span = ctypes.c_void_p(start), ctypes.c_size_t(size)
+        assert libc.msync(*span, _MS_SYNC) == 0
+        assert not evicts or libc.madvise(*span, _MADV_PAGEOUT) == 0
+
+
+def time_updates(layers):
+    """The passes that a leader makes over its state in an epoch. Each time is the median of five."""
+
+    def build(spooling):
+        with spooling:
+            weights = [torch.nn.Parameter(weight.clone()) for weight in agreed]
+            for weight in weights:
+                weight.grad = torch.ones_like(weight)
+            (optimizer := adamw(weights)).step()
+        return optimizer
+
+    @torch.no_grad()
+    def update(optimizer, before):
+        before()
+        started, weights = unhindered_clock(), optimizer.param_groups[0]["params"]
+        for weight, copy in zip(weights, agreed, strict=True):
+            weight.grad.copy_(copy)
+            weight.copy_(copy)
+        optimizer.step()
+        for weight, copy in zip(weights, agreed, strict=True):
+            copy.copy_(weight)
+        return unhindered_clock() - started
+
+    def write_back(optimizer):
+        update(optimizer, lambda: None)
+        started = unhindered_clock()
+        write_out(evicts=False)
+        return unhindered_clock() - started
+
+    torch.set_num_threads(1)
+    agreed = [torch.randn(WIDTH, WIDTH) for _ in range(layers)]
+    in_memory, in_files = build(contextlib.nullcontext()), build(Spooling(agreed))
+    for name, work in {
+        "in memory": lambda: update(in_memory, lambda: None),
+        "in cached files": lambda: update(in_files, lambda: None),
+        "in cached files, written out": lambda: update(in_files, lambda: write_out(evicts=False)),
+        "in evicted files": lambda: update(in_files, lambda: write_out(evicts=True)),
+        "(the system's writing out)": lambda: write_back(in_files),
+    }.items():
+        yield name, statistics.median(work() for _ in range(5))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millions", type=int, default=67, help="of parameters")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
     arguments = parser.parse_args()
     layers = round(arguments.millions * 1e6 / WIDTH**2)
     for mode in arguments.modes:
         print(f"{mode}, {layers * WIDTH**2:,} parameters")
         gauge = measure(mode, layers)
-        for name, seconds in gauge.seconds.items():
-            copies = f"memory {gauge.memory[name]:4.1f}  files {gauge.files[name]:4.1f}"
-            print(f"  {name:30}  {copies}  {seconds:5.1f} s, the leader's CPU {gauge.cpu_seconds[name]:4.1f} s")
+        for name, memory in gauge.memory.items():
+            print(f"  {name:30}  memory {memory:4.1f}  files {gauge.files[name]:4.1f}", flush=True)
+    print("The leader's update in the default mode, with its state")
+    for name, seconds in time_updates(layers):
+        print(f"  {name:30}  {seconds:5.2f} s")
 
 
 if __name__ == "__main__":
