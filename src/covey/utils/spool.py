@@ -1,8 +1,10 @@
 """Room for large bytes that are seldom used, such as the state for a joiner."""
 
+import contextlib
 import logging
 import mmap
 import os
+import sys
 import tempfile
 import threading
 
@@ -59,4 +61,8 @@ def _mapped_file(nbytes: int) -> memoryview:
             for start in range(0, nbytes, 1 << 20):
                 file.write(bytes(min(1 << 20, nbytes - start)))
             file.flush()
-        return memoryview(mmap.mmap(file.fileno(), nbytes))
+        mapped = mmap.mmap(file.fileno(), nbytes)
+    if sys.platform == "linux":  # Each page that has been written out costs a fault when it next changes.
+        with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+            mapped.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapped)
