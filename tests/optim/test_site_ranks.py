@@ -199,6 +199,17 @@ def test_an_overflow_in_one_shard_is_skipped_by_all():
 
 
 @on_ranks(2)
+def test_nan_in_another_ranks_weights_is_undone_although_every_batch_overflows():
+    site = SiteMember("fsdp", scaler=covey.GradScaler("cpu"))
+    site.train_until(1)
+    agreed = whole_weights(site.model)
+    if rank():
+        site.model[0].weight.detach().to_local().fill_(math.nan)
+    site.step()
+    assert_identical(agreed, whole_weights(site.model))
+
+
+@on_ranks(2)
 def test_nan_is_dropped_on_all_ranks():
     def act(member):
         member.train_until(1)

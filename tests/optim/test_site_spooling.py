@@ -33,6 +33,8 @@ def assert_only_the_agreed_weights_are_in_memory(site):
     inputs = learner.source(learner.version).segments[0].tensors
     assert len(statistics) == 2 * len(inputs) > 0
     others = [*learner.state.parameters.values(), *learner.state.strategy_state.values()]
+    for_drift, _ = learner.offer_weights()
+    others += [*for_drift.segments[0].tensors, torch.frombuffer(for_drift._pool.allocate(1 << 16), dtype=torch.uint8)]
     assert all(map(is_in_a_file, [*statistics, *inputs, *others]))
     assert not any(map(is_in_a_file, learner.agreed.weights.values()))
 
