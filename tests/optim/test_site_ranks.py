@@ -279,7 +279,7 @@ def test_an_error_on_another_rank_stops_the_site():
 def test_a_busy_leader_outlasts_the_timeout():
     timeout, store = 3, PrefixStore("short", dist.group.WORLD.get_group_store())
     dist.barrier()
-    coordinator = Coordinator(cluster.ProcessGroup(store, (0, 1), Wiring(timeout, uses_nccl=False), 0), print)
+    coordinator = Coordinator(cluster.ProcessGroup(store, (0, 1), Wiring(timeout), 0), print)
     assert coordinator.lead(lambda: threading.Event().wait(timeout + 1) or "done") == "done"
 
 
