@@ -90,6 +90,7 @@ bench-training: .venv-bench/installed-peers
 bench-long-runs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --millions 302 --modes default
+	$(BIN)/python -m benchmarks.site_memory
 	$(BIN)/python -m benchmarks.long_runs
 
 bench-accidents: .venv/installed

@@ -24,7 +24,6 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "MASTER_ADDR": "127.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.cluster.preload"])
 
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def free_port():

@@ -121,12 +121,13 @@ class Donor:
             chunks = dict(zip(snapshot.digests, snapshot.chunks, strict=True))
             await stream.send(Manifest(snapshot.header, [(digest, len(chunks[digest])) for digest in snapshot.digests]))
             with prompt_gil():
-                async with asyncio.timeout(_IDLE_JOINER_SECONDS) as idle:
-                    async for want in stream:
+                while True:  # A timeout that had a name would tie the snapshot to the cancelled task, in a cycle.
+                    async with asyncio.timeout(_IDLE_JOINER_SECONDS):
+                        if (want := await anext(stream, None)) is None:
+                            return
                         if not isinstance(want, Want) or want.digest not in chunks:
                             raise ProtocolError("the snapshot has no such chunk")
                         await stream.send(Data(bytes(chunks[want.digest])))
-                        idle.reschedule(asyncio.get_running_loop().time() + _IDLE_JOINER_SECONDS)
 
     async def _take_turn(self, joiner: PeerID, turn: contextlib.ExitStack) -> None:
         """Queue behind the joiner's own downloads first, so that one peer cannot take every slot."""

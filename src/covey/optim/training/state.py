@@ -373,9 +373,9 @@ class TrainingState:
         state, later = {index: dict(values) for index, values in state_dict["state"].items()}, []
         for index, theirs in state.items():
             for key, own in self.optimizer.state.get(parameters[index], {}).items():
-                other = theirs.get(key)
-                is_remote = torch.is_tensor(own) and torch.is_tensor(other) and not own.is_cpu and own.dim()
-                if is_remote and (own.shape, own.dtype, own.layout) == (other.shape, other.dtype, other.layout):
+                if not (isinstance(other := theirs.get(key), torch.Tensor) and isinstance(own, torch.Tensor)):
+                    continue
+                if not own.is_cpu and own.dim() and (own.shape, own.dtype) == (other.shape, other.dtype):
                     theirs[key] = own
                     later.append((parameters[index], key, other))
         self.restore_optimizer(state_dict | {"state": state}, epoch, overrides)
