@@ -1,7 +1,9 @@
 """Downloading a donor's state, and refusing one that is malformed."""
 
 import contextlib
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -44,6 +46,21 @@ def test_a_donor_in_the_middle_of_a_round_gives_a_whole_state(swarm):
     steps[1].allow_allreduce()
     _, (tensor,) = download.result(PATIENCE)
     assert tensor.unique().tolist() == [1.0]
+
+
+def test_a_donor_frees_its_snapshot_without_a_garbage_collection(swarm, monkeypatch, request):
+    snapshots, make = [], Snapshot.of
+
+    def remembered(*parts):
+        snapshots.append(weakref.ref(snapshot := make(*parts)))
+        return snapshot
+
+    monkeypatch.setattr(Snapshot, "of", remembered)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    averager(swarm(), randn(700_000, seed=0))
+    assert joiner(swarm()).load_state_from_peers()
+    eventually(lambda: snapshots[0]() is None)
 
 
 def test_a_download_returns_the_tensors_without_applying_them(swarm):

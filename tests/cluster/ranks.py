@@ -25,7 +25,6 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.cluster.preload"])
 
 
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
