@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from covey.utils.concurrency.runtime import WorkQueue, in_worker, prompt_gil
-from covey.utils.concurrency.tasks import Signal, Tasks, uninterrupted
+from covey.utils.concurrency.tasks import Signal, Tasks, shielded, uninterrupted
 
 
 @pytest.mark.logs_errors
@@ -33,6 +33,19 @@ async def test_a_signal_wakes_waiters_until_their_condition_holds():
         items.append(item)
         signal.notify()
     assert await waiter
+
+
+async def test_shielded_work_outlasts_its_waiter_and_may_then_fail_quietly(caplog):
+    work = asyncio.get_running_loop().create_future()
+    impatient, patient = asyncio.create_task(shielded(work)), asyncio.create_task(shielded(work))
+    await asyncio.sleep(0)
+    impatient.cancel()
+    await asyncio.wait([impatient])
+    work.set_exception(KeyError("why"))
+    with pytest.raises(KeyError, match="why"):
+        await patient
+    assert impatient.cancelled()
+    assert not caplog.records
 
 
 async def test_uninterrupted_work_outlasts_a_cancellation():

@@ -1,6 +1,5 @@
 """Saves a run's checkpoints, and uploads the model in them to the Hugging Face Hub."""
 
-import asyncio
 import math
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from covey.errors import CoveyError
 from covey.monitor.history import RunHistory
 from covey.monitor.view import RunView
 from covey.utils.concurrency.runtime import in_worker
-from covey.utils.concurrency.tasks import Tasks
+from covey.utils.concurrency.tasks import Tasks, shielded
 from covey.utils.extras import import_extra
 from covey.utils.text import describe
 
@@ -108,7 +107,7 @@ class CheckpointSaver:
             export = Export.of_content(content, "the peer's state", frozen=False)
             if self._folder:
                 writing = in_worker(self._write, self._folder, run_id, content)
-                history.note("milestone", f"Saved {await asyncio.shield(writing)}")
+                history.note("milestone", f"Saved {await shielded(writing)}")
         except CoveyError as error:
             history.note("warning", f"Could not save a checkpoint: {error}")
             self._save_at = self._now + _RETRY_SECONDS

@@ -28,7 +28,7 @@ from covey.net.tcp.proxy import Proxy
 from covey.net.tcp.transport import TcpTransport
 from covey.net.transport import Transport, most_telling
 from covey.utils.checks import check_count
-from covey.utils.concurrency.tasks import settle
+from covey.utils.concurrency.tasks import settle, shielded
 
 logger = logging.getLogger(__name__)
 
@@ -271,7 +271,7 @@ class Host:
         if dial not in self._dials:
             self._dials[dial] = asyncio.get_running_loop().create_future()
             self._context.tasks.spawn(self._run_dial(dial))
-        return await asyncio.shield(self._dials[dial])
+        return await shielded(self._dials[dial])
 
     async def _run_dial(self, dial: _Dial) -> None:
         peer_id, addresses = dial

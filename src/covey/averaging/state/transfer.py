@@ -22,7 +22,7 @@ from covey.errors import PeerError, ProtocolError, StateError
 from covey.net import Host, Method, PeerID, Stream
 from covey.net.frames import Count, Message, Token
 from covey.utils.concurrency.runtime import prompt_gil
-from covey.utils.concurrency.tasks import Signal, Tasks
+from covey.utils.concurrency.tasks import Signal, Tasks, shielded
 from covey.utils.progress_bar import ProgressBar
 from covey.utils.spool import Spool
 from covey.utils.text import describe
@@ -108,7 +108,7 @@ class Donor:
                 await self._take_turn(stream.peer_id, turn)
             taking = self._tasks.spawn(self._take(query.subject))
             try:
-                snapshot = await asyncio.shield(taking)
+                snapshot = await shielded(taking)
             except asyncio.CancelledError:
                 # The copying goes on, so it keeps its turn; or hanging up would be a way around the limit.
                 taking.add_done_callback(functools.partial(_end_turn, turn.pop_all()))

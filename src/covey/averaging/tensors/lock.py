@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from covey.utils.concurrency.futures import refuse_to_block_the_loop
 from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import shielded
 
 
 class TensorLock:
@@ -39,7 +40,7 @@ class TensorLock:
         if not self._lock.acquire(blocking=False):
             acquiring = in_worker(self._lock.acquire)
             try:
-                await asyncio.shield(acquiring)
+                await shielded(acquiring)
             except asyncio.CancelledError:
                 acquiring.add_done_callback(lambda _: self._lock.release())
                 raise

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from covey.errors import NotRunningError
 from covey.utils.concurrency.futures import Future, block_on, refuse_to_block_the_loop, start_work
 from covey.utils.concurrency.runtime import background_loop, on_background_loop
+from covey.utils.concurrency.tasks import shielded
 
 T = TypeVar("T")
 
@@ -122,7 +123,7 @@ class Service(abc.ABC):
             return
         started = self._start_future()
         if not started.done():
-            await asyncio.shield(asyncio.wrap_future(started))
+            await shielded(asyncio.wrap_future(started))
         started.result()
 
     def _start_future(self) -> Future[None]:

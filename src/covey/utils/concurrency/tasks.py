@@ -112,6 +112,14 @@ def outcome_of(function: Callable[..., T], *args: Any) -> T | Exception:
         return failure
 
 
+async def shielded(future: asyncio.Future[T]) -> T:
+    """Await work that goes on if we are cancelled. Python 3.14's `asyncio.shield` would then log its failure."""
+    if not future.done():
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([future])
+    return future.result()
+
+
 async def uninterrupted(future: asyncio.Future[T]) -> T:
     """Await work that must not be left halfway. A cancellation that comes meanwhile is too late, and is dropped."""
     while not future.done():
