@@ -1,6 +1,5 @@
 """`covey auth`: an authority, and its tokens."""
 
-import asyncio
 import contextlib
 import re
 import sys
@@ -19,6 +18,7 @@ from covey.net.auth.token_gate import TokenGate
 from covey.net.auth.tokens import Revocations, Token, show_time
 from covey.net.links.linking import DIAL_SECONDS
 from covey.utils import environment
+from covey.utils.concurrency import loops
 from covey.utils.text import printable
 
 auth = typer.Typer(no_args_is_help=True, help="Admit peers by tokens: make an authority, and issue and revoke them.")
@@ -102,7 +102,7 @@ def revoke(
     if not addresses:
         print("No peer knows of this yet. Run: covey auth revoke --tell ADDRESS", file=sys.stderr)
         return
-    asyncio.run(_tell(authority, revocations, addresses, proxy or environment.text("COVEY_PROXY")))
+    loops.run(_tell(authority, revocations, addresses, proxy or environment.text("COVEY_PROXY")))
 
 
 async def _tell(authority: Authority, revocations: Revocations, addresses: list[Multiaddr], proxy: str) -> None:

@@ -16,6 +16,8 @@ from covey.cli.access import FOLDER_HELP, PRIVATE_HELP, PUBLIC_HELP, Access, cho
 from covey.cli.private_node import DEFAULT_FOLDER
 from covey.dht import DHTNode
 from covey.net.auth.invitation import is_invitation
+from covey.utils.concurrency.loops import new_loop
+from covey.utils.signals import STOPPING
 
 logger = logging.getLogger(__name__)
 
@@ -108,8 +110,8 @@ def run_node(
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """SIGINT or SIGTERM cancels it."""
-    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+    """A signal to stop cancels it."""
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         serving = runner.get_loop().create_task(work)
 
         def stop(*_: object) -> None:
@@ -122,7 +124,7 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
 
 
 def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOPPING:
         signal.signal(number, handler)
 
 

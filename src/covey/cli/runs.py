@@ -1,6 +1,5 @@
 """`covey status`, `covey stop` and `covey export`: a run as seen from outside."""
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 
 from covey.cli.bootstrap import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
 from covey.dht import DHTNode
+from covey.utils.concurrency import loops
 
 if TYPE_CHECKING:
     from covey.run.background.control import Milestone, Overview
@@ -105,7 +105,7 @@ def _visit(
         async with await DHTNode.create(split_addresses(initial_peers), client_mode=True, **options) as node:
             return await work(node, run_id)
 
-    return asyncio.run(visit())
+    return loops.run(visit())
 
 
 def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, Any]:

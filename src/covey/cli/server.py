@@ -16,6 +16,7 @@ from covey.cli.bootstrap import split_addresses
 from covey.utils.exits import exiting_on_error
 from covey.utils.extras import import_extra
 from covey.utils.files import increase_file_limit, read_small_text
+from covey.utils.signals import STOPPING
 from covey.utils.text import printable, reason_for
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def serve(
             access = resources.enter_context(choose_access(arguments.get("initial_peers", ()), arguments, **chosen))
             running = resources.enter_context((create or Server.create)(start=True, **access.options))
             ways = access.ways_in(running.dht.get_visible_maddrs())
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOPPING:
             signal.signal(number, lambda *_: stopping.set())
         through = "this invitation. Whoever has it can join" if access.secret else "any of"
         print(f"Serving {' '.join(running.module_backends)}. To call them, join through {through}:")

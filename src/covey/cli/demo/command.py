@@ -12,6 +12,7 @@ import typer
 from covey.cli.access import choose_access
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.methods import DEFAULT_METHOD, METHODS, check_method
+from covey.utils.signals import TERMINATION
 
 _SECONDS = 53
 _LISTENING_SECONDS = 300  # A person has to carry the command to another machine.
@@ -86,7 +87,8 @@ def demo(
         raise DemoError(f"cannot write --save {save}: name a file in a directory that you can write to")
     corpus = load_corpus(data)
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
+    for number in TERMINATION:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
     if join is None:
         listen_on = "0.0.0.0:0" if listen else "127.0.0.1:0"
         with choose_access([], {"host_maddrs": listen_on}, public=public, lasting=False) as access:

@@ -4,6 +4,7 @@ import functools
 import threading
 
 from covey.utils.concurrency.service import Service
+from covey.utils.signals import wait_for
 
 
 class ProcessLike(Service):
@@ -20,7 +21,7 @@ class ProcessLike(Service):
         """Wait until it has been shut down."""
         with self._life_lock:
             has_ended = self._has_ended
-        has_ended.wait(timeout)
+        wait_for(has_ended, timeout)
 
     @functools.cached_property
     def _has_ended(self) -> threading.Event:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
 from covey.utils.concurrency.runtime import background_loop, in_worker, on_background_loop
+from covey.utils.signals import interruptible, wait_for
 
 T = TypeVar("T")
 
@@ -22,14 +23,19 @@ class Future(concurrent.futures.Future[T]):
         self._commit_lock = threading.RLock()
 
     def result(self, timeout: float | None = None) -> T:
-        if not self.done():
-            refuse_to_block_the_loop()
-        return super().result(timeout)
+        self.exception(timeout)
+        return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done():
             refuse_to_block_the_loop()
-        return super().exception(timeout)
+        for seconds in interruptible(timeout):
+            try:
+                return super().exception(seconds)
+            except TimeoutError:
+                if seconds is timeout:  # It was not cut up, and a signal's handler may have raised this.
+                    raise
+        return super().exception(0)
 
     def cancel(self) -> bool:
         """Stop the work. Return False if it has ended, or has begun to make its changes."""
@@ -95,7 +101,7 @@ def block_on(future: Future[T]) -> T:
     finally:
         if not future.done():
             future.cancel()
-            future._unwound.wait()
+            wait_for(future._unwound)
 
 
 def refuse_to_block_the_loop() -> None:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from covey.utils.concurrency.loops import new_loop
 from covey.utils.concurrency.tasks import outcome_of, settle
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
     """Return the loop that serves every service in this process, starting it on first use."""
     with _runtime.lock:
         if _runtime.loop is None:
-            _runtime.loop = asyncio.SelectorEventLoop()
+            _runtime.loop = new_loop()
             _runtime.loop_thread = threading.Thread(target=_run, args=[_runtime.loop], name="covey-loop", daemon=True)
             _runtime.loop_thread.start()
         return _runtime.loop
