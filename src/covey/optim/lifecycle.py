@@ -18,6 +18,7 @@ from covey.optim.strategies import Strategy
 from covey.optim.training.inner_optimizer import model_groups
 from covey.optim.training.schedule import GivenOverrides
 from covey.utils.checks import check_count
+from covey.utils.signals import TERMINATION
 
 if TYPE_CHECKING:
     from covey.optim.site import Site
@@ -111,8 +112,11 @@ class Lifecycle:
         self._peer.request_leave()
 
     def leave_on_signal(self, *numbers: int) -> None:
-        """From now on, answer these signals, by default SIGTERM, with `request_leave`. Call it on the main thread."""
-        earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers or [signal.SIGTERM]}
+        """From now on, answer these signals with `request_leave`. Call it on the main thread.
+
+        The default is SIGTERM, and on Windows also Ctrl-Break.
+        """
+        earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers or TERMINATION}
 
         def handle(number: int, _: object) -> None:
             if not self._is_signalled:
