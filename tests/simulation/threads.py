@@ -42,7 +42,7 @@ class VirtualLoopThread:
 
     def __init__(self, node):
         self.node, self.loop, self.resources = node, asyncio.get_running_loop(), contextlib.AsyncExitStack()
-        self.stopwatch, self._is_alive = self.loop.time, False
+        self._is_alive = False
 
     def run_in_background(self):
         self._is_alive = True

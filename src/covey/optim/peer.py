@@ -59,7 +59,7 @@ class Peer:
 
     def __init__(self, thread: LoopThread, config: Config, learner: TorchLearner) -> None:
         self.thread, self.config, self.learner, self._state = thread, config, learner, learner.state
-        self.speed = PerformanceEMA(config.performance_ema_alpha, clock=thread.stopwatch)
+        self.speed = PerformanceEMA(config.performance_ema_alpha, clock=thread.loop.time)
         self._reported_at = -_REPORT_SECONDS
         self._asked_to_leave_at: float | None = None
         self._has_left, self._on_shutdown = False, contextlib.ExitStack()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
@@ -45,7 +44,6 @@ class LoopThread(Service):
             raise TypeError(f"dht must be a covey.DHT, not {dht!r}; only a site's ranks after its first may pass None")
         super().__init__(dht, shutdown_timeout=shutdown_timeout)
         self.dht, self.loop = dht, background_loop()
-        self.stopwatch = time.perf_counter  # On Windows, the loop's clock is too coarse to time a batch.
         self.resources = contextlib.AsyncExitStack()  # Closed on the loop, at shutdown.
 
     @property
