@@ -109,7 +109,7 @@ class Export(NamedTuple):
                     if config:
                         with _unless_there(config[0], lambda: config[0].read_text("utf-8") == text) as config_draft:
                             if config_draft:
-                                config_draft.write_text(text, encoding="utf-8")
+                                config_draft.write_text(text, encoding="utf-8", newline="\n")
                         if config_draft and not path.exists():
                             on_failure.callback(config[0].unlink)
                 on_failure.pop_all()

@@ -18,7 +18,7 @@ from covey.utils.text import printable, reason_for
 
 logger = logging.getLogger(__name__)
 
-_NUMBERED = re.compile(r"(.+?-final-)?(?:generation-(\d+)-)?epoch-(\d+)(?:-(\d+))?\.safetensors")
+_NUMBERED = re.compile(r"([^.].*?-final-)?(?:generation-(\d+)-)?epoch-(\d+)(?:-(\d+))?\.safetensors")
 _SUFFIX = ".safetensors"
 _KEPT_ABANDONED, _LONGEST_NAME = 3, 120
 
@@ -133,10 +133,17 @@ def write_numbered(
                 raise
     try:
         for old in _older_than(new)[::-1][keep - 1 :]:
-            old.unlink(missing_ok=True)
-    except (OSError, CheckpointError) as error:
+            _remove_old(old)
+    except CheckpointError as error:
         logger.warning("Could not remove old checkpoints from %s: %s", folder, error)
     return new.path
+
+
+def _remove_old(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:  # As on Windows, while any program reads it.
+        logger.warning("Could not remove old checkpoint %s, so the next save tries again: %s", path, reason_for(error))
 
 
 def name_of(generation: int, epoch: int, slot: int = 1) -> str:

@@ -62,8 +62,8 @@ class PrivateNode:
             if self._saved is None:
                 create_private_file(self._path, f"{invitation}\n".encode())
             elif invitation != self._saved:
-                with replacing(self._path) as draft:
-                    draft.write_text(f"{invitation}\n")
+                with replacing(self._path, private=True) as draft:
+                    draft.write_text(f"{invitation}\n", encoding="utf-8")
         except OSError as error:
             raise CredentialError(f"cannot keep the invitation in {self._path}: {reason_for(error)}") from None
         self._saved = invitation

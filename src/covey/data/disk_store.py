@@ -13,8 +13,10 @@ import xxhash
 
 from covey.data.store import Cleanup, Store
 from covey.utils.checks import check_count
+from covey.utils.files import patiently
 
 _SUFFIX = ".covey-cache"
+_PATIENCE_SECONDS = 1.0
 
 
 class DiskStore(Store):
@@ -40,7 +42,7 @@ class DiskStore(Store):
             draft = file.with_suffix(f".{secrets.token_hex(8)}")
             try:
                 draft.write_bytes(value)
-                draft.replace(file)
+                patiently(functools.partial(draft.replace, file), _PATIENCE_SECONDS)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -52,7 +54,7 @@ class DiskStore(Store):
 
     def clear(self) -> None:
         for file in self._files():
-            file.unlink(missing_ok=True)
+            patiently(functools.partial(file.unlink, missing_ok=True), _PATIENCE_SECONDS)
 
     def status(self) -> bool:
         return os.access(self.path, os.R_OK | os.W_OK)
@@ -62,7 +64,7 @@ class DiskStore(Store):
 
     def _read(self, key: str) -> bytes | None:
         try:
-            return self._file(key).read_bytes()
+            return patiently(self._file(key).read_bytes, _PATIENCE_SECONDS)
         except FileNotFoundError:
             return None
 
@@ -71,4 +73,4 @@ class DiskStore(Store):
         return self.path / digest[:2] / f"{digest[2:]}{_SUFFIX}"
 
     def _files(self) -> Iterator[Path]:
-        return self.path.glob(f"??/*{_SUFFIX}")
+        return self.path.glob(f"??/[!.]*{_SUFFIX}")  # On some disks, macOS leaves a ._NAME beside each file.

@@ -4,6 +4,7 @@ import functools
 import itertools
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -93,6 +94,8 @@ class _Server(Store):
 
 def _start_server(capacity: int) -> _Server:
     """It listens only on a socket in a folder that other users cannot enter."""
+    if sys.platform == "win32":
+        raise OSError("a private Redis needs Linux or macOS; pass hosts, or use the disk as the backend")
     if not (program := shutil.which("redis-server")):
         raise FileNotFoundError("a private Redis needs redis-server, as from `apt install redis-server`; or pass hosts")
     folder = Path(tempfile.mkdtemp(prefix="covey-redis-"))

@@ -74,6 +74,6 @@ class KnownPeers:
 def _write(path: Path, text: str) -> None:
     try:
         with replacing(path) as draft:
-            draft.write_text(text)
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
         logger.warning("Cannot keep the peers' addresses in %s: %s", path, reason_for(error))

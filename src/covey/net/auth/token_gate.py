@@ -87,7 +87,7 @@ class TokenFileGate(TokenGate):
         if not super().learn(gossip):
             return False
         try:
-            with replacing(self._revocations_path) as draft:
+            with replacing(self._revocations_path, patience=0.2) as draft:  # The loop waits meanwhile.
                 draft.write_text(f"{self._revocations}\n")
         except OSError as error:
             logger.warning("Revocations cannot be kept in %s: %s", self._revocations_path, reason_for(error))
