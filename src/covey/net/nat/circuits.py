@@ -19,7 +19,7 @@ from covey.net.nat import relay
 from covey.net.nat.local_host import LocalHost
 from covey.net.nat.punching import punch
 from covey.net.nat.relay import CallMe, Circuit, Issued, Joined
-from covey.net.tcp.sockets import adopt, closed_on_failure, hang_up, near_end
+from covey.net.tcp.sockets import closed_on_failure, hang_up, near_end
 from covey.net.tcp.transport import TcpTransport
 from covey.net.transport import Way, most_telling
 from covey.utils.concurrency.tasks import Signal, Tasks
@@ -82,10 +82,10 @@ class Circuits:
     async def _ask_to_be_called(self, link: Link, target: PeerID) -> socket.socket | None:
         if not (self._host.is_dialable and self._may_try(target, Way.REVERSED)):
             return None
-        with self._transport.expecting() as (ticket, arrival), contextlib.suppress(TimeoutError):
+        with self._transport.expecting() as (ticket, _), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * _REVERSE_SECONDS):
                 if await link.call(relay.REVERSE, CallMe(target.to_bytes(), ticket)):
-                    return self._noting(target, Way.REVERSED, adopt((await arrival).dup()))
+                    return self._noting(target, Way.REVERSED, await self._transport.take(ticket))
         return self._noting(target, Way.REVERSED, None)
 
     async def _through(

@@ -7,6 +7,7 @@ cipher reads the sender's tensor and writes the receiver's buffer.
 
 import asyncio
 import contextlib
+import errno
 import logging
 import socket
 import struct
@@ -18,9 +19,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from covey.errors import ProtocolError
 from covey.net.identity import PeerID
 from covey.net.limits import Limits
+from covey.net.tcp.readiness import readiness
 from covey.net.tcp.secure import TAG_BYTES, RecordKeys
 from covey.net.tcp.socket_tuning import BulkTuning
-from covey.net.tcp.sockets import hang_up
+from covey.net.tcp.sockets import explain, hang_up
 from covey.net.transport import NO_PAYLOAD, Frame, FrameQueue, Payload, Receiver, Route
 
 logger = logging.getLogger(__name__)
@@ -85,7 +87,7 @@ class SecureChannel:
         self._socket, self._descriptor = sock, sock.fileno()
         self._sending_keys, self._receiving_keys = keys
         self._scratch, self._limits = scratch, limits
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._readiness = asyncio.get_running_loop(), readiness()
         self._receiver: Receiver | None = None
         self._closed = False
         self._failure: str | None = None
@@ -108,11 +110,11 @@ class SecureChannel:
         if receiver and self._failure:
             self._loop.call_soon(receiver.on_closed, self, self._failure)
         elif receiver and not self._closed:
-            self._loop.add_reader(self._descriptor, self._read)
+            self._readiness.add_reader(self._descriptor, self._read)
             if self._received:
                 self._loop.call_soon(self._parse)
         elif not self._closed:
-            self._loop.remove_reader(self._descriptor)
+            self._readiness.remove_reader(self._descriptor)
 
     def send(self, header: bytes, payload: memoryview | None = None, owner: object = None) -> None:
         if self._closed:
@@ -143,8 +145,8 @@ class SecureChannel:
 
     def _disconnect(self) -> None:
         self._closed = True
-        self._loop.remove_reader(self._descriptor)
-        self._loop.remove_writer(self._descriptor)
+        self._readiness.remove_reader(self._descriptor)
+        self._readiness.remove_writer(self._descriptor)
         hang_up(self._socket)
         self._queue.clear()
         self._inbox = self._outbox = self._source = None
@@ -171,14 +173,15 @@ class SecureChannel:
         except BlockingIOError:
             pass
         except OSError as error:
-            self._fail(f"the connection broke ({error.strerror})")
-            return
+            if error.errno != errno.ENOBUFS:  # macOS and Windows say so while they are short of buffers.
+                self._fail(f"the connection broke ({explain(error)})")
+                return
         # One buffer a turn keeps other channels and timers moving.
         self._flushing = bool(self._unsent or self._queue or self._source)
         if self._flushing and not self._awaiting_room:
-            self._loop.add_writer(self._descriptor, self._flush)
+            self._readiness.add_writer(self._descriptor, self._flush)
         elif self._awaiting_room and not self._flushing:
-            self._loop.remove_writer(self._descriptor)
+            self._readiness.remove_writer(self._descriptor)
         self._awaiting_room = self._flushing
 
     def _write(self) -> bool:
@@ -235,7 +238,7 @@ class SecureChannel:
             except BlockingIOError:
                 return
             except OSError as error:
-                self._fail(f"the connection broke ({error.strerror})")
+                self._fail(f"the connection broke ({explain(error)})")
                 return
             if count == 0:
                 self._fail("it closed the connection")

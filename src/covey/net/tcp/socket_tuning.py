@@ -14,7 +14,7 @@ class BulkTuning:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._unsent_limit = 0
-        self._may_use_bbr = sys.platform == "linux"
+        self._may_use_bbr = True
 
     def before_sending(self, nbytes: int) -> None:
         with contextlib.suppress(OSError, struct.error):
@@ -33,6 +33,9 @@ class BulkTuning:
 
         A round ends with its slowest flow. On a long path BBR is the better choice, so there it stays.
         """
+        if sys.platform != "linux":
+            self._may_use_bbr = False
+            return
         get, level = self._socket.getsockopt, socket.IPPROTO_TCP
         if not get(level, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
             self._may_use_bbr = False

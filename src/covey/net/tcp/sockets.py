@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from covey.errors import ProtocolError, UnreachableError
 from covey.net.address import Multiaddr, socket_address
 from covey.net.tcp.proxy import Proxy
 from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import shielded
 
 CONNECT_SECONDS = 8.0
 
@@ -24,6 +26,17 @@ _ADVICE = {
     errno.EHOSTUNREACH: "that machine is off, or on a network that this one cannot reach",
     errno.ENETUNREACH: "this machine has no route there, so check its connection, or give it a proxy",
 }
+# The same words on every system. On Windows, `os.strerror` knows no error of a socket.
+_WORDS = {
+    errno.EADDRINUSE: "address already in use",
+    errno.EADDRNOTAVAIL: "cannot assign requested address",
+    errno.ECONNREFUSED: "connection refused",
+    errno.ECONNRESET: "connection reset by peer",
+    errno.EHOSTUNREACH: "no route to host",
+    errno.ENETUNREACH: "network is unreachable",
+}
+# Windows' default event loop gives its errors other numbers.
+_OF_THE_PROACTOR = {64: errno.ECONNRESET, 1225: errno.ECONNREFUSED, 1231: errno.ENETUNREACH, 1232: errno.EHOSTUNREACH}
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -59,7 +72,7 @@ class Dialler:
         family = _FAMILIES.get(address.protocol, socket.AF_UNSPEC)
         lookup = in_worker(socket.getaddrinfo, address.host, address.port, family, socket.SOCK_STREAM)
         lookup.add_done_callback(lambda _: self._name_lookups.release())
-        return [socket_address(str(target[0]), int(target[1])) for *_, target in await asyncio.shield(lookup)]
+        return [socket_address(str(target[0]), int(target[1])) for *_, target in await shielded(lookup)]
 
     async def connect(self, target: Multiaddr, *, shares_port: bool = False) -> socket.socket:
         """Raise `UnreachableError`. With `shares_port`, other sockets may use its local port too."""
@@ -79,15 +92,17 @@ class Dialler:
                 f"which must then let TCP port {target.port} through"
             ) from None
         except OSError as error:
-            advice = _ADVICE.get(error.errno or 0)
+            advice = _ADVICE.get(_number_of(error))
             raise UnreachableError(f"{explain(error)}; {advice}" if advice else explain(error)) from None
 
 
 def endpoint(address: Multiaddr) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
     """Of a numeric address."""
     family = _FAMILIES[address.protocol]
-    if "%" not in address.host:
+    if family == socket.AF_INET:
         return family, (address.host, address.port)
+    if "%" not in address.host:
+        return family, (address.host, address.port, 0, 0)  # Windows' default event loop tells IPv6 by this length.
     return family, socket.getaddrinfo(address.host, address.port, family, flags=socket.AI_NUMERICHOST)[0][4]
 
 
@@ -117,8 +132,11 @@ def tuned(sock: socket.socket) -> socket.socket:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Idle links are not pinged, so the kernel keeps NAT entries open and notices vanished hosts.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_KEEPIDLE"):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+    with contextlib.suppress(OSError):  # A system may name an option, and yet refuse it.
+        if sys.platform == "darwin":
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPALIVE, _KEEPALIVE_SECONDS)
+        elif hasattr(socket, "TCP_KEEPIDLE"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
     return sock
 
 
@@ -150,8 +168,15 @@ def explain(error: Exception) -> str:
     if isinstance(error, socket.gaierror):
         return f"the name does not resolve ({error.strerror})"
     if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower()
+        if words := _WORDS.get(_number_of(error)):
+            return words
+        if sys.platform != "win32":
+            return os.strerror(error.errno).lower()
     return str(error) or "timed out"
+
+
+def _number_of(error: OSError) -> int:
+    return _OF_THE_PROACTOR.get(getattr(error, "winerror", 0), error.errno or 0)
 
 
 def _close_sockets_after_fork() -> None:

@@ -17,10 +17,12 @@ from covey.net.tcp import sockets
 from covey.net.tcp.channel import Scratch, SecureChannel
 from covey.net.tcp.interfaces import local_hosts
 from covey.net.tcp.proxy import Proxy
+from covey.net.tcp.readiness import readiness
 from covey.net.tcp.secure import MAGIC, PREAMBLE, PROTOCOL_VERSION, Credentials, Handshake
 from covey.net.tcp.sockets import Dialler, closed_on_failure, explain, hang_up, receive_exactly
 from covey.net.transport import Channel, Route, Way, most_telling
 from covey.utils.concurrency.tasks import Tasks
+from covey.utils.files import increase_file_limit
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ _TICKET_MAGIC = b"covet"
 _LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"  # Both ends of a libp2p connection start with it.
 _HANDSHAKE_SECONDS = 10.0
 _MAX_HANDSHAKE_BYTES = 1024
+_FILES_FOR_EACH_LINK = 8
 
 
 class TcpTransport:
@@ -41,6 +44,7 @@ class TcpTransport:
     def __init__(
         self, identity: Identity, limits: Limits, *, version: int = PROTOCOL_VERSION, proxy: Proxy | None = None
     ) -> None:
+        increase_file_limit(_FILES_FOR_EACH_LINK * limits.connections)  # macOS starts a program with room for 256.
         self.dialler = Dialler(proxy)
         self.open_circuit: Callable[[Multiaddr], Awaitable[tuple[socket.socket, Way]]] | None = None
         self.on_channel: Callable[[Channel], None] = lambda channel: channel.close()
@@ -48,7 +52,7 @@ class TcpTransport:
         self._limits, self._version = limits, version
         self._scratch = Scratch()
         self._listeners: dict[socket.socket, Multiaddr] = {}
-        self._handshakes: dict[socket.socket, None] = {}
+        self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}
         self._expected: dict[bytes, asyncio.Future[socket.socket]] = {}
         self._refusals = RefusalLog()
         self._tasks = Tasks()
@@ -106,23 +110,27 @@ class TcpTransport:
         if len(self._handshakes) >= self._limits.handshakes:
             # The oldest goes, or connections that say nothing would lock everyone else out.
             oldest = next(iter(self._handshakes))
-            del self._handshakes[oldest]
-            with contextlib.suppress(OSError):
-                oldest.shutdown(socket.SHUT_RDWR)
-        self._handshakes[sock] = None
-        self._tasks.spawn(self._answer(sock, way))
+            task = self._handshakes.pop(oldest)
+            task.cancel()
+            task.add_done_callback(lambda _: hang_up(oldest))  # It may not have started.
+        self._handshakes[sock] = self._tasks.spawn(self._answer(sock, way))
 
     @contextlib.contextmanager
     def expecting(self) -> Iterator[tuple[bytes, asyncio.Future[socket.socket]]]:
-        """Yield a new ticket, and the connection that will show it. This block's copy of that is closed at its end."""
+        """Yield a new ticket, and the connection that will show it. Unless taken, that is closed at the block's end."""
         ticket, arrival = secrets.token_bytes(TICKET_BYTES), asyncio.get_running_loop().create_future()
         self._expected[ticket] = arrival
         try:
             yield ticket, arrival
         finally:
-            del self._expected[ticket]
-            if not arrival.cancel() and not arrival.cancelled():
+            if self._expected.pop(ticket, None) and not arrival.cancel() and not arrival.cancelled():
                 arrival.result().close()
+
+    async def take(self, ticket: bytes) -> socket.socket:
+        """Wait for an expected connection, which is then the caller's."""
+        sock = await self._expected[ticket]
+        del self._expected[ticket]
+        return sock
 
     async def show(self, ticket: bytes, address: Multiaddr, *, shares_port: bool = False) -> socket.socket:
         """Connect to whoever expects `ticket`."""
@@ -136,7 +144,7 @@ class TcpTransport:
     async def aclose(self) -> None:
         while self._listeners:
             listener, _ = self._listeners.popitem()
-            asyncio.get_running_loop().remove_reader(listener)
+            readiness().remove_reader(listener.fileno())
             hang_up(listener)
         self.on_channel = lambda channel: channel.close()
         await self._tasks.aclose()
@@ -156,7 +164,7 @@ class TcpTransport:
 
     def _watch(self, listener: socket.socket) -> None:
         if listener in self._listeners:
-            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+            readiness().add_reader(listener.fileno(), lambda: self._accept(listener))
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -165,7 +173,7 @@ class TcpTransport:
             return
         except OSError as error:
             logger.warning("Cannot accept connections for a second: %s", explain(error))
-            asyncio.get_running_loop().remove_reader(listener)
+            readiness().remove_reader(listener.fileno())
             asyncio.get_running_loop().call_later(1, self._watch, listener)
             return
         self.answer(sockets.adopt(sock), Way.DIRECT)
