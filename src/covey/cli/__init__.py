@@ -12,7 +12,7 @@ from covey.cli.monitor import monitor
 from covey.cli.run import run
 from covey.cli.runs import export, status, stop
 from covey.cli.server import server
-from covey.utils.exits import exiting_on_error
+from covey.utils.exits import escape_unencodable_output, exiting_on_error
 
 __all__ = ["main"]
 
@@ -44,5 +44,6 @@ def _options(
 
 def main() -> None:
     """Run the `covey` command. An error of covey's own ends it with one line, and status 1."""
+    escape_unencodable_output()
     with exiting_on_error():
-        app(prog_name="covey")
+        app(prog_name="covey", windows_expand_args=False)  # It would take even a quoted ffn.[0:4] for files' names.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from covey.compat import bagua, hivemind
 from covey.compat.finder import install, resolve
-from covey.utils.exits import exiting_on_error
+from covey.utils.exits import escape_unencodable_output, exiting_on_error
 from covey.utils.text import printable
 
 _SHIMS = Path(__file__).with_name("shims")
@@ -26,6 +26,7 @@ def main() -> None:
             runpy.run_module(module, run_name="__main__", alter_sys=True)
         case [command, *_] if command in _COMMANDS:
             del sys.argv[0]
+            escape_unencodable_output()
             with exiting_on_error():
                 resolve(*_COMMANDS[command])()
         case [script, *_] if os.path.exists(script):

@@ -1,11 +1,18 @@
-"""How a command ends when it fails."""
+"""How a command prints, and how it ends when it fails."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 
 from covey.errors import CoveyError
 from covey.utils.text import printable
+
+
+def escape_unencodable_output() -> None:
+    """Windows writes to a pipe or a file in its code page, which may lack a letter of a run's name or of a path."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Standard `logging`, with a handler that steps aside once the application has its own."""
 
+import functools
 import logging
 import os
 import sys
@@ -14,7 +15,17 @@ _COLOURS = {logging.DEBUG: 90, logging.INFO: 34, logging.WARNING: 33, logging.ER
 def _wants_colour() -> bool:
     if choice := environment.text("COVEY_COLORS"):
         return choice.lower() in ("1", "true", "yes")
-    return not os.environ.get("NO_COLOR") and has_terminal()
+    return not os.environ.get("NO_COLOR") and has_terminal() and not _is_legacy_console()
+
+
+@functools.cache
+def _is_legacy_console() -> bool:
+    """Windows' older console would show a colour's code as text."""
+    if sys.platform != "win32":
+        return False
+    from rich.console import detect_legacy_windows
+
+    return detect_legacy_windows()
 
 
 def has_terminal() -> bool:

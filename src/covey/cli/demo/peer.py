@@ -16,9 +16,13 @@ def main() -> None:
     assignments: queue.SimpleQueue[Assignment] = queue.SimpleQueue()
     time_is_up = threading.Event()
 
+    # On Windows, a library that looks at standard input while it loads would wait for our read of it to end.
+    orders = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
     def follow_orders() -> None:
         try:
-            for order in map(msgspec.json.Decoder(Order).decode, sys.stdin.buffer):
+            for order in map(msgspec.json.Decoder(Order).decode, orders):
                 if isinstance(order, Assignment):
                     assignments.put(order)
                 else:

@@ -33,8 +33,10 @@ class PeerProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "COVEY_COLORS": "0"},
-            start_new_session=True,  # Ctrl-C goes to the supervisor alone, which then ends its peers.
+            env={**os.environ, "OMP_NUM_THREADS": "1", "COVEY_COLORS": "0", "PYTHONIOENCODING": "utf-8"},
+            # Ctrl-C goes to the supervisor alone, which then ends its peers.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._orders = cast(IO[bytes], self._process.stdin)
         threading.Thread(target=self._forward_reports, daemon=True).start()
