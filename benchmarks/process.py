@@ -45,8 +45,8 @@ class Child(subprocess.Popen):
 
     def __exit__(self, *exc_info):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        with contextlib.suppress(BrokenPipeError):
+            self.kill() if sys.platform == "win32" else os.killpg(self.pid, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # Its input is a broken pipe.
             super().__exit__(*exc_info)
         self.wait()
 
@@ -70,7 +70,7 @@ def serve(worker):
             say(getattr(worker, method)(**arguments))
     except Exception:
         traceback.print_exc()
-    if os.getpgrp() == os.getpid():  # Hivemind's helper processes would outlive this one.
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():  # Hivemind's helper processes would outlive this one.
         os.killpg(0, signal.SIGKILL)
 
 

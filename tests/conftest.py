@@ -1,5 +1,6 @@
 import logging
 import signal
+import sys
 import uuid
 
 import pytest
@@ -16,6 +17,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Many peers share this process and its few cores.
 torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and (marker := item.get_closest_marker("posix")):
+        pytest.skip(f"needs {marker.args[0]}")
 
 
 @pytest.fixture

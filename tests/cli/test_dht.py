@@ -29,6 +29,7 @@ def addresses_of(process, count=1):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.posix("signals between processes")
 def test_it_prints_an_address_to_join_and_stops_cleanly(tmp_path, number):
     with covey_dht(*LOOPBACK, "--identity_path", tmp_path / "id", "--refresh_period", 0.05) as process:
         (address,) = addresses_of(process)

@@ -7,6 +7,7 @@ import inspect
 import multiprocessing
 import os
 import socket
+import sys
 import traceback
 from multiprocessing.connection import wait
 
@@ -21,7 +22,7 @@ from tests.accelerator.standin import collectives
 PATIENCE = 60
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "MASTER_ADDR": "127.0.0.1"}
 
-_context = multiprocessing.get_context("forkserver")
+_context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _context.set_forkserver_preload(["tests.cluster.preload"])
 
 
@@ -64,6 +65,8 @@ def run(layout, body, *, lost=(), **options):
 @contextlib.contextmanager
 def launched(layout, body, *, starts=True, store=None, accelerated=False, **arguments):
     """Yield the pipes on which the ranks will report, and kill them afterwards. We serve the store."""
+    if sys.platform == "win32":
+        pytest.skip("clusters are not tested on Windows")
     if not hasattr(dist.ProcessGroup, "get_group_store"):
         pytest.skip("clusters need a newer torch")
     sizes = (1,) * layout if isinstance(layout, int) else layout

@@ -87,6 +87,7 @@ def test_a_handler_that_ignores_cancellation_cannot_hang_the_shutdown(swarm, cap
     assert isinstance(future.exception(), NotRunningError)
 
 
+@pytest.mark.posix("/dev/fd")
 def test_shutdown_leaks_nothing_and_torch_is_never_imported():
     with program("""
         from covey.utils.concurrency.runtime import background_loop
@@ -119,6 +120,7 @@ def test_a_program_that_forgets_to_shut_down_exits_and_says_goodbye(swarm):
     assert "it shut down" in str(link.error)
 
 
+@pytest.mark.posix("signals between processes")
 def test_ctrl_c_cancels_a_blocking_call_and_the_next_works():
     with program("""
         import signal
@@ -146,6 +148,7 @@ def test_ctrl_c_cancels_a_blocking_call_and_the_next_works():
         assert child.wait() == 0
 
 
+@pytest.mark.posix("fork")
 def test_a_fork_gets_an_error_may_make_its_own_and_leaves_the_parent_whole():
     with program("""
         a = covey.DHT(start=True)
@@ -167,6 +170,7 @@ def test_a_fork_gets_an_error_may_make_its_own_and_leaves_the_parent_whole():
         assert child.hear() == [0, True, 2, None]
 
 
+@pytest.mark.posix("fork")
 def test_a_forked_worker_does_not_hide_its_parents_death(swarm):
     dht = swarm()
     with program(f"""

@@ -51,6 +51,7 @@ def read_until(process, words):
     return line
 
 
+@pytest.mark.posix("signals between processes")
 def test_as_a_bootstrap_node_it_logs_saves_and_uploads_a_run(hub, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

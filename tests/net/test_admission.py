@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 import unicodedata
 
@@ -245,6 +246,7 @@ def test_a_token_path_that_cannot_name_a_file(name, tmp_path):
         choose_gate(token_path=tmp_path / name)
 
 
+@pytest.mark.posix("symbolic links")
 def test_an_authoritys_folder_with_stray_files(authority):
     token = authority.issue(Identity().peer_id, DAY)
     (authority.folder / "issued" / f"._{token.serial.hex()}.token").write_bytes(b"\0\5\26\7")
@@ -318,7 +320,7 @@ def test_where_a_secret_comes_from(tmp_path, monkeypatch, caplog):
     path.chmod(0o644)
     monkeypatch.setenv("COVEY_SECRET_PATH", str(path))
     assert choose_gate().secret == secret
-    assert "chmod 600" in caplog.text
+    assert ("chmod 600" in caplog.text) == (os.name == "posix")
     assert choose_gate(SECRET).secret == choose_gate(secret=SECRET).secret == SECRET
 
     (tmp_path / "empty").touch()

@@ -34,6 +34,7 @@ async def test_an_announced_address_takes_the_bound_port(bench):
         await Host.create(announce_maddrs="0.0.0.0:1")
 
 
+@pytest.mark.posix("/dev/fd")
 async def test_a_port_in_use_releases_the_other_ports(bench):
     taken, descriptors = bench.silent_address(), set(os.listdir("/dev/fd"))
     with pytest.raises(ListenError, match=r"already in use.*another port"):

@@ -60,7 +60,8 @@ def test_a_missing_file_is_created_private_and_then_kept(tmp_path):
     path = tmp_path / "new" / "peer.id"
     first = Identity.load_or_create(path)
     assert Identity.load_or_create(str(path)).peer_id == first.peer_id
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    if os.name == "posix":
+        assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert os.listdir(path.parent) == ["peer.id"]
     assert path.read_text().startswith(f"covey-identity 1\npeer {first.peer_id}\nsecret ")
 
@@ -106,6 +107,7 @@ def test_unusable_paths(tmp_path):
         Identity.load_or_create(tmp_path / "file" / "id")
 
 
+@pytest.mark.posix("symbolic links")
 def test_a_broken_link_is_not_replaced_by_a_new_identity(tmp_path):
     (tmp_path / "id").symlink_to(tmp_path / "unmounted" / "id")
     with pytest.raises(IdentityError, match="No such file"):

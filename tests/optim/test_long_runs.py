@@ -37,7 +37,8 @@ def downloads(monkeypatch):
 @pytest.fixture
 def handlers():
     """Put the signal handlers back afterwards."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGCHLD)}
+    names = "SIGTERM", "SIGCHLD", "SIGBREAK"
+    before = {number: signal.getsignal(number) for number in signal.Signals if number.name in names}
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
@@ -188,9 +189,11 @@ def test_a_signal_cuts_an_evaluation_short_and_the_local_steps_are_saved(swarm, 
 
 
 @pytest.mark.usefixtures("handlers")
+@pytest.mark.posix("fork")
 def test_a_signal_that_also_ends_the_loaders_workers_still_saves(swarm, tmp_path):
     others = set(multiprocessing.active_children())
-    reader = Reader(swarm(), numbers(99), 4, {"num_workers": 1}, target_batch_size=4)
+    loading = {"num_workers": 1, "multiprocessing_context": "fork"}  # Only our own child's end is signalled to us.
+    reader = Reader(swarm(), numbers(99), 4, loading, target_batch_size=4)
     reader.opt.resume(tmp_path)
     reader.opt.leave_on_signal()
     reader.step()
