@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test gpu-check coverage test-oldest lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
+.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -30,10 +30,21 @@ test-oldest:
 	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints.txt --editable '.[dev]'
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal -k 'not (cluster or bagua or site or test_run.py or ranks)' $(ARGS)
 
+test-python: VERSION ?= 3.14
+test-python: SWARM := utils net dht averaging compression tensors data run optim moe monitor cli simulation systems
+test-python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-$(VERSION) --override-channels --channel conda-forge \
+		python=$(VERSION) pip 'pytorch=*=cpu*'
+	.venv-$(VERSION)/bin/pip install --quiet --editable '.[dev]'
+	.venv-$(VERSION)/bin/pytest --numprocesses 2 --dist worksteal $(SWARM:%=tests/%) $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform linux
+# Most of that time goes into the frameworks' own sources, so the other systems do without their integrations.
+	for system in win32 darwin; do \
+		$(BIN)/mypy --platform $$system --cache-dir .mypy_cache/$$system --exclude src/covey/integrations || exit; done
 	$(BIN)/lint-imports
 
 docs: .venv/installed-dev
