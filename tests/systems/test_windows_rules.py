@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+import types
 
 import pytest
 
@@ -15,7 +17,7 @@ import covey
 from covey.checkpoint.folder import numbered_files, write_numbered
 from covey.data import DiskStore
 from covey.net.tcp.sockets import explain
-from covey.utils import files, signals
+from covey.utils import clock, files, signals
 from covey.utils.concurrency import loops
 from covey.utils.concurrency.futures import Future
 from tests.net.support import BULK_ECHO, Bench, link, until
@@ -165,6 +167,14 @@ def test_an_open_checkpoint_stays_alone_and_goes_later(tmp_path, hold_open):
         third = save(3, 1)
         assert numbered_files(tmp_path) == [second, third]
     assert [save(4, 1)] == numbered_files(tmp_path)
+
+
+def test_a_second_value_wins_within_one_tick_of_the_clock(swarm, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(clock, "time", types.SimpleNamespace(time=lambda: now))
+    dht = swarm()
+    assert [dht.store("key", value, covey.get_dht_time() + 1000) for value in (2, 1)] == [True, True]
+    assert dht.get("key").value == 1
 
 
 def test_a_command_prints_letters_that_its_code_page_lacks(tmp_path):
