@@ -55,15 +55,18 @@ def test_peers_on_both_systems_train_like_one_machine_and_share_checkpoints(tmp_
         ours = Peer(dht)
         system, name = worker.call("join", invitation=invitation, folder=str(tmp_path / "checkpoints"))
         assert system == "win32"
-        worker.begin("train_until", epoch=5)
-        ours.train_until(5)
-        batches = worker.hear()
+        for epoch in range(1, 6):
+            worker.call("step")  # Or ours, which is faster, might fill the epoch alone.
+            eventually(lambda: ours.opt.tracker.global_progress.samples_accumulated)
+            worker.begin("train_until", epoch=epoch)
+            ours.train_until(epoch)
+            batches = worker.hear()
         worker.begin("finish")
         ours.opt.finish()
         worker.hear()
 
     their_id = PeerID.from_base58(name)
-    assert all(counts.keys() == {ours.opt.peer_id, their_id} for counts in ours.rounds.values())
+    assert [set(counts) for counts in ours.rounds.values()] == 5 * [{ours.opt.peer_id, their_id}]
     theirs = types.SimpleNamespace(
         opt=types.SimpleNamespace(peer_id=their_id),
         counted_batches=lambda epoch, samples: [*map(torch.tensor, batches[str(epoch)][::-1][: samples // 5])],

@@ -116,8 +116,15 @@ def creating(path: Path) -> contextlib.AbstractContextManager[Path]:
 
 
 @contextlib.contextmanager
-def drafting(path: Path, *, private: bool = False) -> Iterator[Path]:
+def drafting(path: Path) -> Iterator[Path]:
     """Yield a new, empty file near `path`, which is gone after the block. Only a kill leaves it behind."""
+    with _place_for_draft(path, private=False) as draft:
+        draft.touch()
+        yield draft
+
+
+@contextlib.contextmanager
+def _place_for_draft(path: Path, *, private: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(path.parent)
     folder = path.parent / f"{_own_prefix()}{secrets.token_hex(4)}"
@@ -128,8 +135,7 @@ def drafting(path: Path, *, private: bool = False) -> Iterator[Path]:
         with contextlib.suppress(OSError):  # Not every file system has locks.
             if lock := try_lock(folder / _DRAFT_LOCK):
                 held.callback(lock.release)
-        (draft := folder / path.name).touch()
-        yield draft
+        yield folder / path.name
 
 
 def remove_abandoned_drafts(folder: Path) -> None:
@@ -143,10 +149,12 @@ def remove_abandoned_drafts(folder: Path) -> None:
 def _publishing(path: Path, place: Callable[[Path, Path], None], *, private: bool = False) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         raise OSError(f"it is a {'directory' if path.is_dir() else 'device or a pipe'}, not a file")
-    with drafting(path, private=private) as draft:
-        mode = stat.S_IMODE(draft.stat().st_mode)
-        with contextlib.suppress(FileNotFoundError):
-            mode = stat.S_IMODE(path.stat().st_mode)
+    with _place_for_draft(path, private=private) as draft:
+        if sys.platform != "win32":  # There, whoever looked at an empty draft would keep the writer from replacing it.
+            draft.touch()
+            mode = stat.S_IMODE(draft.stat().st_mode)
+            with contextlib.suppress(FileNotFoundError):
+                mode = stat.S_IMODE(path.stat().st_mode)
         yield draft
         with patiently(lambda: draft.open("r+b")) as file:
             if sys.platform != "win32":
