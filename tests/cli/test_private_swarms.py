@@ -1,6 +1,7 @@
 """`covey dht --private`, `covey auth` and `covey doctor`, as a user runs them."""
 
 import contextlib
+import os
 import socket
 import stat
 import subprocess
@@ -36,6 +37,7 @@ def private_node(folder):
     assert Invitation.parse(invitation).secret not in log
 
 
+@pytest.mark.posix("signals between processes")
 def test_a_private_node_admits_by_invitation_and_keeps_it_over_a_restart(tmp_path):
     with contextlib.ExitStack() as stack:
         with private_node(tmp_path) as invitation:
@@ -87,7 +89,8 @@ def test_an_authority_from_start_to_revocation(tmp_path):
     run("auth", "create", *at)
     with pytest.raises(CredentialError, match="already"):
         run("auth", "create", *at)
-    assert stat.S_IMODE((tmp_path / "authority/authority.key").stat().st_mode) == 0o600
+    if os.name == "posix":
+        assert stat.S_IMODE((tmp_path / "authority/authority.key").stat().st_mode) == 0o600
     assert run("auth", "issue", Identity().peer_id, "--valid_for", "soon", *at).exit_code == 2
 
     ada = enrol("ada")

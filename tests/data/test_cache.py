@@ -7,6 +7,7 @@ import pickle
 import shutil
 import socket
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ class Noting:
         return torch.full([2], index), index
 
 
-@pytest.mark.parametrize("context", ["fork", "forkserver"])
+@pytest.mark.parametrize("context", ["spawn"] if sys.platform == "win32" else ["fork", "forkserver"])
 def test_workers_load_each_sample_once(store, context, tmp_path):
     loader = DataLoader(
         CachedDataset(Noting(tmp_path / "loads"), store), 4, num_workers=2, multiprocessing_context=context

@@ -102,6 +102,7 @@ def test_two_optimizers_share_a_dht(swarm):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix("fork")
 def test_forked_data_loader_workers_leave_the_run_alone(swarm):
     peers = [Peer(swarm()), Peer(swarm())]
     loader = torch.utils.data.DataLoader(range(2), num_workers=2, multiprocessing_context="fork")

@@ -55,7 +55,7 @@ def macos(monkeypatch):
         if name.startswith("covey.") and vars(module).get("sys") is sys:
             monkeypatch.setattr(module, "sys", _Darwin())
     monkeypatch.setattr(socket, "TCP_KEEPALIVE", KEEPALIVE, raising=False)
-    monkeypatch.setattr(files, "fcntl", types.SimpleNamespace(fcntl=control, F_FULLFSYNC=F_FULLFSYNC))
+    monkeypatch.setattr(files, "fcntl", types.SimpleNamespace(fcntl=control, F_FULLFSYNC=F_FULLFSYNC), raising=False)
     monkeypatch.setattr(resource, "getrlimit", lambda _: system.file_limit)
     monkeypatch.setattr(resource, "setrlimit", set_limit)
     return system

@@ -20,9 +20,8 @@ import filelock
 
 from covey.utils.text import decode_text
 
-if sys.platform != "win32":
+if sys.platform == "darwin":
     import fcntl
-    import resource
 
 T = TypeVar("T")
 
@@ -50,6 +49,8 @@ def increase_file_limit(wanted: int = 1 << 15) -> None:
     """Let this process hold so many files and connections, or as many as the system allows."""
     if sys.platform == "win32":  # It has no such limit.
         return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     while soft != resource.RLIM_INFINITY and most > soft:
