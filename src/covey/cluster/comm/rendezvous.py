@@ -24,7 +24,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def open_store(rank: int, world_size: int, timeout: float) -> Store:
     """The store at MASTER_ADDR and MASTER_PORT, which torchrun serves, or else rank 0."""
     if world_size == 1:
-        return dist.HashStore()  # type: ignore[attr-defined]
+        return dist.HashStore()  # type: ignore[attr-defined, no-any-return, unused-ignore]
     host, port = environment.text("MASTER_ADDR"), environment.number("MASTER_PORT", 0)
     if not host or not 0 < port < 1 << 16:
         raise ValueError(f"{world_size} ranks need MASTER_ADDR and MASTER_PORT; start them with `covey run`")
