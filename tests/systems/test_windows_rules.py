@@ -3,7 +3,9 @@
 import _thread
 import asyncio
 import errno
+import functools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from covey.utils import clock, files, signals
 from covey.utils.concurrency import loops
 from covey.utils.concurrency.futures import Future
 from tests.net.support import BULK_ECHO, Bench, link, until
+from tests.optim.helpers import Peer
 
 
 class WithoutReaders(asyncio.SelectorEventLoop):
@@ -87,6 +90,20 @@ def test_ctrl_c_ends_a_wait_that_no_signal_wakes(wait, monkeypatch):
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
         threading.Timer(0.05, _thread.interrupt_main).start()
         wait()
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has Ctrl-Break")
+def test_a_peer_saves_and_leaves_at_ctrl_break(swarm, tmp_path, request):
+    for number in (signal.SIGTERM, signal.SIGBREAK):
+        request.addfinalizer(functools.partial(signal.signal, number, signal.getsignal(number)))
+    peer = Peer(swarm())
+    peer.opt.resume(tmp_path)
+    peer.opt.leave_on_signal()
+    peer.train_until(1)
+    signal.raise_signal(signal.SIGBREAK)
+    with pytest.raises(covey.optim.Left):
+        peer.step()
+    assert os.listdir(tmp_path) == ["epoch-00000001.safetensors"]
 
 
 def test_a_wait_that_is_cut_up_keeps_its_timeout_and_its_outcome(monkeypatch):
