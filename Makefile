@@ -12,6 +12,7 @@ demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
 
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q src tests benchmarks
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 	$(if $(ARGS),,$(MAKE) test ARGS=--standin)
 

@@ -1,7 +1,10 @@
+import gc
 import logging
+import os
 import signal
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +20,22 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Many peers share this process and its few cores.
 torch.set_num_threads(1)
+
+
+_PATHS = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that the tests import stays, so later collections need not walk it.
+
+
+def pytest_collection_modifyitems(config, items):
+    """These have runs of their own, as `.ci/windows` shows."""
+    absent = {"windows": sys.platform != "win32", "wine": "WINDOWS_PYTHON" not in os.environ}
+    others = [item for item in items if any(absent.get(marker.name) for marker in item.iter_markers())]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
 
 
 def pytest_runtest_setup(item):

@@ -111,6 +111,8 @@ class Member:
             while self.sent < epoch:
                 self.step()
             self.flush()
+            if self.opt.local_epoch < epoch <= self.sent:  # Its round has failed, and only a step sends it again.
+                self.step()
 
     def catch_up_with(self, donor):
         """Nobody waits for a peer that downloads, so go on until the donor has heard of a batch."""

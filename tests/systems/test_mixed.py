@@ -13,7 +13,7 @@ from covey.net import PeerID
 from tests.optim.helpers import Peer, assert_equals_plain_torch, mlp, weights_of
 from tests.support import Child, eventually
 
-pytestmark = pytest.mark.skipif("WINDOWS_PYTHON" not in os.environ, reason="needs Wine; run .ci/windows")
+pytestmark = pytest.mark.wine
 
 
 def on_windows(*arguments, **options):

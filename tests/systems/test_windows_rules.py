@@ -54,7 +54,7 @@ def test_more_bytes_than_a_socket_holds_cross_on_either_loop(make_loop):
         runner.run(main())
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere the system's own selector has no limit")
+@pytest.mark.windows
 def test_a_node_serves_with_more_sockets_than_pythons_select_takes():
     async def main():
         async with (bench := Bench()).stack:
@@ -92,7 +92,7 @@ def test_ctrl_c_ends_a_wait_that_no_signal_wakes(wait, monkeypatch):
         wait()
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has Ctrl-Break")
+@pytest.mark.windows
 def test_a_peer_saves_and_leaves_at_ctrl_break(swarm, tmp_path, request):
     for number in (signal.SIGTERM, signal.SIGBREAK):
         request.addfinalizer(functools.partial(signal.signal, number, signal.getsignal(number)))
