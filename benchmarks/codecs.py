@@ -37,6 +37,7 @@ DISTRIBUTIONS = {
 SIZES = [(1, 1 << 13), (1, 1 << 16), (1, 1 << 19), (1, 5_000_000), (200, 4096)]
 BATCH_VALUES = 1 << 18
 CHUNK_VALUES = 1 << 19
+GATHERED = torch.zeros(CHUNK_VALUES)  # A round, too, gathers its chunks in buffers that it reuses.
 
 
 def load(system):
@@ -56,7 +57,8 @@ def as_rows(codec, tensors, infos):
     step = max(CHUNK_VALUES // count, 1)
     for start in range(0, len(tensors), step):
         chunk = tensors[start : start + step]
-        messages.append(types.SimpleNamespace(buffer=codec.encode_rows(torch.stack(chunk)).view(-1).numpy().data))
+        rows = torch.stack(chunk, out=GATHERED[: len(chunk) * count].view(len(chunk), count))
+        messages.append(types.SimpleNamespace(buffer=codec.encode_rows(rows).view(-1).numpy().data))
         packed = torch.frombuffer(messages[-1].buffer, dtype=torch.uint8).view(len(chunk), -1)
         restored += codec.decode_rows(packed, count, torch.float32).unbind()
     return messages, restored

@@ -22,6 +22,8 @@ def read_header(packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 class BatchedCodec(DeviceCodec):
+    _has_temporaries = True
+
     @abc.abstractmethod
     def _pack(self, values: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
         """As `pack`. The last axis holds a tensor of shape `size`, and becomes its bytes."""
@@ -44,27 +46,26 @@ class BatchedCodec(DeviceCodec):
         if self._is_exact(count, rows.dtype):
             return dense_copy(rows).view(torch.uint8)
         nbytes = self.encoded_bytes(count, rows.dtype)
-        return _in_batches(lambda batch: self._pack(batch.contiguous(), (count,)), rows, nbytes, torch.uint8)
+        return self._in_batches(lambda batch: self._pack(batch.contiguous(), (count,)), rows, nbytes, torch.uint8)
 
     def _decode_rows(self, packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
         if not inherits(self, BatchedCodec, "decode", "unpack"):
             return super()._decode_rows(packed, count, dtype)
         if self._is_exact(count, dtype):
             return dense_copy(packed).view(dtype)
-        return _in_batches(lambda batch: self._unpack(batch, (count,), dtype), aligned(packed), count, dtype)
+        return self._in_batches(lambda batch: self._unpack(batch, (count,), dtype), aligned(packed), count, dtype)
 
     def _is_exact(self, count: int, dtype: torch.dtype) -> bool:
         return self.encoded_bytes(count, dtype) == count * dtype.itemsize
 
-
-def _in_batches(
-    convert: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor, width: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """Convert rows to `width` elements of `dtype` each. An accelerator takes them all at once."""
-    step = max(_CPU_BATCH // max(width, rows.shape[1]), 1)
-    if not rows.is_cpu or len(rows) <= step:
-        return convert(rows).to(dtype).contiguous()
-    result = rows.new_empty((len(rows), width), dtype=dtype)
-    for part, batch in zip(torch.split(result, step), torch.split(rows, step), strict=True):
-        part.copy_(convert(batch))
-    return result
+    def _in_batches(
+        self, convert: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor, width: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Convert rows to `width` elements of `dtype` each. An accelerator takes them all at once."""
+        step = max(_CPU_BATCH // max(width, rows.shape[1]), 1)
+        if not (rows.is_cpu and self._has_temporaries) or len(rows) <= step:
+            return convert(rows).to(dtype).contiguous()
+        result = rows.new_empty((len(rows), width), dtype=dtype)
+        for part, batch in zip(torch.split(result, step), torch.split(rows, step), strict=True):
+            part.copy_(convert(batch))
+        return result

@@ -35,6 +35,7 @@ class _Rounding(BatchedCodec):
     """A cast to a narrower dtype, clamped to its range."""
 
     _wire_dtype: torch.dtype
+    _has_temporaries = False
 
     def packed_bytes(self, size: tuple[int, ...], dtype: torch.dtype) -> int:
         return math.prod(size) * self._wire_dtype.itemsize
