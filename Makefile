@@ -13,7 +13,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src tests benchmarks
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 	$(if $(ARGS),,$(MAKE) test ARGS=--standin)
 
 gpu-check: .venv/installed-dev
