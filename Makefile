@@ -114,7 +114,9 @@ bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.sites
 
 bench-devices: .venv/installed-dev
-	$(BIN)/python -m benchmarks.devices
+	$(BIN)/python -m benchmarks.devices --tensors 20
+	$(BIN)/python -m benchmarks.devices --tensors 2000 --modes default "8-bit codec" offloaded DiLoCo
+	$(BIN)/python -m benchmarks.memory --standin
 
 bench-internet: .venv/installed
 	$(BIN)/python -m benchmarks.internet

@@ -18,6 +18,7 @@ import torch
 import covey
 from benchmarks.process import Child, call_all, serve
 from benchmarks.systems import addresses_of, start_dht
+from tests.accelerator import standin
 
 WIDTH, BATCH_SIZE = 2048, 2
 BY_SAMPLES = {"target_batch_size": 4 * BATCH_SIZE}
@@ -36,15 +37,18 @@ adam = functools.partial(torch.optim.Adam, lr=1e-5, fused=True)
 
 
 class Worker:
-    def warm_up(self):
+    def warm_up(self, device):
         """So that what torch and covey load on first use is not counted."""
-        self.dht, self.model = start_dht("covey"), torch.nn.Linear(WIDTH, 1)
+        if device != "cpu":
+            standin.install()
+        self.device, self.dht, self.model = device, start_dht("covey"), torch.nn.Linear(WIDTH, 1).to(device)
         self.opt = covey.Optimizer(dht=self.dht, run_id="warm", model=self.model, optimizer=adam, target_batch_size=1)
         self.train(1)
         self.dht.shutdown()
 
     def build(self, layers):
         self.model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
+        self.model.to(self.device)
 
     def train_plainly(self):
         optimizer = adam(self.model.parameters())
@@ -77,12 +81,34 @@ class Worker:
         with tempfile.TemporaryDirectory() as folder:
             self.opt.save_checkpoint(Path(folder, "checkpoint"))
 
+    def device_bytes(self):
+        torch.accelerator.synchronize()
+        return torch.accelerator.memory_allocated()
+
     def _backward(self):
-        self.model(torch.randn(BATCH_SIZE, WIDTH)).sub(1).square().mean().backward()
+        self.model(torch.randn(BATCH_SIZE, WIDTH, device=self.device)).sub(1).square().mean().backward()
 
 
 def anonymous_bytes(process):
     return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
+
+
+@contextlib.contextmanager
+def polling(look, seconds):
+    """Call `look` at once, and then at this interval until the block ends."""
+
+    def poll():
+        look()
+        while not is_over.wait(seconds):
+            look()
+
+    is_over = threading.Event()
+    (poller := threading.Thread(target=poll)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        poller.join()
 
 
 class Gauge:
@@ -94,28 +120,23 @@ class Gauge:
 
     @contextlib.contextmanager
     def __call__(self, name, processes):
-        def poll():
-            while True:
-                most = max(anonymous_bytes(process) - self._before[process] for process in processes)
-                self.peaks[name] = max(self.peaks.get(name, 0), most / self._parameters)
-                if is_over.wait(0.002):
-                    return
+        def look():
+            most = max(anonymous_bytes(process) - self._before[process] for process in processes)
+            self.peaks[name] = max(self.peaks.get(name, 0), most / self._parameters)
 
-        is_over, started = threading.Event(), time.perf_counter()
-        (poller := threading.Thread(target=poll)).start()
-        try:
+        started = time.perf_counter()
+        with polling(look, 0.002):
             yield
-        finally:
-            is_over.set()
-            poller.join()
-            self.seconds[name] = time.perf_counter() - started
+        self.seconds[name] = time.perf_counter() - started
 
 
 @contextlib.contextmanager
-def workers(count, layers):
+def workers(count, layers, device="cpu"):
+    # The stand-in's memory is the host's, so what it frees must go back to the system.
+    env = {} if device == "cpu" else {"MALLOC_MMAP_THRESHOLD_": "131072"}
     with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(Child("-m", "benchmarks.memory", "--worker")) for _ in range(count)]
-        call_all(children, "warm_up")
+        children = [stack.enter_context(Child("-m", "benchmarks.memory", "--worker", env=env)) for _ in range(count)]
+        call_all(children, "warm_up", device=device)
         yield children, Gauge(children, layers * WIDTH**2)
 
 
@@ -126,16 +147,30 @@ def measure_plain(layers):
     return gauge
 
 
+def train(peers, mode, layers):
+    call_all(peers, "build", layers=layers)
+    addresses = peers[0].call("join", mode=mode)
+    peers[1].call("join", mode=mode, initial_peers=addresses)
+    peers[1].call("catch_up")
+    (fingerprint, members), other = call_all(peers, "train", epochs=3)
+    assert [fingerprint, members] == other, "the peers differ"
+    assert members == 2, "they did not train together"
+    return addresses, fingerprint
+
+
+def measure_apart(mode, layers):
+    """Return the bytes for each parameter on the stand-in accelerator and on the host, between two epochs."""
+    with workers(2, layers, standin.NAME) as (peers, _):
+        before = anonymous_bytes(peers[0])
+        train(peers, mode, layers)
+        device = peers[0].call("device_bytes")
+        return [nbytes / (layers * WIDTH**2) for nbytes in (device, anonymous_bytes(peers[0]) - before - device)]
+
+
 def measure(mode, layers):
     with workers(3, layers) as ((*peers, joiner), gauge):
         with gauge("training", peers):
-            call_all(peers, "build", layers=layers)
-            addresses = peers[0].call("join", mode=mode)
-            peers[1].call("join", mode=mode, initial_peers=addresses)
-            peers[1].call("catch_up")
-            (fingerprint, members), other = call_all(peers, "train", epochs=3)
-        assert [fingerprint, members] == other, "the peers differ"
-        assert members == 2, "they did not train together"
+            addresses, fingerprint = train(peers, mode, layers)
         with gauge("saving", peers[:1]):
             peers[0].call("save")
         joiner.call("build", layers=layers)
@@ -149,8 +184,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millions", type=int, default=67, help="of parameters")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--standin", action="store_true", help="tell a device's memory from the host's")
     arguments = parser.parse_args()
     layers = round(arguments.millions * 1e6 / WIDTH**2)
+    if arguments.standin:
+        for mode in arguments.modes:
+            print("  {:15}  device {:4.1f}  host {:4.1f}".format(mode, *measure_apart(mode, layers)), flush=True)
+        return
     print(f"{layers * WIDTH**2:,} parameters; plain training takes {measure_plain(layers).peaks['training']:.1f} bytes")
     for mode in arguments.modes:
         gauge = measure(mode, layers)

@@ -15,7 +15,6 @@ import re
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -24,7 +23,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import covey
-from benchmarks.memory import BATCH_SIZE, WIDTH, anonymous_bytes
+from benchmarks.memory import BATCH_SIZE, WIDTH, anonymous_bytes, polling
 from benchmarks.process import Child, call_all, serve
 from benchmarks.systems import addresses_of, start_dht
 from covey.optim.site.spooling import Spooling
@@ -104,22 +103,15 @@ class Gauge:
         self.memory, self.files = collections.defaultdict(float), collections.defaultdict(float)
         self._model_bytes = model_bytes
 
-    @contextlib.contextmanager
     def __call__(self, name, site):
-        def poll():
-            while not is_over.wait(0.02):
-                memory = anonymous_bytes(leader) - anonymous_bytes(other)
-                files = sum(size for _, size in mapped_files(leader.pid))
-                self.memory[name] = max(self.memory[name], memory / self._model_bytes)
-                self.files[name] = max(self.files[name], files / self._model_bytes)
+        def look():
+            memory = anonymous_bytes(leader) - anonymous_bytes(other)
+            files = sum(size for _, size in mapped_files(leader.pid))
+            self.memory[name] = max(self.memory[name], memory / self._model_bytes)
+            self.files[name] = max(self.files[name], files / self._model_bytes)
 
-        (leader, other), is_over = site, threading.Event()
-        (poller := threading.Thread(target=poll)).start()
-        try:
-            yield
-        finally:
-            is_over.set()
-            poller.join()
+        leader, other = site
+        return polling(look, 0.02)
 
 
 @contextlib.contextmanager

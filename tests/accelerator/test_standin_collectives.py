@@ -20,12 +20,13 @@ pytestmark = on_standin
 def test_a_result_is_there_only_for_a_stream_that_waits():
     values = torch.ones(3, device=own_device())
     dist.all_reduce(values)
+    assert values.tolist() == [2, 2, 2]
+    work = dist.all_reduce(values, async_op=True)
+    assert values.tolist() == [2, 2, 2]
+    dist.barrier()  # Or a rank that has gone on would make the other's device run the collective.
     with standin.counting(own_device()) as counts:
-        work = dist.all_reduce(values, async_op=True)
-        early = values.clone()
         work.wait()
     assert counts.synchronizations == 0
-    assert early.tolist() == [2, 2, 2]
     dist.barrier()
     if rank() == 0:  # The other rank's device takes part, although its host waits for something else.
         assert values.tolist() == [4, 4, 4]
