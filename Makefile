@@ -116,7 +116,7 @@ bench-cluster: .venv/installed-dev
 bench-devices: .venv/installed-dev
 	$(BIN)/python -m benchmarks.devices --tensors 20
 	$(BIN)/python -m benchmarks.devices --tensors 2000 --modes default "8-bit codec" offloaded DiLoCo
-	$(BIN)/python -m benchmarks.memory --standin
+	$(BIN)/python -m benchmarks.memory --standin --millions 34
 
 bench-internet: .venv/installed
 	$(BIN)/python -m benchmarks.internet

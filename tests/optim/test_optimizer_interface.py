@@ -1,8 +1,10 @@
 """The Optimizer as a torch optimizer, and as a guest in the user's process."""
 
 import copy
+import gc
 import logging
 import re
+import weakref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.optim import lr_scheduler
 import covey
 from covey.errors import NotRunningError
 from tests.optim.helpers import Peer, adam, assert_equals_plain_torch, loss_of, mlp, sgd, train, warm_up
+from tests.support import eventually
 
 
 def test_instances_a_closure_and_a_fixed_batch_size(swarm):
@@ -111,3 +114,12 @@ def test_forked_data_loader_workers_leave_the_run_alone(swarm):
             train(peers, peers[0].opt.local_epoch + 1)
     assert [len(counts) for counts in peers[0].rounds.values()] == [2] * 4
     assert_equals_plain_torch(peers, mlp())
+
+
+def test_a_model_is_freed_once_its_dht_has_shut_down(swarm):
+    peer = Peer(dht := swarm())
+    peer.train_until(1)
+    model = weakref.ref(peer.model)
+    dht.shutdown()
+    del peer
+    eventually(lambda: (gc.collect(), model())[1] is None)

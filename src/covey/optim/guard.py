@@ -1,6 +1,7 @@
 """Refuses the lines of a plain training loop that would make peers differ, or train wrongly, without a sign."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,8 +48,10 @@ class Guard:
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(self._inner.optimizer.register_step_pre_hook(self._refuse_step))
         first, *others = state.parameters.values()
+        # The collector cannot see through a tensor's hooks, so a strong reference would keep the model for good.
+        count_pass = functools.partial(_call_if_alive, weakref.WeakMethod(self._count_pass))
         for weight in (first, *others[-1:]):  # Two, since a batch may leave one unused.
-            self._hooks.enter_context(weight.register_post_accumulate_grad_hook(self._count_pass))  # type: ignore[no-untyped-call]
+            self._hooks.enter_context(weight.register_post_accumulate_grad_hook(count_pass))  # type: ignore[no-untyped-call]
         self._notice_own_scheduler()
         self._leave()
         _guards.add(self)
@@ -166,6 +169,11 @@ class Guard:
                 if not is_finite(values):
                     values.data.nan_to_num_(0, 0, 0)  # Through `.data`, or autograd would refuse this very pass.
                     self._state.edits.are_spoilt = True
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Callable[[torch.Tensor], None]]", weight: torch.Tensor) -> None:
+    if bound := method():
+        bound(weight)
 
 
 def _is_held(weight: torch.Tensor) -> bool:
