@@ -32,4 +32,4 @@ def test_a_joiner_whose_download_outlasts_epochs_downloads_once():
 def test_a_run_outgrows_one_group_without_a_stall_and_becomes_identical_when_it_shrinks(clients):
     longest_epoch, epochs_until_identical = simulate(swarms.grow_and_shrink, 0, clients=clients)
     assert longest_epoch < 3
-    assert epochs_until_identical < 130  # Their momenta take 30 epochs to agree, and a repair comes each 100.
+    assert epochs_until_identical < 80

@@ -83,6 +83,7 @@ class Claim(msgspec.Struct, array_like=True, frozen=True):
     samples: Count  # Behind its state. Members of rotating groups count those differently.
     is_trusted: bool  # Its last update counted, or it brought the state. Only then can it show that norms have risen.
     is_alone: bool  # The run has no other trainer.
+    has_rotated: bool = False  # Its optimizer may still differ from the others', after rotating groups.
 
 
 class Verdict(NamedTuple):
@@ -103,7 +104,7 @@ class Screener:
     def start_from(self, baseline: Baseline, *, is_own_state: bool) -> None:
         self.baseline, self._is_trusted = baseline, is_own_state
 
-    def claim(self, measures: Measures, offered: Progress) -> bytes:
+    def claim(self, measures: Measures, offered: Progress, *, has_rotated: bool) -> bytes:
         steps, membership = max(offered.steps, 1), self._membership
         update = measures.update / steps if self._config.mode.takes_local_steps else measures.update
         self._claim = Claim(
@@ -113,6 +114,7 @@ class Screener:
             membership.version.samples,
             self._is_trusted,
             all(other.is_auxiliary for other in membership.others()),
+            has_rotated,
         )
         return encode(self._claim)
 

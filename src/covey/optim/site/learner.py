@@ -14,7 +14,9 @@ from covey.optim.site.spooling import Spooling
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.payload import SharedCopies
+from covey.optim.training.recovery import Recovery
 from covey.optim.training.state import ModelSpec
+from covey.run.config import Mode
 from covey.run.learner import Update
 from covey.run.progress import Fault
 from covey.run.screening import Measures
@@ -71,16 +73,6 @@ class SiteLearner(TorchLearner):
         self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
         super().hide_shared_weights()
 
-    def _drop_local_work(self) -> None:
-        self._collect_local_steps()
-        self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
-        super()._drop_local_work()
-
-    def _undo(self, fault: Fault) -> None:
-        super()._undo(fault)
-        if self.strategy.takes_local_steps:
-            self.mark_changed(_STATE)
-
     def update(self, update: Update) -> None:
         if self.strategy.takes_local_steps:  # Otherwise this may be a worker thread, and the model is left alone.
             self.collect()
@@ -92,17 +84,17 @@ class SiteLearner(TorchLearner):
         return super().refresh_model()
 
     def contribute(self, version: Version) -> Measures:
-        self._collect_local_steps()
+        self.collect_local_steps()
         return super().contribute(version)
 
     def take_weights(self) -> None:
-        self._collect_local_steps()
+        self.collect_local_steps()
         self.mark_changed(self._changed_by_rounds)
         super().take_weights()
 
     def recover(self) -> bool:
         self.ask_for_edits()
-        self._collect_local_steps()
+        self.collect_local_steps()
         self.mark_changed(_STATE)
         return super().recover()
 
@@ -116,10 +108,8 @@ class SiteLearner(TorchLearner):
         self.mark_changed(_STATE)
         super().start_over()
 
-    def _drop_spoilt_steps(self) -> bool:
-        has_dropped = super()._drop_spoilt_steps()
-        self.mark_changed(_STATE if has_dropped else _NOTHING)
-        return has_dropped
+    def _make_recovery(self) -> Recovery:
+        return _SiteRecovery(self._config.mode, self)
 
     def _take_batch(self, batch_size: int) -> None:
         self._step_ranks()
@@ -130,9 +120,31 @@ class SiteLearner(TorchLearner):
             self.send_changes()
             self._coordinator.broadcast("step_locally", Hyperparameters.of(self.state), self.loss_scale)
 
-    def _collect_local_steps(self) -> None:
+    def collect_local_steps(self) -> None:
         if self.strategy.takes_local_steps:
             self.collect()
+
+
+class _SiteRecovery(Recovery):
+    """The ranks must follow whatever it undoes."""
+
+    def __init__(self, mode: Mode, learner: SiteLearner) -> None:
+        super().__init__(mode, learner.state, learner.agreed, learner.locked)
+        self._learner = learner
+
+    def undo(self, fault: Fault) -> None:
+        super().undo(fault)
+        self._learner.mark_changed(_STATE if self._mode.takes_local_steps else _NOTHING)
+
+    def drop_spoilt_steps(self) -> bool:
+        has_dropped = super().drop_spoilt_steps()
+        self._learner.mark_changed(_STATE if has_dropped else _NOTHING)
+        return has_dropped
+
+    def drop_local_work(self) -> None:
+        self._learner.collect_local_steps()
+        self._learner.mark_changed(Part.WEIGHTS | Part.BUFFERS)
+        super().drop_local_work()
 
 
 class ShardedLearner(SiteLearner):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import logging
 import math
 import threading
 from collections.abc import Iterator, Mapping
@@ -26,16 +25,15 @@ from covey.optim.training.agreed import AgreedState
 from covey.optim.training.drift import Drift
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment
+from covey.optim.training.recovery import Recovery
 from covey.optim.training.state import ModelSpec, TrainingState
 from covey.run.learner import Update
 from covey.run.progress import Fault
-from covey.run.screening import LARGE_EDIT, NORM_MARGIN, Measures, Sketch
+from covey.run.screening import NORM_MARGIN, Measures, Sketch
 from covey.run.version import Version
 from covey.tensors.devices import Events, accelerators_of, is_out_of_memory, join_side_streams, on_side_streams
-from covey.tensors.norms import Norm, all_finite, norm_of
+from covey.tensors.norms import Norm, norm_of
 from covey.tensors.transfer import copy_all
-
-logger = logging.getLogger(__name__)
 
 # No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
 _PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
@@ -62,6 +60,7 @@ class TorchLearner:
         if config.mode.takes_local_steps:
             state.keep_shared_weights_apart()
         self.agreed = AgreedState(state)
+        self._recovery = self._make_recovery()
         averages_exactly = type(config.state_averaging_compression) is NoCompression
         self._drift = Drift(state.shared_weights, averages_exactly=averages_exactly)
         self._start_strategy()
@@ -79,6 +78,9 @@ class TorchLearner:
             device=config.accumulate_grads_on,
             in_place=is_plain and not config.reuse_grad_buffers,
         )
+
+    def _make_recovery(self) -> Recovery:
+        return Recovery(self._config.mode, self.state, self.agreed, self.locked)
 
     def _start_strategy(self) -> None:
         """Make a source for each of its exchanges."""
@@ -160,13 +162,14 @@ class TorchLearner:
         self._set_gradients_aside()
         norm = Norm(self._replica.gradients.values())
         edit = self.state.edits.take()  # This waits for the device, and so for all of the above.
+        self._recovery.offered_edit = edit = max(edit, self._recovery.offered_edit)
         self._extras.read(buffers)
         if self.state.position:
             self.state.position.set_aside()
         self._measures = Measures(
             _floored(norm.get(), _PLAUSIBLE_GRADIENT),
             _floored(norm_of(self._extras.buffers.values()), _PLAUSIBLE_BUFFERS),
-            max(edit, self._measures.edit),
+            edit,
             finish_sketch(projections) if finish_sketch and projections else None,
         )
 
@@ -202,12 +205,11 @@ class TorchLearner:
         with self.locked(), torch.no_grad():
             join_side_streams(self._sources[turn].accelerators)
             if fault:
-                self._undo(fault)
-            elif self._has_unjudged_edits(is_ours=is_ours, is_alone=len(shares) == 1):
-                logger.warning("This program changed the model's weights outside step(). They have been restored")
-                self._drop_local_work()
+                self._recovery.undo(fault)
+            else:
+                self._recovery.undo_unjudged_edits(is_ours=is_ours, is_alone=len(shares) == 1)
             if self.strategy.takes_local_steps and (self.strategy.overlaps or not is_ours):
-                is_ours &= not self._drop_spoilt_steps()
+                is_ours &= not self._recovery.drop_spoilt_steps()
             result = Result(is_ours, shares, gathered.get("gradient", ()))
             self.is_torn = True
             if self.agreed.is_copy:
@@ -229,8 +231,8 @@ class TorchLearner:
                 self.agreed.take_buffers(self._extras.buffers)
                 self._drift.note_update()
                 if is_ours:
-                    self.state.edits.note_epoch(self._measures.edit)
-                self._measures = Measures(0.0)
+                    self.state.edits.note_epoch(self._recovery.offered_edit)
+                self._recovery.offered_edit = 0.0
             self.version = after
 
     def refresh_model(self) -> bool:
@@ -260,21 +262,12 @@ class TorchLearner:
             self._agree_on_weights()
 
     def recover(self) -> bool:
-        state = self.state
         self.state.finish_delayed_step()
-        if not all_finite([*self.agreed.weights.values(), *state.strategy_state.values()]):
-            return False
-        if self.strategy.takes_local_steps or state.edits.are_spoilt or not all_finite(state.parameters.values()):
-            self._drop_local_work()
-            self._measures = Measures(0.0)
-        if self.strategy.takes_local_steps:
-            with self.locked():
-                state.forget_spoilt_statistics()
-        return True
+        return self._recovery.drop_non_finite_work()
 
     def reject(self, fault: Fault) -> None:
-        self._undo(fault)
-        self._measures = Measures(0.0)
+        self._recovery.undo(fault)
+        self._recovery.offered_edit = 0.0
 
     # Downloads.
 
@@ -334,13 +327,11 @@ class TorchLearner:
     @torch.no_grad()
     def undo_edits(self) -> None:
         """Before a last save, which must not hold weights that were swapped in for an evaluation."""
-        is_large = max(self.state.edits.size(), self._measures.edit) > LARGE_EDIT
-        if is_large or not (self.strategy.takes_local_steps or self._keeps_edits()):
-            self._drop_local_work()
+        self._recovery.undo_edits()
 
     def finished_weights(self) -> Mapping[str, torch.Tensor]:
         """The agreed ones, with the clamping or masking that the program does after every step."""
-        return self.state.parameters if self._keeps_edits() else self.agreed.weights
+        return self.state.parameters if self._recovery.keeps_edits() else self.agreed.weights
 
     @torch.no_grad()
     def show_shared_weights(self) -> None:
@@ -348,7 +339,7 @@ class TorchLearner:
         self.collect()
         own = [*state.buffers.values(), *(state.trained.values() if self.strategy.takes_local_steps else ())]
         self._hidden = list(zip(own, spooled_copies(own), strict=True))
-        self._return_to_shared_state()
+        self._recovery.return_to_shared_state()
 
     @torch.no_grad()
     def hide_shared_weights(self) -> None:
@@ -359,10 +350,10 @@ class TorchLearner:
 
     def conclude(self) -> bytes:
         self.collect()
-        if self._keeps_edits():
+        if self._recovery.keeps_edits():
             with self.locked():
                 self.agreed.take_weights()
-        self._drop_local_work()
+        self._recovery.drop_local_work()
         return self.agreed.fingerprint + self.agreed.buffer_digest
 
     def _take_batch(self, batch_size: int) -> None:
@@ -409,51 +400,11 @@ class TorchLearner:
             self._extras.read(self._extras.start_reading())
             self.agreed.take_buffers(self._extras.buffers)
         self.state.edits.forget()
-        self._measures = Measures(0.0)
+        self._recovery.offered_edit = 0.0
 
     def _agree_on_weights(self) -> None:
         self.agreed.take_weights(projects=self._drift.is_suspected)
         self._drift.note_agreement()
-
-    def _keeps_edits(self) -> bool:
-        edits = self.state.edits
-        return self.agreed.is_copy and edits.are_habitual and max(edits.size(), self._measures.edit) <= LARGE_EDIT
-
-    def _has_unjudged_edits(self, *, is_ours: bool, is_alone: bool) -> bool:
-        """No round has seen them, and the update would make them part of the agreed weights."""
-        if not self.agreed.is_copy or (is_ours and is_alone):
-            return False
-        edits = self.state.edits
-        return edits.size() > (LARGE_EDIT if is_ours or edits.are_habitual else 0)
-
-    @torch.no_grad()
-    def _undo(self, fault: Fault) -> None:
-        """On a worker, it leaves the model alone, which gets the shared weights after the update anyway."""
-        if self.strategy.takes_local_steps or (fault is Fault.WEIGHTS and not self._config.mode.delays_update):
-            self._drop_local_work()
-        if self.strategy.takes_local_steps and fault is Fault.UPDATE:
-            self.state.forget_spoilt_statistics(all_of_them=True)
-
-    def _drop_local_work(self) -> None:
-        """Whatever local steps, or the program itself, have done to the model."""
-        with self.locked():
-            self.agreed.restore_weights()
-            self._return_to_shared_state()
-        self.state.edits.forget()
-
-    def _return_to_shared_state(self) -> None:
-        with self.locked(), torch.no_grad():
-            self.state.restart_from_shared_weights()
-            self.agreed.restore_buffers()
-
-    def _drop_spoilt_steps(self) -> bool:
-        """Nothing has checked the latest local steps, and NaN in them would stop an update halfway."""
-        if all_finite(self.state.trained.values()):
-            return False
-        logger.warning("Dropped this peer's latest local steps, which left NaN or infinity in its weights")
-        self.state.restart_from_shared_weights()
-        self.state.forget_spoilt_statistics()
-        return True
 
     @functools.cached_property  # It takes no memory until the weights first differ.
     def _copies(self) -> SharedCopies:

@@ -13,7 +13,7 @@ import msgspec
 from covey.averaging.round.workload import Outcome
 from covey.errors import AveragingError, NonFiniteError
 from covey.net import PeerID
-from covey.run.screening import is_drift_negligible
+from covey.run.screening import claims_of, is_drift_negligible
 from covey.run.service import RunService
 from covey.run.version import Version
 
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _EPOCHS_BETWEEN_RELOADS = 100  # A reload does not mend a cause that lasts, and the mean still mends the weights.
 _TURNS_BETWEEN_REPAIRS = 100  # At most, so that peers whose drift had a passing cause become identical again.
+_TURNS_BETWEEN_REPAIRS_AFTER_ROTATING = 10  # That cause is known to pass, as the optimizers' moments decay.
 
 
 class DriftRepair:
@@ -30,8 +31,13 @@ class DriftRepair:
         self._run, self._rounds, self._membership, self._restart = run, run.rounds, run.membership, restart
         self._is_expected = False  # We have warned of drift, or been in rotating groups, which leave some behind.
         self._is_sound = False
-        self._agreements_owed = 0  # Until the optimizers are known to be alike again, after rotating groups.
+        self._agreements_owed = 0
         self._reloaded_at = -math.inf
+
+    @property
+    def has_rotated(self) -> bool:
+        """Whether we have been in rotating groups, and the optimizers are not yet known to be alike again."""
+        return self._agreements_owed > 0
 
     def note_agreement(self) -> None:
         """All members of a round had the same weights."""
@@ -40,7 +46,9 @@ class DriftRepair:
     def is_due(self, outcome: Outcome, epoch: int, *, rotates: bool) -> bool:
         """After a round whose members' weights differed. They all decide alike."""
         turn, rest = divmod(epoch, self._run.config.average_state_every)
-        return not rest and (rotates or turn % _TURNS_BETWEEN_REPAIRS == 0 or not is_drift_negligible(outcome))
+        has_rotated = any(claim.has_rotated for claim in claims_of(outcome))
+        gap = _TURNS_BETWEEN_REPAIRS_AFTER_ROTATING if has_rotated else _TURNS_BETWEEN_REPAIRS
+        return not rest and (rotates or turn % gap == 0 or not is_drift_negligible(outcome))
 
     def start(self, members: Sequence[PeerID], *, rotates: bool) -> None:
         if not rotates and not self._is_expected:
@@ -49,10 +57,10 @@ class DriftRepair:
                 "usual on unlike hardware; otherwise, look for code that changes weights or rates outside step()"
             )
         self._is_expected = True
-        if rotates or self._agreements_owed:
+        if rotates or self.has_rotated:
             self._agreements_owed = 2  # The first only shows that this round has worked.
         source, sketch = self._run.learner.offer_weights()
-        if self._agreements_owed:  # Groups take different steps, and their optimizers go on doing so long afterwards.
+        if self.has_rotated:  # Groups take different steps, and their optimizers go on doing so long afterwards.
             sketch = msgspec.structs.replace(sketch, rounding=1e100)
         self._is_sound = sketch.is_sound
         self._run.wait(lambda: self._rounds.average_weights(source, sketch, members, rotates))

@@ -110,7 +110,8 @@ class EpochState:
         self._publish(version=version, activity=activity, samples_accumulated=0, steps=0, has_offered=False)
 
     def _send_round(self) -> None:
-        claim = self._run.screener.claim(self._learner.contribute(self._membership.version), self.offered)
+        measures = self._learner.contribute(self._membership.version)
+        claim = self._run.screener.claim(measures, self.offered, has_rotated=self._drift.has_rotated)
         self.visit_groups()
         round_ = self._run.wait(lambda: self._rounds.send(self.offered.samples_accumulated, claim))
         if self._mode.delays_round:
