@@ -55,6 +55,8 @@ def test_moving_the_scheduled_time_ends_the_window(swarm, tensors):
         reach(control, AveragingStage.LOOKING_FOR_GROUP)
         assert control.scheduled_time == pytest.approx(later, abs=0.01)
         assert control.deadline > later
+    for peer in peers:  # A window that ends before they have met would only be followed by another.
+        eventually(lambda peer=peer: peer._peer.matchmaker._pool.roster.members)
     for control in controls:
         control.scheduled_time = covey.get_dht_time()
     assert [set(control.result(PATIENCE)) for control in controls] == [ids(peers)] * 2

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import signal
 
 from tests.cluster.ranks import LOOPBACK
@@ -20,6 +21,11 @@ def site(kind, address):
             child.communicate()
 
 
+def next_leader(site):
+    """The process ID that the site's first rank prints as it starts. Some versions of gloo print lines too."""
+    return next(int(found[1]) for line in site.stdout if (found := re.search(r"has started.* kill -9 (\d+)", line)))
+
+
 def test_two_sites_and_a_lone_peer_equal_one_process_through_a_restart():
     def wait_for(peers):
         """Return the distance in the first epoch that has this many."""
@@ -29,7 +35,7 @@ def test_two_sites_and_a_lone_peer_equal_one_process_through_a_restart():
         address = lone.stdout.readline().split()[-1]
         with site("ddp", address), site("fsdp", address) as sharded:
             assert wait_for(3) < 1e-6
-            os.kill(int(sharded.stdout.readline().split()[-1]), signal.SIGKILL)
+            os.kill(leader := next_leader(sharded), signal.SIGKILL)
             assert wait_for(2) < 1e-6
             assert wait_for(3) < 1e-6
-            assert "The site has started" in sharded.stdout.readline()
+            assert next_leader(sharded) != leader
