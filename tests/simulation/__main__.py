@@ -10,6 +10,7 @@ import sys
 import torch
 
 from tests.simulation import accidents, clients, crowds, paces, rounds, swarms, training
+from tests.simulation.interleavings import interleaving
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 
@@ -20,9 +21,13 @@ def find(name):
     return next(getattr(module, name) for module in MODULES if hasattr(module, name))
 
 
+def run(name, seed, **options):
+    return interleaving(seed) if name == "interleaving" else simulate(find(name), seed, **options)
+
+
 def attempt(name, options, seed):
     try:
-        simulate(find(name), seed, **options)
+        run(name, seed, **options)
     except BrokenPromise as error:
         return str(error)
     return None
@@ -45,11 +50,12 @@ def main(argv=None):
         print(f"{rounds.every_crash(simulate, arguments.first, **options)} passed, 0 failed")
         return
     if arguments.seed is not None:
-        print(simulate(find(arguments.scenario), arguments.seed, verbose=not arguments.quiet, **options))
+        print(run(arguments.scenario, arguments.seed, verbose=not arguments.quiet, **options))
         return
     seeds, failures = range(arguments.first, arguments.first + arguments.seeds), 0
     with multiprocessing.Pool(arguments.jobs) as pool:
-        for failure in pool.imap_unordered(functools.partial(attempt, arguments.scenario, options), seeds, 5):
+        batch = max(5, len(seeds) // 10_000)
+        for failure in pool.imap_unordered(functools.partial(attempt, arguments.scenario, options), seeds, batch):
             if failure:
                 failures += 1
                 print(failure, flush=True)

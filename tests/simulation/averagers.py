@@ -96,6 +96,7 @@ class Averager:
         return all(runner.is_closed for runner in self.peer._runners)
 
     def step(self, weight=1.0, *, timeout=60.0, delay=0.0, **options):
+        options.setdefault("may_stand", True)
         step = Step(weight=0.0 if self.auxiliary else weight, deadline=self.world.now() + delay + timeout, **options)
         call = Call(self, step, self.vector.values.copy())
 

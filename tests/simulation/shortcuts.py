@@ -63,9 +63,9 @@ def taking_a_lost_members_result():
 
 
 def not_waiting_for_equal_views():
-    def send_or_fetch(self, weight, real=Round._send_or_fetch):
-        self._attempt.send_inputs(weight, self._claim)
-        real(self, weight)
+    def send_or_fetch(self, offer, real=Round._send_or_fetch):
+        self._attempt.send_inputs(offer)
+        real(self, offer)
 
     return mock.patch.object(Round, "_send_or_fetch", send_or_fetch)
 

@@ -60,7 +60,7 @@ class Trainer:
         self.orders = []  # Blocking functions, which it is to call before its next batch.
         self.downloads = self.replays = self.snapshots = self.batches = self.weight_rounds = 0
         self.computing_seconds = 0.0
-        self.is_paused = self.poisons_next_batch = self.is_damaged = False
+        self.is_paused = self.poisons_next_batch = self.clips_next_batch = self.is_damaged = False
 
         settings = {"run_id": "run", "matchmaking_time": WINDOW_SECONDS} | settings
         if not inner_steps:
@@ -156,6 +156,7 @@ class Trainer:
                 self._compute_batch()
                 if not self.is_paused:
                     with self._guard.calling(is_step=True):
+                        self.peer.end_batch(self.batch_size, 1.0)
                         self.peer.step(self.batch_size, 1.0)
         except OriginError as error:
             self.error = error
@@ -165,11 +166,16 @@ class Trainer:
         gradient = self.loss_scale * (self.model + self._noise.normal(size=len(self.model)))
         if self.poisons_next_batch:
             gradient[-1], self.poisons_next_batch = np.nan, False
-        self.learner.batch = Batch((self.machine.name, self.batches), self.batch_size, gradient, self.model.tobytes())
-        for name, part in self.split(gradient.copy()).items():
-            self._module[name].grad = torch.from_numpy(part)
-        seconds = self.step_seconds * self.machine.rng.uniform(0.9, 1.1)
-        sleep(seconds)
+        factor, self.clips_next_batch = 0.5 if self.clips_next_batch else 1, False
+        name, model = (self.machine.name, self.batches), self.model.tobytes()
+        self.learner.batch = Batch(name, self.batch_size, factor * gradient, model)
+        seconds, parts = self.step_seconds * self.machine.rng.uniform(0.9, 1.1), self.split(gradient)
+        for index, (name, parameter) in reversed(list(enumerate(self.learner.state.parameters.items()))):
+            sleep(seconds / 3)
+            parameter.grad = torch.from_numpy(parts[name])
+            self.peer.overlap.note_gradient(index)
+        sleep(seconds / 3)
+        gradient *= factor
         self.computing_seconds += seconds
 
 

@@ -100,7 +100,7 @@ async def random_training_faults(world, mode="default", guests=False, kinds=(CLI
         others = [trainer for trainer in run.live if trainer is not victim]
         machine, seconds = victim.machine, rng.choice([2, 10, 25])
         match rng.choice(
-            ["join", "kill", "vanish", "leave", "freeze", "split", "cut", "reset", "pause", "nan", "clock"]
+            ["join", "kill", "vanish", "leave", "freeze", "split", "cut", "reset", "pause", "nan", "clip", "clock"]
         ):
             case "join" if not network.cuts and all(trainer.machine.backlog is None for trainer in run.live):
                 await run.add()
@@ -125,6 +125,8 @@ async def random_training_faults(world, mode="default", guests=False, kinds=(CLI
                 network.loop.call_later(seconds, setattr, victim, "is_paused", False)
             case "nan":
                 victim.poisons_next_batch = True
+            case "clip":
+                victim.clips_next_batch = True
             case "clock":
                 machine.clock_offset += rng.choice([-600, 600])
     await world.until(lambda: not network.cuts and all(t.machine.backlog is None for t in run.live), 30, "the faults")

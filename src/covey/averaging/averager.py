@@ -172,6 +172,7 @@ class DecentralizedAverager(Service):
         self._peer: AveragingPeer | None = None
         self._donors: DonorList | None = None
         self._priority = 0.0
+        self._last_gather: bytes | None = None
         self.allow_state_sharing = (
             self.mode is AveragingMode.NODE if allow_state_sharing is None else allow_state_sharing
         )
@@ -306,7 +307,7 @@ class DecentralizedAverager(Service):
             raise ValueError("require_trigger=True needs wait=False, or nobody could call allow_allreduce()")
         if wait:
             self._check_may_block()
-        control = self._begin_step(gather, scheduled_time, weight, timeout, allow_retries, require_trigger)
+        control = self._begin_step(gather, scheduled_time, weight, timeout, allow_retries, require_trigger, wait)
         return block_on(control) if wait else control
 
     def _check_may_block(self) -> None:
@@ -324,16 +325,26 @@ class DecentralizedAverager(Service):
         timeout: float | None,
         allow_retries: bool,
         require_trigger: bool,
+        is_blocking: bool = False,
     ) -> StepControl:
         packed, is_auxiliary = pack(gather), self.mode is AveragingMode.AUX
         if len(packed) > MAX_GATHER_BYTES:
             raise LimitError(f"gather takes {len(packed)} bytes, and at most {MAX_GATHER_BYTES} are allowed")
         if weight is None:
             weight = 0.0 if is_auxiliary else 1.0
+        # A standing group locks the tensors while it waits, and passes on what its members gathered before.
+        may_stand = is_blocking and scheduled_time is None and self._last_gather in (None, packed)
+        self._last_gather = packed
         if scheduled_time is None:
             scheduled_time = get_dht_time() + self._options.grouping.window
         self._source.check_unchanged()
-        step = Step(weight=weight, gather=packed, allow_retries=allow_retries, is_triggered=not require_trigger)
+        step = Step(
+            weight=weight,
+            gather=packed,
+            allow_retries=allow_retries,
+            is_triggered=not require_trigger,
+            may_stand=may_stand,
+        )
         control = StepControl(
             step,
             auxiliary=is_auxiliary,

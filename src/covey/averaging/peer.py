@@ -11,9 +11,10 @@ from covey.averaging.membership.member import Member
 from covey.averaging.membership.terms import Terms
 from covey.averaging.report import RoundReport
 from covey.averaging.round.group import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Group, Seat
+from covey.averaging.round.mailbox import Mailbox
 from covey.averaging.round.pace import Pace
-from covey.averaging.round.runner import RoundRunner, RoundTimeouts
-from covey.averaging.round.workload import Outcome, Source, Workload
+from covey.averaging.round.runner import Regroup, RoundRunner, RoundTimeouts
+from covey.averaging.round.workload import Outcome, Screen, Source, Workload
 from covey.averaging.step import AveragingStage, Step
 from covey.dht import DHTNode
 from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError, ZeroWeightError
@@ -120,19 +121,41 @@ class AveragingPeer:
         """Apply one round's result to `source`; or raise `AveragingError`, and leave it as it was."""
         try:
             async with self._turn(step):
-                while True:
-                    try:
-                        return await self._try_once(step, source)
-                    except (EvictedError, _TooFewError) as error:
-                        if not step.allow_retries or self._now() >= step.deadline:
-                            raise
-                        logger.warning("Looking for another group: %s", error)
-                        step.window_end = None
-                    except TooSlowError as error:
-                        error.retry_after = self._pace.note_left_out()
-                        raise
+                with self.matchmaker.watching():
+                    return await self._keep_trying(step, source)
         finally:
             step.stage = AveragingStage.FINISHED
+
+    async def end_draft(self, step: Step) -> None:
+        """Return once nothing reads the source's draft any more. What has been sent of it still counts."""
+        was_drafted, step.is_drafted = step.is_drafted, False
+        if was_drafted and self._runners:
+            await self._runners[-1].end_draft(step.weight)
+
+    async def _keep_trying(self, step: Step, source: Source) -> Outcome:
+        doubts_minorities = self.matchmaker.may_meet_again  # Only once, since the cause may last.
+        while True:
+            step.stage = AveragingStage.LOOKING_FOR_GROUP
+            step.on_search()
+            started = self._now()
+            try:
+                group, mailbox = await self.matchmaker.find_group(step, lambda ticket: self._seat(step, ticket))
+                return await self._meet(step, source, group, mailbox, started, doubts_minorities=doubts_minorities)
+            except Regroup as error:
+                if group.is_standing and not step.is_triggered:
+                    raise
+                logger.debug("Regrouping under '%s': %s", self._prefix, error)
+                doubts_minorities &= group.is_standing
+                step.deadline += step.report.transfer_seconds if step.report else 0.0  # It bounds only the search.
+                self.matchmaker.renew_window(step)
+            except (EvictedError, _TooFewError) as error:
+                if not step.allow_retries or self._now() >= step.deadline:
+                    raise
+                logger.warning("Looking for another group: %s", error)
+                step.window_end = None
+            except TooSlowError as error:
+                error.retry_after = self._pace.note_left_out()
+                raise
 
     @contextlib.asynccontextmanager
     async def _turn(self, step: Step) -> AsyncIterator[None]:
@@ -151,32 +174,42 @@ class AveragingPeer:
             self._queue.remove(step)
             self._changed.notify()
 
-    async def _try_once(self, step: Step, source: Source) -> Outcome:
-        step.stage = AveragingStage.LOOKING_FOR_GROUP
-        step.on_search()
-        started = self._now()
-        group, mailbox = await self.matchmaker.find_group(step, lambda ticket: self._seat(step, ticket))
+    async def _meet(
+        self, step: Step, source: Source, group: Group, mailbox: Mailbox, started: float, *, doubts_minorities: bool
+    ) -> Outcome:
         workload = source.workload(group)
-        runner = RoundRunner(self._host, group, mailbox, workload, step.screen, self._changed)
+        runner = RoundRunner(
+            self._host, group, mailbox, workload, step.screen, self._changed, doubts_minorities=doubts_minorities
+        )
         self._runners = [*(other for other in self._runners if not other.is_closed), runner]
-        with self._reporting(step, group, runner) as report:
+        with self._reporting(step, group, runner) as report, self.matchmaker.meeting(group, mailbox.ticket) as stand:
             report.grouping_seconds = self._now() - started
             try:
-                step.on_group()
-                await self._await_trigger(step, runner)
+                if not group.is_standing:
+                    step.on_group()
+                    await self._await_trigger(step, runner)
                 async with source.locked():
-                    return await self._run(step, runner, workload)
+                    outcome = await self._run(step, group, mailbox.ticket, runner, workload)
             finally:
                 _leave_unless_finished(runner)
                 workload.release()
+            stand(outcome)
+            return outcome
 
-    async def _run(self, step: Step, runner: RoundRunner, workload: Workload) -> Outcome:
-        step.stage, step.began_allreduce = AveragingStage.RUNNING_ALLREDUCE, True
+    async def _run(self, step: Step, group: Group, ticket: bytes, runner: RoundRunner, workload: Workload) -> Outcome:
         try:
-            outcome = await runner.run(step.weight, step.claim, self._options.timeouts)
+            if not step.is_triggered:
+                await self._await_trigger(step, runner)
+                if not self.matchmaker.is_current(group, step, self._seat(step, ticket)):
+                    runner.leave("the group has changed")
+            step.stage, step.began_allreduce = AveragingStage.RUNNING_ALLREDUCE, True
+            runner.contribute(step.weight, step.claim)
+            if group.is_standing:
+                await self._await_members(step, runner)
+            outcome = await runner.result(self._options.timeouts)
         finally:
             _leave_unless_finished(runner)  # Before the lock opens, or our inputs might change on their way out.
-        if error := _why_unusable(outcome):
+        if error := _why_unusable(outcome, step.screen):
             del outcome  # Or the error's traceback would keep the buffers for as long as the caller keeps it.
             raise error
         if not self._options.auxiliary:
@@ -203,12 +236,28 @@ class AveragingPeer:
         if step.is_triggered:
             return
         step.stage = AveragingStage.AWAITING_TRIGGER
-        with step.changed.listening(self._changed.notify):
+
+        def on_change() -> None:
+            if step.is_drafted:
+                runner.send_draft(step.weight)
+            self._changed.notify()
+
+        on_change()
+        with step.changed.listening(on_change):
             patience = None if step.deadline == float("inf") else step.deadline - self._now()
             if not await self._changed.until(lambda: step.is_triggered or not runner.is_running, patience):
                 raise AveragingError("the timeout passed before allow_allreduce() was called")
         if not step.is_triggered:
             runner.take_outcome()  # Raises the reason why we are out.
+
+    async def _await_members(self, step: Step, runner: RoundRunner) -> None:
+        started = self._now()
+        if not await self.matchmaker.await_members(step, lambda: runner.unready, self._changed):
+            step.may_stand = False
+            runner.call_off()
+            await self._changed.until(lambda: not runner.unready)
+        runner.meter.report.grouping_seconds = self._now() - started
+        step.on_group()
 
     def _seat(self, step: Step, ticket: bytes) -> Seat:
         options = self._options
@@ -222,6 +271,7 @@ class AveragingPeer:
             min_slice=options.min_slice,
             chunk_bytes=options.chunk_bytes,
             gather=step.gather,
+            may_stand=step.may_stand and self.matchmaker.may_meet_again,
         )
 
 
@@ -230,7 +280,7 @@ def _leave_unless_finished(runner: RoundRunner) -> None:
         runner.leave("its step was cancelled")
 
 
-def _why_unusable(outcome: Outcome) -> AveragingError | None:
+def _why_unusable(outcome: Outcome, screen: Screen | None) -> AveragingError | None:
     """Every member sees the same outcome, so all of them apply it or none does."""
     group = outcome.group
     if len(outcome.view) < group.min_size:
@@ -238,6 +288,8 @@ def _why_unusable(outcome: Outcome) -> AveragingError | None:
         return _TooFewError(
             f"after losing {', '.join(lost)}, fewer than min_group_size={group.min_size} peers were left"
         )
+    if group.is_standing and screen and outcome.claims and not all(screen(outcome.claims)):
+        return Regroup("the screen leaves out a member whose input is already in the result")
     if not any(outcome.weights):
         return ZeroWeightError(
             "the total weight of the group is zero, so it has no mean; give some peer a positive weight"

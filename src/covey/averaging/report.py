@@ -37,8 +37,10 @@ class RoundReport:
     Attributes:
         members: A report for each member, by peer ID.
         last_to_ask: The member for whom the group waited, or None if its window ended.
+        is_standing: Whether the group of the round before met again, without a word to its leader.
+        early_bytes: The part of `bytes_sent` that was on its way before `step`, during the backward pass.
         attempts: One, and one more for each restart after a member was lost.
-        grouping_seconds: The time spent on finding a group.
+        grouping_seconds: The time spent on finding a group, or on waiting for the members of a standing one.
         sending_seconds: The part of the transfer in which this member had data queued.
         waiting_seconds: The rest of the transfer.
         applying_seconds: The time spent on decoding what was left, and writing the tensors.
@@ -47,6 +49,8 @@ class RoundReport:
 
     members: dict[PeerID, MemberReport]
     last_to_ask: PeerID | None = None
+    is_standing: bool = False
+    early_bytes: int = 0
     attempts: int = 1
     grouping_seconds: float = 0.0
     sending_seconds: float = 0.0

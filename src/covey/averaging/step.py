@@ -34,10 +34,13 @@ class Step:
     deadline: float = math.inf
     allow_retries: bool = True
     is_triggered: bool = True
+    may_stand: bool = False  # Its source may be locked, and be sent, before the others have come.
+    is_drafted: bool = False  # Before the trigger, a standing group gets whatever its source has drafted.
     is_passive: bool = False  # It joins a group that others start, and never starts one itself.
     awaited: Callable[[], Collection[PeerID]] | None = None  # By default, every live member.
     excused: Callable[[], Collection[PeerID]] = tuple  # Those whom that default leaves out.
     is_wanted: Callable[[], bool] = lambda: True  # Once False, the search for a group stops.
+    is_informed: Callable[[], bool] = lambda: True  # While False, `awaited` may lack members, and no group forms.
     may_time_out: Callable[[], bool] = lambda: True  # While False, the window stays open past its end.
     on_search: Callable[[], object] = lambda: None
     on_group: Callable[[], object] = lambda: None

@@ -91,6 +91,7 @@ class Membership:
                 steps=before.steps + 1,
                 samples_per_second=samples_per_second,
                 batch_seconds=batch_seconds,
+                batch_size=batch_size,
                 population=self.population(),
             )
             if self._is_news(status.steps):

@@ -61,6 +61,7 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     partitions: Annotated[tuple[Count, ...], msgspec.Meta(max_length=1 << 16)] = ()  # Of the data, being read.
     batch_seconds: Amount = 0.0  # Zero until its first batch.
     fault: Fault = Fault.NONE  # As of its last round.
+    batch_size: Count = 0  # Of its last batch, and so probably of the one under way.
 
     @property
     def epoch(self) -> int:

@@ -1,8 +1,11 @@
 """When an epoch is due, and for whom its round waits.
 
-The peers' counts of samples only trigger the round, which then takes whatever each member has. The round waits for any
-peer for a *window* after that peer last moved. Where batches take longer than that, it waits for the batches of peers
-of the usual pace, and for a much slower peer only if its samples outweigh those that the others lose by waiting.
+An epoch is due once the peers' counts of samples, with the batches that they have under way, add up to the target. So
+nobody begins a batch too many. The counts only trigger the round, which then takes whatever each member has.
+
+The round waits for any peer for a *window* after that peer last moved. Where batches take longer than that, it waits
+for the batches of peers of the usual pace, and for a much slower peer only if its samples outweigh those that the
+others lose by waiting.
 """
 
 import collections
@@ -19,7 +22,6 @@ from covey.run.progress import Activity, Fault, Progress
 
 logger = logging.getLogger(__name__)
 
-_DISTANT_SECONDS = 0.01  # Below this round trip, grouping costs too little to be worth doing ahead.
 _LEAST_PATIENCE = 0.05
 _WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
 _PACE_SLACK = 1.5
@@ -42,7 +44,7 @@ class Timing:
         has_failed_round = ours.has_offered and ours.activity is Activity.TRAINING
         if has_failed_round or (ours.activity is Activity.CLOSING and not ours.has_offered):
             return True
-        is_full = ours.steps > 0 and (self._fullness() >= 1 or any(map(self._calls_us, self._membership.others())))
+        is_full = ours.steps > 0 and (self._fullness() >= 1 or self._is_called())
         return is_full and not self._is_a_group_late()
 
     def may_train_on(self) -> bool:
@@ -55,18 +57,9 @@ class Timing:
             and self._fullness() < 2
         )
 
-    def should_ask_ahead(self, batch_seconds: float) -> bool:
-        """Whether the epoch will end within a batch and the time that grouping takes."""
-        membership, config, ours = self._membership, self._config, self._membership.roster.status
-        round_trip = membership.round_trip()
-        if round_trip < _DISTANT_SECONDS or config.mode.takes_local_steps or membership.rotates():
-            return False
-        if ours.batch_seconds > config.matchmaking_time:  # Our seat would make the group wait for a whole batch.
-            return False
-        peers = self._counted()
-        lacking = (config.target_batch_size or 0) - sum(peer.samples_accumulated for peer in peers)
-        speed = sum(peer.samples_per_second for peer in peers)
-        return ours.activity is Activity.TRAINING and lacking <= speed * (batch_seconds + round_trip)
+    def is_last_batch(self) -> bool:
+        """Whether the epoch will be due once our batch under way is counted, if it is like the one before."""
+        return self._fullness(self._membership.status.batch_size) >= 1 or self._is_called()
 
     def patience(self, batch_seconds: float) -> float:
         """Time enough for a peer like us to finish its batch, and for word of that to arrive."""
@@ -149,19 +142,35 @@ class Timing:
             )
             self._idle[id_] = entries[id_].updated_at
 
-    def _fullness(self) -> float:
+    def _fullness(self, own_batch: int = 0) -> float:
         membership, config, ours = self._membership, self._config, self._membership.roster.status
         if config.mode.inner_steps:
             present = [e.status for e in self.awaited().values() if e.status.is_in_step_with(ours)]
             return sum(peer.steps for peer in (ours, *present)) / (config.mode.inner_steps * (len(present) + 1))
-        samples = sum(peer.samples_accumulated for peer in self._counted())
+        samples = sum(peer.samples_accumulated for peer in self._counted()) + own_batch
+        samples += sum(
+            self._samples_under_way(entry, ours.steps + (own_batch > 0)) for entry in self.awaited().values()
+        )
         return samples * membership.peers_for_each_heard() / (config.target_batch_size or 1)
+
+    def _samples_under_way(self, entry: Entry[Progress], own_steps: int) -> int:
+        """Every awaited peer brings the batch that it is computing. A distant one may have ended more, unheard."""
+        theirs, ours = entry.status, self._membership.roster.status
+        if not (_is_sound(theirs) and theirs.batch_seconds):
+            return 0
+        unheard = round((entry.watch.link.liveness.least_round_trip or 0.0) / 2 / theirs.batch_seconds)
+        begun = round(own_steps * ours.batch_seconds / theirs.batch_seconds)
+        heard = theirs.steps if theirs.is_in_step_with(ours) else 0
+        return theirs.batch_size * min(max(begun - heard, 1), 1 + unheard)
 
     def _counted(self) -> list[Progress]:
         """Samples that the round is likely to leave out must not cut the others' epoch short."""
         peers = [self._membership.roster.status, *self._membership.in_step()]
         sound = list(filter(_is_sound, peers))
         return sound if sound or any(_is_sound(entry.status) for entry in self.awaited().values()) else peers
+
+    def _is_called(self) -> bool:
+        return any(map(self._calls_us, self._membership.others()))
 
     def _calls_us(self, other: Progress) -> bool:
         """Whether it has begun to close the epoch that our batches are for."""

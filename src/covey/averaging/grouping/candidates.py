@@ -5,6 +5,7 @@ import msgspec
 from covey.averaging.grouping.attendance import Attendance
 from covey.averaging.grouping.leader import AskQueue
 from covey.averaging.membership.member import Member
+from covey.averaging.membership.quorum import Quorum
 from covey.averaging.membership.roster import Entry, Roster
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.group import Ask, Withdraw, Withdrawn
@@ -21,6 +22,7 @@ class CandidatePool:
         self.key = key
         self.roster = Roster(node, key, me, terms, 0, is_brief=is_brief)
         self.attendance = Attendance(self.roster, window)
+        self.quorum = Quorum(node.host, key, self.roster)
         self._host = node.host
         self._queue = AskQueue(node.host, self._queue_topic(me))
 
@@ -40,6 +42,7 @@ class CandidatePool:
 
     def close(self) -> None:
         self._queue.close()
+        self.quorum.close()
         self.roster.close()
 
 

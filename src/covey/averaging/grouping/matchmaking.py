@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import msgspec
 
 from covey.averaging.grouping.candidates import CandidatePool, PendingAsk
+from covey.averaging.grouping.search import Search
+from covey.averaging.grouping.standing import StandingGroup, is_up_to_date
 from covey.averaging.membership.member import Member
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Group, Seat, TooFew, TooSlow
 from covey.averaging.round.mailbox import Mailbox
+from covey.averaging.round.workload import Outcome
 from covey.averaging.step import Step
 from covey.dht import DHTNode
 from covey.errors import GroupingError, LimitError, MismatchError, TooSlowError
@@ -25,8 +29,6 @@ logger = logging.getLogger(__name__)
 MAX_GROUP_BITS = 256
 
 _QUIET_SECONDS = 2.0  # With no arrival for this long, peers that started together have all met.
-_SHORTEST_WINDOW = 0.02
-_EXTENSION_SECONDS = 0.1
 _WARNING_SECONDS = 30.0
 _COUNT_SECONDS = 3600.0
 _COUNT_SLOTS = 8
@@ -86,6 +88,7 @@ class Matchmaker:
         self._visited: dict[str, CandidatePool] = {}
         self._has_grouped = False
         self._fallback: Fallback | None = None
+        self._standing: StandingGroup | None = None
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -121,13 +124,84 @@ class Matchmaker:
 
     def close(self) -> None:
         self._tasks.cancel()
+        self.decline()
         if self._pool and not self._visited:
             self._pool.close()
         self.visit([])
 
+    @property
+    def may_meet_again(self) -> bool:
+        """Whether the members of a round would find each other if they asked for a group once more."""
+        return not (self.bits or self._rotates)
+
+    @property
+    def standing_size(self) -> int:
+        """Zero unless a group stands. Any thread may ask."""
+        return standing.size if (standing := self._standing) else 0
+
+    def decline(self) -> None:
+        """Stay away from the standing group, if there is one."""
+        if self._standing:
+            self._standing.close()
+            self._standing = None
+
+    @contextlib.contextmanager
+    def meeting(self, group: Group, ticket: bytes) -> Iterator[Callable[[Outcome], None]]:
+        """Around a round. Its group stands for the next one if the function that this yields gets its result."""
+        if not all(seat.may_stand for seat in group.seats):
+            yield lambda outcome: None
+            return
+        self._standing = standing = StandingGroup(self._node.host, ticket)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.decline)
+            yield standing.follow
+            on_failure.pop_all()
+
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        """While we wait for others, those that fall silent are put to the vote."""
+        return self._enter(self.bits).quorum.watching()
+
+    def is_current(self, group: Group, step: Step, seat: Seat) -> bool:
+        """Whether a standing group is still the one that we would ask for."""
+        pool = self._enter(self.bits)
+        if not (self.may_meet_again and step.is_wanted() and self._is_informed(pool, step)) or self._misses_anyone():
+            return False
+        awaited = self._awaited(pool, step)
+        seat = self._seat_now(seat, awaits_anyone=bool(awaited))
+        return is_up_to_date(group, seat, None if step.is_passive else set(awaited))
+
+    async def await_members(self, step: Step, unready: Callable[[], Sequence[Member]], changed: Signal) -> bool:
+        """Return whether a standing group has gathered, or False as soon as a leader should decide instead.
+
+        That leaves half of the window, in which those who have come can ask.
+        """
+        pool, search = self._enter(self.bits), Search(step, self._options.window, self._options.request_timeout)
+
+        def is_settled() -> bool:
+            missing = {member.id for member in unready()}
+            return not (
+                missing and step.is_wanted() and (step.is_passive or missing.issubset(self._awaited(pool, step)))
+            )
+
+        with pool.roster.changed.listening(changed.notify), step.changed.listening(changed.notify):
+            await changed.until(is_settled, None if step.is_passive else search.halfway - self._now())
+        return not unready()
+
+    def renew_window(self, step: Step) -> None:
+        """After a round that regroups. Its members end it at different moments, and must all get to ask."""
+        step.window_end = max(step.window_end or 0.0, self._now() + self._options.window / 2)
+
     async def find_group(self, step: Step, seat_for: Callable[[bytes], Seat]) -> tuple[Group, Mailbox]:
         """Return a group with its mailbox, which the caller must close; or raise `GroupingError`."""
-        search = _Search(step, self._options, self._now)
+        if (standing := self._standing) and standing.size and (step.is_triggered or step.is_drafted):
+            group, mailbox = standing.group(step.tag), standing.mailbox
+            if self.is_current(group, step, seat_for(mailbox.ticket)):
+                self._standing, mailbox.group = None, group
+                return group, mailbox
+        self.decline()
+        if step.is_drafted:
+            raise GroupingError("no group stands, to which a draft could go")
+        search = Search(step, self._options.window, self._options.request_timeout)
         dropped_bits = 0
         while True:
             bits = self.bits[dropped_bits:]
@@ -146,13 +220,11 @@ class Matchmaker:
                 dropped_bits += 1
             search.start_window()
 
-    async def _ask(
-        self, pool: CandidatePool, mailbox: Mailbox, search: "_Search", seat: Seat, bits: str
-    ) -> Group | None:
+    async def _ask(self, pool: CandidatePool, mailbox: Mailbox, search: Search, seat: Seat, bits: str) -> Group | None:
         """Wait in one pool. Return None after a whole lonely window, if there is a wider pool to try."""
         step, pending = search.step, PendingAsk(pool, mailbox)
         awaited: list[PeerID] = []
-        is_cut_off = False
+        is_cut_off, patient_until = False, math.inf if step.is_passive else search.halfway
         with contextlib.ExitStack() as stack:
             stack.callback(pending.conclude)
             stack.enter_context(pool.roster.changed.listening(search.changed.notify))
@@ -182,7 +254,9 @@ class Matchmaker:
                 if now >= step.deadline or not step.is_wanted():
                     raise self._failure(pool, search)
                 settled_at = self._settled_at(pool, step)
-                if pool.roster.is_synced and not is_cut_off:
+                if now >= patient_until:  # Beside such a wait, a round trip to the leader is nothing.
+                    seat = msgspec.structs.replace(seat, may_stand=False)
+                if self._is_informed(pool, step):
                     awaited = self._awaited(pool, step)
                     ask = Ask(
                         seat=self._seat_now(seat, awaits_anyone=bool(awaited) and now < search.window_end),
@@ -196,7 +270,7 @@ class Matchmaker:
                         needs_hub=self._misses_anyone(),
                     )
                     pending.update(ask)
-                moments = [moment for moment in (settled_at, search.window_end, step.deadline) if moment > now]
+                moments = [at for at in (settled_at, patient_until, search.window_end, step.deadline) if at > now]
                 await search.changed.wait(min([*moments, now + _WARNING_SECONDS]) - now)
 
         present = {seat.member.id for seat in mailbox.group.seats}
@@ -209,6 +283,11 @@ class Matchmaker:
     @property
     def _rotates(self) -> bool:
         return len(self._visited) > 1
+
+    def _is_informed(self, pool: CandidatePool, step: Step) -> bool:
+        """Whether we know who is there."""
+        is_cut_off = self._fallback is not None and self._fallback.is_cut_off()
+        return pool.roster.is_synced and not (pool.roster.is_in_doubt or is_cut_off) and step.is_informed()
 
     def _misses_anyone(self) -> bool:
         """Rotating groups always do, and make up for it by averaging their weights."""
@@ -241,7 +320,7 @@ class Matchmaker:
         quiet = self._options.window if self._options.target_size else min(_QUIET_SECONDS, self._options.window)
         return pool.roster.last_arrival + quiet
 
-    def _end_lonely_window(self, pool: CandidatePool, search: "_Search") -> bool:
+    def _end_lonely_window(self, pool: CandidatePool, search: Search) -> bool:
         """Raise if waiting on is pointless or unwanted. Return whether the window was a whole one."""
         roster = pool.roster
         if self._fallback:
@@ -257,7 +336,7 @@ class Matchmaker:
         search.start_window()
         return was_whole
 
-    def _failure(self, pool: CandidatePool, search: "_Search") -> GroupingError:
+    def _failure(self, pool: CandidatePool, search: Search) -> GroupingError:
         roster = pool.roster
         strangers = [f"peer {s.member.id} differs from us: {s.difference}" for s in roster.recent_strangers()]
         causes = strangers[:3] + [str(absentee.error) for absentee in roster.absentees.values()][:3]
@@ -306,40 +385,3 @@ class Matchmaker:
         entries = found.value.values() if found and isinstance(found.value, dict) else ()
         counts = [getattr(entry, "value", None) for entry in entries]
         return max((count for count in counts if isinstance(count, int) and count < 1 << 62), default=0)
-
-
-class _Search:
-    """The windows of one call to `find_group`."""
-
-    def __init__(self, step: Step, options: GroupingOptions, now: Callable[[], float]) -> None:
-        self.step, self.changed = step, Signal()
-        self.started_at = self.warned_at = now()
-        self._options, self._now = options, now
-        self._window_start = self.started_at
-        if step.window_end is None:
-            step.window_end = self.started_at + options.window
-
-    @property
-    def window_end(self) -> float:
-        """Early enough for the leader's answer to beat the deadline."""
-        margin = min(self._options.request_timeout, (self.step.deadline - self._window_start) / 4)
-        last_chance = max(self.step.deadline - margin, self._window_start + _SHORTEST_WINDOW)
-        return min(self.step.window_end or 0.0, last_chance)
-
-    @property
-    def is_whole_window(self) -> bool:
-        return self.window_end == self.step.window_end
-
-    def extend_window(self) -> None:
-        self._window_start = self._now()
-        self.step.window_end = self._window_start + _EXTENSION_SECONDS
-        self.step.deadline = max(self.step.deadline, self.step.window_end + 4 * self._options.request_timeout)
-
-    def start_whole_window(self) -> None:
-        """Even past the deadline, since those whom we have just found again have had no time to ask."""
-        self.start_window()
-        self.step.deadline = max(self.step.deadline, self._now() + self._options.window + self._options.request_timeout)
-
-    def start_window(self) -> None:
-        self._window_start = self._now()
-        self.step.window_end = self._window_start + max(self._options.window, _SHORTEST_WINDOW)

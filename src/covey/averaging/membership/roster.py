@@ -140,6 +140,7 @@ class Roster(Generic[Status]):
         self._host, self._key, self._terms, self._digest = node.host, key, terms, digest_of(terms)
         self._directory = Directory(node, key, me)
         self._greetings: dict[PeerID, asyncio.Future[None]] = {}
+        self._redials: dict[PeerID, asyncio.TimerHandle] = {}  # Members that have just hung up.
         self._hurry, self._listed_at = Signal(), -math.inf
         self._tasks = Tasks()
         self._host.subscribe(self._topic(me), RosterMessage, self._on_message)
@@ -150,6 +151,11 @@ class Roster(Generic[Status]):
         self.status = status
         if self.members:
             self._loop.call_soon_threadsafe(self._push_status)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Half of the members or more have hung up, and may only have given up on us. We are calling them back."""
+        return len(self._redials) > len(self.members)
 
     def recent_strangers(self) -> list[Stranger[Status]]:
         """Those with other terms that are still there, or were a moment ago. Any thread may call this."""
@@ -180,6 +186,8 @@ class Roster(Generic[Status]):
         self._broadcast(Bye(self.me.index, clients))
         self._host.unsubscribe(self._topic(self.me))
         self._tasks.cancel()
+        for timer in self._redials.values():
+            timer.cancel()
         while self.members:
             self.members.popitem()[1].watch.cancel()
 
@@ -256,7 +264,12 @@ class Roster(Generic[Status]):
                 self.absentees[member.id] = Absentee(error, first, version > first or isinstance(error, VersionError))
         finally:
             del self._greetings[member.id]
-            self.changed.notify()
+            self._end_redial(member.id)
+
+    def _end_redial(self, id_: PeerID) -> None:
+        if timer := self._redials.pop(id_, None):
+            timer.cancel()
+        self.changed.notify()
 
     def _end_greeting(self, id_: PeerID) -> None:
         if (answered := self._greetings.get(id_)) and not answered.done():
@@ -327,10 +340,12 @@ class Roster(Generic[Status]):
 
     def _on_lost(self, id_: PeerID, reason: str) -> None:
         logger.debug("Under %s: %s", self._key, reason)
-        member = self.members[id_].member
+        entry = self.members[id_]
         self._drop(id_)
+        self._greet(entry.member)  # A reset connection is back at once.
+        if id_ in self._greetings and id_ not in self._redials and not entry.watch.link.was_silent:
+            self._redials[id_] = self._loop.call_later(_FIRST_GREETINGS_SECONDS, self._end_redial, id_)
         self.changed.notify()
-        self._greet(member)  # A reset connection is back at once.
 
     def _drop(self, id_: PeerID) -> None:
         if entry := self.members.pop(id_, None):

@@ -1,11 +1,10 @@
 """One try at a round by a fixed set of members: inputs go to each chunk's owner, and results come back."""
 
-import bisect
 import collections
 import functools
-import itertools
+import heapq
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from covey.averaging.round.group import MAX_CHUNK_BYTES, Group
 from covey.averaging.round.load_balancing import split
@@ -21,6 +20,14 @@ _CHUNK_OVERHEAD = 1024
 _MAX_EXPANSION = 4  # An encoded chunk may be this many times the size of the values in it, and a little more.
 _MAX_CODEC_HEADER = 1 << 14
 _VALUE_BYTES = 4
+
+
+class Offer(NamedTuple):
+    """What a member may send so far."""
+
+    weight: float
+    claim: bytes
+    chunks: int  # The first so many. The last one goes only once the input is final, so no result can lack that.
 
 
 class Wire(Protocol):
@@ -61,7 +68,7 @@ class Staging:
         if chunk in self._chunks or len(weights) != len(self.view) or self._weights not in ((), weights):
             raise ProtocolError("it published a chunk twice, or with other weights")
         self._weights, self._chunks[chunk] = weights, data
-        if chunk == 0:
+        if chunk == len(self._workload.costs) - 1:
             self._claims = message.claims
 
 
@@ -81,7 +88,10 @@ def receive(workload: Workload, chunk: int, payload: Payload, members: int) -> m
 
 
 def assign_owners(group: Group, view: View, workload: Workload) -> list[int]:
-    """Give each member a run of chunks in proportion to its share. Clients own none, unless alone."""
+    """Deal the chunks out in proportion to the shares, so that any first few of them keep all links busy.
+
+    Clients own none, unless alone.
+    """
     seats = [group.seats[member] for member in view]
     bandwidths = tuple(
         0.0 if seat.member.is_client else speed for seat, speed in zip(seats, levelled(seats), strict=True)
@@ -92,13 +102,22 @@ def assign_owners(group: Group, view: View, workload: Workload) -> list[int]:
     costs = [cost + _CHUNK_OVERHEAD for cost in workload.costs]
     min_slice = max(seat.min_slice for seat in seats) * _VALUE_BYTES
     shares = split(sum(costs), bandwidths, tuple(seat.auxiliary for seat in seats), min_slice)
-    ends = list(itertools.accumulate(shares))
-    middles = (end - (cost + 1) // 2 for cost, end in zip(costs, itertools.accumulate(costs), strict=True))
-    return [view[bisect.bisect_right(ends, middle)] for middle in middles]
+    half = max(costs) / 2
+    # The next chunk goes to the member that would be the least far through its share in the middle of it.
+    turns = sorted((half / share, member, share, 0) for member, share in zip(view, shares, strict=True) if share)
+    owners = []
+    for cost in costs:
+        _, member, share, taken = turns[0]
+        heapq.heapreplace(turns, ((taken + cost + half) / share, member, share, taken + cost))
+        owners.append(member)
+    return owners
 
 
 class Attempt:
-    """A chunk includes every contributor of the view that the screen lets in, or is never published."""
+    """A chunk includes every contributor of the view that the screen lets in, or is never published.
+
+    In a standing group, chunks may travel before their claims exist. There the screen judges only the whole result.
+    """
 
     def __init__(
         self,
@@ -118,15 +137,16 @@ class Attempt:
         self._window = WINDOW_BYTES // max(len(view) - 1, 1)
         self._is_live = True
 
-        self._screen, self._claim = screen, b""
-        self._weight: float | None = None
+        self._screen, self._is_standing, self._last_chunk = screen, group.is_standing, len(self.owners) - 1
+        self._offer = Offer(0.0, b"", 0)
         self._unsent: dict[int, collections.deque[int]] = {}
         for chunk, owner in enumerate(self.owners):
             self._unsent.setdefault(owner, collections.deque()).append(chunk)
         self._in_flight = dict.fromkeys(self._unsent, 0)
 
         self._inputs: dict[int, dict[int, memoryview]] = {chunk: {} for chunk in self._unsent.get(me, ())}
-        self._offers: dict[int, tuple[float, bytes]] = {}  # Each contributor's weight and claim.
+        self._offered_weights: dict[int, float] = {}
+        self._offered_claims: dict[int, bytes] = {}
         self._held = dict.fromkeys(self._contributors, 0)
 
     def abandon(self) -> None:
@@ -135,9 +155,9 @@ class Attempt:
         self._inputs.clear()
         self.staging.clear()
 
-    def send_inputs(self, weight: float, claim: bytes) -> None:
-        if self._weight is None and self._me in self._contributors:
-            self._weight, self._claim = weight, claim
+    def send_inputs(self, offer: Offer) -> None:
+        if offer != self._offer and self._me in self._contributors:
+            self._offer = offer
             # Chunk by chunk across the owners, so that all of them can start at once.
             while [owner for owner in self._unsent if self._send_next(owner)]:
                 pass
@@ -166,11 +186,12 @@ class Attempt:
         return self._workload.costs[chunk] + _CHUNK_OVERHEAD
 
     def _send_next(self, owner: int) -> bool:
-        if self._weight is None or not self._unsent[owner] or self._in_flight[owner] >= self._window:
+        (weight, claim, offered), unsent = self._offer, self._unsent[owner]
+        if not unsent or unsent[0] >= offered or self._in_flight[owner] >= self._window:
             return False
-        chunk, weight = self._unsent[owner].popleft(), self._weight
+        chunk = unsent.popleft()
         self._in_flight[owner] += self._cost(chunk)
-        message = Input(self.view, chunk, weight, self._claim)
+        message = Input(self.view, chunk, weight, claim if self._has_claims(chunk) else b"")
 
         def send(data: memoryview) -> None:
             if self._is_live and owner == self._me:
@@ -182,8 +203,10 @@ class Attempt:
         return True
 
     def _take_input(self, sender: int, message: Input, data: memoryview) -> None:
-        chunk, offer = message.chunk, (message.weight, message.claim)
-        if self._offers.setdefault(sender, offer) != offer:
+        chunk, weight, claim = message.chunk, message.weight, message.claim
+        if self._offered_weights.setdefault(sender, weight) != weight or (
+            self._has_claims(chunk) and self._offered_claims.setdefault(sender, claim) != claim
+        ):
             raise ProtocolError("it changed its weight or its claim within a round")
         self._inputs[chunk][sender] = data
         self._held[sender] += self._cost(chunk)
@@ -197,21 +220,26 @@ class Attempt:
         work = functools.partial(self._workload.reduce, chunk, ordered, weights)
         self._wire.compute(work, functools.partial(self._publish, chunk))
 
+    def _has_claims(self, chunk: int) -> bool:
+        return chunk == self._last_chunk or not self._is_standing
+
     @functools.cached_property
     def _claims(self) -> tuple[bytes, ...]:
-        return tuple(self._offers[member][1] for member in self._contributors) if self._screen else ()
+        return tuple(self._offered_claims[member] for member in self._contributors) if self._screen else ()
 
     @functools.cached_property
     def _weights(self) -> dict[int, float]:
         """Once every contributor has sent an input."""
-        counts = self._screen(self._claims) if self._screen else [True] * len(self._contributors)
-        return {m: self._offers[m][0] if is_in else 0.0 for m, is_in in zip(self._contributors, counts, strict=True)}
+        if self._screen is None or self._is_standing:
+            return self._offered_weights
+        verdicts = zip(self._contributors, self._screen(self._claims), strict=True)
+        return {member: self._offered_weights[member] if is_in else 0.0 for member, is_in in verdicts}
 
     def _publish(self, chunk: int, data: memoryview) -> None:
         if not self._is_live:
             return
         weights = tuple(self._weights.get(member, 0.0) for member in self.view)
-        message = Published(self.view, chunk, weights, False, () if chunk else self._claims)
+        message = Published(self.view, chunk, weights, False, self._claims if chunk == self._last_chunk else ())
         for member in self._contributors:
             if member != self._me:
                 self._wire.send(member, message, data)

@@ -36,6 +36,7 @@ class Seat(msgspec.Struct, array_like=True, frozen=True):
     min_slice: Count
     chunk_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
     gather: Annotated[bytes, msgspec.Meta(max_length=MAX_GATHER_BYTES)]
+    may_stand: bool = False  # It would meet the same members for its next round, without asking again.
 
 
 class Group(msgspec.Struct, array_like=True, frozen=True):
@@ -47,6 +48,7 @@ class Group(msgspec.Struct, array_like=True, frozen=True):
     index_bits: Annotated[int, msgspec.Meta(ge=0, le=64)]
     is_overdue: bool  # It formed because a window ended.
     last_to_ask: Count  # A position.
+    is_standing: bool = False  # No leader formed it. It follows from the round before, so a member may never come.
 
     def __post_init__(self) -> None:
         if not len(self.seats) == len(self.next_indices) == len({seat.ticket for seat in self.seats}):

@@ -1,13 +1,14 @@
 """Where one ask's answers arrive, and then its round's messages.
 
 The mailbox opens before the ask is sent, so a groupmate that hears of the group first can start at once.
+That of a standing group opens during the round before.
 Once it has closed, posts to it bounce, and the sender knows not to wait.
 """
 
 from collections.abc import Callable
 
 from covey.averaging.round.group import Begin, Group, TooFew, TooSlow, Withdrawn
-from covey.averaging.round.messages import Envelope, Leave, Present, RoundMessage, WhichGroup
+from covey.averaging.round.messages import CallOff, Envelope, Leave, Present, Ready, RoundMessage, WhichGroup
 from covey.errors import ProtocolError
 from covey.net import Host
 from covey.net.frames import encode
@@ -25,8 +26,9 @@ def mailbox_topic(ticket: bytes) -> str:
 
 
 class Mailbox:
-    def __init__(self, host: Host, changed: Signal) -> None:
-        self.ticket = host.rng.randbytes(12)
+    def __init__(self, host: Host, changed: Signal, ticket: bytes | None = None) -> None:
+        self.ticket = ticket or host.rng.randbytes(12)
+        self.is_closed, self._is_standing = False, ticket is not None
         self.group: Group | None = None
         self.answer: TooFew | TooSlow | Withdrawn | None = None  # The leader's latest, until the asker clears it.
         self._host, self._changed = host, changed
@@ -53,9 +55,10 @@ class Mailbox:
                 link.close(str(error))
 
     def close(self) -> None:
+        self.is_closed = True
         self._host.unsubscribe(mailbox_topic(self.ticket))
         for link, envelope, _ in self._early:
-            self._answer_greeting(link, envelope, Leave("it stopped looking for a group"))
+            self._answer_greeting(link, envelope, Leave("it stopped looking for a group", self._is_standing))
         self._early.clear()
         self._recipient = None
 
@@ -68,6 +71,8 @@ class Mailbox:
                 return
             case Envelope():
                 self._keep(link, message, payload)
+                if self._is_standing and isinstance(message.message, CallOff | Leave):
+                    self.close()
                 return
             case Begin() if message.group.position(self.ticket) is None:
                 raise ProtocolError("it sent a group that we are not in")
@@ -91,8 +96,8 @@ class Mailbox:
         if self.group and envelope.round_id == self.group.round_id:
             recipient(link, envelope, payload)
         else:
-            self._answer_greeting(link, envelope, Leave("it joined another group"))
+            self._answer_greeting(link, envelope, Leave("it joined another group", self._is_standing))
 
     def _answer_greeting(self, link: Link, envelope: Envelope, answer: RoundMessage) -> None:
-        if isinstance(envelope.message, Present):
+        if isinstance(envelope.message, Present | Ready):
             link.post(mailbox_topic(envelope.sender), Envelope(envelope.round_id, self.ticket, answer))

@@ -17,6 +17,14 @@ class Present(Message):
     """Sent to everyone, early in a round. A member that is not in this round answers it with `Leave`."""
 
 
+class Ready(Message):
+    """In a standing group: the sender's input is final."""
+
+
+class CallOff(Message):
+    """Asks a member of a standing group to leave, unless its input is final by now."""
+
+
 class WhichGroup(Message):
     """Answers `Present`, from a member whose leader died before telling it the group."""
 
@@ -37,11 +45,12 @@ class Published(Message):
     chunk: Count
     weights: Weights
     is_fetched: bool
-    claims: Claims = ()  # With the first chunk only.
+    claims: Claims = ()  # With the last chunk only.
 
 
 class NewView(Message):
     view: View
+    regroups: bool = False  # The sender will look for a new group in place of trying again.
 
 
 class Done(Message):
@@ -59,9 +68,10 @@ class Evict(Message):
 
 class Leave(Message):
     reason: str
+    regroups: bool = False
 
 
-RoundMessage = Present | WhichGroup | Input | Published | NewView | Done | Fetch | Evict | Leave
+RoundMessage = Present | Ready | CallOff | WhichGroup | Input | Published | NewView | Done | Fetch | Evict | Leave
 
 
 class Envelope(Message):

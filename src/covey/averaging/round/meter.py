@@ -20,6 +20,7 @@ class Meter:
         self.members = [MemberReport(bandwidth=seat.bandwidth) for seat in group.seats]
         self.report = RoundReport(
             members={seat.member.id: member for seat, member in zip(group.seats, self.members, strict=True)},
+            is_standing=group.is_standing,
             last_to_ask=None if group.is_overdue else group.seats[group.last_to_ask].member.id,
         )
         self._loop = asyncio.get_running_loop()

@@ -2,16 +2,29 @@
 
 There is no vote. An attempt needs an input from every contributor in its view, and a finished member sends
 none; so while one that has finished is still held, no later attempt can complete, and the others fetch its
-result instead. `docs/design.md` walks through the rules.
+result instead. If none has, they try again; or they *regroup*, which ends the round for all without a result.
+`docs/design.md` walks through the rules.
 """
 
 import enum
 import itertools
 from collections.abc import Callable
 
-from covey.averaging.round.attempt import Attempt, Staging, Wire, receive
+from covey.averaging.round.attempt import Attempt, Offer, Staging, Wire, receive
 from covey.averaging.round.group import Group
-from covey.averaging.round.messages import Done, Evict, Fetch, Input, Leave, NewView, Published, RoundMessage, View
+from covey.averaging.round.messages import (
+    CallOff,
+    Done,
+    Evict,
+    Fetch,
+    Input,
+    Leave,
+    NewView,
+    Published,
+    Ready,
+    RoundMessage,
+    View,
+)
 from covey.averaging.round.workload import Outcome, Screen, Workload
 from covey.errors import ProtocolError
 from covey.net.transport import Payload
@@ -19,26 +32,40 @@ from covey.utils.text import printable
 
 
 class Phase(enum.Enum):
-    RUNNING = enum.auto()  # -> KEEPING when a result is whole; -> CLOSED when we leave or are evicted.
+    RUNNING = enum.auto()  # -> KEEPING when a result is whole; -> CLOSED when we leave, regroup or are evicted.
     KEEPING = enum.auto()  # -> CLOSED when everyone in the view is done or lost, or we leave.
     CLOSED = enum.auto()
 
 
 class Round:
-    """One member's part in one round. Members are named by their position in the group."""
+    """One member's part in one round. Members are named by their position in the group.
+
+    One that `doubts_minorities` regroups if half of the group or more hang up on it, since they may have gone on.
+    """
 
     def __init__(
-        self, group: Group, me: int, workload: Workload, screen: Screen | None, wire: Wire, on_phase: Callable[[], None]
+        self,
+        group: Group,
+        me: int,
+        workload: Workload,
+        screen: Screen | None,
+        wire: Wire,
+        on_phase: Callable[[], None],
+        *,
+        doubts_minorities: bool = False,
     ) -> None:
         self.phase = Phase.RUNNING
         self.outcome: Outcome | None = None
         self.farewell = ""  # Why we left.
         self.losses: dict[int, str] = {}
         self.attempts = 1
+        self.regroups = False  # We send no more inputs.
         self.view: View = tuple(range(len(group.seats)))
         self._group, self._me, self._workload, self._wire, self._on_phase = group, me, workload, wire, on_phase
-        self._screen, self._claim = screen, b""
-        self._weight: float | None = None
+        self._screen, self._doubts_minorities = screen, doubts_minorities
+        self._offer: Offer | None = None
+        self._ready: set[int] = set() if group.is_standing else set(self.view)
+        self._hang_ups = 0
         self._announced = dict.fromkeys(self.view, self.view)
         self._done: dict[int, Done] = {}
         self._evicted: set[int] = set()
@@ -59,23 +86,50 @@ class Round:
         """Of each chunk, in the latest attempt."""
         return self._attempt.owners
 
-    def contribute(self, weight: float, claim: bytes) -> None:
-        """Our input is ready, and will stay as it is."""
-        self._weight, self._claim = weight, claim
+    @property
+    def unready(self) -> list[int]:
+        """The others of a standing group that have yet to say that their input is final."""
+        return [member for member in self.peers if member not in self._ready]
+
+    def draft(self, weight: float, chunks: int) -> None:
+        """In a standing group: we expect to contribute this weight, and the first chunks as they read now."""
+        self._offer = Offer(weight, b"", min(chunks, len(self._workload.costs) - 1))
         self._advance()
+
+    def contribute(self, weight: float, claim: bytes) -> None:
+        """Our input is ready, is what any draft said, and will stay as it is."""
+        if self._offer and self._offer.weight != weight:
+            self.leave("its weight is not that of its draft")
+        elif self.phase is Phase.RUNNING:
+            self._offer = Offer(weight, claim, len(self._workload.costs))
+            if self._group.is_standing:
+                self._broadcast(Ready())
+            self._advance()
+
+    def call_off(self) -> None:
+        """Only a member whose input is not final can end the round without a race, so we ask those."""
+        for member in self.unready:
+            self._wire.send(member, CallOff())
 
     def leave(self, reason: str) -> None:
         if self.phase is not Phase.CLOSED:
             self.farewell = reason
+            self.regroups |= self._group.is_standing and not self._has_contributed
             self._wire.revoke(Input)
             self._wire.revoke(Published)
-            self._broadcast(Leave(reason))
+            self._broadcast(Leave(reason, self.regroups))
             self._enter(Phase.CLOSED)
 
-    def lose(self, member: int, reason: str) -> None:
-        """Drop a member on first-hand evidence, for the rest of the round."""
+    def lose(self, member: int, reason: str, *, has_hung_up: bool) -> None:
+        """Drop a member on first-hand evidence, for the rest of the round.
+
+        One that has hung up, and not just kept us waiting, may be alive and looking for a group.
+        """
         if self.phase is not Phase.CLOSED and member in self.view:
-            self._wire.send(member, Leave("it has lost us"))  # Loss must be mutual.
+            self._hang_ups += has_hung_up
+            is_minority = self._doubts_minorities and 2 * self._hang_ups >= len(self._group.seats)
+            self.regroups |= has_hung_up and (self._group.is_standing or is_minority)
+            self._wire.send(member, Leave("it has lost us", self.regroups))  # Loss must be mutual.
             self._shrink({member: reason})
             self._advance()
 
@@ -91,7 +145,12 @@ class Round:
             return
         is_running = self.phase is Phase.RUNNING
         match message:
+            case Ready():
+                self._ready.add(sender)
+            case CallOff() if self._group.is_standing and not self._has_contributed:
+                self.leave("the others could wait no longer")
             case Leave():
+                self.regroups |= message.regroups
                 self._shrink({sender: f"it left: {printable(message.reason, 300)}"})
             case Done():
                 self._check_view(message.view, message.weights)
@@ -108,11 +167,16 @@ class Round:
                 return
             case NewView() if is_running:
                 self._check_view(message.view)
+                self.regroups |= message.regroups
                 self._on_view(sender, message.view)
             case Evict() if is_running:
                 accuser = self._group.seats[message.accuser % len(self._group.seats)].member.id
                 self.leave(f"it was evicted, because peer {accuser} could not reach it")
         self._advance()
+
+    @property
+    def _has_contributed(self) -> bool:
+        return self._offer is not None and self._offer.chunks == len(self._workload.costs)
 
     def _is_current(self, view: View) -> bool:
         return view == self.view
@@ -148,7 +212,7 @@ class Round:
         self._wire.revoke(Published)
         self._attempt = self._new_attempt()
         self.attempts += 1
-        self._broadcast(NewView(self.view))
+        self._broadcast(NewView(self.view, self.regroups))
 
     def _new_attempt(self) -> Attempt:
         return Attempt(
@@ -156,20 +220,32 @@ class Round:
         )
 
     def _advance(self) -> None:
-        if self.phase is Phase.RUNNING and self._weight is not None:
+        if self.phase is Phase.RUNNING and self._must_regroup():
+            self.leave("it looks for a new group")
+        if self.phase is Phase.RUNNING and self._offer is not None:
             if self._group.seats[self._me].auxiliary:
                 self._finish_after_the_contributors()
             else:
-                self._send_or_fetch(self._weight)
+                self._send_or_fetch(self._offer)
         if self.phase is Phase.KEEPING and all(member in self._done for member in self.peers):
             self._enter(Phase.CLOSED)
 
     def _views_agree(self) -> bool:
         return all(self._announced[member] == self.view for member in self.peers)
 
-    def _send_or_fetch(self, weight: float) -> None:
-        if self._views_agree():
-            self._attempt.send_inputs(weight, self._claim)
+    def _must_regroup(self) -> bool:
+        """Once nobody in our view can have a result. Only a running member announces a view, so equal ones show that.
+
+        A client does not hear the other clients, so it stays for as long as those who do.
+        """
+        if not self._has_contributed:  # A draft is not sent twice, since only one reading of it is checked.
+            return self.regroups or (self._group.is_standing and bool(self.losses))
+        is_informed = not (self._group.seats[self._me].member.is_client and self.peers)
+        return self.regroups and is_informed and self._views_agree() and self._finished_elsewhere() is None
+
+    def _send_or_fetch(self, offer: Offer) -> None:
+        if self._views_agree() and not self.regroups:
+            self._attempt.send_inputs(offer)
         if self._donor is None and (donor := self._finished_elsewhere()) is not None:
             self._donor = donor
             self._wire.send(donor, Fetch())
@@ -188,7 +264,7 @@ class Round:
     def _serve(self, member: int, outcome: Outcome) -> None:
         self._served.add(member)
         for chunk, data in enumerate(outcome.chunks):
-            claims = () if chunk else outcome.claims
+            claims = outcome.claims if chunk == len(outcome.chunks) - 1 else ()
             self._wire.send(member, Published(outcome.view, chunk, outcome.weights, True, claims), data)
 
     def _on_fetched(self, message: Published, payload: Payload) -> None:

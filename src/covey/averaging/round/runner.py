@@ -7,9 +7,20 @@ import functools
 import logging
 from collections.abc import Callable
 
+from covey.averaging.membership.member import Member
 from covey.averaging.round.group import Begin, Group
 from covey.averaging.round.mailbox import Mailbox, mailbox_topic
-from covey.averaging.round.messages import Envelope, Input, Leave, Present, Published, RoundMessage, WhichGroup
+from covey.averaging.round.messages import (
+    Envelope,
+    Input,
+    Leave,
+    NewView,
+    Present,
+    Published,
+    Ready,
+    RoundMessage,
+    WhichGroup,
+)
 from covey.averaging.round.meter import Meter
 from covey.averaging.round.protocol import Phase, Round
 from covey.averaging.round.workload import Outcome, Screen, Workload
@@ -36,11 +47,23 @@ class RoundTimeouts:
     reducer: float | None = None
 
 
+class Regroup(AveragingError):
+    """The round has ended without a result for any of its members, and they all look for a group again."""
+
+
 class RoundRunner:
     """Lives from the group's forming until nobody can need our copy of the result."""
 
     def __init__(
-        self, host: Host, group: Group, mailbox: Mailbox, workload: Workload, screen: Screen | None, changed: Signal
+        self,
+        host: Host,
+        group: Group,
+        mailbox: Mailbox,
+        workload: Workload,
+        screen: Screen | None,
+        changed: Signal,
+        *,
+        doubts_minorities: bool,
     ) -> None:
         self._host, self._group, self._mailbox, self._changed = host, group, mailbox, changed
         self._loop = asyncio.get_running_loop()
@@ -60,7 +83,9 @@ class RoundRunner:
         self._resources = contextlib.ExitStack()
         self._resources.enter_context(prompt_gil())
         me = self._positions[mailbox.ticket]
-        self._round: Round | None = Round(group, me, workload, screen, self, self._on_phase)
+        self._round: Round | None = Round(
+            group, me, workload, screen, self, self._on_phase, doubts_minorities=doubts_minorities
+        )
 
         for member in self._round.peers:
             self._unlinked[member] = []
@@ -79,12 +104,38 @@ class RoundRunner:
     def is_closed(self) -> bool:
         return self._round is None
 
-    async def run(self, weight: float, claim: bytes, timeouts: RoundTimeouts) -> Outcome:
-        """Contribute our input and wait for the result."""
-        started = self._attempt_started = warned_at = self._loop.time()
-        if self._round and self.is_running:
-            self.meter.start()
+    @property
+    def unready(self) -> list[Member]:
+        """Those for whom a standing group is still waiting."""
+        return [self._group.seats[m].member for m in self._round.unready] if self._round and self.is_running else []
+
+    def send_draft(self, weight: float) -> None:
+        if self._round:
+            self._round.draft(weight, self._workload.drafted)
+
+    async def end_draft(self, weight: float) -> None:
+        """Return once nothing reads the draft any more."""
+        if self._round:
+            self._round.draft(weight, 0)
+        await (self._work.join() if self._work else asyncio.sleep(0))
+
+    def contribute(self, weight: float, claim: bytes) -> None:
+        report = self.meter.report
+        report.early_bytes = report.bytes_sent
+        if self._group.is_standing:
+            report.last_to_ask = self._group.seats[self._positions[self._mailbox.ticket]].member.id
+        if self._round:
             self._round.contribute(weight, claim)
+
+    def call_off(self) -> None:
+        if self._round:
+            self._round.call_off()
+
+    async def result(self, timeouts: RoundTimeouts) -> Outcome:
+        """Call it after `contribute`, once nobody is `unready`."""
+        started = self._attempt_started = warned_at = self._loop.time()
+        if self.is_running:
+            self.meter.start()
         period = (
             min(limit for limit in (_WARNING_SECONDS, timeouts.total, timeouts.sender, timeouts.reducer) if limit) / 4
         )
@@ -96,7 +147,7 @@ class RoundRunner:
             for members, limit in ((senders, timeouts.sender), (owners, timeouts.reducer)):
                 for member in members:
                     if limit and self._silence(member) > limit:
-                        round_.lose(member, f"it sent nothing for {limit:g} s")
+                        round_.lose(member, f"it sent nothing for {limit:g} s", has_hung_up=False)
             if min(now - warned_at, *map(self._silence, round_.view)) > _WARNING_SECONDS:
                 warned_at = now
                 logger.warning("The round is waiting for %s, alive but sending nothing", late)
@@ -179,7 +230,9 @@ class RoundRunner:
     def _lose(self, member: int, reason: str) -> None:
         self._unlinked.pop(member, None)
         if self._round:
-            self._round.lose(member, reason)
+            was_silent = member in self._watches and self._watches[member].link.was_silent
+            self._round.lose(member, reason, has_hung_up=not was_silent)
+            self._changed.notify()
 
     def _on_envelope(self, link: Link, envelope: Envelope, payload: Payload) -> None:
         sender, message = self._positions.get(envelope.sender), envelope.message
@@ -189,14 +242,18 @@ class RoundRunner:
         if sender not in self._watches or self._watches[sender].link is not link:
             self._lose(sender, "its connection was replaced")
         if self._round is None or sender not in self._round.view:
-            if isinstance(message, Present | WhichGroup):
-                answer = Envelope(envelope.round_id, self._mailbox.ticket, Leave("it has lost us"))
-                link.post(mailbox_topic(envelope.sender), answer)
+            if isinstance(message, Present | Ready | WhichGroup):
+                answer = Leave("it has lost us", self._group.is_standing)
+                link.post(mailbox_topic(envelope.sender), Envelope(envelope.round_id, self._mailbox.ticket, answer))
         elif isinstance(message, WhichGroup):
             link.post(mailbox_topic(envelope.sender), Begin(self._group))
         elif not isinstance(message, Present):
             self.meter.note_message(sender, payload.nbytes)
             self._round.on_message(sender, message, payload)
+            if isinstance(message, Ready):
+                self.meter.report.last_to_ask = self._group.seats[sender].member.id
+            if isinstance(message, Ready | Leave | NewView) and not self.unready:
+                self._changed.notify()
 
     def _on_phase(self) -> None:
         round_ = self._round
@@ -212,7 +269,7 @@ class RoundRunner:
                 logger.warning("Lost peer %s during a round: %s", self._group.seats[member].member.id, reason)
         else:
             if round_.outcome is None:
-                self._error = self._error or EvictedError(f"this peer left the round: {round_.farewell}")
+                self._error = self._error or _why_left(round_)
             self._close()
         self._changed.notify()
 
@@ -241,3 +298,9 @@ class RoundRunner:
         self._watches.clear()
         self._unlinked.clear()
         self._resources.close()
+
+
+def _why_left(round_: Round) -> AveragingError:
+    if round_.regroups:
+        return Regroup(next(iter(round_.losses.values()), round_.farewell))
+    return EvictedError(f"this peer left the round: {round_.farewell}")

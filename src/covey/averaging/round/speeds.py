@@ -8,6 +8,11 @@ from covey.averaging.round.group import Seat
 _NOISE = 1.3
 
 
+def are_alike(speed: float | None, other: float | None) -> bool:
+    """Whether two measurements differ by no more than noise."""
+    return speed == other or bool(speed and other and speed / _NOISE <= other <= speed * _NOISE)
+
+
 def levelled(seats: Sequence[Seat]) -> list[float | None]:
     """Count measured speeds that lie close together as equal, so that noise does not shift the slices."""
     levels: dict[float, float] = {}

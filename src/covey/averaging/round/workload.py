@@ -1,4 +1,4 @@
-"""What a round needs to know about the data that it carries. `tensors` and `tensor_workload` provide it for torch."""
+"""What a round needs to know about the data that it carries. `averaging/tensors` provides it for torch."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -44,6 +44,10 @@ class Workload(Protocol):
     @property
     def is_quick(self) -> bool:
         """Whether `read` and `reduce` are cheap enough to run on the loop."""
+
+    @property
+    def drafted(self) -> int:
+        """How many of the first chunks can be read already, while the input is still being computed."""
 
     def allocate(self, nbytes: int) -> memoryview: ...
 

@@ -29,7 +29,7 @@ from covey.utils.text import describe
 
 logger = logging.getLogger(__name__)
 
-_MAX_DONORS = 4
+MAX_DONORS = 4
 _WORTH_MORE_DONORS_BYTES = 8 << 20
 _AHEAD_SECONDS = 0.5
 _LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 256 << 10, 16 << 20
@@ -196,7 +196,7 @@ class Download:
         """Each donor copies its state for us, so more than one is worth it only for a large state."""
         if not self._offers and self._untried:
             self._tier = self._untried[0][0]
-        room = (_MAX_DONORS if self._nbytes >= _WORTH_MORE_DONORS_BYTES else 1) - len(self._offers)
+        room = (MAX_DONORS if self._nbytes >= _WORTH_MORE_DONORS_BYTES else 1) - len(self._offers)
         recruits = [donor for tier, donor in self._untried[: max(room, 0)] if tier == self._tier]
         del self._untried[: len(recruits)]
         return recruits

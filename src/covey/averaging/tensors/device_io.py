@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from covey.averaging.tensors.chunk_io import pack, unpack, values_in, with_residual
-from covey.averaging.tensors.layout import Chunk
+from covey.averaging.tensors.layout import Chunk, Draft
 from covey.averaging.tensors.reduction import widen
 from covey.compression.raw import from_bytes, to_bytes
 from covey.tensors.devices import Events, on_side_streams
@@ -28,23 +28,27 @@ class DeviceReader:
     def __contains__(self, index: int) -> bool:
         return index in self._devices
 
-    def read(self, index: int) -> memoryview | None:
+    def in_whole_buckets(self, count: int) -> int:
+        """How many of the first `count` chunks can be read without reading a later one."""
+        return self._buckets[count][0] if count in self._buckets else count
+
+    def read(self, index: int, draft: Draft | None) -> memoryview | None:
         """Encoded if the chunk has a `device_codec`, and then None if its values are not finite."""
         with self._lock:
             if index not in self._arrived:
-                self._fetch(self._buckets[index])
+                self._fetch(self._buckets[index], draft)
             return self._arrived.pop(index)
 
     def release(self) -> None:
         self._arrived = {}
 
-    def _fetch(self, bucket: list[int]) -> None:
+    def _fetch(self, bucket: list[int], draft: Draft | None) -> None:
         buffers = host_buffers([self._chunks[index].wire_bytes for index in bucket], self._devices[bucket[0]])
         magnitudes: dict[int, torch.Tensor] = {}
         with on_side_streams(self._accelerators, restores_device=False):
             for index, buffer in zip(bucket, buffers, strict=True):
                 chunk = self._chunks[index]
-                values = _gather(chunk, self._devices[index])
+                values = draft.values(chunk).contiguous() if draft else _gather(chunk, self._devices[index])
                 if chunk.device_codec:
                     magnitudes[index] = largest_magnitude([values])
                     values = pack(chunk, chunk.device_codec, values)

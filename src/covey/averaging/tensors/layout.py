@@ -1,11 +1,12 @@
 """How a round's tensors are cut into chunks. Every member derives the same cut from the group."""
 
+import bisect
 import dataclasses
 import enum
 import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -113,6 +114,17 @@ class Chunk:
         return len(self.pieces) * codec.encoded_bytes(self.row_length, self.dtype) if codec else self.nbytes
 
 
+class Draft(Protocol):
+    """The values that the first segment's tensors are going to have."""
+
+    @property
+    def ready(self) -> int:
+        """How many of the first tensors have theirs. It only grows."""
+
+    def values(self, chunk: Chunk) -> torch.Tensor:
+        """Flat, and on the chunk's device."""
+
+
 class Layout:
     def __init__(self, segments: Sequence[Segment], chunk_bytes: int, members: int) -> None:
         self.chunk_bytes, self.members = chunk_bytes, members
@@ -122,6 +134,11 @@ class Layout:
         self.costs = [chunk.wire_bytes for chunk in self.chunks]
         self.is_verbatim = all(chunk.is_verbatim for chunk in self.chunks)
         self.tensors = [tensor for segment in segments for tensor in segment.tensors]
+        self._last_tensors = [chunk.pieces[-1].tensor for chunk in chunks if chunk.segment is segments[0]]
+
+    def chunks_within(self, tensors: int) -> int:
+        """How many of the first chunks hold nothing but the first so many tensors of the first segment."""
+        return bisect.bisect_left(self._last_tensors, tensors)
 
 
 def wire_ratio(segments: Sequence[Segment]) -> float:
@@ -160,7 +177,7 @@ def _cut(segment: Segment, chunk_bytes: int, members: int) -> list[Chunk]:
             chunk.pieces.append(Piece(index, start, stop))
             chunk.count += stop - start
             start = stop
-    return chunks
+    return sorted(chunks, key=lambda chunk: chunk.pieces[-1].tensor)  # In the order in which a draft completes them.
 
 
 def views_of(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:

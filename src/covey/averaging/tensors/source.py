@@ -8,7 +8,7 @@ import torch
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.attempt import WINDOW_BYTES
 from covey.averaging.round.group import Group
-from covey.averaging.tensors.layout import Layout, Segment, choose_chunk_bytes, wire_ratio
+from covey.averaging.tensors.layout import Draft, Layout, Segment, choose_chunk_bytes, wire_ratio
 from covey.averaging.tensors.lock import TensorLock
 from covey.averaging.tensors.pool import BufferPool
 from covey.averaging.tensors.workload import Gathered, TensorWorkload
@@ -31,6 +31,7 @@ class TensorSource:
         self.segments, self._synchronizes = segments, synchronizes
         self.lock = TensorLock()
         self.gathered: Gathered = {}
+        self.draft: Draft | None = None  # While it is set, rounds read it in place of the tensors.
         self._tensors = [tensor for segment in segments for tensor in segment.tensors]
         self._nbytes = sum(tensor.nbytes for tensor in self._tensors)
         self._wire_ratio = wire_ratio(segments)
@@ -78,7 +79,7 @@ class TensorSource:
             self._pool.clear()
         if layout is None or (layout.chunk_bytes, layout.members) != (chunk_bytes, members):
             self._layout = layout = Layout(self.segments, chunk_bytes, members)
-        return TensorWorkload(layout, self._pool, self.gathered, synchronizes=self._synchronizes)
+        return TensorWorkload(layout, self._pool, self.gathered, lambda: self.draft, synchronizes=self._synchronizes)
 
     def locked(self) -> contextlib.AbstractAsyncContextManager[object]:
         return self.lock.held_by_round()

@@ -10,7 +10,7 @@ import torch
 from covey.averaging.round.workload import NO_BYTES, Outcome
 from covey.averaging.tensors import device_io
 from covey.averaging.tensors.chunk_io import ChunkIO, values_in, with_residual
-from covey.averaging.tensors.layout import Chunk, Layout, Rule
+from covey.averaging.tensors.layout import Chunk, Draft, Layout, Rule
 from covey.averaging.tensors.pool import BufferPool
 from covey.averaging.tensors.reduction import are_identical, mean_in_place, narrow, weighted_mean, widen
 from covey.compression.raw import to_bytes
@@ -33,7 +33,16 @@ class TensorWorkload:
     Unless it `synchronizes`, the result may still be on its way to a device, on the side stream, when `apply` returns.
     """
 
-    def __init__(self, layout: Layout, pool: BufferPool, gathered: Gathered, *, synchronizes: bool = True) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        pool: BufferPool,
+        gathered: Gathered,
+        draft: Callable[[], Draft | None] = lambda: None,
+        *,
+        synchronizes: bool = True,
+    ) -> None:
+        self._layout, self._draft = layout, draft
         self.costs, self.allocate = layout.costs, pool.allocate
         self.is_quick = layout.is_verbatim and all(tensor.is_cpu for tensor in layout.tensors)
         self._chunks, self._gathered, self._synchronizes = layout.chunks, gathered, synchronizes
@@ -45,12 +54,20 @@ class TensorWorkload:
         self._staged: dict[int, tuple[memoryview, memoryview | None]] = {}
         self._checked: dict[int, weakref.ref[memoryview]] = {}  # Weak, so that inputs return to the pool.
 
+    @property
+    def drafted(self) -> int:
+        draft = self._draft()
+        return self._reader.in_whole_buckets(self._layout.chunks_within(draft.ready)) if draft else 0
+
     def read(self, index: int, weight: float) -> memoryview:
         chunk = self._chunks[index]
         if not chunk.count or (weight == 0 and chunk.segment.rule is not Rule.GATHER):
             return NO_BYTES
-        self._has_read, is_remote = True, index in self._reader
-        data = self._reader.read(index) if is_remote else self._io.collect(chunk)
+        self._has_read, is_remote, draft = True, index in self._reader, self._draft()
+        if is_remote:
+            data = self._reader.read(index, draft)
+        else:
+            data = to_bytes(draft.values(chunk)) if draft else self._io.collect(chunk)
         is_encoded = is_remote and chunk.device_codec
         if data is None or not (is_encoded or _holds_finite(chunk, data)):
             raise _poisoned(chunk)

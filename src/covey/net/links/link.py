@@ -87,6 +87,7 @@ class Link:
         self.dialled = dialled  # None if the peer has dialled us.
         self.liveness = Liveness(round_trip)
         self.error: UnreachableError | None = None
+        self.was_silent = False  # We ended it for that, so the peer has not hung up.
         self.changed = Signal()  # The link has ended, or the peer has answered a ping.
         self._loop = asyncio.get_running_loop()
         self.last_used = self._made_at = self._loop.time()
@@ -159,11 +160,14 @@ class Link:
         finally:
             self._calls.close(stream)
 
+    def ping(self) -> None:
+        self.send(frames.Ping(self._loop.time()))
+
     async def answers(self, timeout: float) -> bool:
         """Ping the peer, and return whether it answered in time."""
         answered = asyncio.Event()
         with self.changed.listening(answered.set), contextlib.suppress(TimeoutError):
-            self.send(frames.Ping(self._loop.time()))
+            self.ping()
             async with asyncio.timeout(0 if self.error else timeout):
                 await answered.wait()
         return answered.is_set() and not self.error
@@ -184,6 +188,11 @@ class Link:
         for watch in self._watches:
             self._loop.call_soon(watch._fire, str(self.error))
         self.changed.notify()
+
+    def give_up(self, reason: str) -> None:
+        """End the link because the peer is silent."""
+        self.was_silent = self.was_silent or not self.error
+        self.close(reason)
 
     def refuse(self, reason: str) -> None:
         """End the link, and tell the peer why it is not admitted."""
@@ -320,7 +329,7 @@ class Link:
         if reason := self.liveness.tick(
             self.data_connections.channels or ["unopened"][: self.data_connections.requested]
         ):
-            self.close(reason)
+            self.give_up(reason)
             return
         ping = frames.encode(frames.Ping(self._loop.time()))
         for channel in (self._control, *self.data_connections.channels):

@@ -63,6 +63,9 @@ class Site:
     def states(self) -> tuple[TrainingState, TrainingState]:
         return self._rank.own, self._state
 
+    def end_batch(self, batch_size: int, loss_scale: float) -> None:
+        """A site sends nothing early, since its gradients are not final until its ranks have averaged them."""
+
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
         digest = self._rank.digest.plus(self._rank.own.parameters.values())
         sizes, overflows, digests = self._enter(Call.step, batch_size, loss_scale is None, digest.peek())

@@ -32,7 +32,7 @@ class Gradients:
         self.parameters, self.reuses_buffers = tuple(parameters), reuse_buffers
         self._sums = RunningMeans([] if reuse_buffers else self.parameters, device)
         self.means = list(means) or (self._sums if in_place else RunningMeans(self.parameters, device)).tensors
-        self._devices, self._is_in_place = accelerators_of(self.means), in_place
+        self._devices, self.is_in_place = accelerators_of(self.means), in_place
         self._dtypes: list[torch.dtype | None] = []  # Of the first batch's gradients.
         self.used_flags = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
         self.samples = self.batches = 0
@@ -47,12 +47,16 @@ class Gradients:
         else:
             share = batch_size / (self.samples + batch_size)
             gradients = [parameter.grad for parameter in self.parameters]
-            if not self.batches and not self._is_in_place:
+            if not self.batches and not self.is_in_place:
                 self._dtypes = [None if gradient is None else gradient.dtype for gradient in gradients]
-            join_side_streams(self._devices if self._is_in_place else ())
+            join_side_streams(self._devices if self.is_in_place else ())
             self._sums.add(gradients, share, loss_scale)
         self.samples += batch_size
         self.batches += 1
+
+    def so_far(self) -> list[torch.Tensor | None]:
+        """The mean of each parameter's accumulated gradients, or None if it has had none."""
+        return self._sums.means()
 
     def clear(self) -> None:
         for parameter in self.parameters if self.reuses_buffers else ():

@@ -96,12 +96,15 @@ class TrainingState:
         self.model = model = torch.nn.Module() if model is None else model
 
         named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
+        places = {name: place for place, (name, _) in enumerate(named.values())}
         self.parameters: dict[str, torch.Tensor] = {}
         self.frozen: dict[str, torch.Tensor] = {}
         parameters = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
         for index, parameter in enumerate(parameters.values()):
             name, _ = named.pop(id(parameter), (f"#{index}", parameter))
             (self.parameters if parameter.requires_grad else self.frozen)[name] = parameter
+        # As backward passes usually reach them. An optimizer's groups say little about that.
+        self.backward_order = sorted(self.parameters, key=lambda name: places.get(name, len(places)))[::-1]
         self._frozen_in_optimizer = dict(self.frozen)
         self.frozen.update(named.values())
         if not self.parameters:
@@ -148,6 +151,7 @@ class TrainingState:
     def terms(self) -> Terms:
         """What other peers must have in common with this one, the likeliest mistakes first."""
         scheduler = type(self.schedule.scheduler).__name__ if self.schedule else "None"
+        order = plain_name(" ".join(self.backward_order))
         # Peers may hold buffers in any precision up to fp32.
         buffers = {name: TensorDescriptor(buffer.shape, wide_dtype(buffer)) for name, buffer in self.buffers.items()}
         return [
@@ -159,6 +163,10 @@ class TrainingState:
             *((f"buffer {plain_name(name)}", describe_tensor(buffer)) for name, buffer in buffers.items()),
             *((f"frozen weight {name}", text) for name, text in self.frozen_terms().items()),
             ("the sizes of the parameter groups", str([len(group["params"]) for group in self.optimizer.param_groups])),
+            (
+                "the order of the model's parameters",
+                xxhash.xxh3_64_hexdigest(order.encode()),
+            ),
         ]
 
     def check_not_sharded(self) -> None:

@@ -71,6 +71,19 @@ class Rounds:
             self.of_epoch = EpochRound(self, groups=groups_beside(self.group_keys[0]), lead=lead)
         return self.of_epoch
 
+    async def send_draft(self, samples: int) -> "EpochRound":
+        """Let the standing group have each part of the learner's draft, until `end_draft`."""
+        self.of_epoch = EpochRound(self, groups=1, lead=0.0, drafted_samples=samples)
+        return self.of_epoch
+
+    async def end_draft(self) -> None:
+        if self.of_epoch:
+            await self.peer.end_draft(self.of_epoch.step)
+
+    async def decline(self) -> None:
+        """We will not come to the standing group."""
+        self.peer.matchmaker.decline()
+
     async def send(self, samples: int, claim: bytes) -> "EpochRound":
         """Ask for the group if we have not yet, and let our input go to it."""
         round_ = await self.ask()
@@ -87,10 +100,12 @@ class Rounds:
             deadline=asyncio.get_running_loop().time() + self.config.averaging_timeout,
             awaited=lambda: members if rotates else [id_ for id_ in members if id_ in membership.roster.members],
             is_wanted=lambda: not membership.is_behind(),
+            may_stand=True,
         )
         self.of_weights = PendingRound(self.tasks, self.average(step, source))
 
     async def average(self, step: Step, source: Source) -> Outcome:
+        step.is_informed = lambda: not self.membership.roster.is_in_doubt
         with (
             self.membership.roster.changed.listening(step.changed.notify),
             heartbeats(self.membership, lambda: step.is_triggered and not step.is_passive),
@@ -115,6 +130,7 @@ class Rounds:
             tag=version.key,
             screen=functools.partial(screen, self.config.target_batch_size),
             awaited=lambda: (),
+            may_stand=True,
             is_wanted=lambda: self._next_key() == version.key,
             is_passive=True,
         )
@@ -175,23 +191,27 @@ class PendingRound:
 class EpochRound(PendingRound):
     """It looks for a group at once, but sends nothing until it is triggered, which we expect `lead` seconds later.
 
-    It is one of this many `groups` that share the epoch.
+    It is one of this many `groups` that share the epoch. With `drafted_samples` it sends the learner's draft meanwhile.
     """
 
-    def __init__(self, rounds: Rounds, *, groups: int, lead: float) -> None:
+    def __init__(self, rounds: Rounds, *, groups: int, lead: float, drafted_samples: int = 0) -> None:
         self._rounds, self._config, self._groups, self._lead = rounds, rounds.config, groups, lead
-        self._membership, self._timing, self._now = rounds.membership, rounds.timing, asyncio.get_running_loop().time
+        self._membership, self._timing, self._loop = rounds.membership, rounds.timing, asyncio.get_running_loop()
+        self._now = self._loop.time
         self.version, self.rotates = self._membership.version, groups > 1
         self.has_group = self.has_result = False
+        self.has_draft = drafted_samples > 0
         mode, timing = self._config.mode, self._timing
         self.updates_in_background = mode.delays_update and self.version.phase == mode.rounds_per_epoch - 1
         self.step = Step(
-            weight=0.0,
+            weight=drafted_samples,
             tag=self.version.key,
             screen=functools.partial(screen, self._config.target_batch_size),
             window_end=self._now() + timing.window() if self.rotates else None,
             deadline=self._search_deadline(),
             is_triggered=False,
+            may_stand=not (self.rotates or lead),
+            is_drafted=self.has_draft,
             awaited=None if self.rotates else timing.awaited,
             excused=timing.stopped_earlier,
             is_wanted=self.is_wanted,
@@ -219,12 +239,16 @@ class EpochRound(PendingRound):
         self._show_activity()
         self.step.changed.notify()
 
+    def note_draft(self) -> None:
+        """More of it is ready. Any thread may say so."""
+        self._loop.call_soon_threadsafe(self.step.changed.notify)
+
     def update_of(self, outcome: Outcome) -> Update:
         after = version_after(self.version, outcome, self._config, self._groups)
         return Update(outcome, self.version, after, self._rounds.screener.verdict_in(outcome).fault)
 
     def absent(self, outcome: Outcome) -> list[PeerID]:
-        """Those who did not ask in time, or asked ahead and then never had their data ready."""
+        """Those who did not ask in time, or asked and then never had their data ready."""
         seats = outcome.group.seats
         dropped = [seat.member.id for position, seat in enumerate(seats) if position not in outcome.view]
         statuses = {id_: entry.status for id_, entry in self._timing.awaited().items()}

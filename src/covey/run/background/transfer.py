@@ -12,7 +12,7 @@ from covey.averaging.round.group import Group
 from covey.averaging.round.messages import Claims, View
 from covey.averaging.round.workload import Outcome
 from covey.averaging.state.donors import DonorList
-from covey.averaging.state.transfer import Donor, Download, Provider, Snapshot
+from covey.averaging.state.transfer import MAX_DONORS, Donor, Download, Provider, Snapshot
 from covey.dht import DHTNode
 from covey.net.frames import Amount, decode, encode
 from covey.run.background.rounds import heartbeats
@@ -103,7 +103,7 @@ class StateTransfer:
 
     async def download_result(self, version: Version) -> Outcome | None:
         """Put the result that follows `version` into the learner's source, if a peer ahead has kept it."""
-        if (snapshot := await self._download(version.key, most_donors=2)) is None:
+        if (snapshot := await self._download(version.key, most_donors=MAX_DONORS)) is None:
             return None
         header: _ResultHeader = decode(snapshot.header, _ResultHeader)
         outcome = Outcome(header.group, header.view, header.weights, snapshot.chunks, header.claims)

@@ -3,15 +3,16 @@
 | State | The epoch's round | Entered by | Left by |
 |---|---|---|---|
 | Counting | None | | `ask` or `send` |
-| Asked | Not triggered | `ask`, while batches go on | `send`; or `collect`, if the search for a group has ended |
+| Asked | Not triggered | `ask`, while local steps go on | `send`; or `collect`, if the search for a group has ended |
+| Drafting | Not triggered, but sending | `send_draft`, in the last backward pass | `send`, or `drop_draft` |
 | Exchanging | Triggered | `send`, which sets the batches aside | `collect` |
 
 After a result, `collect` sends the epoch's next round if it has one, and otherwise starts any averaging of weights.
 After a failed round the epoch stays open, and keeps its batches.
 """
 
-import dataclasses
 import logging
+from collections.abc import Callable
 
 from covey.averaging.report import RoundReport
 from covey.averaging.round.workload import Outcome
@@ -19,18 +20,14 @@ from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowErr
 from covey.net import PeerID
 from covey.run.background.rounds import EpochRound
 from covey.run.foreground.drift import DriftRepair
+from covey.run.foreground.results import KeptResults
 from covey.run.learner import Update
 from covey.run.progress import Activity, Fault, Progress
 from covey.run.screening import version_after
 from covey.run.service import RunService
 from covey.run.version import Version
-from covey.utils.spool import Spool
 
 logger = logging.getLogger(__name__)
-
-# While someone joins, keep a few large results or many small ones.
-_FEW_RESULTS, _FEW_RESULTS_BYTES = 8, 4 << 30
-_MANY_RESULTS, _MANY_RESULTS_BYTES = 1024, 256 << 20
 
 
 class EpochState:
@@ -40,7 +37,7 @@ class EpochState:
         self.offered = Progress()  # Its counts are those of the batches that are set aside.
         self._run, self._rounds, self._membership, self._learner = run, run.rounds, run.membership, run.learner
         self._mode, self._publish = run.config.mode, run.membership.publish
-        self._drift, self._results = DriftRepair(run, self.restart), _KeptResults(run)
+        self._drift, self._results = DriftRepair(run, self.restart), KeptResults(run)
 
     @property
     def is_idle(self) -> bool:
@@ -60,6 +57,24 @@ class EpochState:
         """Look for a group, to which we expect to send within `lead` seconds."""
         self.visit_groups()
         return self._run.wait(lambda: self._rounds.ask(lead))
+
+    @property
+    def has_standing_group(self) -> bool:
+        return self._rounds.peer.matchmaker.standing_size > 1
+
+    def send_draft(self, samples: int) -> Callable[[], None]:
+        """Begin the round on the learner's draft of these samples. Return the function that says when it has grown."""
+        return self._run.call(lambda: self._rounds.send_draft(samples)).note_draft
+
+    def end_draft(self) -> None:
+        """The draft was right, and `send` will bring the rest."""
+        self._run.call(self._rounds.end_draft)
+
+    def drop_draft(self) -> None:
+        """If a round has one, and has not been triggered."""
+        if (round_ := self._rounds.of_epoch) and round_.has_draft and not round_.is_triggered:
+            self._run.call(round_.cancel)
+            self._rounds.of_epoch = None
 
     def send(self) -> None:
         """Offer the epoch's batches, and wait for as much of the rest as the mode does not delay."""
@@ -91,6 +106,8 @@ class EpochState:
             self._run.wait(round_.cancel)
             self._finish_round(round_, goes_on=False)
         self._drift.cancel()
+        if self.has_standing_group:
+            self._run.call(self._rounds.decline)
 
     def replay(self, outcome: Outcome) -> None:
         """Apply the result of a round that went on without us."""
@@ -184,42 +201,3 @@ class EpochState:
         else:
             self.restart(after)
         return has_drifted
-
-
-class _KeptResults:
-    """Keeps recent results, so that a peer which is close behind can apply them in place of a download."""
-
-    def __init__(self, run: RunService) -> None:
-        self._run, self._outcomes, self._rounds_per_epoch = run, run.results, run.config.mode.rounds_per_epoch
-        self._unspooled: set[bytes] = set()
-
-    def add(self, key: bytes, outcome: Outcome) -> None:
-        self._outcomes[key] = outcome
-        self._unspooled.add(key)
-
-    def trim(self) -> None:
-        """Drop what nobody will ask for, and spool the rest, so that the next result can reuse the memory."""
-        keys = list(self._outcomes)
-        keep = self._worth_keeping(keys) if keys else 0
-        for key in keys[: max(len(keys) - keep, 0)]:
-            del self._outcomes[key]
-        while self._unspooled:
-            if outcome := self._outcomes.get(key := self._unspooled.pop()):
-                chunks = list(map(Spool(sum(map(len, outcome.chunks))).keep, outcome.chunks))
-                self._outcomes[key] = dataclasses.replace(outcome, chunks=chunks)
-
-    def _worth_keeping(self, keys: list[bytes]) -> int:
-        others, download_bytes = self._run.membership.others(), self._run.learner.snapshot_bytes
-        nbytes = max(sum(map(len, self._outcomes[keys[-1]].chunks)), 1)
-        if any(other.activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) for other in others):
-            few = min(_FEW_RESULTS, _FEW_RESULTS_BYTES // nbytes)
-            return max(self._rounds_per_epoch, few, min(_MANY_RESULTS, _MANY_RESULTS_BYTES // nbytes))
-        counts = [0]
-        for other in others:
-            if other.version.key in self._outcomes:
-                missed = len(keys) - keys.index(other.version.key)
-                if missed <= self._rounds_per_epoch:
-                    counts.append(self._rounds_per_epoch)
-                elif other.activity is Activity.PAUSED and missed < min(download_bytes() // nbytes, _MANY_RESULTS):
-                    counts.append(missed)
-        return max(counts)

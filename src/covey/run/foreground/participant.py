@@ -55,6 +55,12 @@ class Participant:
         counts = [status, self.epochs.offered] if status.has_offered else [status]
         return sum(part.steps for part in counts), sum(part.samples_accumulated for part in counts)
 
+    @property
+    def is_in_last_batch(self) -> bool:
+        """Whether the batch under way is going to close the epoch, with a group that stands."""
+        is_training = self._membership.status.activity is Activity.TRAINING and not self.is_behind
+        return self.epochs.is_idle and self.epochs.has_standing_group and is_training and self._timing.is_last_batch()
+
     def join(self, digest: bytes) -> None:
         """Enter the run with the state of this hash. Raise `MismatchError` if the run's settings are not ours."""
         self._membership.check_settings()
@@ -88,8 +94,6 @@ class Participant:
                 membership.count(batch_size, samples_per_second, pace)
                 self._close_epoch_if_due(batch_seconds)
             epochs.visit_groups()
-            if epochs.is_idle and not self.termination.is_over and timing.should_ask_ahead(batch_seconds):
-                epochs.ask(timing.patience(batch_seconds))
         except _SETBACKS as error:
             self.recover(error)
         timing.begin_batch()

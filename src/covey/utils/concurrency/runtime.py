@@ -89,16 +89,25 @@ class WorkQueue:
     def __init__(self, workers: int = 2) -> None:
         self._idle = workers
         self._waiting: collections.deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = collections.deque()
+        self._unfinished: set[asyncio.Future[Any]] = set()
 
     def submit(self, function: Callable[[], T]) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._waiting.append((function, future))
+        self._unfinished.add(future)
         self._dispatch()
         return future
 
     def clear(self) -> None:
-        """Drop the jobs that have not started. Their futures never finish."""
-        self._waiting.clear()
+        """Cancel the jobs that have not started."""
+        while self._waiting:
+            self._unfinished.remove(future := self._waiting.pop()[1])
+            future.cancel()
+
+    async def join(self) -> None:
+        """Wait for the jobs that have been submitted so far."""
+        if self._unfinished:
+            await asyncio.wait(list(self._unfinished))
 
     def _dispatch(self) -> None:
         while self._idle and self._waiting:
@@ -108,6 +117,7 @@ class WorkQueue:
 
     def _finish(self, future: asyncio.Future[T], job: asyncio.Future[T]) -> None:
         self._idle += 1
+        self._unfinished.remove(future)
         settle(future, job.exception() or job.result())
         self._dispatch()
 

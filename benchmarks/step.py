@@ -1,0 +1,194 @@
+"""Train one model with one global batch on torch DDP, torchft and covey: the time of a step, and the work under faults."""
+
+import argparse
+import contextlib
+import itertools
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.namespaces import Namespaces, why_unavailable
+from benchmarks.process import Child, call_all
+from benchmarks.systems import report
+
+RANKS, WARM_UP = 4, 3
+LINKS = {"loopback": (None, 0), "gigabit": (1000, 0), "distant": (100, 50)}  # Mbit/s, and ms of round trip.
+# The processor's batch takes about as long as a round at 1 Gbit/s, where four ranks share two cores. So does the sleep.
+COMPUTING = {"processor": {"batch_size": 320, "device_seconds": 0}, "device": {"batch_size": 8, "device_seconds": 0.4}}
+# torchft's timeouts, in seconds. Under faults they are as short as a healthy step allows.
+STEADY_TIMEOUT, FAULT_TIMEOUT, HEARTBEAT_TIMEOUT, JOIN_TIMEOUT = 60, 2, 1, 1
+FAULT_PERIOD = 10
+
+
+class Job(contextlib.ExitStack):
+    """The ranks of one system, in namespaces of their own. On loopback they share one."""
+
+    def __init__(self, system, link, computing, *, has_faults=False):
+        super().__init__()
+        self.system, self._computing, self._has_faults = system, COMPUTING[computing], has_faults
+        rate, round_trip = LINKS[link]
+        self._network = self.enter_context(Namespaces(RANKS if rate else 1))
+        self._hosts = list(range(RANKS)) if rate else [0] * RANKS
+        for host in self._hosts if rate else ():
+            self._network.set_rate(host, rate)
+            if round_trip:
+                self._network.add_delay(host, round_trip / 4)
+
+    def start(self):
+        self.ranks = [self.spawn(rank) for rank in range(RANKS)]
+        for rank in self.ranks:
+            rank.hear()
+        self.computing_seconds = max(call_all(self.ranks, "compute_alone"))
+        match self.system:
+            case "ddp":
+                self._options = {"meeting_point": f"file://{self.enter_context(tempfile.TemporaryDirectory())}/store"}
+            case "torchft":
+                self._options = self._start_lighthouse()
+            case "covey":
+                first = self.ranks[0].call("join")
+                self._addresses = first["addresses"]
+                others = call_all(self.ranks[1:], "join", initial_peers=self._addresses)
+                self._options = {"ids": [peer["id"] for peer in (first, *others)]}
+        call_all(self.ranks, "connect", **self._options)
+        call_all(self.ranks, "train", last_step=WARM_UP)
+
+    def spawn(self, rank):
+        """Its answer to `prepare` has yet to be heard."""
+        host, is_shared = self._hosts[rank], len(set(self._hosts)) == 1
+        child = Child(
+            *("-m", "benchmarks.step_worker", self.system),
+            prefix=self._network.prefix(host),
+            env={
+                "BENCHMARK_ADDRESS": self._address(host),
+                "GLOO_SOCKET_IFNAME": "lo" if is_shared else "eth0",
+                "COVEY_LOGLEVEL": "ERROR",
+            },
+            stderr=subprocess.DEVNULL if self.system == "torchft" else None,
+        )
+        child.begin("prepare", rank=rank, ranks=RANKS, **self._computing)
+        return self.enter_context(child)
+
+    def bring_back(self, child):
+        """Let a new process take a dead rank's place."""
+        if self.system == "covey":
+            child.call("join", initial_peers=self._addresses)
+        else:
+            child.call("connect", **self._options)
+
+    def _address(self, host):
+        return "127.0.0.1" if len(set(self._hosts)) == 1 else self._network.address(host)
+
+    def _start_lighthouse(self):
+        address, least = f"{self._address(0)}:29510", 1 if self._has_faults else RANKS
+        command = [Path(sys.executable).with_name("torchft_lighthouse"), "--bind", address, "--min_replicas", least]
+        command += ["--join_timeout_ms", JOIN_TIMEOUT * 1000, "--heartbeat_timeout_ms", HEARTBEAT_TIMEOUT * 1000]
+        lighthouse = subprocess.Popen([*self._network.prefix(0), *map(str, command)], stderr=subprocess.DEVNULL)
+        self.enter_context(lighthouse)
+        self.callback(lighthouse.kill)
+        timeout = FAULT_TIMEOUT if self._has_faults else STEADY_TIMEOUT
+        return {"lighthouse": f"http://{address}", "timeout": timeout, "min_replicas": least}
+
+
+def gaps_in(log):
+    return [later["at"] - earlier["at"] for earlier, later in itertools.pairwise(log)]
+
+
+def time_steps(system, link, computing, steps):
+    """Return the mean seconds of a step, the batches in one, and the seconds of a batch alone."""
+    with Job(system, link, computing) as job:
+        job.start()
+        job.ranks[0].call("remember_weights")
+        log, *_ = call_all(job.ranks, "train", last_step=WARM_UP + steps + 1)
+        assert len(set(call_all(job.ranks, "digest"))) == 1, f"the ranks of {system} have different weights"
+        error = job.ranks[0].call("error", log=log)
+        assert error < 1e-3, f"{system} is {error:.1e} of its progress away from one process"
+        batches = statistics.mean(sum(entry["batches"]) for entry in log)
+        return statistics.mean(gaps_in(log)), batches, job.computing_seconds
+
+
+def schedule(seed, count):
+    """Kills and freezes in turn, each with its victim and its length. Rank 0 is spared, so that it sees every step."""
+    rng = random.Random(seed)
+    kinds = itertools.islice(itertools.cycle(["kill", "freeze"]), count)
+    return [(kind, rng.randrange(1, RANKS), rng.uniform(0, 1), rng.uniform(2, 6)) for kind in kinds]
+
+
+def endure(system, faults):
+    """Print the share of the time, and of the samples, that is left of what a run without faults has."""
+    with Job(system, "loopback", "device", has_faults=True) as job:
+        spares = {number: job.spawn(rank) for number, (kind, rank, *_) in enumerate(faults) if kind == "kill"}
+        for spare in spares.values():
+            spare.hear()
+        job.start()
+        calm_until = time.monotonic() + FAULT_PERIOD
+        deadline, moments = calm_until + FAULT_PERIOD * len(faults), []
+        for rank in job.ranks:
+            rank.begin("train", deadline=deadline)
+        for number, (kind, rank, delay, seconds) in enumerate(faults):
+            time.sleep(max(calm_until + number * FAULT_PERIOD + delay - time.monotonic(), 0))
+            job.ranks[rank].send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+            moments.append((kind, time.monotonic()))
+            time.sleep(seconds)
+            moments.append((f"return after a {kind}", time.monotonic()))
+            if kind == "kill":
+                job.ranks[rank] = spares[number]
+                job.bring_back(job.ranks[rank])
+                job.ranks[rank].begin("train", deadline=deadline)
+            else:
+                job.ranks[rank].send_signal(signal.SIGCONT)
+        log, *others = [rank.hear() for rank in job.ranks]
+    log = [entry for entry in log if entry["at"] < deadline]
+    last = {(entry["step"], entry["sample"]) for entry in log[-3:]}
+    assert all(last & {(e["step"], e["sample"]) for e in other} for other in others), f"{system} ends with two models"
+    show_losses(system, log, calm_until, [*moments, ("end", deadline)])
+
+
+def show_losses(system, log, calm_until, moments):
+    usual = statistics.mean(gaps_in([entry for entry in log if entry["at"] < calm_until][1:]))
+    log = log[sum(entry["at"] < calm_until for entry in log) - 1 :]
+    seconds = log[-1]["at"] - log[0]["at"]
+    # A step that three ranks make with four batches is longer, but wastes nothing.
+    delays = [
+        (entry["at"], gap - usual * max(entry["batches"])) for entry, gap in zip(log[1:], gaps_in(log), strict=True)
+    ]
+    stalled = sum(delay for _, delay in delays if delay > usual / 4)
+    batches = sum(sum(entry["batches"]) for entry in log[1:])
+    print(f"  {system:9} trains {1 - stalled / seconds:.1%} of the time, on {batches * usual / RANKS / seconds:.1%} of the samples")
+    losses = {}
+    for (kind, start), (_, stop) in itertools.pairwise(moments):
+        losses.setdefault(kind, []).append(max([0, *(delay for at, delay in delays if start < at <= stop)]))
+    for kind, found in losses.items():
+        print(f"    a {kind} costs the others {statistics.median(found):.2f} s, and at most {max(found):.2f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--systems", nargs="+", choices=["covey", "ddp", "torchft"], default=["covey", "ddp", "torchft"])
+    parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--computing", nargs="+", choices=COMPUTING, default=list(COMPUTING))
+    parser.add_argument("--steps", type=int, default=12, help="a third as many on the distant link")
+    parser.add_argument("--faults", type=int, default=10, help=f"one in every {FAULT_PERIOD} s")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if reason := why_unavailable(delay="distant" in arguments.links):
+        sys.exit(f"This benchmark {reason}")
+    for link, computing in itertools.product(arguments.links, arguments.computing):
+        steps = arguments.steps // 3 if link == "distant" else arguments.steps
+        results = {system: time_steps(system, link, computing, steps) for system in arguments.systems}
+        alone = statistics.median(alone for *_, alone in results.values())
+        report(f"A step, {link}, {alone:.2f} s on the {computing}", {name: r[0] for name, r in results.items()})
+        if "covey" in results:
+            print(f"  covey's steps had {results['covey'][1] / RANKS:.1%} of the target's samples")
+    if arguments.faults:
+        print(f"{arguments.faults} kills and freezes, none of which DDP would survive")
+        for system in set(arguments.systems) - {"ddp"}:
+            endure(system, schedule(arguments.seed, arguments.faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Sends gradients during the backward pass that is going to close an epoch.
+
+That is a guess. The program may yet clip them, add a second pass, or count another batch size. So `step` checks what
+was sent, and only then lets the round end. After a wrong guess the group meets again, and gets the true gradients.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from covey.errors import NotRunningError
+from covey.optim.training.draft import GradientDraft
+from covey.optim.training.learner import TorchLearner
+from covey.run.foreground.participant import Participant
+
+logger = logging.getLogger(__name__)
+
+_MOST_DOUBLINGS = 8  # Of the epochs without a draft, after each wrong one.
+
+
+class Overlap:
+    """Its hooks are on the parameters only while a group stands, so a lone peer pays nothing for them."""
+
+    def __init__(self, learner: TorchLearner, participant: Participant) -> None:
+        self._learner, self._participant, self._epochs = learner, participant, participant.epochs
+        self._parameters = list(learner.state.parameters.values())
+        self._hooks: contextlib.ExitStack | None = None
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        self._batch: tuple[int, float] | None = None  # The last one's size and loss scale.
+        self._unused: set[int] = set()
+        self._is_steady = self._has_decided = False
+        self._draft: GradientDraft | None = None
+        self._on_progress: Callable[[], None] = lambda: None
+        self._doublings = self._resumes_at = 0
+
+    def end_batch(self, batch_size: int, loss_scale: float) -> None:
+        """Call while the gradients are as the program left them. Afterwards, nothing reads them in the background."""
+        draft, self._draft = self._draft, None
+        self._is_steady, self._batch = self._batch == (batch_size, loss_scale), (batch_size, loss_scale)
+        if self._epochs.has_standing_group or draft:
+            self._unused = {index for index, parameter in enumerate(self._parameters) if parameter.grad is None}
+        if draft is None:
+            return
+        with contextlib.ExitStack() as unless_right:
+            unless_right.callback(self._learner.set_draft, None)
+            unless_right.callback(self._epochs.drop_draft)
+            if draft.is_right(batch_size, loss_scale):
+                self._epochs.end_draft()
+                self._learner.set_draft(None)
+                self._doublings = max(self._doublings - 1, 0)
+                unless_right.pop_all()
+            else:
+                logger.debug("The gradients that were sent during the backward pass have changed since")
+                self._doublings = min(self._doublings + 1, _MOST_DOUBLINGS)
+                self._resumes_at = self._participant.version.epoch + (1 << self._doublings)
+
+    def begin_batch(self) -> None:
+        """At the end of a step."""
+        self._epochs.drop_draft()  # The epoch was not due after all.
+        wait = self._resumes_at - self._participant.version.epoch
+        is_resting = 0 < wait <= 1 << self._doublings  # A rollback ends the rest.
+        self._has_decided = False
+        if is_resting or not (self._is_steady and self._epochs.has_standing_group):
+            self.close()
+        elif self._hooks is None:
+            self._hooks = contextlib.ExitStack()
+            for index, parameter in enumerate(self._parameters):
+                if parameter.requires_grad:  # The collector cannot see through a tensor's hooks.
+                    hook = functools.partial(_on_gradient, weakref.ref(self), index)
+                    self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+
+    def close(self) -> None:
+        if self._hooks:
+            self._hooks.close()
+        self._hooks = None
+
+    def note_gradient(self, index: int) -> None:
+        with self._lock:
+            if not self._has_decided:
+                self._has_decided = True
+                self._begin_draft()
+            if self._draft and self._draft.add(index):
+                self._on_progress()
+
+    def _begin_draft(self) -> None:
+        if self._hooks and self._batch and self._participant.is_in_last_batch:
+            self._draft = draft = self._learner.make_draft(*self._batch, self._unused)
+            self._learner.set_draft(draft)
+            with contextlib.suppress(NotRunningError):  # The next step will say so.
+                self._on_progress = self._epochs.send_draft(draft.samples)
+
+
+def _on_gradient(overlap: "weakref.ref[Overlap]", index: int, parameter: torch.Tensor) -> None:
+    if alive := overlap():
+        alive.note_gradient(index)
