@@ -128,6 +128,23 @@ async def test_records_outlive_all_their_first_holders(join):
     assert await node.get_many(keys) == {key: (key, LATER) for key in keys}
 
 
+async def test_a_swarm_shrinks_without_a_pause(join):
+    nodes, keys = [await join(num_replicas=2) for _ in range(8)], range(40)
+    await nodes[0].store_many(keys, keys, LATER)
+    for node in nodes[:-1]:
+        await node.shutdown()
+    assert await nodes[-1].get_many(keys) == {key: (key, LATER) for key in keys}
+
+
+async def test_a_client_hears_of_a_node_that_could_not_have_found_it(join):
+    first, client = await join(), await join(client_mode=True)
+    await first.store("key", 1, LATER)
+    second = await join()
+    await until(lambda: second.node_id in client.protocol.table.contacts)
+    await first.shutdown()
+    assert await client.get("key") == (1, LATER)
+
+
 async def test_hand_overs_are_few_however_many_nodes_come(bench, join):
     node, offers, proceed = await join(num_replicas=20, wait_timeout=1000), [], asyncio.Event()
     await node.store("key", 1, LATER)
@@ -135,11 +152,15 @@ async def test_hand_overs_are_few_however_many_nodes_come(bench, join):
     async def stall(request, caller):
         offers.append(request)
         await proceed.wait()
-        return [0]
+        return protocol.Wanted([False], 0.0)
+
+    async def find(request, caller):
+        return protocol.Found([], [])
 
     for _ in range(8):
         host = await bench.host()
-        host.serve(protocol.STORE, stall)
+        host.serve(protocol.OFFER, stall)
+        host.serve(protocol.FIND, find)
         await (await link(host, node.host)).call(protocol.FIND, protocol.PING)
     await until(lambda: len(offers) >= 4)
     assert await (await join(client_mode=True)).get("key") == (1, LATER)

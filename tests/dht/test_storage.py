@@ -34,6 +34,26 @@ def test_a_copy_cannot_outlive_its_lifetime_or_come_back():
     assert store.put(1, record(5, lifetime=10), 1000) is Verdict.STORED
 
 
+def test_a_copy_cannot_bring_back_what_was_superseded():
+    store = RecordStore(Limits())
+    store.put(1, record(9, lifetime=10), 5)
+    assert store.put(1, record(8, remaining=80), 20, is_copy=True) is Verdict.STALE
+    assert store.put(1, record(7, remaining=98), 20, is_copy=True) is Verdict.STORED  # Written after the other's end.
+
+    for now, written in enumerate([record(1, b"a"), record(3), record(4, b"b")], 21):
+        assert store.put(2, written, now) is Verdict.STORED
+    for subkey in (b"a", b"never seen"):
+        assert store.put(2, record(1, subkey, remaining=91), 30, is_copy=True) is Verdict.STALE
+    assert store.put(2, record(2, b"later", remaining=95), 30, is_copy=True) is Verdict.STORED
+
+
+def test_copies_leave_room_for_writes():
+    store, large = RecordStore(Limits(stored_bytes=80_000)), record(1, value=bytes(9600))
+    copied = [store.put(key, large, 0, sender=key // 4, is_copy=True) is Verdict.STORED for key in range(12)]
+    assert copied == [True, True, True, False] * 2 + [False] * 4
+    assert store.put(20, large, 0, sender=0) is store.put(21, large, 0, sender=2) is Verdict.STORED
+
+
 def test_merging_does_not_depend_on_the_order_of_replicas():
     old_a, a, plain, b, newest = record(1, b"a"), record(2, b"a"), record(3), record(4, b"b"), record(5)
     for records, expected in [([old_a, a, plain, b], [b, a]), ([a, b, newest, plain], [newest])]:

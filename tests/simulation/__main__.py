@@ -9,12 +9,12 @@ import sys
 
 import torch
 
-from tests.simulation import accidents, clients, crowds, paces, rounds, swarms, training
+from tests.simulation import accidents, clients, crowds, paces, rounds, swarms, training, turnover
 from tests.simulation.interleavings import interleaving
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 
-MODULES = [rounds, training, paces, crowds, swarms, clients, accidents]
+MODULES = [rounds, training, paces, crowds, swarms, clients, accidents, turnover]
 
 
 def find(name):

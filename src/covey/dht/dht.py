@@ -68,7 +68,7 @@ class DHT(Service):
 
     async def _stop(self) -> None:
         if self._node:
-            # The sockets close first, so only a handler that ignores its cancellation can outlast this.
+            # The sockets close within half a second, so only a handler that ignores its cancellation outlasts this.
             closing = asyncio.ensure_future(self._node.shutdown())
             if (await asyncio.wait([closing], timeout=max(self.shutdown_timeout, 1.0)))[1]:
                 logger.warning("A handler ignored its cancellation, and is left running after the DHT's shutdown")

@@ -1,6 +1,6 @@
 """The records that one node has, and the checks at every way in."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import msgspec
 
@@ -20,6 +20,7 @@ class LocalRecords:
         self.guard = Guard(identity)
         self.storage = RecordStore(limits, protects=self.guard.protects)
         self.cache = RecordStore(limits, protects=self.guard.protects, evict=True, max_keys=cache_size)
+        self.on_stored: Callable[[int, bool], None] = lambda key, is_copy: None
         self._replays = ReplayMemory()
         self._limits = limits
 
@@ -38,14 +39,25 @@ class LocalRecords:
         records = merge(stored + cached, self.guard.protects) if cached else stored
         return self._without_replays(key, records, now)
 
-    def put(self, store: RecordStore, key: int, record: Record, now: float, sender: Hashable = None) -> Verdict:
+    def put(
+        self,
+        store: RecordStore,
+        key: int,
+        record: Record,
+        now: float,
+        sender: Hashable = None,
+        *,
+        is_copy: bool = False,
+    ) -> Verdict:
         if not self.guard.accepts(key, record):
             return Verdict.INVALID
         trimmed = self._replays.trim(key, record, now)
-        verdict = Verdict.STALE if trimmed is None else store.put(key, trimmed, now, sender)
+        verdict = Verdict.STALE if trimmed is None else store.put(key, trimmed, now, sender, is_copy=is_copy)
         if verdict is Verdict.STORED and self.guard.protects(record.subkey):
             # Not the remaining life: it is unsigned, so any sender could end a record here by understating it.
             self._replays.note(key, record, now, record.lifetime, sender)
+        if verdict is Verdict.STORED and store is self.storage:
+            self.on_stored(key, is_copy)
         return verdict
 
     def filter_reply(self, key: int, reply: list[Record], now: float, approved: Approved) -> list[Record]:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from covey.dht.backoff import Backoff
+from covey.dht.introductions import Introductions
 from covey.dht.lookup import Lookup
 from covey.dht.membership import Membership
-from covey.dht.protocol import BATCH_KEYS, FIND, STORE, DHTProtocol
+from covey.dht.protocol import BATCH_KEYS, DHTProtocol
+from covey.dht.replication import Replication
 from covey.dht.routing import DHTID, ID_BITS, Contact, node_id_of
 from covey.dht.storage import Record, Verdict, merge
 from covey.dht.traversal import Traversal
@@ -41,7 +43,7 @@ class DHTNode:
 
     Args:
         bucket_size: How many nodes are remembered for each bit of distance.
-        num_replicas: How many nodes hold each record.
+        num_replicas: How many nodes hold each record. When one of them goes, the others give the next a copy.
         num_workers: How many nodes a lookup asks at a time while it closes in on a key.
         wait_timeout: A node counts as failed after this many seconds of silence, plus two round trips.
         parallel_rpc: The most requests in flight, over all lookups. The default is 256.
@@ -87,7 +89,6 @@ class DHTNode:
             self._tasks,
             Backoff(check_amount("blacklist_time", blacklist_time), check_amount("backoff_rate", backoff_rate)),
             bucket_size=bucket_size,
-            num_replicas=num_replicas,
             wait_timeout=check_amount("wait_timeout", wait_timeout, allow_zero=False),
             parallel_rpc=_DEFAULT_PARALLEL_RPC if parallel_rpc is None else check_count("parallel_rpc", parallel_rpc),
             cache_size=None if cache_size is None else check_count("cache_size", cache_size, 0),
@@ -98,6 +99,8 @@ class DHTNode:
         self._membership = Membership(
             host, self.protocol, self._tasks, initial_peers, width=bucket_size, parallelism=num_workers
         )
+        self._replication = Replication(host, self.protocol, self._tasks, num_replicas)
+        self.protocol.on_arrival = Introductions(host, self.protocol, self._tasks).announce
         host.resolver = self.find_addresses
 
     @classmethod
@@ -195,17 +198,20 @@ class DHTNode:
             on_failure.push_async_callback(node.shutdown)
             path = None if peers_path is None else Path(peers_path).expanduser().absolute()
             await node._membership.join(must_succeed=ensure_bootstrap_success, patience=patience, peers_path=path)
+            node._replication.start()
             on_failure.pop_all()
         return node
 
     async def shutdown(self) -> None:
-        """Stop serving and close every connection. Safe to repeat."""
+        """Stop serving, pass records on for at most half a second, and close every connection. Safe to repeat."""
         self._closed = True
-        self.host.stop_serving(FIND)
-        self.host.stop_serving(STORE)
-        await self._tasks.aclose()
-        await self.host.shutdown()
-        await self._tasks.aclose()  # A request that was being served may have started more.
+        self.protocol.stop_serving()
+        try:
+            await self._replication.leave()
+        finally:
+            await self._tasks.aclose()
+            await self.host.shutdown()
+            await self._tasks.aclose()  # A request that was being served may have started more.
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,10 +1,10 @@
-"""The DHT's two calls, from both ends, and what each exchange teaches us about the other node."""
+"""The DHT's calls, from both ends, and what each exchange teaches us about the other node."""
 
 import asyncio
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -12,13 +12,13 @@ import msgspec
 from covey.dht.backoff import Backoff
 from covey.dht.local_records import Approved, LocalRecords
 from covey.dht.routing import ID_BYTES, Contact, RoutingTable, node_id_of
-from covey.dht.storage import Record, Verdict
+from covey.dht.storage import Record, Verdict, Version
 from covey.errors import IdentityInUseError, NotRunningError, PeerError, RemoteError, UnreachableError
 from covey.net import Host, Method, PeerID
 from covey.net.address import heard_from
-from covey.net.frames import Count, Message
+from covey.net.frames import Amount, Count, Message
 from covey.net.links.link import Link
-from covey.utils.concurrency.tasks import Tasks
+from covey.utils.concurrency.tasks import Signal, Tasks
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,6 @@ MAX_NEIGHBOURS = 256
 _BATCH_BYTES = 1 << 20
 _MAX_BATCH_RECORDS = 4096  # More than `_BATCH_BYTES` can hold.
 _MAX_CONTACTS = 1 << 14
-_PARALLEL_HAND_OVERS = 4
 _MAX_TIMEOUTS_WHILE_TALKING = 20
 
 Key = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
@@ -57,10 +56,25 @@ class Found(Message):
 class Store(Message):
     records: Annotated[list[tuple[Key, Record]], msgspec.Meta(max_length=_MAX_BATCH_RECORDS)]
     to_cache: bool
+    wanted_at: Amount | None = None  # Marks copies that follow an offer, and repeats `Wanted.at`.
+
+
+class Offer(Message):
+    """The key, subkey and version of records that the callee should hold."""
+
+    entries: Annotated[list[tuple[Key, bytes | None, Version]], msgspec.Meta(max_length=_MAX_BATCH_RECORDS)]
+
+
+class Wanted(Message):
+    """Which entries to send. Their lives count from `at`, on the callee's clock, so no delay can lengthen them."""
+
+    entries: Annotated[list[bool], msgspec.Meta(max_length=_MAX_BATCH_RECORDS)]
+    at: Amount
 
 
 FIND = Method("covey.dht.find", Find, Found)
 STORE = Method("covey.dht.store", Store, list[Verdict])
+OFFER = Method("covey.dht.offer", Offer, Wanted)
 PING = Find([], 0, False)
 
 
@@ -74,7 +88,6 @@ class DHTProtocol:
         backoff: Backoff,
         *,
         bucket_size: int,
-        num_replicas: int,
         wait_timeout: float,
         parallel_rpc: int,
         cache_size: int | None,
@@ -86,18 +99,23 @@ class DHTProtocol:
         self.backoff = backoff
         self.twin: IdentityInUseError | None = None  # Set when a node says that our identity is taken.
         self.reunited = False  # Set when a node that we had given up on answers.
-        self._host, self._tasks = host, tasks
-        self._num_replicas, self._wait_timeout = num_replicas, wait_timeout
+        self.arrivals: set[int] = set()  # Nodes that are new or have restarted, until replication takes note.
+        self.changed = Signal()  # There may be work for replication.
+        self.on_arrival: Callable[[Contact], None] = lambda contact: None
+        self._host, self._tasks, self._wait_timeout = host, tasks, wait_timeout
         self._rpc_slots = asyncio.Semaphore(parallel_rpc)
         self._processes: dict[int, bytes] = {}
         self._probing: set[int] = set()
-        self._hand_overs: dict[int, asyncio.Task[None]] = {}
-        self._hand_over_slots = asyncio.Semaphore(_PARALLEL_HAND_OVERS)
         self._batch_bytes = min(_BATCH_BYTES, host.limits.message_bytes // 2)
         self._now = asyncio.get_running_loop().time
         if not host.client_mode:
             host.serve(FIND, self._serve_find)
             host.serve(STORE, self._serve_store)
+            host.serve(OFFER, self._serve_offer)
+
+    def stop_serving(self) -> None:
+        for method in (FIND, STORE, OFFER):
+            self._host.stop_serving(method)
 
     def local_records(self, key: int) -> list[Record]:
         return self.local.get(key, self._now())
@@ -123,8 +141,7 @@ class DHTProtocol:
                 is_busy = isinstance(error, RemoteError) and request is not PING
                 has_moved = self.table.contacts.get(contact.node_id, contact) != contact
                 if not is_busy and not has_moved:
-                    self.table.remove(contact.node_id)
-                    self._processes.pop(contact.node_id, None)
+                    self._forget(contact)
                     self.backoff.failed(contact, self._now())
                 return None
         self.saw(link)
@@ -137,18 +154,49 @@ class DHTProtocol:
     ) -> list[Verdict]:
         """Send records to one node. The verdicts stop short if it fails."""
         verdicts: list[Verdict] = []
-        for batch in _batches(records, self._batch_bytes):
-            answer = await self.ask(contact, STORE, Store(batch, to_cache))
+        for batch in self.batches(records):
+            answer = await self.ask(contact, STORE, Store(_packed(batch), to_cache))
             if answer is None or len(answer) != len(batch):
                 break
             verdicts += answer
         return verdicts
 
+    async def copy_to(self, contact: Contact, batch: Sequence[tuple[int, Record]]) -> list[Verdict] | None:
+        """Offer one batch of our storage to a node, and send what it lacks. Return None if it fails."""
+        offer = Offer([(key, record.subkey, record.version) for key, record in _packed(batch)])
+        if (wanted := await self.ask(contact, OFFER, offer)) is None:
+            return None
+        now = self._now()
+        copies = [
+            (key, held)
+            for key, record in itertools.compress(batch, wanted.entries)
+            if (held := self.storage.entry(key, record.subkey, now))
+        ]
+        verdicts: list[Verdict] = []
+        for part in self.batches(copies):  # They may have been rewritten, and grown.
+            if (answer := await self.ask(contact, STORE, Store(_packed(part), False, wanted.at))) is None:
+                return None
+            verdicts += answer
+        return verdicts
+
+    def batches(self, records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
+        """Split records into what one message should hold."""
+        batch: list[tuple[int, Record]] = []
+        nbytes = 0
+        for key, record in records:
+            if batch and nbytes + record.nbytes > self._batch_bytes:
+                yield batch
+                batch, nbytes = [], 0
+            batch.append((key, record))
+            nbytes += record.nbytes
+        if batch:
+            yield batch
+
     def saw(self, link: Link) -> None:
         """Note that the node behind `link` is alive."""
         contact = Contact(link.peer_id.to_bytes(), link.addresses)
         if not link.addresses or link.peer_id == self._host.peer_id:
-            self.table.remove(contact.node_id)  # It may have become a client.
+            self._forget(contact)  # It may have become a client.
             return
         self.reunited |= self.backoff.answered(contact.node_id)
         if quietest := self.table.add(contact):
@@ -156,8 +204,9 @@ class DHTProtocol:
                 self.probe(quietest)
         elif contact.node_id in self.table.contacts and self._processes.get(contact.node_id) != link.process:
             self._processes[contact.node_id] = link.process
-            if self.storage.nbytes:
-                self._start_hand_over(contact)
+            self.arrivals.add(contact.node_id)
+            self.changed.notify()
+            self.on_arrival(contact)
 
     def probe(self, contact: Contact) -> None:
         """Find out in the background whether a node is alive."""
@@ -186,36 +235,12 @@ class DHTProtocol:
         finally:
             timer.cancel()
 
-    def _start_hand_over(self, newcomer: Contact) -> None:
-        """Keep to one for each node and a few at a time, however fast nodes come and go."""
-
-        async def in_turn() -> None:
-            async with self._hand_over_slots:
-                if newcomer.node_id in self.table.contacts:
-                    await self._hand_over(newcomer)
-
-        def forget(task: asyncio.Task[None]) -> None:
-            if self._hand_overs.get(newcomer.node_id) is task:
-                del self._hand_overs[newcomer.node_id]
-
-        if earlier := self._hand_overs.get(newcomer.node_id):
-            earlier.cancel()
-        self._hand_overs[newcomer.node_id] = task = self._tasks.spawn(in_turn())
-        task.add_done_callback(forget)
-
-    async def _hand_over(self, newcomer: Contact) -> None:
-        """Give a new node the records for which it is now among the nearest."""
-        keys = self.storage.keys(self._now())
-        for start in range(0, len(keys), BATCH_KEYS):
-            records = [
-                (key, record)
-                for key in keys[start : start + BATCH_KEYS]
-                if newcomer.node_id in self.table.nearest(key, self._num_replicas)
-                for record in self.storage.get(key, self._now())
-            ]
-            if len(await self.store_at(newcomer, records, to_cache=False)) < len(records):
-                return
-            await asyncio.sleep(0)
+    def _forget(self, contact: Contact) -> None:
+        is_known = contact.node_id in self.table.contacts
+        self.table.remove(contact.node_id)
+        self._processes.pop(contact.node_id, None)
+        if is_known:
+            self.changed.notify()
 
     def _saw_caller(self, caller: PeerID) -> None:
         link = self._host.link_to(caller)
@@ -240,7 +265,20 @@ class DHTProtocol:
     async def _serve_store(self, request: Store, caller: PeerID) -> list[Verdict]:
         self._saw_caller(caller)
         store, now = self.cache if request.to_cache else self.storage, self._now()
-        return [self.local.put(store, int.from_bytes(key), record, now, caller) for key, record in request.records]
+        delay = 0.0 if request.wanted_at is None else max(now - request.wanted_at, 0.0)
+        is_copy = request.wanted_at is not None
+        return [
+            self.local.put(store, int.from_bytes(key), record.aged(delay), now, caller, is_copy=is_copy)
+            for key, record in request.records
+        ]
+
+    async def _serve_offer(self, request: Offer, caller: PeerID) -> Wanted:
+        self._saw_caller(caller)
+        now, wanted = self._now(), []
+        for key, subkey, version in request.entries:
+            held = self.storage.entry(int.from_bytes(key), subkey, now)
+            wanted.append(held is None or held.version < version)
+        return Wanted(wanted, now)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -248,14 +286,5 @@ def _without_local_addresses(contact: Contact) -> Contact:
     return Contact(contact.peer, heard_from(False, contact.addresses))
 
 
-def _batches(records: Sequence[tuple[int, Record]], batch_bytes: int) -> Iterator[list[tuple[bytes, Record]]]:
-    batch: list[tuple[bytes, Record]] = []
-    nbytes = 0
-    for key, record in records:
-        if batch and nbytes + record.nbytes > batch_bytes:
-            yield batch
-            batch, nbytes = [], 0
-        batch.append((key.to_bytes(ID_BYTES), record))
-        nbytes += record.nbytes
-    if batch:
-        yield batch
+def _packed(records: Iterable[tuple[int, Record]]) -> list[tuple[bytes, Record]]:
+    return [(key.to_bytes(ID_BYTES), record) for key, record in records]

@@ -22,6 +22,7 @@ Protects = Callable[[bytes | None], bool]  # Whether a subkey has an owner.
 _RECORD_COST = 400  # What Python spends on a record, beyond its bytes.
 _EXPIRED_VERSIONS = 1 << 16
 _EXPIRED_SECONDS = 600.0
+_ROOM_FOR_COPIES = 0.75  # The rest is kept for writes, which repairs must not crowd out.
 
 
 class Record(msgspec.Struct, array_like=True, frozen=True):
@@ -81,6 +82,8 @@ class RecordStore:
         self._order = itertools.count()
         # Each hop adds its delay to a record's life, so a late copy could otherwise revive it.
         self._expired: collections.OrderedDict[int, float] = collections.OrderedDict()
+        # The version of each entry that last expired or was displaced, and when. An old holder may have missed it.
+        self._ended: collections.OrderedDict[int, tuple[float, float]] = collections.OrderedDict()
 
     def keys(self, now: float) -> list[int]:
         self._expire(now)
@@ -93,13 +96,24 @@ class RecordStore:
             return []
         return [msgspec.structs.replace(record, remaining=deadline - now) for record, deadline, _ in held.values()]
 
-    def put(self, key: int, record: Record, now: float, sender: Hashable = None) -> Verdict:
-        """Take a record if it wins and fits. No one `sender` gets more than half of the room."""
+    def entry(self, key: int, subkey: bytes | None, now: float) -> Record | None:
+        self._expire(now)
+        held = self._keys.get(key, {}).get(subkey)
+        return None if held is None else msgspec.structs.replace(held[0], remaining=held[1] - now)
+
+    def put(self, key: int, record: Record, now: float, sender: Hashable = None, *, is_copy: bool = False) -> Verdict:
+        """Take a record if it wins and fits. No one `sender` gets more than half of the room.
+
+        `is_copy` says that it comes from another holder, and not from its writer.
+        """
         self._expire(now)
         if len(record.value) > self._limits.value_bytes or len(record.subkey or b"") > self._limits.key_bytes:
             return Verdict.TOO_LARGE
         remaining = min(record.remaining, record.lifetime)
         if remaining <= 0 or hash((key, record.subkey, record.version)) in self._expired:
+            return Verdict.STALE
+        written_at = now + remaining - record.lifetime
+        if is_copy and self._was_superseded(key, record, written_at):
             return Verdict.STALE
 
         held = self._keys.get(key, {})
@@ -110,8 +124,8 @@ class RecordStore:
         rivals = [held[subkey][0] for subkey in contested if subkey in held]
         for rival in rivals:
             if rival.version >= record.version and not (rival.subkey is None and self._protects(record.subkey)):
-                is_copy = (rival.subkey, rival.version, rival.value) == (record.subkey, record.version, record.value)
-                return Verdict.KNOWN if is_copy else Verdict.STALE
+                is_same = (rival.subkey, rival.version, rival.value) == (record.subkey, record.version, record.value)
+                return Verdict.KNOWN if is_same else Verdict.STALE
 
         growth = record.nbytes - sum(rival.nbytes for rival in rivals)
         if len(held) - len(rivals) >= self._limits.subkeys:
@@ -121,10 +135,13 @@ class RecordStore:
         if not self._evict:
             freed = sum(rival.nbytes for rival in rivals if held[rival.subkey][2] == sender)
             share = 0 if sender is None else self._sender_bytes[sender] + record.nbytes - freed
-            if max(self.nbytes + growth, 2 * share) > self._limits.stored_bytes:
+            room = self._limits.stored_bytes * (_ROOM_FOR_COPIES if is_copy and growth > 0 else 1)
+            if max(self.nbytes + growth, 2 * share) > room:
                 return Verdict.FULL
         for rival in rivals:
             self.remove(key, rival.subkey)
+            if rival.subkey != record.subkey:
+                self._end(key, rival, written_at)
         self._insert(key, record, now + remaining, sender)
         return Verdict.STORED
 
@@ -163,6 +180,17 @@ class RecordStore:
             ]
             heapq.heapify(self._deadlines)
 
+    def _end(self, key: int, record: Record, when: float) -> None:
+        if not self._evict:
+            self._ended[entry := hash((key, record.subkey))] = record.version, when
+            self._ended.move_to_end(entry)
+
+    def _was_superseded(self, key: int, record: Record, written_at: float) -> bool:
+        """A lesser version that was written after the greater had ended is good: its writer's clock is behind."""
+        rivals = {record.subkey} if self._protects(record.subkey) else {record.subkey, None}
+        endings = [ending for subkey in rivals if (ending := self._ended.get(hash((key, subkey))))]
+        return any(record.version <= version and written_at < when for version, when in endings)
+
     def _is_current(self, deadline: float, key: int, subkey: bytes | None) -> bool:
         held = self._keys.get(key, {}).get(subkey)
         return held is not None and held[1] == deadline
@@ -171,7 +199,11 @@ class RecordStore:
         while self._deadlines and self._deadlines[0][0] <= now:
             deadline, _, key, subkey = heapq.heappop(self._deadlines)
             if self._is_current(deadline, key, subkey):
-                self._expired[hash((key, subkey, self.remove(key, subkey).version))] = deadline + _EXPIRED_SECONDS
+                record = self.remove(key, subkey)
+                self._expired[hash((key, subkey, record.version))] = deadline + _EXPIRED_SECONDS
+                self._end(key, record, deadline)
+        while len(self._ended) > _EXPIRED_VERSIONS:
+            self._ended.popitem(last=False)
         while self._expired:
             oldest, forget_at = next(iter(self._expired.items()))
             if forget_at > now and len(self._expired) <= _EXPIRED_VERSIONS:
