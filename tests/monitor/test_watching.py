@@ -44,6 +44,28 @@ def test_it_shows_a_run_from_before_its_start_to_its_end(swarm):
         assert screen.until(lambda run: run.state == "finished").events[-1].text == "The run has finished, at epoch 2"
 
 
+@pytest.mark.parametrize("has_seen_the_run", [False, True])
+def test_it_outlives_the_only_node_that_it_was_given(swarm, has_seen_the_run):
+    first, monitor = swarm(), swarm(client_mode=True)
+    home = Peer(swarm(), peer_name="home")
+    if not has_seen_the_run:
+        first.shutdown()
+    with watched(monitor) as screen:
+        screen.until(lambda run: peer_named(run, "home"))
+        first.shutdown()
+        Peer(swarm(), peer_name="late")
+        screen.until(lambda run: peer_named(run, "late"))
+        home.opt.dht.shutdown()
+        screen.until(lambda run: [peer.name for peer in run.peers] == ["late"])
+
+
+def test_it_says_when_the_whole_swarm_has_gone(swarm):
+    first = swarm()
+    with watched(swarm(client_mode=True)) as screen:
+        first.shutdown()
+        assert screen.until_event("No node of the swarm answers").kind == "warning"
+
+
 def test_metrics_are_weighted_by_batch_size_and_bad_ones_are_left_out(swarm):
     peer = Peer(swarm(), peer_name="home", target_batch_size=99)
     for peer.batch_size, loss in [(3, 1.0), (1, 5.0), (2, math.nan), (2, -math.inf)]:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 
 from covey.dht.protocol import FIND, PING, DHTProtocol
+from covey.dht.routing import Contact
 from covey.dht.traversal import Traversal
 from covey.errors import IdentityInUseError, PeerError, UnreachableError
 from covey.net import Host, Multiaddr, PeerID
@@ -122,6 +123,12 @@ class Membership:
         points = [own_id ^ rng.randrange(1 << bit - 1, 1 << bit) for bit in self._protocol.table.sparse_bits()]
         await self._explore(points, self._parallelism)  # A few nodes in a far bucket are enough to route through.
 
+    def _probe_linked_peers(self) -> None:
+        """Whoever we talk to for another reason is a way back in."""
+        contacts = [Contact(link.peer_id.to_bytes(), link.addresses) for link in self._host.links if link.addresses]
+        for contact in [contact for contact in contacts if contact not in self._protocol.backoff][:_PROBES_PER_UPKEEP]:
+            self._protocol.probe(contact)
+
     async def _keep_up(self) -> None:
         protocol, now = self._protocol, asyncio.get_running_loop().time
         if len(protocol.table) >= self._width:  # With fewer, the first lookup has met everyone.
@@ -131,6 +138,8 @@ class Membership:
             await asyncio.sleep(_UPKEEP_SECONDS)
             for contact in protocol.backoff.take_due(now(), _PROBES_PER_UPKEEP, may_forget=bool(protocol.table)):
                 protocol.probe(contact)
+            if not protocol.table:
+                self._probe_linked_peers()
             is_due = now() - refreshed_at > (_REFRESH_SECONDS if protocol.table else _LONELY_REFRESH_SECONDS)
             if is_due:
                 self._tasks.spawn(self._greet_initial_peers())

@@ -65,6 +65,8 @@ class Watcher:
         for listing, version in listings:
             if version != self._versions.get(listing.member.id) and not listing.member.is_client:
                 self._meet(listing.member, listing.member)
+        if node.initial_peers and not node.protocol.table:
+            self._history.note("warning", "No node of the swarm answers. Waiting for one to come back")
         self._versions = {listing.member.id: version for listing, version in listings}
         self._unreached &= self._versions.keys()
         self._history.reach(await read_milestones(node, self._run_id))
