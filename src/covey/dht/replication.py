@@ -179,7 +179,7 @@ class Replication:
                 if not await self._offer(node, keys):
                     owed.update(keys)
                     # It is busy if it still answers a ping, and otherwise leaves the table.
-                    if node in self._table.contacts and await self._protocol.ask(contact, FIND, PING):
+                    if node in self._table.contacts and await self._protocol.ask(contact, FIND, PING) is not None:
                         await asyncio.sleep(pause := min(2 * pause + _TICK_SECONDS, _MAX_RETRY_SECONDS))
         finally:
             self._unplaced.update(self._owed.pop(node))  # If it has gone, the next in line needs them.
