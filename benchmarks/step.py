@@ -1,4 +1,4 @@
-"""Train one model with one global batch on torch DDP, torchft and covey: the time of a step, and the work under faults."""
+"""Train one model with one global batch on torch DDP, torchft and covey: a step's time, and the work under faults."""
 
 import argparse
 import contextlib
@@ -158,7 +158,8 @@ def show_losses(system, log, calm_until, moments):
     ]
     stalled = sum(delay for _, delay in delays if delay > usual / 4)
     batches = sum(sum(entry["batches"]) for entry in log[1:])
-    print(f"  {system:9} trains {1 - stalled / seconds:.1%} of the time, on {batches * usual / RANKS / seconds:.1%} of the samples")
+    busy, samples = 1 - stalled / seconds, batches * usual / RANKS / seconds
+    print(f"  {system:9} trains {busy:.1%} of the time, on {samples:.1%} of the samples")
     losses = {}
     for (kind, start), (_, stop) in itertools.pairwise(moments):
         losses.setdefault(kind, []).append(max([0, *(delay for at, delay in delays if start < at <= stop)]))
@@ -168,7 +169,9 @@ def show_losses(system, log, calm_until, moments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--systems", nargs="+", choices=["covey", "ddp", "torchft"], default=["covey", "ddp", "torchft"])
+    parser.add_argument(
+        "--systems", nargs="+", choices=["covey", "ddp", "torchft"], default=["covey", "ddp", "torchft"]
+    )
     parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS))
     parser.add_argument("--computing", nargs="+", choices=COMPUTING, default=list(COMPUTING))
     parser.add_argument("--steps", type=int, default=12, help="a third as many on the distant link")

@@ -28,6 +28,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 def pytest_collection_finish():
     gc.freeze()  # All that the tests import stays, so later collections need not walk it.
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):

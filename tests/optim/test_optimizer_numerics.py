@@ -203,7 +203,7 @@ def test_nan_gradients_stay_out_of_the_run(swarm, caplog):
         train(peers, 2)
     train(peers, 4)
     assert [peers[2].opt.peer_id in peers[0].rounds[epoch] for epoch in (1, 2, 4)] == [True, False, True]
-    assert "gradient 0.weight holds NaN" in caplog.text
+    assert "gradient 3.bias holds NaN" in caplog.text
     assert_equals_plain_torch(peers, mlp(norm=True))
 
 

@@ -17,11 +17,6 @@ async def grow(world, size):
     return machines
 
 
-async def shut_down(machines):
-    """All at once, since one by one they would pass their records on and on."""
-    await asyncio.gather(*(machine.spawn(machine.node.shutdown()) for machine in machines))
-
-
 async def dht_under_loss(world, size=1000, lost=0.3, records=500):
     """Return the share of records still found after a sudden loss, and the requests that a lookup took before it."""
     rng, machines = world.rng, await grow(world, size)
@@ -46,7 +41,6 @@ async def dht_under_loss(world, size=1000, lost=0.3, records=500):
         machine.crash(silently=rng.random() < 0.5)
     found = await each_key([m for m in machines if not m.is_dead], lambda m, key: m.node.get(key))
     check(all(result is None or result.value == -key for key, result in enumerate(found)), "a wrong value was found")
-    await shut_down(machines)
     return sum(result is not None for result in found) / records, requests
 
 

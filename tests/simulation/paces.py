@@ -3,6 +3,7 @@
 import asyncio
 
 from tests.simulation.loop import check
+from tests.simulation.trainers import BATCH_SIZE
 from tests.simulation.training import MODES, Run
 
 
@@ -43,8 +44,10 @@ async def _distant(world, size=4):
 
 
 async def distant_links(world):
-    """Return the seconds that a peer waits in each epoch."""
-    run, epochs = await _distant(world), 20
+    """Return the seconds from the last batch of an epoch to its end."""
+    run, epochs = Run(world, step_seconds=0.05, target_batch_size=32), 20
+    await run.add(4, link={"delay": 0.05})  # A round trip of 0.2 s.
+    await run.unite(40)
     await run.train(1, 30)
     before, began = sum(trainer.computing_seconds for trainer in run.live), world.now()
     await run.train(epochs, 300)
@@ -52,8 +55,8 @@ async def distant_links(world):
     return round((world.now() - began - computing) / epochs, 3)
 
 
-async def joiner_among_early_askers(world):
-    """Each batch ends an epoch, so peers ask for the next group at once. Return the epochs until a joiner is in."""
+async def joiner_at_a_standing_group(world):
+    """Each batch ends an epoch, so the next round begins at once. Return the epochs until a joiner is in."""
     run = Run(world, step_seconds=0.5, target_batch_size=16)
     await run.add(3, link={"delay": 0.05})
     await run.unite(40)
@@ -64,12 +67,12 @@ async def joiner_among_early_askers(world):
     return run.epoch - epoch
 
 
-async def pause_after_asking(world):
+async def pause_in_a_draft(world):
     """Return the two longest of the others' next epochs, in seconds."""
     run = await _distant(world)
     victim, *others = world.rng.sample(run.live, 4)
     rounds = victim.peer.service.rounds
-    await world.until(lambda: rounds.of_epoch and not rounds.of_epoch.is_triggered, 30, "an early request")
+    await world.until(lambda: rounds.of_epoch and not rounds.of_epoch.is_triggered, 30, "a draft")
     victim.is_paused, gaps = True, []
     for _ in range(5):
         before = world.now()
@@ -93,3 +96,15 @@ async def assisted(world, auxiliaries, mode="default", bandwidth=1e6):
     await run.train(epochs, 300)
     received = [(host.bytes_received - start) // epochs for host, start in zip(hosts, before, strict=True)]
     return round((world.now() - began) / epochs, 3), *received
+
+
+async def fullness(world, batches, step_seconds=0.25, delay=0.005):
+    """Return the mean size of epochs whose target is that many batches for each of four peers, as a share of it."""
+    run = Run(world, step_seconds=step_seconds, target_batch_size=4 * batches * BATCH_SIZE)
+    await run.add(4, link={"delay": delay})
+    await run.unite(60)
+    await run.train(2, 60)
+    first = run.epoch
+    await run.train(15, 300)
+    samples = [round_.samples for round_ in run.ledger.rounds.values() if round_.epoch >= first]
+    return sum(samples) / len(samples) / run.options["target_batch_size"]

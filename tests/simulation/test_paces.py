@@ -2,7 +2,7 @@
 
 import pytest
 
-from covey.run.timing import Timing
+from covey.averaging.grouping.matchmaking import Matchmaker
 from tests.simulation import paces
 from tests.simulation.trainers import WINDOW_SECONDS
 from tests.simulation.world import simulate
@@ -27,19 +27,25 @@ def test_the_same_links_hold_up_the_default_mode():
     assert simulate(paces.slow_links, 0, mode="default") < 0.65
 
 
-def test_asking_ahead_saves_most_of_a_round_trip(monkeypatch):
-    waited = simulate(paces.distant_links, 0)
-    monkeypatch.setattr(Timing, "should_ask_ahead", lambda *_: False)
-    assert waited < simulate(paces.distant_links, 0) - 0.7 * ROUND_TRIP_SECONDS
+def test_a_standing_group_closes_an_epoch_in_one_round_trip(monkeypatch):
+    assert simulate(paces.distant_links, 0) < 1.1 * ROUND_TRIP_SECONDS
+    monkeypatch.setattr(Matchmaker, "may_meet_again", False)
+    assert simulate(paces.distant_links, 0) > 1.7 * ROUND_TRIP_SECONDS
+
+
+@pytest.mark.parametrize(("batches", "step_seconds", "delay"), [(1, 0.25, 0.005), (4, 0.25, 0.005), (8, 0.02, 0.025)])
+def test_steady_peers_train_on_their_target(batches, step_seconds, delay):
+    fullness = simulate(paces.fullness, 0, batches=batches, step_seconds=step_seconds, delay=delay)
+    assert fullness == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_asking_ahead_does_not_shut_a_joiner_out(seed):
-    assert simulate(paces.joiner_among_early_askers, seed) <= 5
+def test_a_standing_group_does_not_shut_a_joiner_out(seed):
+    assert simulate(paces.joiner_at_a_standing_group, seed) <= 5
 
 
-def test_a_peer_that_pauses_after_asking_ahead_costs_one_window():
-    second_longest, longest = simulate(paces.pause_after_asking, 0)
+def test_a_peer_that_pauses_after_its_backward_pass_costs_one_window():
+    second_longest, longest = simulate(paces.pause_in_a_draft, 0)
     assert longest <= DISTANT_EPOCH_SECONDS + WINDOW_SECONDS
     assert second_longest <= DISTANT_EPOCH_SECONDS
 

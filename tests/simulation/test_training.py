@@ -48,9 +48,7 @@ def test_training_goes_on(scenario):
     simulate(scenario, 0)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cost"), [("leave", 0), ("kill", 0), ("freeze", 15 - EPOCH_SECONDS), ("pause", WINDOW_SECONDS)]
-)
+@pytest.mark.parametrize(("fault", "cost"), [("leave", 0), ("kill", 0), ("freeze", 1.5), ("pause", WINDOW_SECONDS)])
 def test_what_a_lost_peer_costs_the_others(fault, cost):
     second_longest, longest = simulate(training.longest_stall, 0, fault=fault)
     assert longest <= EPOCH_SECONDS + cost

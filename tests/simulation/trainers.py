@@ -173,7 +173,8 @@ class Trainer:
         for index, (name, parameter) in reversed(list(enumerate(self.learner.state.parameters.items()))):
             sleep(seconds / 3)
             parameter.grad = torch.from_numpy(parts[name])
-            self.peer.overlap.note_gradient(index)
+            if self.peer.overlap:
+                self.peer.overlap.note_gradient(index)
         sleep(seconds / 3)
         gradient *= factor
         self.computing_seconds += seconds

@@ -3,7 +3,7 @@
 import asyncio
 
 from covey.dht import DHTID
-from tests.simulation.crowds import grow, shut_down
+from tests.simulation.crowds import grow
 from tests.simulation.loop import check
 
 
@@ -47,7 +47,7 @@ async def shrinking_dht(world, how="vanish", size=30, left=5, records=60, gap=(2
     gone, survivors = order[:-left], order[-left:]
     for machine in gone:
         await asyncio.gather(depart(machine, how), asyncio.sleep(rng.uniform(*gap)))
-        await shut_down([machine])  # The dead would go on using the simulator's time.
+        await machine.spawn(machine.node.shutdown())  # The dead would go on using the simulator's time.
     reader = await world.add_node(survivors, client_mode=True)
     found = await reader.spawn(reader.node.get_many(expected, latest=True))
     await asyncio.sleep(15)
@@ -55,5 +55,4 @@ async def shrinking_dht(world, how="vanish", size=30, left=5, records=60, gap=(2
     thin = [key for key in expected if not all(held(machine, key) for machine in nearest(survivors, key))]
     copies = [(key, record) for key in expected for machine in survivors for record in held(machine, key)]
     prolonged = {key for key, record in copies if world.now() + record.remaining > ends[key] + 1e-6}
-    await shut_down(survivors)
     return len(lost), len(thin), len(prolonged)

@@ -24,7 +24,7 @@ class World:
         self.rng = random.Random(seed)
         self.network = Network(self.rng)
         self.now = asyncio.get_running_loop().time
-        self._cleanups = contextlib.AsyncExitStack()
+        self._cleanups, self._nodes = contextlib.AsyncExitStack(), []
         self._paths = (folder / str(number) for number in itertools.count())
 
     def new_path(self):
@@ -45,7 +45,7 @@ class World:
             return await DHTNode.create([other.address for other in via], host=host, wall_clock=machine.wall_clock)
 
         machine.node = await machine.spawn(start())
-        self.on_exit(machine, machine.node.shutdown)
+        self._nodes.append(machine)
         return machine
 
     def on_exit(self, machine, cleanup):
@@ -68,6 +68,8 @@ class World:
         for machine in self.network.machines.values():
             machine.thaw()
         await self._cleanups.aclose()
+        # All at once, since one by one they would pass their records on and on.
+        await asyncio.gather(*(machine.spawn(machine.node.shutdown()) for machine in self._nodes))
         await asyncio.sleep(0.001)
         leaked = asyncio.all_tasks() - {asyncio.current_task()}
         for task in leaked:
@@ -108,6 +110,10 @@ def _folder():
         yield Path(folder)
 
 
+def _drafts_of_any_size():
+    return mock.patch("covey.optim.training.draft.PART_BYTES", 1)
+
+
 def simulate(scenario, seed, *, verbose=False, **options):
     """Return what `scenario(world, **options)` returns, or raise `BrokenPromise`."""
 
@@ -124,7 +130,7 @@ def simulate(scenario, seed, *, verbose=False, **options):
     arguments = "".join(" --option " + shlex.quote(f"{name}={value!r}") for name, value in options.items())
     replay = f"Replay: python -m tests.simulation {scenario.__name__} --seed {seed}{arguments}"
     try:
-        with _journal(loop, verbose), virtual_workers(loop), _folder() as folder:
+        with _journal(loop, verbose), virtual_workers(loop), _folder() as folder, _drafts_of_any_size():
             result = loop.run(main(folder))
     except Exception as error:
         raise BrokenPromise(f"{type(error).__name__}: {error}. {replay}") from (loop.errors or [error])[0]

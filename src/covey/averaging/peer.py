@@ -121,7 +121,7 @@ class AveragingPeer:
         """Apply one round's result to `source`; or raise `AveragingError`, and leave it as it was."""
         try:
             async with self._turn(step):
-                with self.matchmaker.watching():
+                with self.matchmaker.quorum.watching():
                     return await self._keep_trying(step, source)
         finally:
             step.stage = AveragingStage.FINISHED
@@ -133,7 +133,9 @@ class AveragingPeer:
             await self._runners[-1].end_draft(step.weight)
 
     async def _keep_trying(self, step: Step, source: Source) -> Outcome:
-        doubts_minorities = self.matchmaker.may_meet_again  # Only once, since the cause may last.
+        doubts_minorities = (
+            step.allow_retries and self.matchmaker.may_meet_again
+        )  # Only once, since the cause may last.
         while True:
             step.stage = AveragingStage.LOOKING_FOR_GROUP
             step.on_search()
@@ -209,7 +211,11 @@ class AveragingPeer:
             outcome = await runner.result(self._options.timeouts)
         finally:
             _leave_unless_finished(runner)  # Before the lock opens, or our inputs might change on their way out.
-        if error := _why_unusable(outcome, step.screen):
+        error = _why_unusable(outcome, step.screen)
+        is_in_doubt = self.matchmaker.may_meet_again and self.matchmaker.quorum.has_seen_silence
+        if is_in_doubt and not error and not await runner.is_confirmed():
+            error = Regroup("most members hung up before they had the result")
+        if error:
             del outcome  # Or the error's traceback would keep the buffers for as long as the caller keeps it.
             raise error
         if not self._options.auxiliary:

@@ -14,21 +14,35 @@ from collections.abc import Callable
 import torch
 
 from covey.errors import NotRunningError
-from covey.optim.training.draft import GradientDraft
+from covey.optim.config import Config
+from covey.optim.training.draft import GradientDraft, is_worth_drafting
+from covey.optim.training.gradients import Gradients
 from covey.optim.training.learner import TorchLearner
 from covey.run.foreground.participant import Participant
+from covey.run.version import Version
+from covey.tensors.devices import unless_out_of_memory
 
 logger = logging.getLogger(__name__)
 
 _MOST_DOUBLINGS = 8  # Of the epochs without a draft, after each wrong one.
 
 
+def overlap_for(config: Config, learner: TorchLearner, participant: Participant) -> "Overlap | None":
+    """It needs a round that carries the gradients as they add up, beside their parameters."""
+    gradients = learner.gradients
+    if gradients and gradients.is_in_place and config.accumulate_grads_on is None and is_worth_drafting(gradients):
+        return Overlap(learner, gradients, participant)
+    return None
+
+
 class Overlap:
     """Its hooks are on the parameters only while a group stands, so a lone peer pays nothing for them."""
 
-    def __init__(self, learner: TorchLearner, participant: Participant) -> None:
-        self._learner, self._participant, self._epochs = learner, participant, participant.epochs
-        self._parameters = list(learner.state.parameters.values())
+    def __init__(self, learner: TorchLearner, gradients: Gradients, participant: Participant) -> None:
+        self._participant, self._epochs = participant, participant.epochs
+        self._gradients, self._parameters, self._source = gradients, gradients.parameters, learner.source(Version())
+        indices = {name: index for index, name in enumerate(learner.state.parameters)}
+        self._order = [indices[name] for name in learner.state.backward_order]
         self._hooks: contextlib.ExitStack | None = None
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._batch: tuple[int, float] | None = None  # The last one's size and loss scale.
@@ -46,18 +60,20 @@ class Overlap:
             self._unused = {index for index, parameter in enumerate(self._parameters) if parameter.grad is None}
         if draft is None:
             return
-        with contextlib.ExitStack() as unless_right:
-            unless_right.callback(self._learner.set_draft, None)
-            unless_right.callback(self._epochs.drop_draft)
-            if draft.is_right(batch_size, loss_scale):
-                self._epochs.end_draft()
-                self._learner.set_draft(None)
-                self._doublings = max(self._doublings - 1, 0)
-                unless_right.pop_all()
-            else:
-                logger.debug("The gradients that were sent during the backward pass have changed since")
-                self._doublings = min(self._doublings + 1, _MOST_DOUBLINGS)
-                self._resumes_at = self._participant.version.epoch + (1 << self._doublings)
+        is_right = False
+        try:
+            with unless_out_of_memory():
+                if draft.is_right(batch_size, loss_scale):
+                    self._epochs.end_draft()
+                    is_right = True
+        finally:
+            if not is_right:
+                self._epochs.drop_draft()
+            self._source.draft = None
+        self._doublings = max(self._doublings - 1, 0) if is_right else min(self._doublings + 1, _MOST_DOUBLINGS)
+        if not is_right:
+            logger.debug("The gradients that were sent during the backward pass have changed since")
+            self._resumes_at = self._participant.version.epoch + (1 << self._doublings)
 
     def begin_batch(self) -> None:
         """At the end of a step."""
@@ -84,13 +100,14 @@ class Overlap:
             if not self._has_decided:
                 self._has_decided = True
                 self._begin_draft()
-            if self._draft and self._draft.add(index):
-                self._on_progress()
+            with unless_out_of_memory():  # The part is then released with the next one.
+                if self._draft and self._draft.add(index):
+                    self._on_progress()
 
     def _begin_draft(self) -> None:
         if self._hooks and self._batch and self._participant.is_in_last_batch:
-            self._draft = draft = self._learner.make_draft(*self._batch, self._unused)
-            self._learner.set_draft(draft)
+            self._draft = draft = GradientDraft(self._gradients, self._order, *self._batch, self._unused)
+            self._source.draft = draft
             with contextlib.suppress(NotRunningError):  # The next step will say so.
                 self._on_progress = self._epochs.send_draft(draft.samples)
 

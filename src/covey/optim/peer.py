@@ -15,7 +15,7 @@ from covey.net import PeerID
 from covey.optim.checkpoint_content import Rollback, Saver
 from covey.optim.checkpoint_policy import CheckpointPolicy, Scaler
 from covey.optim.config import Config
-from covey.optim.overlap import Overlap
+from covey.optim.overlap import overlap_for
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.schedule import GivenOverrides, check_overrides
 from covey.optim.training.state import TrainingState
@@ -71,8 +71,9 @@ class Peer:
             self.service = service = RunService(thread, config, [*config.terms(), *learner.terms()], learner)
             self.tracker = TrackerView(service, thread, self.speed)
             self.participant = Participant(service, self._save_abandoned)
-            self.overlap = Overlap(learner, self.participant)
-            self._on_shutdown.callback(self.overlap.close)
+            self.overlap = overlap_for(config, learner, self.participant)
+            if self.overlap:
+                self._on_shutdown.callback(self.overlap.close)
             self._saver = Saver(config, learner, self.participant)
             self._checkpoints = CheckpointPolicy(self._saver)
             self._on_shutdown.callback(self._checkpoints.close)
@@ -120,7 +121,7 @@ class Peer:
 
     def end_batch(self, batch_size: int, loss_scale: float) -> None:
         """Before `step`, while the gradients still have the scale of their backward pass."""
-        if self.learner.can_draft:
+        if self.overlap:
             self.overlap.end_batch(batch_size, loss_scale)
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
@@ -142,7 +143,8 @@ class Peer:
                     participant.recover(NonFiniteError("its weights held NaN or infinity"))
                 else:
                     participant.end_if_due()
-        self.overlap.begin_batch()
+        if self.overlap:
+            self.overlap.begin_batch()
         self._follow_up()
         return loss_scale is None
 

@@ -83,9 +83,10 @@ class Membership:
             self.on_new_version()
 
     def count(self, batch_size: int, samples_per_second: float, batch_seconds: float) -> None:
+        """The others hear of it with our next news, or by `announce_count`."""
         with self._status_lock:
             before = self.roster.status
-            self.roster.status = status = msgspec.structs.replace(
+            self.roster.status = msgspec.structs.replace(
                 before,
                 samples_accumulated=before.samples_accumulated + batch_size,
                 steps=before.steps + 1,
@@ -94,9 +95,13 @@ class Membership:
                 batch_size=batch_size,
                 population=self.population(),
             )
-            if self._is_news(status.steps):
+
+    def announce_count(self) -> None:
+        """Once we know that we will begin another batch, since the others will count on that."""
+        with self._status_lock:
+            if self._is_news(self.roster.status.steps):
                 self._counted_at = self._now()
-                self.roster.publish(status)
+                self.roster.publish(self.roster.status)
 
     def _is_news(self, steps: int) -> bool:
         """Word of every inner step would outweigh a sparse update."""

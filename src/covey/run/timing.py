@@ -22,9 +22,10 @@ from covey.run.progress import Activity, Fault, Progress
 
 logger = logging.getLogger(__name__)
 
+_DISTANT_SECONDS = 0.01  # A shorter round trip shows the machines' load more than their distance.
 _LEAST_PATIENCE = 0.05
 _WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
-_PACE_SLACK = 1.5
+_PACE_SLACK, _PACE_NOISE = 1.5, 1.25
 _TIMED_BATCHES = 3
 _DROPS_BEFORE_A_WARNING = 2
 _WARNING_SECONDS = 600.0
@@ -158,8 +159,10 @@ class Timing:
         theirs, ours = entry.status, self._membership.roster.status
         if not (_is_sound(theirs) and theirs.batch_seconds):
             return 0
-        unheard = round((entry.watch.link.liveness.least_round_trip or 0.0) / 2 / theirs.batch_seconds)
-        begun = round(own_steps * ours.batch_seconds / theirs.batch_seconds)
+        round_trip = entry.watch.link.liveness.least_round_trip or 0.0
+        unheard = int(round_trip / 2 / theirs.batch_seconds + 0.75) if round_trip >= _DISTANT_SECONDS else 0
+        speed = ours.batch_seconds / theirs.batch_seconds
+        begun = own_steps if 1 / _PACE_NOISE < speed < _PACE_NOISE else round(own_steps * speed)
         heard = theirs.steps if theirs.is_in_step_with(ours) else 0
         return theirs.batch_size * min(max(begun - heard, 1), 1 + unheard)
 

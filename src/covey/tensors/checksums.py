@@ -1,14 +1,14 @@
 """Tells whether tensors still hold the values that they held, without a copy of them."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 import xxhash
 
-from covey.tensors.transfer import Readback, in_buckets, to_device
+from covey.tensors.transfer import Readback, in_buckets
 
 _BLOCK = 1 << 18
+_MIXER = 0x2545F4914F6CDD1D  # Odd, with bits that look random. Products wrap around.
 
 
 class Checksum:
@@ -33,17 +33,13 @@ def are_equal(checksums: Sequence[Checksum], others: Sequence[Checksum]) -> bool
 
 
 def _weighted_sum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A plain sum of bits would miss a change of all signs, or of all exponents. Random factors miss one in 2**31."""
-    device, sums = tensors[0].device, []
-    factors = _factors(device)
+    """A plain sum of bits would miss a change of all signs, or of all exponents. So each has a factor."""
+    factors = torch.arange(1, min(sum(tensor.nbytes for tensor in tensors), _BLOCK) + 1, device=tensors[0].device).mul_(
+        _MIXER
+    )
+    factors, sums = factors.bitwise_xor_(factors >> 31).mul_(_MIXER), []
     for bucket in in_buckets(tensors, lambda tensor: tensor.nbytes):
         flat = bucket[0].reshape(-1) if len(bucket) == 1 else torch.cat([tensor.reshape(-1) for tensor in bucket])
         bits = flat.view(torch.int32 if flat.itemsize > 2 else torch.int16 if flat.itemsize == 2 else torch.int8)
         sums += [block.long().mul_(factors[: len(block)]).sum() for block in torch.split(bits, _BLOCK)]
     return torch.stack(sums).sum()
-
-
-@functools.cache
-def _factors(device: torch.device) -> torch.Tensor:
-    generator = torch.Generator("cpu").manual_seed(0)
-    return to_device(torch.randint(1 << 62, (_BLOCK,), generator=generator, device="cpu"), device)

@@ -14,6 +14,7 @@ from covey.averaging.grouping.candidates import CandidatePool, PendingAsk
 from covey.averaging.grouping.search import Search
 from covey.averaging.grouping.standing import StandingGroup, is_up_to_date
 from covey.averaging.membership.member import Member
+from covey.averaging.membership.quorum import Quorum
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Group, Seat, TooFew, TooSlow
 from covey.averaging.round.mailbox import Mailbox
@@ -157,9 +158,10 @@ class Matchmaker:
             yield standing.follow
             on_failure.pop_all()
 
-    def watching(self) -> contextlib.AbstractContextManager[object]:
-        """While we wait for others, those that fall silent are put to the vote."""
-        return self._enter(self.bits).quorum.watching()
+    @property
+    def quorum(self) -> Quorum:
+        """Of those among whom we look for our next group."""
+        return self._enter(self.bits).quorum
 
     def is_current(self, group: Group, step: Step, seat: Seat) -> bool:
         """Whether a standing group is still the one that we would ask for."""

@@ -23,6 +23,7 @@ from covey.net.transport import Payload
 
 _TICK_SECONDS = 0.1
 _TICKS_BEFORE_A_PING = 2
+_STALL_SECONDS = 0.5
 _VOTE_SECONDS = 5.0  # After we have closed the link. Those with a longer round trip still need our vote.
 _WAITS_BETWEEN_HICCUPS = 20  # A peer that is dropped more often than this gets more time, or it could never count.
 
@@ -62,6 +63,7 @@ class Quorum:
         self._votes: dict[Link, tuple[bytes, ...]] = {}
         self._own_vote: tuple[bytes, ...] = ()
         self._waits, self._is_waiting = 0, False
+        self._ticked_at, self._has_seen_silence = self._loop.time(), False
         self._timer: asyncio.TimerHandle | None = None
         host.subscribe(self._topic(roster.me.index), Silent, self._on_vote)
 
@@ -70,9 +72,15 @@ class Quorum:
         if self._timer:
             self._timer.cancel()
 
+    @property
+    def has_seen_silence(self) -> bool:
+        """In this wait: ours or another's, and long enough that the others may have gone on without us."""
+        return self._has_seen_silence or self._loop.time() - self._ticked_at > _STALL_SECONDS
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._waits, self._is_waiting = self._waits + 1, True
+        self._ticked_at, self._has_seen_silence = self._loop.time(), False
         self._keep_ticking()
         try:
             yield
@@ -104,6 +112,8 @@ class Quorum:
             return
         self._silences = {link: self._listen_to(link) for link in links}
         self._suspects = {link for link in links if self._seconds_unanswered(link) >= link.liveness.short_patience}
+        self._has_seen_silence = self.has_seen_silence or any(map(self._is_late, links))
+        self._ticked_at = self._loop.time()
         self._vote()
         self._drop_the_outvoted(links)
         self._keep_ticking()
@@ -123,6 +133,9 @@ class Quorum:
 
     def _seconds_unanswered(self, link: Link) -> float:
         return (self._silences[link].ticks - _TICKS_BEFORE_A_PING) * _TICK_SECONDS
+
+    def _is_late(self, link: Link) -> bool:
+        return self._seconds_unanswered(link) > _STALL_SECONDS + link.liveness.round_trip
 
     def _vote(self) -> None:
         since = self._loop.time() - _VOTE_SECONDS

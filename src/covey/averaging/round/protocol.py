@@ -91,6 +91,10 @@ class Round:
         """The others of a standing group that have yet to say that their input is final."""
         return [member for member in self.peers if member not in self._ready]
 
+    @property
+    def is_outnumbered(self) -> bool:
+        return self._doubts_minorities and 2 * self._hang_ups >= len(self._group.seats)
+
     def draft(self, weight: float, chunks: int) -> None:
         """In a standing group: we expect to contribute this weight, and the first chunks as they read now."""
         self._offer = Offer(weight, b"", min(chunks, len(self._workload.costs) - 1))
@@ -126,9 +130,8 @@ class Round:
         One that has hung up, and not just kept us waiting, may be alive and looking for a group.
         """
         if self.phase is not Phase.CLOSED and member in self.view:
-            self._hang_ups += has_hung_up
-            is_minority = self._doubts_minorities and 2 * self._hang_ups >= len(self._group.seats)
-            self.regroups |= has_hung_up and (self._group.is_standing or is_minority)
+            self._hang_ups += has_hung_up and member not in self._done
+            self.regroups |= has_hung_up and (self._group.is_standing or self.is_outnumbered)
             self._wire.send(member, Leave("it has lost us", self.regroups))  # Loss must be mutual.
             self._shrink({member: reason})
             self._advance()

@@ -79,6 +79,7 @@ class RoundRunner:
         self._work = None if workload.is_quick else WorkQueue()
         self._error: Exception | None = None
         self._outcome: Outcome | None = None
+        self._is_outnumbered = False
         self._tasks = Tasks()
         self._resources = contextlib.ExitStack()
         self._resources.enter_context(prompt_gil())
@@ -152,6 +153,11 @@ class RoundRunner:
                 warned_at = now
                 logger.warning("The round is waiting for %s, alive but sending nothing", late)
         return self.take_outcome()
+
+    async def is_confirmed(self) -> bool:
+        """After a result. It may rest on old messages from members that have since gone on without us."""
+        await self._changed.until(lambda: self.is_closed)
+        return not self._is_outnumbered
 
     def _silence(self, member: int) -> float:
         return self._loop.time() - max(self.meter.active_at(member), self._attempt_started)
@@ -288,6 +294,7 @@ class RoundRunner:
 
     def _close(self) -> None:
         if self._round:
+            self._is_outnumbered = self._round.is_outnumbered
             self._round.outcome = None  # It is in a reference cycle, which would keep the buffers from the pool.
         self._round = None
         self._mailbox.close()

@@ -7,11 +7,17 @@ import torch
 
 from covey.averaging.tensors.layout import Chunk, views_of
 from covey.optim.training.gradients import Gradients
+from covey.tensors import transfer
 from covey.tensors.checksums import Checksum, are_equal
 from covey.tensors.devices import CPU, Events, accelerators_of
-from covey.tensors.transfer import to_device
 
-_PART_BYTES = 1 << 20  # Gradients are released in parts of at least this size, each with one checksum.
+PART_BYTES = 1 << 20  # Gradients are released in parts of at least this size, each with one checksum.
+
+
+def is_worth_drafting(gradients: Gradients) -> bool:
+    """A model that is a single part, or a single bucket of its device, could not leave before the pass has ended."""
+    least = transfer.BUCKET_BYTES if accelerators_of(gradients.parameters) else PART_BYTES
+    return sum(mean.nbytes for mean in gradients.means) > least
 
 
 class GradientDraft:
@@ -41,10 +47,11 @@ class GradientDraft:
         self._gradients[index] = gradient
         while self._arrived < len(self._order) and self._has(index := self._order[self._arrived]):
             self._arrived, self._arrived_bytes = self._arrived + 1, self._arrived_bytes + self._parameters[index].nbytes
-        if self._arrived == self.ready or (self._arrived_bytes < _PART_BYTES and self._arrived < len(self._order)):
+        if self._arrived == self.ready or (self._arrived_bytes < PART_BYTES and self._arrived < len(self._order)):
             return False
         part = self._between(self.ready, self._arrived)
-        self._parts.append((self._arrived, Events(accelerators_of(part)), Checksum(part)))
+        devices = accelerators_of(self._parameters[index] for index in self._order[self.ready : self._arrived])
+        self._parts.append((self._arrived, Events(devices), Checksum(part)))
         self.ready, self._arrived_bytes = self._arrived, 0
         return True
 
@@ -85,5 +92,8 @@ class GradientDraft:
             if tensor is None:
                 views.append(torch.zeros(piece.stop - piece.start, dtype=chunk.dtype, device=device))
             else:
-                views += [to_device(v, device).reshape(-1) for v in views_of(tensor.detach(), piece.start, piece.stop)]
+                views += [
+                    transfer.to_device(v, device).reshape(-1)
+                    for v in views_of(tensor.detach(), piece.start, piece.stop)
+                ]
         return (views[0] if len(views) == 1 else torch.cat(views)).to(chunk.dtype)

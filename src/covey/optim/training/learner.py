@@ -5,7 +5,7 @@ import copy
 import functools
 import math
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 import torch
@@ -22,7 +22,6 @@ from covey.net.frames import decode, encode
 from covey.optim.config import Config
 from covey.optim.strategies import AverageGradients, Exchange, LocalUpdates, Replica, Result
 from covey.optim.training.agreed import AgreedState
-from covey.optim.training.draft import GradientDraft
 from covey.optim.training.drift import Drift
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment
@@ -87,7 +86,6 @@ class TorchLearner:
         """Make a source for each of its exchanges."""
         config, state, strategy, gradients = self._config, self.state, self.strategy, self.gradients
         positions = {name: position for position, name in enumerate(state.trained)}
-        self._backward_order = [positions[name] for name in state.backward_order]
         self._replica = Replica(
             state.trained,
             state.shared_weights,
@@ -147,20 +145,6 @@ class TorchLearner:
             Events(self._devices).synchronize()
 
     # One epoch, in the order in which the run calls these.
-
-    @property
-    def can_draft(self) -> bool:
-        """Whether its round carries the gradients as they add up, beside their parameters."""
-        config, gradients = self._config, self.gradients
-        return bool(gradients and gradients.is_in_place and config.accumulate_grads_on is None and not config.auxiliary)
-
-    def make_draft(self, batch_size: int, loss_scale: float, unused: Collection[int]) -> GradientDraft:
-        if self.gradients is None:
-            raise RuntimeError("a strategy that takes local steps has no gradients to send early")
-        return GradientDraft(self.gradients, self._backward_order, batch_size, loss_scale, unused)
-
-    def set_draft(self, draft: GradientDraft | None) -> None:
-        self._sources[0].draft = draft
 
     def accumulate(self, batch_size: int) -> None:
         self._take_batch(batch_size)

@@ -93,6 +93,7 @@ class Participant:
                 self._accumulate(batch_size)
                 membership.count(batch_size, samples_per_second, pace)
                 self._close_epoch_if_due(batch_seconds)
+                membership.announce_count()
             epochs.visit_groups()
         except _SETBACKS as error:
             self.recover(error)
