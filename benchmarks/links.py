@@ -24,6 +24,7 @@ class Case:
     round_trip_ms: float = 0
     flow_rate: float | None = None
     streams: int | None = None
+    congestion_control: str | None = None  # By default, the system's.
     warm_up: int = 1
     rounds: int = 5
 
@@ -48,9 +49,19 @@ CASES = {
     "uneven": Case("20 MB, 3 x 400 and 1 x 20 Mbit/s", 20 * MB, (400, 400, 400, 20), warm_up=2, rounds=3),
     "capped": Case("20 MB, 2 x 100 Mbit/s, 25 a flow", 20 * MB, (100, 100), flow_rate=25, rounds=3),
     "single": Case("The same, one stream", 20 * MB, (100, 100), SYSTEMS[:1], flow_rate=25, streams=1, rounds=3),
-    "distant": Case("10 MB, 4 x 50 Mbit/s, 20 ms", 10 * MB, (50,) * 4, round_trip_ms=20),
+    "distant": Case("20 MB, 4 x 100 Mbit/s, 20 ms", 20 * MB, EVEN, round_trip_ms=20, warm_up=2),
+    "far": Case("The same, 100 ms", 20 * MB, EVEN, ("covey", "gloo"), round_trip_ms=100, warm_up=2),
     # Hivemind forms short groups here, and a peer that is left over waits for ever.
     "latency": Case("4 kB, 4 peers, 100 ms", 4000, (None,) * 4, ("covey", "gloo"), round_trip_ms=100, rounds=9),
+}
+CASES |= {
+    f"{name}-cubic": dataclasses.replace(
+        CASES[name],
+        title=f"{CASES[name].round_trip_ms} ms, with CUBIC",
+        systems=("covey", "gloo"),
+        congestion_control="cubic",
+    )
+    for name in ("distant", "far")
 }
 
 
@@ -60,6 +71,8 @@ def measure(case, system):
         for host, rate in enumerate(case.rates):
             if rate:
                 network.set_rate(host, rate)
+            if case.congestion_control:
+                network.set_congestion_control(host, case.congestion_control)
             if case.flow_rate:
                 network.cap_flows(host, case.flow_rate)
             if case.round_trip_ms:
@@ -92,7 +105,7 @@ def main():
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     cases = [CASES[name] for name in arguments.cases]
-    if reason := why_unavailable(delay=any(case.round_trip_ms for case in cases)):
+    if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}.")
     results = {}
     for case in cases:

@@ -8,22 +8,18 @@ import contextlib
 import os
 import secrets
 import shutil
-import signal
 import subprocess
-import tempfile
-import time
-from pathlib import Path
+
+from benchmarks.process import Child
 
 PUBLIC_SUBNET = "198.51.100"  # Reserved for documentation (RFC 5737). To covey it looks like the internet.
 
 _FLOWS = 64  # Connections take the capped classes in turn, so up to this many never share one.
 
 
-def why_unavailable(*, delay=False):
+def why_unavailable():
     if not (shutil.which("ip") and shutil.which("nft")):
         return "needs the iproute2 and nftables packages"
-    if delay and not (shutil.which("vde_switch") and shutil.which("wirefilter")):
-        return "needs the vde-switch and vde-wirefilter packages"
     if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         return "needs root, to make network namespaces"
     return None
@@ -65,6 +61,10 @@ class Namespaces:
                 where, f"tc qdisc replace dev {device} root handle 1: tbf rate {mbit}mbit burst 128kb latency 100ms"
             )
 
+    def set_congestion_control(self, host, name):
+        subnet = self.address(host).rpartition(".")[0]
+        self._run(host, f"ip route replace {subnet}.0/24 dev eth0 congctl {name}")
+
     def cap_flows(self, host, mbit):
         """Limit what a host sends on each connection. Call it once, after `set_rate`."""
         flows = range(1, _FLOWS + 1)
@@ -81,25 +81,15 @@ class Namespaces:
         )
         self._set_chain(host, "flows", "output", f"meta l4proto != tcp accept; {rules}")
 
-    def add_delay(self, host, milliseconds):
-        """Delay a host's link in each direction. Packets pass through user space, as not all kernels have netem."""
-        for tap in (f"near{host}", f"far{host}"):
-            self._run("switch", f"ip tuntap add {tap} mode tap")
+    def add_delay(self, host, milliseconds, jitter=0):
+        """Delay a host's link in each direction, give or take `jitter` milliseconds."""
+        taps, seconds = (f"near{host}", f"far{host}"), (milliseconds / 1000, jitter / 1000)
+        line = Child("-m", "benchmarks.delay_line", *taps, *seconds, prefix=self.prefix("switch"))
+        assert self._cleanups.enter_context(line).stdout.readline(), "the delay line did not start"
         self._run("switch", f"ip link add detour{host} up type bridge")
-        for device, bridge in [
-            (f"port{host}", f"detour{host}"),
-            (f"near{host}", f"detour{host}"),
-            (f"far{host}", "bridge0"),
-        ]:
+        for device, bridge in zip((f"port{host}", *taps), (f"detour{host}", f"detour{host}", "bridge0"), strict=True):
             self._run("switch", f"ip link set {device} up master {bridge}")
-        hub = Path(self._cleanups.enter_context(tempfile.TemporaryDirectory())) / "hub"
-        self._keep_running(f"vde_switch --hub --tap near{host} --sock {hub}")
-        _wait_for(lambda: (hub / "ctl").exists(), "vde_switch did not start")
-        self._keep_running(f"wirefilter -v {hub}:tap://far{host} -d {milliseconds}")
-        _wait_for(
-            lambda: "state forwarding" in self._run("switch", f"bridge link show dev far{host}"),
-            "wirefilter did not start",
-        )
+        line.tell("go")
 
     def add_home(self, router):
         """Return the name of a new host behind `router`. Packets for other homes' private addresses vanish there."""
@@ -156,17 +146,3 @@ class Namespaces:
     def _run(self, host, command, script=None):
         words = [*self.prefix(host), *command.split()]
         return subprocess.run(words, input=script, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-    def _keep_running(self, command):
-        """These programs end when their input does, so they cannot outlive us."""
-        words = [*self.prefix("switch"), *command.split()]
-        process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        self._cleanups.enter_context(process)
-        self._cleanups.callback(process.send_signal, signal.SIGKILL)
-
-
-def _wait_for(condition, complaint):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline, complaint
-        time.sleep(0.01)

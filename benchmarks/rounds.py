@@ -13,10 +13,13 @@ import time
 import torch
 import torch.distributed
 
+from benchmarks.floor import BareRound
 from benchmarks.process import call_all, reset_peak_memory, resources, serve
 from benchmarks.systems import add_common_options, addresses_of, report, start_dht, workers
 
 BLOCK = 1 << 18
+TURNS = itertools.count()  # Each round has other values.
+FIXED_RANKS = "gloo", "floor"
 UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
@@ -45,6 +48,12 @@ class Worker:
         reset_peak_memory()
         if self.system == "gloo":
             torch.distributed.init_process_group("gloo", meeting_point, rank=rank, world_size=peers)
+            return
+        if self.system == "floor":
+            self.bare = BareRound(
+                rank, peers, meeting_point.removeprefix("file://").removesuffix("/store"), self.tensor.numpy()
+            )
+            self.members = list(range(peers))
             return
         library = importlib.import_module(self.system)
         self.averager = library.DecentralizedAverager(
@@ -80,6 +89,8 @@ class Worker:
         if self.system == "gloo":
             torch.distributed.all_reduce(self.tensor, torch.distributed.ReduceOp.AVG)
             self.members = list(range(torch.distributed.get_world_size()))
+        elif self.system == "floor":
+            self.bare.average()
         else:
             self.members = sorted(self.averager.step(gather=self.rank).values())
         return time.perf_counter() - start
@@ -92,7 +103,7 @@ class Worker:
 
 
 def start_swarm(children, system, nbytes, group_size, dht_options=None, **options):
-    if system != "gloo":
+    if system not in FIXED_RANKS:
         addresses = children[0].call("join", **dht_options or {})
         call_all(children[1:], "join", initial_peers=addresses, **dht_options or {})
     groups = len(children) // group_size
@@ -115,9 +126,8 @@ def swarm_of(system, peers, nbytes, group_size, network=None, **options):
 def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
     """Return the slowest peer's time in each round. Hivemind may repeat a few that it gets wrong."""
     times, retries = [], 3 * ("hivemind" in children[0].args)
-    turns = itertools.count()
     while len(times) < rounds:
-        call_all(children, "fill", turn=next(turns))
+        call_all(children, "fill", turn=next(TURNS))
         seconds, results = max(call_all(children, "average")), call_all(children, "check")
         if all(r["error"] < tolerance and len(r["members"]) == (group_size or len(children)) for r in results):
             times.append(seconds)
@@ -129,12 +139,22 @@ def time_rounds(children, rounds, group_size=None, tolerance=1e-5):
     return times
 
 
-def measure(system, peers, nbytes, rounds, group_size, busy=0):
-    """Return the median time, after a round to warm up; and the most memory that any peer added."""
-    with swarm_of(system, peers, nbytes, group_size) as children:
-        call_all(children[:busy], "keep_busy")
-        times = time_rounds(children, rounds + 1, group_size)
-        return statistics.median(times[1:]), max(result["added_mb"] for result in call_all(children, "check"))
+def measure(systems, peers, nbytes, rounds, group_size, busy=0):
+    """Return each system's median time, and the most memory that it added to a peer.
+
+    They take turns round by round, after one to warm up, since a virtual machine's speed drifts.
+    """
+    with contextlib.ExitStack() as stack:
+        swarms = {system: stack.enter_context(swarm_of(system, peers, nbytes, group_size)) for system in systems}
+        times = {system: [] for system in systems}
+        for children in swarms.values():
+            call_all(children[:busy], "keep_busy")
+        for _, (system, children) in itertools.product(range(rounds + 1), swarms.items()):
+            times[system] += time_rounds(children, 1, group_size)
+        return {
+            system: (statistics.median(times[system][1:]), max(r["added_mb"] for r in call_all(children, "check")))
+            for system, children in swarms.items()
+        }
 
 
 def main():
@@ -142,9 +162,9 @@ def main():
     parser.add_argument("--peers", type=int, default=4)
     parser.add_argument("--size", default="100MB", help="of each peer's fp32 tensor, such as 4kB, 100MB or 1GB")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--group-size", type=int, help="by default, all peers; gloo runs only then")
+    parser.add_argument("--group-size", type=int, help="by default, all peers; gloo and the floor run only then")
     parser.add_argument("--busy", type=int, default=0, help="how many peers also run a pure-Python thread")
-    add_common_options(parser, ["covey", "hivemind", "gloo"])
+    add_common_options(parser, ["covey", "hivemind", *FIXED_RANKS])
     arguments = parser.parse_args()
     if arguments.worker:
         serve(Worker(arguments.worker))
@@ -152,10 +172,11 @@ def main():
     group_size = arguments.group_size or arguments.peers
     if arguments.peers % group_size:
         parser.error("--group-size must divide --peers")
-    systems = [system for system in arguments.systems if system != "gloo" or group_size == arguments.peers]
+    systems = [system for system in arguments.systems if system not in FIXED_RANKS or group_size == arguments.peers]
     nbytes = parse_size(arguments.size)
     options = (arguments.peers, nbytes, arguments.rounds, group_size, arguments.busy)
-    results = {system: measure(system, *options) for system in systems}
+    turns = [[system] for system in systems] if arguments.busy else [systems]  # Busy threads would slow the others.
+    results = {system: result for together in turns for system, result in measure(together, *options).items()}
     title = f"Average {arguments.size}, {arguments.peers} peers, groups of {group_size}, {arguments.busy} busy"
     report(title, {system: seconds for system, (seconds, _) in results.items()})
     if "covey" in results:

@@ -13,7 +13,7 @@ from benchmarks.process import Child
 from benchmarks.swarm import Swarm
 
 PEERS, MEGABITS, PORT = 4, 5, 9000
-DELAY = "15+12"  # Milliseconds, each way on each link, give or take the second number.
+DELAY, JITTER = 15, 12  # Milliseconds, each way on each link.
 FLOWS = 4
 
 
@@ -56,7 +56,7 @@ def main():
         swallow(arguments.swallow)
     if arguments.flood:
         flood(*arguments.flood)
-    if reason := why_unavailable(delay=True):
+    if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}")
     with Namespaces(PEERS + 1) as network, contextlib.ExitStack() as stack:
         sink = network.address(PEERS)
@@ -65,7 +65,7 @@ def main():
         ).stdout.readline()
         for host in range(PEERS):
             network.set_rate(host, MEGABITS)
-            network.add_delay(host, DELAY)
+            network.add_delay(host, DELAY, JITTER)
             stack.enter_context(Child("-m", __spec__.name, "--flood", sink, host, prefix=network.prefix(host)))
         swarm = stack.enter_context(Swarm(network, batch_seconds=0.5, target_batch_size=256))
         for _ in range(PEERS):

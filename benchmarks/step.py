@@ -19,7 +19,7 @@ from benchmarks.systems import report
 RANKS, WARM_UP = 4, 3
 LINKS = {"loopback": (None, 0), "gigabit": (1000, 0), "distant": (100, 50)}  # Mbit/s, and ms of round trip.
 # The processor's batch takes about as long as a round at 1 Gbit/s, where four ranks share two cores. So does the sleep.
-COMPUTING = {"processor": {"batch_size": 320, "device_seconds": 0}, "device": {"batch_size": 8, "device_seconds": 0.4}}
+COMPUTING = {"processor": {"batch_size": 128, "device_seconds": 0}, "device": {"batch_size": 8, "device_seconds": 0.4}}
 # torchft's timeouts, in seconds. Under faults they are as short as a healthy step allows.
 STEADY_TIMEOUT, FAULT_TIMEOUT, HEARTBEAT_TIMEOUT, JOIN_TIMEOUT = 60, 2, 1, 1
 FAULT_PERIOD = 10
@@ -178,7 +178,7 @@ def main():
     parser.add_argument("--faults", type=int, default=10, help=f"one in every {FAULT_PERIOD} s")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if reason := why_unavailable(delay="distant" in arguments.links):
+    if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}")
     for link, computing in itertools.product(arguments.links, arguments.computing):
         steps = arguments.steps // 3 if link == "distant" else arguments.steps

@@ -77,6 +77,9 @@ class RawPeer:
     def on_frame(self, channel, header, payload):
         self.frames.put_nowait(frames.decode(header, frames.LinkFrame | frames.Welcome))
 
+    def buffer_for(self, nbytes):
+        return None
+
     def on_progress(self, channel):
         pass
 

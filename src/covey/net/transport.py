@@ -85,6 +85,9 @@ class Receiver(Protocol):
 
     def on_closed(self, channel: "Channel", reason: str) -> None: ...
 
+    def buffer_for(self, nbytes: int) -> memoryview | None:
+        """Memory for a large payload whose header is not known yet. It then arrives as an `OwnedPayload`."""
+
 
 class Channel(Protocol):
     """An authenticated, ordered pipe of frames. No method calls the receiver before it returns."""
@@ -135,6 +138,14 @@ class PlainPayload:
 
     def read_into(self, target: memoryview) -> None:
         target[:] = self._data
+
+
+class OwnedPayload(PlainPayload):
+    """One whose receiver may keep its memory."""
+
+    def __init__(self, buffer: memoryview) -> None:
+        super().__init__(buffer)
+        self.buffer = buffer
 
 
 NO_PAYLOAD = PlainPayload()

@@ -12,10 +12,11 @@ from covey.averaging.round.messages import Input, Published, RoundMessage, View
 from covey.averaging.round.speeds import levelled
 from covey.averaging.round.workload import NO_BYTES, Outcome, Screen, Workload
 from covey.errors import ProtocolError
-from covey.net.transport import Payload
+from covey.net.transport import OwnedPayload, Payload
 
 # The inputs that one member may have on their way, and so also the most that an owner must hold.
 WINDOW_BYTES = 24 << 20
+_WINDOW_SECONDS, _WINDOW_ROUND_TRIPS, _LEAST_WINDOW_CHUNKS = 0.2, 2, 3
 _CHUNK_OVERHEAD = 1024
 _MAX_EXPANSION = 4  # An encoded chunk may be this many times the size of the values in it, and a little more.
 _MAX_CODEC_HEADER = 1 << 14
@@ -34,6 +35,9 @@ class Wire(Protocol):
     """What the protocol asks of its driver. No method calls back before it returns."""
 
     def send(self, member: int, message: RoundMessage, data: memoryview | None = None) -> None: ...
+
+    def round_trip(self) -> float:
+        """To the farthest member, without queues."""
 
     def revoke(self, kind: type[Input | Published]) -> None:
         """Drop the queued messages of one kind."""
@@ -81,8 +85,10 @@ def receive(workload: Workload, chunk: int, payload: Payload, members: int) -> m
         raise ProtocolError("it sent a chunk that does not fit this round")
     if not payload.nbytes:
         return NO_BYTES
-    buffer = workload.allocate(payload.nbytes)
-    payload.read_into(buffer)
+    if isinstance(payload, OwnedPayload):
+        buffer = payload.buffer
+    else:
+        payload.read_into(buffer := workload.allocate(payload.nbytes))
     workload.check_received(chunk, buffer)
     return buffer
 
@@ -143,6 +149,7 @@ class Attempt:
         for chunk, owner in enumerate(self.owners):
             self._unsent.setdefault(owner, collections.deque()).append(chunk)
         self._in_flight = dict.fromkeys(self._unsent, 0)
+        self._windows = self._sending_windows(group.seats[me].bandwidth)
 
         self._inputs: dict[int, dict[int, memoryview]] = {chunk: {} for chunk in self._unsent.get(me, ())}
         self._offered_weights: dict[int, float] = {}
@@ -182,12 +189,21 @@ class Attempt:
             raise ProtocolError("it published a chunk that it does not own")
         self._stage(message, data)
 
+    def _sending_windows(self, bandwidth: float | None) -> dict[int, float]:
+        """For each owner. Beyond what fills our link, data only overflows its queue, and lets one flow crowd out another."""
+        if not bandwidth:
+            return dict.fromkeys(self._unsent, self._window)
+        nbytes = bandwidth * 1e6 / 8 * (_WINDOW_SECONDS + _WINDOW_ROUND_TRIPS * self._wire.round_trip())
+        least = _LEAST_WINDOW_CHUNKS * max(map(self._cost, range(len(self.owners))))
+        others = max(len(self.owners) - len(self._unsent.get(self._me, ())), 1)
+        return {o: min(max(nbytes * len(chunks) / others, least), self._window) for o, chunks in self._unsent.items()}
+
     def _cost(self, chunk: int) -> int:
         return self._workload.costs[chunk] + _CHUNK_OVERHEAD
 
     def _send_next(self, owner: int) -> bool:
         (weight, claim, offered), unsent = self._offer, self._unsent[owner]
-        if not unsent or unsent[0] >= offered or self._in_flight[owner] >= self._window:
+        if not unsent or unsent[0] >= offered or self._in_flight[owner] >= self._windows[owner]:
             return False
         chunk = unsent.popleft()
         self._in_flight[owner] += self._cost(chunk)

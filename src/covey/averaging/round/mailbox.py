@@ -13,7 +13,7 @@ from covey.errors import ProtocolError
 from covey.net import Host
 from covey.net.frames import encode
 from covey.net.links.link import Link
-from covey.net.transport import Payload, PlainPayload
+from covey.net.transport import OwnedPayload, Payload
 from covey.utils.concurrency.tasks import Signal
 
 _ENVELOPE_COST = 1024
@@ -88,7 +88,7 @@ class Mailbox:
             raise ProtocolError("it sent too much before the round began (Limits.buffered_bytes)")
         data = memoryview(bytearray(payload.nbytes))
         payload.read_into(data)
-        self._early.append((link, envelope, PlainPayload(data)))
+        self._early.append((link, envelope, OwnedPayload(data)))
         if self.is_orphan:
             self._answer_greeting(link, envelope, WhichGroup())
 

@@ -28,7 +28,7 @@ from covey.errors import AveragingError, CoveyError, EvictedError, ProtocolError
 from covey.net import Host
 from covey.net.links.link import SMALL_PAYLOAD_BYTES, Link, Watch
 from covey.net.transport import Payload
-from covey.utils.concurrency.runtime import WorkQueue, prompt_gil
+from covey.utils.concurrency.runtime import WorkQueue, io_threads, prompt_gil
 from covey.utils.concurrency.tasks import Signal, Tasks
 from covey.utils.text import describe
 
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 _ROLL_CALL_SECONDS = 0.05
 _WARNING_SECONDS = 30.0
+_LARGE_ROUND_BYTES = 16 << 20  # Its sums are worth a spare core.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,9 @@ class RoundRunner:
         self._is_bulk = round_bytes > SMALL_PAYLOAD_BYTES * len(group.seats)
         self.meter = Meter(group, round_bytes, lambda: self._round.late_senders() if self._round else [])
         self._attempt_started = self._loop.time()
-        self._work = None if workload.is_quick else WorkQueue()
+        self._work = (
+            None if workload.is_quick and not (round_bytes >= _LARGE_ROUND_BYTES and io_threads()) else WorkQueue()
+        )
         self._error: Exception | None = None
         self._outcome: Outcome | None = None
         self._is_outnumbered = False
@@ -180,6 +183,10 @@ class RoundRunner:
         elif member in self._unlinked:
             self._unlinked[member].append((message, data))
 
+    def round_trip(self) -> float:
+        links = (self._host.link_to(seat.member.contact.peer_id) for seat in self._group.seats)
+        return max((link.liveness.least_round_trip or link.liveness.round_trip for link in links if link), default=0.0)
+
     def revoke(self, kind: type[Input | Published]) -> None:
         for watch in self._watches.values():
             watch.link.revoke(self._owners[kind])
@@ -229,6 +236,7 @@ class RoundRunner:
         if member in self._unlinked:
             topic = mailbox_topic(self._group.seats[member].ticket)
             self._watches[member] = link.watch(topic, lambda reason: self._lose(member, reason))
+            self._watches[member].allocate = self._workload.allocate
             self.meter.follow(member, link.data_connections)
             for message, data in self._unlinked.pop(member):
                 self.send(member, message, data)

@@ -53,6 +53,7 @@ class Watch:
     link: "Link"
     topic: str
     on_gone: Callable[[str], None]
+    allocate: Callable[[int], memoryview] | None = None  # Set by whoever expects large payloads from that peer.
 
     def cancel(self) -> None:
         self.link._watches.pop(self, None)
@@ -244,6 +245,9 @@ class Link:
 
     def on_progress(self, channel: Channel) -> None:
         self._heard(channel, is_data=True)
+
+    def buffer_for(self, nbytes: int) -> memoryview | None:
+        return next((watch.allocate(nbytes) for watch in reversed(self._watches) if watch.allocate), None)
 
     def on_closed(self, channel: Channel, reason: str) -> None:
         self.close(reason)

@@ -308,6 +308,9 @@ class _FirstFrame:
         except ProtocolError as error:
             settle(self.frame, error)
 
+    def buffer_for(self, nbytes: int) -> None:
+        return None
+
     def on_progress(self, channel: Channel) -> None:
         """Only a whole frame counts."""
 

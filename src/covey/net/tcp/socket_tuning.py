@@ -15,12 +15,21 @@ class BulkTuning:
         self._socket = sock
         self._unsent_limit = 0
         self._may_use_bbr = True
+        self._low_water_mark = 1
 
     def before_sending(self, nbytes: int) -> None:
         with contextlib.suppress(OSError, struct.error):
             self._limit_unsent(max(1 << nbytes.bit_length(), _LEAST_UNSENT_BYTES))
             if self._may_use_bbr:
                 self._avoid_bbr_on_a_short_path()
+
+    def wake_for(self, nbytes: int) -> bool:
+        """Let the socket count as readable only once it has this much. Return whether that is more than a byte."""
+        if nbytes != self._low_water_mark and sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, nbytes)
+                self._low_water_mark = nbytes
+        return self._low_water_mark > 1
 
     def _limit_unsent(self, nbytes: int) -> None:
         """The kernel would hoard megabytes that another connection could carry sooner. About two frames keep it fed."""

@@ -14,10 +14,12 @@ from covey.net.identity import Identity, PeerID
 from covey.net.limits import Limits
 from covey.net.refusals import RefusalLog
 from covey.net.tcp import sockets
-from covey.net.tcp.channel import Scratch, SecureChannel
+from covey.net.tcp.bulk import BulkWorkers
+from covey.net.tcp.channel import SecureChannel
 from covey.net.tcp.interfaces import local_hosts
 from covey.net.tcp.proxy import Proxy
 from covey.net.tcp.readiness import readiness
+from covey.net.tcp.records import Scratch
 from covey.net.tcp.secure import MAGIC, PREAMBLE, PROTOCOL_VERSION, Credentials, Handshake
 from covey.net.tcp.sockets import Dialler, closed_on_failure, explain, hang_up, receive_exactly
 from covey.net.transport import Channel, Route, Way, most_telling
@@ -50,7 +52,7 @@ class TcpTransport:
         self.on_channel: Callable[[Channel], None] = lambda channel: channel.close()
         self._credentials = Credentials(identity)
         self._limits, self._version = limits, version
-        self._scratch = Scratch()
+        self._scratch, self._workers = Scratch(), BulkWorkers()
         self._listeners: dict[socket.socket, Multiaddr] = {}
         self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}
         self._expected: dict[bytes, asyncio.Future[socket.socket]] = {}
@@ -223,7 +225,9 @@ class TcpTransport:
             far_end = sockets.far_end(sock)
             route = Route(way, far_end, far_end.is_loopback or far_end.host == sockets.near_end(sock).host)
         keys = handshake.record_keys()
-        return SecureChannel(sock, peer_id, keys, self._scratch, self._limits, route=route, binding=handshake.hash)
+        return SecureChannel(
+            sock, peer_id, keys, self._scratch, self._workers, self._limits, route=route, binding=handshake.hash
+        )
 
 
 async def _send(sock: socket.socket, message: bytes, preamble: bytes = b"") -> None:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from covey.utils import environment
 from covey.utils.concurrency.loops import new_loop
 from covey.utils.concurrency.tasks import outcome_of, settle
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _WORKER_IDLE_SECONDS = 5.0
 _TRANSFER_SWITCH_INTERVAL = 0.0002
+_MOST_IO_THREADS = 8
 
 
 class _Runtime:
@@ -64,6 +66,12 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 
 def on_background_loop() -> bool:
     return threading.current_thread() is _runtime.loop_thread
+
+
+def io_threads() -> int:
+    """How many workers may move a fast link's data: one for each core beyond the training thread's and the loop's."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return environment.number("COVEY_IO_THREADS", min(max(cores - 2, 0), _MOST_IO_THREADS))
 
 
 def in_worker(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
