@@ -114,7 +114,7 @@ def main():
     print(f"A batch, as the median of {turns} turns. All loops reach the same weights")
     for loop, own in seconds.items():
         print(f"  {loop.__name__:16} {statistics.median(own) * 1e3:7.2f} ms")
-    for loop, base in (plain_lightning, plain_loop), (swarm_strategy, bare_optimizer):
+    for loop, base in (bare_optimizer, plain_loop), (plain_lightning, plain_loop), (swarm_strategy, bare_optimizer):
         costs = [ours / theirs - 1 for ours, theirs in zip(seconds[loop], seconds[base], strict=True)]
         low, _, high = statistics.quantiles(costs)
         spread = f"half of the turns lie between {low:+.1%} and {high:+.1%}"

@@ -49,8 +49,8 @@ CASES = {
     "uneven": Case("20 MB, 3 x 400 and 1 x 20 Mbit/s", 20 * MB, (400, 400, 400, 20), warm_up=2, rounds=3),
     "capped": Case("20 MB, 2 x 100 Mbit/s, 25 a flow", 20 * MB, (100, 100), flow_rate=25, rounds=3),
     "single": Case("The same, one stream", 20 * MB, (100, 100), SYSTEMS[:1], flow_rate=25, streams=1, rounds=3),
-    "distant": Case("20 MB, 4 x 100 Mbit/s, 20 ms", 20 * MB, EVEN, round_trip_ms=20, warm_up=2),
-    "far": Case("The same, 100 ms", 20 * MB, EVEN, ("covey", "gloo"), round_trip_ms=100, warm_up=2),
+    "distant": Case("20 MB, 4 x 100 Mbit/s, 20 ms", 20 * MB, EVEN, round_trip_ms=20, warm_up=4),
+    "far": Case("The same, 100 ms", 20 * MB, EVEN, ("covey", "gloo"), round_trip_ms=100, warm_up=5),
     # Hivemind forms short groups here, and a peer that is left over waits for ever.
     "latency": Case("4 kB, 4 peers, 100 ms", 4000, (None,) * 4, ("covey", "gloo"), round_trip_ms=100, rounds=9),
 }

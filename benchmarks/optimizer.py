@@ -64,12 +64,13 @@ class Worker:
             self.step()
 
     def time_steps(self, steps):
-        loss_before, start = self.loss(self.held_out).item(), time.perf_counter()
+        start = time.perf_counter()
         for _ in range(steps):
             self.step()
-        seconds = (time.perf_counter() - start) / steps
-        assert self.loss(self.held_out).item() < loss_before / 4, "it did not learn"
-        return seconds
+        return (time.perf_counter() - start) / steps
+
+    def held_out_loss(self):
+        return self.loss(self.held_out).item()
 
 
 def measure_swarm(system, peers, epochs):
@@ -87,7 +88,10 @@ def measure_swarm(system, peers, epochs):
 def measure_alone(steps):
     with workers("benchmarks.optimizer", "covey", 2) as (plain, peer):
         peer.call("join")
-        return {"covey": peer.call("time_steps", steps=steps), "plain": plain.call("time_steps", steps=steps)}
+        loops, before = {"covey": peer, "plain": plain}, peer.call("held_out_loss")
+        turns = [{name: loop.call("time_steps", steps=16) for name, loop in loops.items()} for _ in range(steps // 16)]
+        assert max(call_all([plain, peer], "held_out_loss")) < before / 4, "it did not learn"
+        return {name: statistics.median(turn[name] for turn in turns) for name in loops}
 
 
 def main():

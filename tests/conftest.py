@@ -59,6 +59,13 @@ def swarm():
         dht.shutdown()
 
 
+@pytest.fixture
+def bulk_workers(monkeypatch):
+    """Hosts hand large frames to workers, whatever the cores and the speed."""
+    monkeypatch.setenv("COVEY_IO_THREADS", "4")
+    monkeypatch.setattr("covey.net.tcp.bulk.FAST_BYTES_PER_SECOND", 0)
+
+
 @pytest.fixture(autouse=True)
 def abandoned(tmp_path_factory, monkeypatch):
     """Where peers, also in other processes, save the states that they give up."""

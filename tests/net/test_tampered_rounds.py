@@ -48,7 +48,10 @@ def replay(frame):
 
 @pytest.mark.parametrize("change", [change_a_value, replay])
 @pytest.mark.parametrize("direction", ["inputs", "results"])
-async def test_the_link_ends_and_nothing_wrong_is_applied(bench, direction, change):
+@pytest.mark.parametrize("on_workers", [False, True])
+async def test_the_link_ends_and_nothing_wrong_is_applied(request, bench, direction, change, on_workers):
+    if on_workers:
+        request.getfixturevalue("bulk_workers")
     meddler = Meddler(direction, change)
     address = await bench.server(meddler.relay)
     inputs = [randn(1 << 20, seed=seed) for seed in range(2)]

@@ -34,7 +34,7 @@ class Summer:
         while self.version.epoch < epoch:
             self.participant.step(1, 100.0)
 
-    def contribute(self, version):
+    def contribute(self, version, is_alone):
         self.mean.values[:] = self.value
         return Measures(self.value)
 

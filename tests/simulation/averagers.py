@@ -46,6 +46,9 @@ class Vector:
         parts = [weight * np.frombuffer(data) for data, weight in zip(inputs, weights, strict=True) if weight]
         return (sum(parts) / sum(weights)).data.cast("B") if parts else NO_BYTES
 
+    def stage(self, chunk, data):
+        pass
+
     def release(self):
         pass
 

@@ -97,8 +97,8 @@ class ObservedLearner(TorchLearner):
         self.aside = list(self.accumulated)
         super().set_aside()
 
-    def contribute(self, version):
-        measures = super().contribute(version)
+    def contribute(self, version, is_alone):
+        measures = super().contribute(version, is_alone=is_alone)
         if self._mode.takes_local_steps:
             update = self.weights - self._trainer.model
         else:

@@ -246,11 +246,12 @@ class Lifecycle:
         for callback, every in list(self._callbacks):
             if new_generation != generation or epoch // every != previous // every:
                 callback(previous, epoch)
-        if self.finished and self._reported != self._place():  # No later step would report this.
+        if self._callbacks and self.finished and self._reported != self._place():  # No later step would report this.
             self._report_epochs()
 
     def _place(self) -> tuple[int, int]:
-        return self._peer.status.generation, self._peer.status.local_epoch
+        status = self._peer.status
+        return status.generation, status.local_epoch
 
 
 class _PauseInterrupted(Left):

@@ -42,8 +42,11 @@ class Learner(Protocol):
     def set_aside(self) -> None:
         """Make what has been accumulated the basis of the epoch's rounds."""
 
-    def contribute(self, version: Version) -> Measures:
-        """Fill the source of the round that follows `version`, and describe the input. May raise `NonFiniteError`."""
+    def contribute(self, version: Version, *, is_alone: bool) -> Measures:
+        """Fill the source of the round that follows `version`, and describe the input. May raise `NonFiniteError`.
+
+        If this peer `is_alone`, and its group is too, the result will not be kept, and so need not hold its values.
+        """
 
     def source(self, version: Version) -> Source:
         """The data of the round that follows `version`, which the round replaces. Any thread may ask."""

@@ -135,7 +135,7 @@ def _as_number(name: str, value: object) -> float:
     check_label("a metric's name", name)
     try:
         number = value.item() if hasattr(value, "item") else value
-        if isinstance(number, SupportsFloat):
+        if hasattr(number, "__float__"):
             return float(number)
     except OverflowError:
         return math.inf

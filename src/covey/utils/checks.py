@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from typing import SupportsFloat
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
@@ -14,7 +13,7 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
 
 def check_amount(name: str, value: object, *, allow_zero: bool = True) -> float:
     """Return `value` as a float if it is finite and not negative."""
-    amount = float(value) if isinstance(value, SupportsFloat) else math.nan
+    amount = float(value) if hasattr(value, "__float__") else math.nan
     if not math.isfinite(amount) or amount < 0 or (amount == 0 and not allow_zero):
         kind = "finite and not negative" if allow_zero else "finite and positive"
         raise ValueError(f"{name} must be a number that is {kind}, not {value!r}")

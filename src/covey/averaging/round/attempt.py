@@ -16,7 +16,7 @@ from covey.net.transport import OwnedPayload, Payload
 
 # The inputs that one member may have on their way, and so also the most that an owner must hold.
 WINDOW_BYTES = 24 << 20
-_WINDOW_SECONDS, _WINDOW_ROUND_TRIPS, _LEAST_WINDOW_CHUNKS = 0.2, 2, 3
+_WINDOW_SECONDS, _WINDOW_ROUND_TRIPS, _LEAST_WINDOW_CHUNKS = 0.35, 2, 3
 _CHUNK_OVERHEAD = 1024
 _MAX_EXPANSION = 4  # An encoded chunk may be this many times the size of the values in it, and a little more.
 _MAX_CODEC_HEADER = 1 << 14
@@ -190,7 +190,7 @@ class Attempt:
         self._stage(message, data)
 
     def _sending_windows(self, bandwidth: float | None) -> dict[int, float]:
-        """For each owner. Beyond what fills our link, data only overflows its queue, and lets one flow crowd out another."""
+        """For each owner. More than fills our link only overflows its queue, and lets one flow crowd out another."""
         if not bandwidth:
             return dict.fromkeys(self._unsent, self._window)
         nbytes = bandwidth * 1e6 / 8 * (_WINDOW_SECONDS + _WINDOW_ROUND_TRIPS * self._wire.round_trip())

@@ -1,14 +1,15 @@
 """Torch tensors as the data of a round."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.attempt import WINDOW_BYTES
-from covey.averaging.round.group import Group
-from covey.averaging.tensors.layout import Draft, Layout, Segment, choose_chunk_bytes, wire_ratio
+from covey.averaging.round.group import MAX_CHUNK_BYTES, Group
+from covey.averaging.tensors.layout import Draft, Layout, Rule, Segment, choose_chunk_bytes, wire_ratio
 from covey.averaging.tensors.lock import TensorLock
 from covey.averaging.tensors.pool import BufferPool
 from covey.averaging.tensors.workload import Gathered, TensorWorkload
@@ -32,6 +33,7 @@ class TensorSource:
         self.lock = TensorLock()
         self.gathered: Gathered = {}
         self.draft: Draft | None = None  # While it is set, rounds read it in place of the tensors.
+        self.skips_lone_means = False  # They are finite, and nobody will ask for the result of a group of one.
         self._tensors = [tensor for segment in segments for tensor in segment.tensors]
         self._nbytes = sum(tensor.nbytes for tensor in self._tensors)
         self._wire_ratio = wire_ratio(segments)
@@ -73,6 +75,8 @@ class TensorSource:
         fork_side_streams(self.accelerators)
 
     def workload(self, group: Group) -> TensorWorkload:
+        if self.skips_lone_means and len(group.seats) == 1:
+            return TensorWorkload(self._gathering, self._pool, self.gathered, synchronizes=self._synchronizes)
         chunk_bytes, members = choose_chunk_bytes(group, self._nbytes, self._wire_ratio), len(group.seats)
         layout = self._layout
         if layout and layout.chunk_bytes != chunk_bytes:
@@ -80,6 +84,10 @@ class TensorSource:
         if layout is None or (layout.chunk_bytes, layout.members) != (chunk_bytes, members):
             self._layout = layout = Layout(self.segments, chunk_bytes, members)
         return TensorWorkload(layout, self._pool, self.gathered, lambda: self.draft, synchronizes=self._synchronizes)
+
+    @functools.cached_property
+    def _gathering(self) -> Layout:
+        return Layout([segment for segment in self.segments if segment.rule is Rule.GATHER], MAX_CHUNK_BYTES, 1)
 
     def locked(self) -> contextlib.AbstractAsyncContextManager[object]:
         return self.lock.held_by_round()

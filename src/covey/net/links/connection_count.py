@@ -10,6 +10,7 @@ _WORTHWHILE_GAIN = 0.35
 _PERIOD_SECONDS, _PERIOD_ROUND_TRIPS, _LONGEST_PERIOD = 0.4, 3, 3.0
 _FIRST_REST, _REST_GROWTH, _LONGEST_REST = 30.0, 2, 600.0  # Each trial unsettles the links beside it.
 _OPENING_SECONDS = 10.0
+_SLOW_START_ROUND_TRIPS = 12  # Any count would beat a connection that is still speeding up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +50,13 @@ class ConnectionCount:
         self._flow = Flow()
         self._rest = _FIRST_REST
         self._to_skip = 0.0
-        self._opening = 0.0
+        self._opening = self._age = 0.0
 
     def observe(self, flow: Flow, *, open_count: int, round_trip: float) -> None:
         period = min(max(_PERIOD_SECONDS, _PERIOD_ROUND_TRIPS * round_trip), _LONGEST_PERIOD)
+        self._age += flow.seconds
+        if self._age < min(_SLOW_START_ROUND_TRIPS * round_trip, _LONGEST_PERIOD):
+            return
         if open_count < self.wanted and self._opening < _OPENING_SECONDS:
             self._opening += flow.seconds
         elif self._to_skip > 0:

@@ -83,9 +83,9 @@ class SiteLearner(TorchLearner):
         self.mark_changed(Part.WEIGHTS | Part.BUFFERS)
         return super().refresh_model()
 
-    def contribute(self, version: Version) -> Measures:
+    def contribute(self, version: Version, *, is_alone: bool) -> Measures:
         self.collect_local_steps()
-        return super().contribute(version)
+        return super().contribute(version, is_alone=is_alone)
 
     def take_weights(self) -> None:
         self.collect_local_steps()

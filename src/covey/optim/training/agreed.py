@@ -15,12 +15,14 @@ from covey.tensors.norms import is_finite
 from covey.tensors.transfer import Mirror, copy_all, fetch
 from covey.utils.concurrency.futures import on_worker
 
+_WORTH_A_WORKER_BYTES = 4 << 20
+
 
 class AgreedState:
     """Joiners, exports and the run's end get these, whatever the program has since done to its model.
 
     If the shared weights are the model's own, `weights` are a copy on the CPU, and otherwise those very tensors.
-    A device fills that copy while training goes on, and a worker then hashes it. Whoever asks sooner waits.
+    A device fills that copy while training goes on, and a worker hashes a large one. Whoever asks sooner waits.
     """
 
     def __init__(self, state: TrainingState) -> None:
@@ -65,7 +67,7 @@ class AgreedState:
             self._is_settled, self._wants_projections = False, projects
             if self.is_copy:
                 self._copy_weights(spare)
-        if self._devices:
+        if self._devices or (self._bytes and sum(map(len, self._bytes)) > _WORTH_A_WORKER_BYTES):
             on_worker(self._settle)
         else:
             self._settle()

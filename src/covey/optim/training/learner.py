@@ -176,7 +176,7 @@ class TorchLearner:
         )
 
     @torch.no_grad()
-    def contribute(self, version: Version) -> Measures:
+    def contribute(self, version: Version, *, is_alone: bool) -> Measures:
         self.state.finish_delayed_step()
         turn = self._turn(version)
         self._replica.distances.clear()
@@ -184,6 +184,8 @@ class TorchLearner:
         if turn == len(self._sources) - 1:
             self._sent_statistics.read()
         self._sources[turn].follow_caller()
+        is_known_finite = type(self.strategy) is AverageGradients and math.isfinite(self._measures.update)
+        self._sources[turn].skips_lone_means = is_alone and is_known_finite
         if not self.strategy.takes_local_steps:
             return self._measures
         exchange = self._exchanges[turn]  # What is gathered may be encoded.
@@ -192,7 +194,9 @@ class TorchLearner:
         return msgspec.structs.replace(self._measures, update=_floored(distance, plausible))
 
     def expect_result(self, version: Version) -> None:
-        self.source(version).follow_caller()
+        source = self._sources[self._turn(version)]
+        source.skips_lone_means = False
+        source.follow_caller()
 
     def source(self, version: Version) -> TensorSource:
         return self._sources[self._turn(version)]

@@ -85,9 +85,11 @@ class Rounds:
         self.peer.matchmaker.decline()
 
     async def send(self, samples: int, claim: bytes) -> "EpochRound":
-        """Ask for the group if we have not yet, and let our input go to it."""
+        """Ask for the group if we have not yet, and let our input go to it. Wait for a result that is not delayed."""
         round_ = await self.ask()
         round_.trigger(samples, claim)
+        if not self.config.mode.delays_round:
+            await round_.wait(lambda: round_.updates_in_background and round_.has_result)
         return round_
 
     async def average_weights(self, source: Source, sketch: Sketch, members: Sequence[PeerID], rotates: bool) -> None:

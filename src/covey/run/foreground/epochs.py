@@ -37,6 +37,7 @@ class EpochState:
         self.offered = Progress()  # Its counts are those of the batches that are set aside.
         self._run, self._rounds, self._membership, self._learner = run, run.rounds, run.membership, run.learner
         self._mode, self._publish = run.config.mode, run.membership.publish
+        self._was_alone = False  # When the last input was offered.
         self._drift, self._results = DriftRepair(run, self.restart), KeptResults(run)
 
     @property
@@ -115,7 +116,7 @@ class EpochState:
         before, fault = self._membership.version, self._run.screener.verdict_in(outcome).fault
         update = Update(outcome, before, version_after(before, outcome, self._run.config), fault, is_replayed=True)
         self._learner.update(update)
-        self._commit(update, is_chained=True)
+        self._commit(update, is_replayable=True)
         self.restart(update.after)
 
     def restart(self, version: Version) -> None:
@@ -127,15 +128,12 @@ class EpochState:
         self._publish(version=version, activity=activity, samples_accumulated=0, steps=0, has_offered=False)
 
     def _send_round(self) -> None:
-        measures = self._learner.contribute(self._membership.version)
+        self._was_alone = not self._membership.roster.members
+        measures = self._learner.contribute(self._membership.version, is_alone=self._was_alone)
         claim = self._run.screener.claim(measures, self.offered, has_rotated=self._drift.has_rotated)
         self.visit_groups()
         round_ = self._run.wait(lambda: self._rounds.send(self.offered.samples_accumulated, claim))
-        if self._mode.delays_round:
-            return
-        if round_.updates_in_background:
-            self._run.wait(lambda: round_.wait(lambda: round_.has_result))
-        if not (round_.updates_in_background and round_.has_result):
+        if not (self._mode.delays_round or (round_.updates_in_background and round_.has_result)):
             self._finish_round(round_)
 
     def _finish_round(self, round_: EpochRound, *, goes_on: bool = True) -> None:
@@ -146,7 +144,8 @@ class EpochState:
         self._run.screener.accept(self._run.screener.verdict_in(outcome))
         if not round_.updates_in_background:
             self._learner.update(update)
-        has_drifted, after = self._commit(update, is_chained=not round_.rotates), update.after
+        is_replayable = not (round_.rotates or (self._was_alone and len(outcome.group.seats) == 1))
+        has_drifted, after = self._commit(update, is_replayable=is_replayable), update.after
         self._publish(activity=Activity.TRAINING)
         if not (after.phase or has_drifted):
             self._drift.note_agreement()
@@ -181,10 +180,10 @@ class EpochState:
                 self._publish(activity=Activity.TRAINING)
         return outcome
 
-    def _commit(self, update: Update, *, is_chained: bool) -> bool:
+    def _commit(self, update: Update, *, is_replayable: bool) -> bool:
         """Make an update that the learner has applied known. Return whether the members' weights had differed."""
         outcome, after = update.outcome, update.after
-        if is_chained:
+        if is_replayable:
             self._results.add(self._membership.version.key, outcome)
         if after.phase:
             self._learner.set_version(after)
