@@ -23,6 +23,8 @@ COMPUTING = {"processor": {"batch_size": 128, "device_seconds": 0}, "device": {"
 # torchft's timeouts, in seconds. Under faults they are as short as a healthy step allows.
 STEADY_TIMEOUT, FAULT_TIMEOUT, HEARTBEAT_TIMEOUT, JOIN_TIMEOUT = 60, 2, 1, 1
 FAULT_PERIOD = 10
+TUNED_BUCKET_MB = 4  # One layer, so that DDP too begins to send as soon as it can.
+SYSTEMS = ["covey", "ddp", "ddp-tuned", "torchft"]
 
 
 class Job(contextlib.ExitStack):
@@ -43,10 +45,11 @@ class Job(contextlib.ExitStack):
         self.ranks = [self.spawn(rank) for rank in range(RANKS)]
         for rank in self.ranks:
             rank.hear()
-        self.computing_seconds = max(call_all(self.ranks, "compute_alone"))
+        self.computing_seconds = statistics.median(call_all(self.ranks, "compute_alone"))
         match self.system:
-            case "ddp":
+            case "ddp" | "ddp-tuned":
                 self._options = {"meeting_point": f"file://{self.enter_context(tempfile.TemporaryDirectory())}/store"}
+                self._options["bucket_mb"] = None if self.system == "ddp" else TUNED_BUCKET_MB
             case "torchft":
                 self._options = self._start_lighthouse()
             case "covey":
@@ -61,7 +64,7 @@ class Job(contextlib.ExitStack):
         """Its answer to `prepare` has yet to be heard."""
         host, is_shared = self._hosts[rank], len(set(self._hosts)) == 1
         child = Child(
-            *("-m", "benchmarks.step_worker", self.system),
+            *("-m", "benchmarks.step_worker", self.system.removesuffix("-tuned")),
             prefix=self._network.prefix(host),
             env={
                 "BENCHMARK_ADDRESS": self._address(host),
@@ -169,9 +172,7 @@ def show_losses(system, log, calm_until, moments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--systems", nargs="+", choices=["covey", "ddp", "torchft"], default=["covey", "ddp", "torchft"]
-    )
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS))
     parser.add_argument("--computing", nargs="+", choices=COMPUTING, default=list(COMPUTING))
     parser.add_argument("--steps", type=int, default=12, help="a third as many on the distant link")
@@ -189,7 +190,7 @@ def main():
             print(f"  covey's steps had {results['covey'][1] / RANKS:.1%} of the target's samples")
     if arguments.faults:
         print(f"{arguments.faults} kills and freezes, none of which DDP would survive")
-        for system in set(arguments.systems) - {"ddp"}:
+        for system in [system for system in arguments.systems if "ddp" not in system]:
             endure(system, schedule(arguments.seed, arguments.faults))
 
 

@@ -5,6 +5,7 @@ import copy
 import datetime
 import os
 import socket
+import statistics
 import sys
 import time
 
@@ -67,11 +68,13 @@ class Trainer:
 
     def compute_alone(self):
         """Return the seconds of a batch's two passes."""
-        start = time.monotonic()
-        for _ in range(3):
+        times = []
+        for _ in range(4):
+            start = time.monotonic()
             self.model(self.batch(0, 0)).backward()
-        self.optimizer.zero_grad()
-        return (time.monotonic() - start) / 3
+            self.optimizer.zero_grad()
+            times.append(time.monotonic() - start)
+        return statistics.median(times[1:])
 
     def remember_weights(self):
         self.before = copy.deepcopy(self.model)
@@ -109,9 +112,11 @@ class Trainer:
 
 
 class Ddp(Trainer):
-    def connect(self, meeting_point):
+    def connect(self, meeting_point, bucket_mb):
         dist.init_process_group("gloo", meeting_point, rank=self.rank, world_size=self.ranks)
-        self.wrapped = nn.parallel.DistributedDataParallel(self.model, gradient_as_bucket_view=True)
+        self.wrapped = nn.parallel.DistributedDataParallel(
+            self.model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb
+        )
 
     def take_batch(self):
         self.optimizer.zero_grad()
@@ -143,7 +148,16 @@ class Torchft(Trainer):
             hostname=ADDRESS,
             init_sync=False,
         )
-        self.wrapped = torchft.DistributedDataParallel(manager, self.model, gradient_as_bucket_view=True)
+
+        class Wrapper(torchft.DistributedDataParallel):
+            @staticmethod
+            def _comm_hook(manager, bucket):
+                """torchft's own waits in the same way, but fails an assertion after any error in gloo."""
+                manager.allreduce(bucket.buffer()).wait()
+                (future := torch.futures.Future()).set_result(bucket.buffer())
+                return future
+
+        self.wrapped = Wrapper(manager, self.model, gradient_as_bucket_view=True)
         self.optimizer = torchft.Optimizer(manager, self.optimizer)
 
     def take_batch(self):

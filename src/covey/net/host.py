@@ -239,7 +239,7 @@ class Host:
         if link := self.link_to(peer_id):
             return link
         if not addresses and self.resolver:
-            addresses = await self.resolver(peer_id)
+            addresses = await self.resolver(peer_id) or self.known_peers.addresses_of(peer_id)
             if link := self.link_to(peer_id):  # The search has probably asked the peer itself.
                 return link
         try:

@@ -35,12 +35,12 @@ class Member(msgspec.Struct, array_like=True, frozen=True):
     def is_client(self) -> bool:
         return not self.contact.addresses
 
-    async def connect(self, host: Host) -> Link:
-        """Dial this member, or wait for it to dial us if it is a client."""
+    async def connect(self, host: Host, first_hand: tuple[str, ...] = ()) -> Link:
+        """Dial this member, or wait for it to dial us if it is a client. Its own link has told us `first_hand`."""
         if self.is_client:
             return await host.accept_from(self.contact.peer_id, DIAL_SECONDS)
         # Anyone may have written these. Loopback ones count only from the DHT, which hears them first-hand.
-        addresses = heard_from(False, self.contact.addresses)
+        addresses = heard_from(False, self.contact.addresses) or first_hand
         if not addresses and not host.link_to(self.contact.peer_id):
             # The DHT has no contact for a client, but it has one for each relay.
             for relay in dict.fromkeys(Multiaddr(text).relay for text in heard_from(True, self.contact.addresses)):

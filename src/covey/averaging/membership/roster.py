@@ -237,17 +237,17 @@ class Roster(Generic[Status]):
         """Random, but the same at each reading."""
         return hashlib.blake2b(self.me.id.to_bytes() + member.id.to_bytes(), digest_size=8).digest()
 
-    def _greet(self, member: Member, version: float | None = None) -> None:
+    def _greet(self, member: Member, version: float | None = None, addresses: tuple[str, ...] = ()) -> None:
         id_ = member.id
         is_known = id_ == self.me.id or id_ in self.members or id_ in self._greetings
         if not is_known and not member.is_client and len(self._greetings) < self._host.limits.members:
             self._greetings[id_] = asyncio.get_running_loop().create_future()
-            self._tasks.spawn(self._await_answer(member, version))
+            self._tasks.spawn(self._await_answer(member, version, addresses))
 
-    async def _await_answer(self, member: Member, version: float | None) -> None:
+    async def _await_answer(self, member: Member, version: float | None, addresses: tuple[str, ...]) -> None:
         answered = self._greetings[member.id]
         try:
-            link = await member.connect(self._host)
+            link = await member.connect(self._host, addresses)
             self.absentees.pop(member.id, None)
             watch = link.watch(self._topic(member), lambda _: self._end_greeting(member.id))
             try:
@@ -342,7 +342,7 @@ class Roster(Generic[Status]):
         logger.debug("Under %s: %s", self._key, reason)
         entry = self.members[id_]
         self._drop(id_)
-        self._greet(entry.member)  # A reset connection is back at once.
+        self._greet(entry.member, addresses=entry.watch.link.addresses)  # A reset connection is back at once.
         if id_ in self._greetings and id_ not in self._redials and not entry.watch.link.was_silent:
             self._redials[id_] = self._loop.call_later(_FIRST_GREETINGS_SECONDS, self._end_redial, id_)
         self.changed.notify()

@@ -279,13 +279,24 @@ class RoundRunner:
             self._complete_report(round_)
         if round_.phase is Phase.KEEPING:
             self._outcome = round_.outcome
-            for member, reason in round_.losses.items():
-                logger.warning("Lost peer %s during a round: %s", self._group.seats[member].member.id, reason)
+            self._warn_of(round_.losses)
         else:
+            if round_.outcome is None and round_.regroups:  # Those that only declined the group are no loss.
+                self._warn_of(
+                    {
+                        m: why
+                        for m, why in round_.losses.items()
+                        if m not in self._watches or self._watches[m].link.error
+                    }
+                )
             if round_.outcome is None:
                 self._error = self._error or _why_left(round_)
             self._close()
         self._changed.notify()
+
+    def _warn_of(self, losses: dict[int, str]) -> None:
+        for member, reason in losses.items():
+            logger.warning("Lost peer %s during a round: %s", self._group.seats[member].member.id, reason)
 
     def _complete_report(self, round_: Round) -> None:
         self.meter.stop()
