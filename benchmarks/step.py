@@ -16,10 +16,10 @@ from benchmarks.namespaces import Namespaces, why_unavailable
 from benchmarks.process import Child, call_all
 from benchmarks.systems import report
 
-RANKS, WARM_UP = 4, 3
+RANKS, WARM_UP, TURNS = 4, 4, 3
 LINKS = {"loopback": (None, 0), "gigabit": (1000, 0), "distant": (100, 50)}  # Mbit/s, and ms of round trip.
 # The processor's batch takes about as long as a round at 1 Gbit/s, where four ranks share two cores. So does the sleep.
-COMPUTING = {"processor": {"batch_size": 128, "device_seconds": 0}, "device": {"batch_size": 8, "device_seconds": 0.4}}
+COMPUTING = {"processor": {"batch_size": 192, "device_seconds": 0}, "device": {"batch_size": 8, "device_seconds": 0.4}}
 # torchft's timeouts, in seconds. Under faults they are as short as a healthy step allows.
 STEADY_TIMEOUT, FAULT_TIMEOUT, HEARTBEAT_TIMEOUT, JOIN_TIMEOUT = 60, 2, 1, 1
 FAULT_PERIOD = 10
@@ -101,17 +101,26 @@ def gaps_in(log):
     return [later["at"] - earlier["at"] for earlier, later in itertools.pairwise(log)]
 
 
-def time_steps(system, link, computing, steps):
-    """Return the mean seconds of a step, the batches in one, and the seconds of a batch alone."""
-    with Job(system, link, computing) as job:
-        job.start()
-        job.ranks[0].call("remember_weights")
-        log, *_ = call_all(job.ranks, "train", last_step=WARM_UP + steps + 1)
-        assert len(set(call_all(job.ranks, "digest"))) == 1, f"the ranks of {system} have different weights"
-        error = job.ranks[0].call("error", log=log)
-        assert error < 1e-3, f"{system} is {error:.1e} of its progress away from one process"
-        batches = statistics.mean(sum(entry["batches"]) for entry in log)
-        return statistics.mean(gaps_in(log)), batches, job.computing_seconds
+def time_steps(systems, link, computing, steps):
+    """Print each system's mean time for a step. They take turns, since a virtual machine's speed drifts."""
+    with contextlib.ExitStack() as stack:
+        jobs = {system: stack.enter_context(Job(system, link, computing)) for system in systems}
+        logs = {system: [] for system in systems}
+        for job in jobs.values():
+            job.start()
+            job.ranks[0].call("remember_weights")
+        for turn, (system, job) in itertools.product(range(1, TURNS + 1), jobs.items()):
+            logs[system].append(call_all(job.ranks, "train", last_step=WARM_UP + turn * (steps // TURNS + 1))[0])
+        for system, job in jobs.items():
+            assert len(set(call_all(job.ranks, "digest"))) == 1, f"the ranks of {system} have different weights"
+            job.ranks[0].begin("error", log=[entry for log in logs[system] for entry in log])
+        for system, job in jobs.items():
+            assert (error := job.ranks[0].hear()) < 1e-3, f"{system} is {error:.1e} of its progress from one process"
+    seconds = {system: statistics.mean(gap for log in logs[system] for gap in gaps_in(log)) for system in systems}
+    alone = statistics.median(job.computing_seconds for job in jobs.values())
+    report(f"A step, {link}, {alone:.2f} s on the {computing}", seconds)
+    if batches := [sum(entry["batches"]) for log in logs.get("covey", ()) for entry in log]:
+        print(f"  covey's steps had {statistics.mean(batches) / RANKS:.1%} of the target's samples")
 
 
 def schedule(seed, count):
@@ -148,16 +157,17 @@ def endure(system, faults):
     log = [entry for entry in log if entry["at"] < deadline]
     last = {(entry["step"], entry["sample"]) for entry in log[-3:]}
     assert all(last & {(e["step"], e["sample"]) for e in other} for other in others), f"{system} ends with two models"
-    show_losses(system, log, calm_until, [*moments, ("end", deadline)])
+    show_losses(system, log, job.computing_seconds, calm_until, [*moments, ("end", deadline)])
 
 
-def show_losses(system, log, calm_until, moments):
+def show_losses(system, log, batch_seconds, calm_until, moments):
     usual = statistics.mean(gaps_in([entry for entry in log if entry["at"] < calm_until][1:]))
     log = log[sum(entry["at"] < calm_until for entry in log) - 1 :]
     seconds = log[-1]["at"] - log[0]["at"]
     # A step that three ranks make with four batches is longer, but wastes nothing.
     delays = [
-        (entry["at"], gap - usual * max(entry["batches"])) for entry, gap in zip(log[1:], gaps_in(log), strict=True)
+        (entry["at"], gap - usual - batch_seconds * (max(entry["batches"]) - 1))
+        for entry, gap in zip(log[1:], gaps_in(log), strict=True)
     ]
     stalled = sum(delay for _, delay in delays if delay > usual / 4)
     batches = sum(sum(entry["batches"]) for entry in log[1:])
@@ -175,19 +185,16 @@ def main():
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS))
     parser.add_argument("--computing", nargs="+", choices=COMPUTING, default=list(COMPUTING))
-    parser.add_argument("--steps", type=int, default=12, help="a third as many on the distant link")
+    parser.add_argument("--steps", type=int, default=15, help=f"on the distant link, {TURNS}")
     parser.add_argument("--faults", type=int, default=10, help=f"one in every {FAULT_PERIOD} s")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}")
     for link, computing in itertools.product(arguments.links, arguments.computing):
-        steps = arguments.steps // 3 if link == "distant" else arguments.steps
-        results = {system: time_steps(system, link, computing, steps) for system in arguments.systems}
-        alone = statistics.median(alone for *_, alone in results.values())
-        report(f"A step, {link}, {alone:.2f} s on the {computing}", {name: r[0] for name, r in results.items()})
-        if "covey" in results:
-            print(f"  covey's steps had {results['covey'][1] / RANKS:.1%} of the target's samples")
+        if computing == "processor" and link != "gigabit":
+            continue
+        time_steps(arguments.systems, link, computing, TURNS if link == "distant" else arguments.steps)
     if arguments.faults:
         print(f"{arguments.faults} kills and freezes, none of which DDP would survive")
         for system in [system for system in arguments.systems if "ddp" not in system]:

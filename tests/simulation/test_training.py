@@ -62,5 +62,9 @@ def test_a_download_that_lasts_five_epochs_is_made_once_and_pauses_nobody(kill_a
     assert received < 1.25 * (12 << 20)
 
 
+def test_a_donor_copies_its_state_just_after_an_update_and_not_just_before():
+    assert simulate(training.snapshot_in_a_round, 0) == ["training"]
+
+
 def test_wrong_and_jumping_clocks_cost_no_epochs():
     assert simulate(training.skewed_clocks, 0) >= 0.95 * simulate(training.skewed_clocks, 0, skew=0)

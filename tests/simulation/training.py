@@ -291,6 +291,22 @@ async def long_download(world, kill_a_donor=False):
     return lasted, received
 
 
+async def snapshot_in_a_round(world):
+    """A joiner asks while its donors exchange gradients. Return what they were doing when they copied their state."""
+    run = Run(world, shape=(16, 2048), target_batch_size=16)
+    await run.add(2, link={"bandwidth": 1e5})
+    await run.unite(60)
+    activities, donors = [], run.live
+    for donor in donors:
+        real = donor.learner.snapshot
+        donor.learner.snapshot = lambda real=real, d=donor: activities.append(d.roster.status.occupation) or real()
+    await world.until(lambda: donors[0].roster.status.occupation == "training", 30, "an epoch's end")
+    await world.until(lambda: donors[0].roster.status.occupation == "averaging", 30, "a round")
+    joiner = await run.add()
+    await world.until(lambda: joiner.downloads, 60, "the download")
+    return activities
+
+
 async def skewed_clocks(world, skew=600):
     """Clocks ten minutes apart that also jump. Return the epochs in a minute."""
     run = Run(world)

@@ -19,12 +19,15 @@ from covey.run.background.rounds import heartbeats
 from covey.run.config import OBSERVER_SUFFIX, RunConfig
 from covey.run.learner import Learner
 from covey.run.membership import Membership
+from covey.run.progress import Activity
 from covey.run.screening import Baseline, Screener, claims_of
 from covey.run.version import Ancestry, Version
 from covey.utils.concurrency.runtime import in_worker
+from covey.utils.concurrency.tasks import Signal
 
 _WHOLE_STATE = b""  # The subject of a download. Any other is the key of the version that a result follows.
 _QUICK_HASH_BYTES = 16 << 20
+_LONGEST_WAIT_FOR_AN_UPDATE = 5.0
 _LEAST_OFFER_GAP = 5.0  # The run's own peers hear of each epoch first-hand. The offer in the DHT is for observers.
 
 
@@ -67,7 +70,7 @@ class StateTransfer:
         self._node, self._config, self._membership, self._learner = node, config, membership, learner
         self._screener, self._ancestry, self._results = screener, ancestry, results
         self._me, self._resources = membership.roster.me, contextlib.ExitStack()
-        self.serves_observers = False
+        self.serves_observers, self._new_version = False, Signal()
         self._serve(config.run_id, self._provide)
 
     async def start(self) -> None:
@@ -81,7 +84,7 @@ class StateTransfer:
         self._set_sharing(not (me.is_client or self._config.auxiliary) if allows is None else allows)
         await self._donors.start(self._offer())
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        self._membership.on_new_version = lambda: soon(lambda: self._donors.offer(self._offer()))
+        self._membership.on_new_version = lambda: soon(self._on_new_version)
 
     async def share_with_observers(self, allow: bool) -> None:
         self._set_sharing(allow)
@@ -125,6 +128,7 @@ class StateTransfer:
 
     async def _provide(self, subject: bytes) -> Snapshot | None:
         if subject == _WHOLE_STATE:
+            await self._await_the_update()
             snapshot = await in_worker(self._learner.snapshot)
             header = encode(StateHeader(self._ancestry.keys, self._screener.baseline, snapshot.header))
             return dataclasses.replace(snapshot, header=header)
@@ -134,6 +138,16 @@ class StateTransfer:
         if sum(map(len, outcome.chunks)) <= _QUICK_HASH_BYTES:
             return Snapshot.of(header, outcome.chunks)
         return await in_worker(Snapshot.of, header, outcome.chunks)
+
+    async def _await_the_update(self) -> None:
+        """An update would have to wait for a snapshot's copy, and the run with it. Just after one there is time."""
+        version, status = self._membership.version, self._membership.status
+        if status.activity is Activity.AVERAGING:
+            await self._new_version.until(lambda: self._membership.version != version, _LONGEST_WAIT_FOR_AN_UPDATE)
+
+    def _on_new_version(self) -> None:
+        self._donors.offer(self._offer())
+        self._new_version.notify()
 
     async def _provide_to_observer(self, subject: bytes) -> Snapshot | None:
         return await in_worker(self._learner.snapshot) if self.serves_observers else None
