@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate soak bench bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
+.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -62,12 +62,21 @@ simulate: .venv/installed-dev
 	for mode in $(MODES); do $(SIMULATE) random_training_faults --seeds 300 --option "mode='$$mode'" --option guests=True || exit; done
 	for mode in $(MODES); do $(SIMULATE) ending_under_faults --seeds 200 --option "mode='$$mode'" || exit; done
 	for mode in $(MODES); do $(SIMULATE) unlike_hardware --seeds 50 --option "mode='$$mode'" || exit; done
+	for kind in collection wifi; do $(SIMULATE) hiccup --seeds 200 --option "kind='$$kind'" --option in_round=True || exit; done
+	$(SIMULATE) saturated --seed 0 --quiet
+	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
 	$(SIMULATE) every_crash
 	for size in 100 1000; do $(SIMULATE) dht_under_loss --seed 0 --quiet --option size=$$size || exit; done
 	for depth in 2 3 4; do $(SIMULATE) moshpit --seed 0 --quiet --option bits=2 --option depth=$$depth || exit; done
 	$(SIMULATE) moshpit --seed 0 --quiet
 	$(SIMULATE) moshpit --seed 0 --quiet --option rounds=4 --option lost=0.05
+
+simulate-million: .venv/installed-dev
+	$(SIMULATE) interleaving --seeds 1000000
+
+soak-saturated: .venv/installed
+	$(BIN)/python -m benchmarks.saturated --minutes $(MINUTES)
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak --minutes $(MINUTES)
@@ -78,6 +87,7 @@ bench: .venv-bench/installed-peers
 	$(BENCH).rounds --size 4kB --rounds 50
 	$(BENCH).rounds --size 100MB --peers 2 --systems covey
 	$(BENCH).rounds --size 1GB --peers 2 --systems covey
+	$(BENCH).threads
 	$(BENCH).codecs
 	$(BENCH).dht
 	$(BENCH).optimizer
@@ -85,6 +95,9 @@ bench: .venv-bench/installed-peers
 	$(BENCH).faults
 	$(BENCH).experts
 	$(BENCH).adapters
+
+bench-step: .venv-bench/installed-peers
+	$(BENCH).step
 
 bench-frameworks: .venv/installed-dev
 	for name in lightning_overhead trainer_overhead monitor; do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -129,6 +142,7 @@ bench-internet: .venv/installed
 
 .venv-bench/installed-peers: .venv-bench/installed
 	$(@D)/bin/pip install --quiet hivemind==1.1.12 bitsandbytes==0.50.2 matplotlib
+	$(@D)/bin/pip install --quiet torchft==0.2.0 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
 	touch $@
 
 .venv/installed-dev: .venv/installed

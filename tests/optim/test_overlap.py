@@ -142,6 +142,20 @@ def test_a_wrong_guess_costs_only_time(swarm, device, batch, batches):
     pair.check()
 
 
+def test_a_step_that_raises_leaves_no_draft_for_the_next_batch(swarm, monkeypatch):
+    def interrupted(peer):
+        peer.backward()
+        yield
+        with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
+            patches.setattr(peer.opt._guard, "check_step", lambda epoch: 1 / 0)
+            peer.opt.step(batch_size=4)
+        peer.backward()
+
+    pair = Pair(swarm)
+    pair.train(1, interrupted)
+    pair.check()
+
+
 def test_another_batch_size_has_its_own_weight(swarm):
     def larger(peer):
         peer.batch_size = 8

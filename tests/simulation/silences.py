@@ -24,7 +24,7 @@ def _gaps(run, since):
     return [later - earlier for earlier, later in itertools.pairwise(ends)]
 
 
-async def hiccup(world, kind="collection", seconds=3.0, size=4, silent=1, delay=0.005, in_round=False):
+async def hiccup(world, kind="collection", seconds=3.0, size=4, silent=1, delay=0.005, in_round=False, may_fork=False):
     """Return the seconds that the run loses, the epochs that the silent miss after their return, and their downloads.
 
     The state is larger than three results, as it is with Adam.
@@ -44,6 +44,7 @@ async def hiccup(world, kind="collection", seconds=3.0, size=4, silent=1, delay=
     back = run.epoch
     await run.train(4, 120)
     short = [r.epoch for r in run.ledger.rounds.values() if r.epoch >= first and len(r.members) < size]
+    check(may_fork or not run.forks(), "a hiccup forked the run")
     return {
         "lost": round(max(_gaps(run, first)) - usual, 2),
         "dropped": bool(short),

@@ -29,13 +29,13 @@ def test_a_silence_is_waited_out(case):
 def test_a_dropped_peer_would_fork_if_it_did_not_call_back(monkeypatch):
     assert not simulate(silences.hiccup, 0, in_round=True)["forks"]
     monkeypatch.setattr(Roster, "is_in_doubt", False)
-    assert simulate(silences.hiccup, 0, in_round=True)["forks"]
+    assert simulate(silences.hiccup, 0, in_round=True, may_fork=True)["forks"]
 
 
 def test_a_dropped_peer_would_fork_if_it_finished_its_round_on_old_messages(monkeypatch):
     assert not simulate(silences.hiccup, 2, in_round=True)["forks"]
     monkeypatch.setattr(Quorum, "has_seen_silence", False)
-    assert simulate(silences.hiccup, 2, in_round=True)["forks"]
+    assert simulate(silences.hiccup, 2, in_round=True, may_fork=True)["forks"]
 
 
 def test_a_peer_that_stalls_in_every_epoch_is_soon_waited_for():

@@ -56,3 +56,8 @@ async def shrinking_dht(world, how="vanish", size=30, left=5, records=60, gap=(2
     copies = [(key, record) for key in expected for machine in survivors for record in held(machine, key)]
     prolonged = {key for key, record in copies if world.now() + record.remaining > ends[key] + 1e-6}
     return len(lost), len(thin), len(prolonged)
+
+
+async def records_outlive_their_nodes(world, how="vanish"):
+    harm = await shrinking_dht(world, how)
+    check(harm == (0, 0, 0), f"records lost, short of copies, and prolonged: {harm}")

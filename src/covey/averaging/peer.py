@@ -133,9 +133,7 @@ class AveragingPeer:
             await self._runners[-1].end_draft(step.weight)
 
     async def _keep_trying(self, step: Step, source: Source) -> Outcome:
-        doubts_minorities = (
-            step.allow_retries and self.matchmaker.may_meet_again
-        )  # Only once, since the cause may last.
+        doubts_minorities = step.allow_retries and self.matchmaker.may_meet_again
         while True:
             step.stage = AveragingStage.LOOKING_FOR_GROUP
             step.on_search()
@@ -147,7 +145,7 @@ class AveragingPeer:
                 if group.is_standing and not step.is_triggered:
                     raise
                 logger.debug("Regrouping under '%s': %s", self._prefix, error)
-                doubts_minorities &= group.is_standing
+                doubts_minorities &= group.is_standing  # Only once, since the cause may last.
                 step.deadline += step.report.transfer_seconds if step.report else 0.0  # It bounds only the search.
                 self.matchmaker.renew_window(step)
             except (EvictedError, _TooFewError) as error:

@@ -43,7 +43,8 @@ class Limits:
         value_bytes: (4 MiB) A packed DHT value, with the same consequences.
         subkeys: (16,384) Entries under one DHT key. New subkeys are then refused, but existing ones can be updated.
         stored_bytes: (256 MiB) The DHT records that are held, at most half of them from one sender. New records are
-            then refused. The cache has the same size again, and drops its oldest keys.
+            then refused, and copies from other holders already at three quarters of either amount. The cache has the
+            same size again, and drops its oldest keys.
         members: (4,096) Members that an averager or an optimizer keeps track of. Further ones are turned away, with a
             warning.
         state_bytes: (256 GiB) A downloaded training state. A larger offer is refused.

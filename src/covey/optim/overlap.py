@@ -59,6 +59,7 @@ class Overlap:
         if self._epochs.has_standing_group or draft:
             self._unused = {index for index, parameter in enumerate(self._parameters) if parameter.grad is None}
         if draft is None:
+            self._epochs.drop_draft()  # A step that raised may have left that of an earlier batch.
             return
         is_right = False
         try:

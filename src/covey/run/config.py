@@ -50,7 +50,7 @@ class RunConfig:
     run_id: str = setting(dataclasses.MISSING, _check_run_id)
     """The name of the run within its swarm, without dots."""
     target_batch_size: int | None = setting(None, check_count, compared=True)
-    """The samples of an epoch, over all peers. Any overshoot counts too. Omit it if the strategy has `inner_steps`."""
+    """The samples of an epoch, over all peers and in whole batches. Omit it if the strategy has `inner_steps`."""
     max_epochs: int | None = setting(None, check_count, compared=True)
     """The epoch at which the run ends."""
     peer_name: str | None = setting(None, check_label)

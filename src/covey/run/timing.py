@@ -159,9 +159,9 @@ class Timing:
         theirs, ours = entry.status, self._membership.roster.status
         if not (_is_sound(theirs) and theirs.batch_seconds):
             return 0
-        round_trip = entry.watch.link.liveness.least_round_trip or 0.0
-        unheard = int(round_trip / 2 / theirs.batch_seconds + 0.75) if round_trip >= _DISTANT_SECONDS else 0
-        speed = ours.batch_seconds / theirs.batch_seconds
+        pace, round_trip = max(theirs.batch_seconds, 1e-6), entry.watch.link.liveness.least_round_trip or 0.0
+        unheard = int(round_trip / 2 / pace + 0.75) if round_trip >= _DISTANT_SECONDS else 0
+        speed = ours.batch_seconds / pace
         begun = own_steps if 1 / _PACE_NOISE < speed < _PACE_NOISE else round(own_steps * speed)
         heard = theirs.steps if theirs.is_in_step_with(ours) else 0
         return theirs.batch_size * min(max(begun - heard, 1), 1 + unheard)

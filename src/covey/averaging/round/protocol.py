@@ -97,8 +97,9 @@ class Round:
 
     def draft(self, weight: float, chunks: int) -> None:
         """In a standing group: we expect to contribute this weight, and the first chunks as they read now."""
-        self._offer = Offer(weight, b"", min(chunks, len(self._workload.costs) - 1))
-        self._advance()
+        if not self._has_contributed:
+            self._offer = Offer(weight, b"", min(chunks, len(self._workload.costs) - 1))
+            self._advance()
 
     def contribute(self, weight: float, claim: bytes) -> None:
         """Our input is ready, is what any draft said, and will stay as it is."""

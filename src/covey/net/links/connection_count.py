@@ -46,7 +46,7 @@ class ConnectionCount:
     def __init__(self) -> None:
         self.wanted = 1
         self._before: tuple[int, Flow] | None = None  # During a trial: the count that it challenges.
-        self._tries_more = True
+        self._tries_more, self._has_climbed = True, False
         self._flow = Flow()
         self._rest = _FIRST_REST
         self._to_skip = 0.0
@@ -73,10 +73,14 @@ class ConnectionCount:
             count, before = self._before
             self._before = None
             has_won = flow.clearly_beats(before) if self._tries_more else not before.clearly_beats(flow)
+            self._has_climbed |= has_won and self._tries_more
             if not has_won or self.wanted in (1, _MAX_CHOSEN):
                 self.wanted = self.wanted if has_won else count
                 self._tries_more = not self._tries_more
-                self._to_skip, self._rest = self._rest, min(self._rest * _REST_GROWTH, _LONGEST_REST)
+                # A transfer that is only warming up makes any count win, so a climb is checked on the way back at once.
+                if not self._has_climbed:
+                    self._to_skip, self._rest = self._rest, min(self._rest * _REST_GROWTH, _LONGEST_REST)
+                self._has_climbed = False
                 return
             self._rest = _FIRST_REST
         self._tries_more = self.wanted == 1 or (self._tries_more and self.wanted < _MAX_CHOSEN)

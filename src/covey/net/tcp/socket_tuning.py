@@ -24,8 +24,11 @@ class BulkTuning:
                 self._avoid_bbr_on_a_short_path()
 
     def wake_for(self, nbytes: int) -> bool:
-        """Let the socket count as readable only once it has this much. Return whether that is more than a byte."""
-        if nbytes != self._low_water_mark and sys.platform != "win32":
+        """Let the socket count as readable only once it has this much. Return whether that is more than a byte.
+
+        Only Linux is known to widen its window to match.
+        """
+        if nbytes != self._low_water_mark and sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, nbytes)
                 self._low_water_mark = nbytes
