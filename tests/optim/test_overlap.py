@@ -146,9 +146,10 @@ def test_a_step_that_raises_leaves_no_draft_for_the_next_batch(swarm, monkeypatc
     def interrupted(peer):
         peer.backward()
         yield
-        with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
+        with monkeypatch.context() as patches:
             patches.setattr(peer.opt._guard, "check_step", lambda epoch: 1 / 0)
-            peer.opt.step(batch_size=4)
+            with pytest.raises(ZeroDivisionError):
+                peer.opt.step(batch_size=4)
         peer.backward()
 
     pair = Pair(swarm)

@@ -10,6 +10,7 @@ _WORTHWHILE_GAIN = 0.35
 _PERIOD_SECONDS, _PERIOD_ROUND_TRIPS, _LONGEST_PERIOD = 0.4, 3, 3.0
 _FIRST_REST, _REST_GROWTH, _LONGEST_REST = 30.0, 2, 600.0  # Each trial unsettles the links beside it.
 _OPENING_SECONDS = 10.0
+_STEADY, _PEAK_DECAY = 1.08, 0.95
 _SLOW_START_ROUND_TRIPS = 12  # Any count would beat a connection that is still speeding up.
 
 
@@ -46,7 +47,8 @@ class ConnectionCount:
     def __init__(self) -> None:
         self.wanted = 1
         self._before: tuple[int, Flow] | None = None  # During a trial: the count that it challenges.
-        self._tries_more, self._has_climbed = True, False
+        self._tries_more = True
+        self._peak = 0.0  # This machine's best recent rate, to all its peers.
         self._flow = Flow()
         self._rest = _FIRST_REST
         self._to_skip = 0.0
@@ -65,22 +67,25 @@ class ConnectionCount:
             self._flow += flow
             if self._flow.seconds >= period:
                 measured, self._flow = self._flow, Flow()
-                self._opening, self._to_skip = 0.0, period  # TCP needs a while to find its pace again.
-                self._decide(measured)
+                if self._before or self._is_steady(measured):
+                    self._opening, self._to_skip = 0.0, period  # TCP needs a while to find its pace again.
+                    self._decide(measured)
+
+    def _is_steady(self, flow: Flow) -> bool:
+        """Any count would beat a transfer that is still warming up, or that has a bad moment."""
+        rate, before = flow.from_us / flow.seconds, self._peak
+        self._peak = max(rate, before * _PEAK_DECAY)
+        return before / _STEADY < rate < before * _STEADY
 
     def _decide(self, flow: Flow) -> None:
         if self._before:
             count, before = self._before
             self._before = None
             has_won = flow.clearly_beats(before) if self._tries_more else not before.clearly_beats(flow)
-            self._has_climbed |= has_won and self._tries_more
             if not has_won or self.wanted in (1, _MAX_CHOSEN):
                 self.wanted = self.wanted if has_won else count
                 self._tries_more = not self._tries_more
-                # A transfer that is only warming up makes any count win, so a climb is checked on the way back at once.
-                if not self._has_climbed:
-                    self._to_skip, self._rest = self._rest, min(self._rest * _REST_GROWTH, _LONGEST_REST)
-                self._has_climbed = False
+                self._to_skip, self._rest = self._rest, min(self._rest * _REST_GROWTH, _LONGEST_REST)
                 return
             self._rest = _FIRST_REST
         self._tries_more = self.wanted == 1 or (self._tries_more and self.wanted < _MAX_CHOSEN)
