@@ -1,12 +1,14 @@
 """Gradients travel during the last backward pass, and whatever the program then does to them still counts."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import covey
+from covey.averaging.tensors.device_io import DeviceReader
 from covey.compression import Float16Compression
 from covey.optim.training import draft
 from covey.tensors import devices, transfer
@@ -67,7 +69,7 @@ class Pair:
         next(work)
         if awaits_bytes:
             rounds = peer.opt._peer.service.rounds
-            eventually(lambda: rounds.of_epoch.is_done or has_sent(rounds.peer._runners))
+            eventually(lambda: not rounds.of_epoch or rounds.of_epoch.is_done or has_sent(rounds.peer._runners))
             self._barrier.wait(PATIENCE)
         if not next(work, False):
             peer.opt.step(batch_size=peer.batch_size)
@@ -107,6 +109,14 @@ def edited_through_data(factor):
     return batch
 
 
+def edited_and_restored(peer):
+    """The round reads while the edit lasts."""
+    with peer.model[2].bias.register_hook(lambda gradient: 4 * gradient):
+        peer.backward()
+    yield
+    peer.model[2].bias.grad.div_(4)
+
+
 def replaced(peer):
     peer.backward(lambda loss: 3 * loss)
     yield
@@ -130,8 +140,8 @@ def discarded(peer):
 @on_any_device
 @pytest.mark.parametrize("batches", [1, 2])
 @pytest.mark.parametrize(
-    "batch", [edited_through_data(2), edited_through_data(-1), replaced, in_two_passes, discarded],
-    ids=["doubled", "negated", "replaced", "two passes", "discarded"],
+    "batch", [edited_through_data(2), edited_through_data(-1), edited_and_restored, replaced, in_two_passes, discarded],
+    ids=["doubled", "negated", "restored", "replaced", "two passes", "discarded"],
 )  # fmt: skip
 def test_a_wrong_guess_costs_only_time(swarm, device, batch, batches):
     pair = Pair(swarm, mlp, device, batches)
@@ -140,6 +150,63 @@ def test_a_wrong_guess_costs_only_time(swarm, device, batch, batches):
     pair.train(2, awaits_bytes=False)
     assert all(report.early_bytes for report in pair.train())
     pair.check()
+
+
+class Peculiar(nn.Module):
+    """Its gradients have odd strides."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.ones(1, dtype=torch.float64)) for _ in range(2))
+        self.net = mlp()
+        self.net[0].weight.data = self.net[0].weight.data.T.contiguous().T
+
+    def forward(self, x):
+        return self.net(x * torch.stack([self.a, self.b], -1).repeat(1, 2))
+
+
+class Split(nn.Module):
+    """Its middle is on the host."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(4, width).double() for width in (4, 4, 1))
+
+    def to(self, device):
+        self.layers[::2].to(device)
+        return self
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x.to(layer.weight)).tanh()
+        return x
+
+
+@on_any_device
+@pytest.mark.parametrize("model", [Peculiar, Split])
+def test_unusual_models(swarm, monkeypatch, device, model):
+    monkeypatch.setattr(transfer, "BUCKET_BYTES", 128)
+    pair = Pair(swarm, model, device)
+    assert all(report.early_bytes for report in pair.train(2))
+    pair.check()
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(swarm):
+    def signed():
+        model = mlp()
+        model.sign = nn.Parameter(torch.ones(16, dtype=torch.float64))
+        model.register_forward_hook(lambda module, _, output: output * module.sign.sgn().mean())
+        return model
+
+    pair = Pair(swarm, signed)
+    assert all(report.is_standing and report.early_bytes for report in pair.train(2))
+    assert pair.peers[0].model.sign.eq(1).all()
+
+
+def test_a_bucket_is_not_offered_while_it_reaches_beyond_the_draft():
+    chunks = [SimpleNamespace(accelerator=place, wire_bytes=16) for place in ("gpu", None, None, "gpu", None)]
+    assert list(map(DeviceReader(chunks, set()).in_whole_buckets, range(6))) == [0, 0, 0, 0, 4, 5]
 
 
 def test_a_step_that_raises_leaves_no_draft_for_the_next_batch(swarm, monkeypatch):
@@ -233,5 +300,5 @@ def test_a_peer_that_resumes_is_in_the_next_round(swarm):
 def test_a_draft_must_wait_for_its_backward_pass(swarm, monkeypatch):
     pair = Pair(swarm, mlp, accelerator(), 2)
     monkeypatch.setattr(draft, "Events", lambda _: devices.Events())
-    with pytest.raises((AssertionError, threading.BrokenBarrierError)):
-        pair.train(), pair.check()
+    assert not any(report.is_standing for report in pair.train())  # It reads too soon, which its checksums show.
+    pair.check()

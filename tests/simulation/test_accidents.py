@@ -18,14 +18,18 @@ def by_epochs(version):
     return version.generation, version.epoch, version.is_final, version.phase, version.samples, (), version.history
 
 
+def test_the_ledger_catches_a_fork_that_epochs_decide():
+    with mock.patch.object(Version, "rank", property(by_epochs)), pytest.raises(BrokenPromise, match="gave up a state"):
+        simulate(accidents.small_side_with_more_epochs, 0)
+
+
 @pytest.mark.parametrize(
     ("shortcut", "complaint", "first_seed"),
     [
-        (mock.patch.object(Version, "rank", property(by_epochs)), "gave up a state of", 9),
         (mock.patch.object(Version, "is_rival_of", return_value=False), "another start replaced", 6),
         (mock.patch.object(Ancestry, "has_training_beyond", return_value=False), "threw away|is nowhere", 0),
     ],
-    ids=["epochs decide", "any start may replace", "nothing is saved"],
+    ids=["any start may replace", "nothing is saved"],
 )
 def test_the_ledger_catches_each_shortcut(shortcut, complaint, first_seed):
     def complaints():

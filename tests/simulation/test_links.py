@@ -140,12 +140,12 @@ def test_a_chunk_that_outlasts_the_timeouts_but_keeps_moving_is_no_stall():
     simulate(scenario, 0)
 
 
-def test_a_small_round_takes_two_round_trips():
+def test_a_small_round_takes_one_round_trip():
     async def scenario(world):
         averagers = await peers_at(world, [100] * 4, delay=0.025, rows=1, row=512)
         await run_round(world, averagers)
         await asyncio.sleep(1)
-        assert await run_round(world, averagers) < 0.21
+        assert await run_round(world, averagers) < 0.11
 
     simulate(scenario, 0)
 

@@ -41,7 +41,7 @@ def test_our_own_freeze_is_not_blamed_on_the_peer():
         near, _, lost = await watched_link(world)
         await asyncio.sleep(3)
         near.freeze()
-        await asyncio.sleep(3600)
+        await asyncio.sleep(30)  # Later, the other's DHT would look for us, and rightly give us up.
         near.thaw()
         await asyncio.sleep(20)
         assert not lost.done()

@@ -97,6 +97,18 @@ def test_a_leader_that_is_not_in_the_group_may_die_while_announcing_it(number):
     simulate(scenario, number)
 
 
+def test_a_timeout_bounds_the_wait_for_a_frozen_member_of_a_standing_group():
+    async def scenario(world):
+        waiter, frozen = averagers = await rounds.assemble(world, 2, rows=2, target_size=2)
+        await rounds.finish(world, [averager.step() for averager in averagers])
+        frozen.machine.freeze()
+        call = waiter.step(timeout=1)
+        await world.within(1.1, [call.task], "the step")
+        assert "did not answer" in str(call.error)
+
+    simulate(scenario, 0)
+
+
 @pytest.mark.parametrize(("fault", "costs"), [("kill", [0, 0]), ("leave", [0, 0]), ("idle", [5, 0])])
 def test_what_a_peer_that_goes_between_rounds_costs_the_next_rounds(fault, costs):
     async def scenario(world):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import AsyncIterator, Iterator
 
 from covey.averaging.grouping.matchmaking import GroupingOptions, Matchmaker
@@ -248,7 +249,7 @@ class AveragingPeer:
 
         on_change()
         with step.changed.listening(on_change):
-            patience = None if step.deadline == float("inf") else step.deadline - self._now()
+            patience = None if step.deadline == math.inf else step.deadline - self._now()
             if not await self._changed.until(lambda: step.is_triggered or not runner.is_running, patience):
                 raise AveragingError("the timeout passed before allow_allreduce() was called")
         if not step.is_triggered:
@@ -259,7 +260,10 @@ class AveragingPeer:
         if not await self.matchmaker.await_members(step, lambda: runner.unready, self._changed):
             step.may_stand = False
             runner.call_off()
-            await self._changed.until(lambda: not runner.unready)
+            patience = None if step.deadline == math.inf else step.deadline - self._now()
+            if not await self._changed.until(lambda: not runner.unready, patience):
+                names = ", ".join(str(member.id) for member in runner.unready)
+                raise GroupingError(f"no group formed under '{self._prefix}' in time: {names} did not answer")
         runner.meter.report.grouping_seconds = self._now() - started
         step.on_group()
 

@@ -101,9 +101,8 @@ class Overlap:
             if not self._has_decided:
                 self._has_decided = True
                 self._begin_draft()
-            with unless_out_of_memory():  # The part is then released with the next one.
-                if self._draft and self._draft.add(index):
-                    self._on_progress()
+            if self._draft and self._draft.add(index):
+                self._on_progress()
 
     def _begin_draft(self) -> None:
         if self._hooks and self._batch and self._participant.is_in_last_batch:

@@ -196,10 +196,10 @@ class Matchmaker:
     async def find_group(self, step: Step, seat_for: Callable[[bytes], Seat]) -> tuple[Group, Mailbox]:
         """Return a group with its mailbox, which the caller must close; or raise `GroupingError`."""
         if (standing := self._standing) and standing.size and (step.is_triggered or step.is_drafted):
-            group, mailbox = standing.group(step.tag), standing.mailbox
-            if self.is_current(group, step, seat_for(mailbox.ticket)):
-                self._standing, mailbox.group = None, group
-                return group, mailbox
+            same, mailbox = standing.group(step.tag), standing.mailbox
+            if self.is_current(same, step, seat_for(mailbox.ticket)):
+                self._standing, mailbox.group = None, same
+                return same, mailbox
         self.decline()
         if step.is_drafted:
             raise GroupingError("no group stands, to which a draft could go")

@@ -6,7 +6,7 @@ import msgspec
 
 from covey.averaging.round.group import Group, Seat
 from covey.averaging.round.mailbox import Mailbox
-from covey.averaging.round.speeds import are_alike
+from covey.averaging.round.speeds import is_outdated
 from covey.averaging.round.workload import Outcome
 from covey.net import Host, PeerID
 from covey.net.frames import encode
@@ -47,8 +47,10 @@ class StandingGroup:
 
 def is_up_to_date(group: Group, seat: Seat, awaited: set[PeerID] | None) -> bool:
     """Whether a leader would form this very group for a member with this seat. A passive one has no `awaited`."""
-    ours = group.seats[group.position(seat.ticket) or 0]
-    if msgspec.structs.replace(seat, bandwidth=ours.bandwidth) != ours or not are_alike(seat.bandwidth, ours.bandwidth):
+    ours = group.seats[position := group.position(seat.ticket) or 0]
+    if msgspec.structs.replace(seat, bandwidth=ours.bandwidth) != ours or is_outdated(
+        group.seats, position, seat.bandwidth
+    ):
         return False
     members = [other.member for other in group.seats]
     unheard = {seat.member.id, *(member.id for member in members if member.is_client and seat.member.is_client)}

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from covey.averaging.round.group import MAX_CHUNK_BYTES, Group
+from covey.averaging.round.group import MAX_CHUNK_BYTES, Group, Seat
 from covey.averaging.round.load_balancing import split
 from covey.averaging.round.messages import Input, Published, RoundMessage, View
 from covey.averaging.round.speeds import levelled
@@ -16,7 +16,7 @@ from covey.net.transport import OwnedPayload, Payload
 
 # The inputs that one member may have on their way, and so also the most that an owner must hold.
 WINDOW_BYTES = 24 << 20
-_WINDOW_SECONDS, _WINDOW_ROUND_TRIPS, _LEAST_WINDOW_CHUNKS = 0.35, 2, 3
+_WINDOW_SECONDS, _WINDOW_ROUND_TRIPS, _CHUNKS_PER_STREAM = 0.35, 2, 4
 _CHUNK_OVERHEAD = 1024
 _MAX_EXPANSION = 4  # An encoded chunk may be this many times the size of the values in it, and a little more.
 _MAX_CODEC_HEADER = 1 << 14
@@ -36,8 +36,8 @@ class Wire(Protocol):
 
     def send(self, member: int, message: RoundMessage, data: memoryview | None = None) -> None: ...
 
-    def round_trip(self) -> float:
-        """To the farthest member, without queues."""
+    def paths(self) -> tuple[float, int]:
+        """The longest round trip to a member, without queues, and the most connections that we use to one."""
 
     def revoke(self, kind: type[Input | Published]) -> None:
         """Drop the queued messages of one kind."""
@@ -149,7 +149,7 @@ class Attempt:
         for chunk, owner in enumerate(self.owners):
             self._unsent.setdefault(owner, collections.deque()).append(chunk)
         self._in_flight = dict.fromkeys(self._unsent, 0)
-        self._windows = self._sending_windows(group.seats[me].bandwidth)
+        self._most_in_flight = self._sending_window([group.seats[member] for member in view])
 
         self._inputs: dict[int, dict[int, memoryview]] = {chunk: {} for chunk in self._unsent.get(me, ())}
         self._offered_weights: dict[int, float] = {}
@@ -189,21 +189,24 @@ class Attempt:
             raise ProtocolError("it published a chunk that it does not own")
         self._stage(message, data)
 
-    def _sending_windows(self, bandwidth: float | None) -> dict[int, float]:
-        """For each owner. More than fills our link only overflows its queue, and lets one flow crowd out another."""
-        if not bandwidth:
-            return dict.fromkeys(self._unsent, self._window)
-        nbytes = bandwidth * 1e6 / 8 * (_WINDOW_SECONDS + _WINDOW_ROUND_TRIPS * self._wire.round_trip())
-        least = _LEAST_WINDOW_CHUNKS * max(map(self._cost, range(len(self.owners))))
-        others = max(len(self.owners) - len(self._unsent.get(self._me, ())), 1)
-        return {o: min(max(nbytes * len(chunks) / others, least), self._window) for o, chunks in self._unsent.items()}
+    def _sending_window(self, seats: list[Seat]) -> float:
+        """For each owner. More than fills our link only overflows its queue, and lets one flow crowd out another.
+
+        Among unequal links there is no such limit, since a fast one shows its speed only by running ahead.
+        """
+        speed, *others = set(levelled(seats))
+        if others or not speed or len(seats) == 1:
+            return self._window
+        round_trip, streams = self._wire.paths()
+        nbytes = speed * 1e6 / 8 * (_WINDOW_SECONDS + _WINDOW_ROUND_TRIPS * round_trip) / (len(seats) - 1)
+        return min(max(nbytes, _CHUNKS_PER_STREAM * streams * max(self._workload.costs)), self._window)
 
     def _cost(self, chunk: int) -> int:
         return self._workload.costs[chunk] + _CHUNK_OVERHEAD
 
     def _send_next(self, owner: int) -> bool:
         (weight, claim, offered), unsent = self._offer, self._unsent[owner]
-        if not unsent or unsent[0] >= offered or self._in_flight[owner] >= self._windows[owner]:
+        if not unsent or unsent[0] >= offered or self._in_flight[owner] >= self._most_in_flight:
             return False
         chunk = unsent.popleft()
         self._in_flight[owner] += self._cost(chunk)

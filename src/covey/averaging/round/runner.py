@@ -183,9 +183,10 @@ class RoundRunner:
         elif member in self._unlinked:
             self._unlinked[member].append((message, data))
 
-    def round_trip(self) -> float:
-        links = (self._host.link_to(seat.member.contact.peer_id) for seat in self._group.seats)
-        return max((link.liveness.least_round_trip or link.liveness.round_trip for link in links if link), default=0.0)
+    def paths(self) -> tuple[float, int]:
+        links = [link for seat in self._group.seats if (link := self._host.link_to(seat.member.contact.peer_id))]
+        round_trip = max((link.liveness.least_round_trip or link.liveness.round_trip for link in links), default=0.0)
+        return round_trip, max((link.data_connections.count for link in links), default=1)
 
     def revoke(self, kind: type[Input | Published]) -> None:
         for watch in self._watches.values():

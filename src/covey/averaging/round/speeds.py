@@ -1,16 +1,24 @@
 """What follows from the speeds of a group's members. Every member draws the same conclusions."""
 
+import math
 import statistics
 from collections.abc import Sequence
+
+import msgspec
 
 from covey.averaging.round.group import Seat
 
 _NOISE = 1.3
 
 
-def are_alike(speed: float | None, other: float | None) -> bool:
-    """Whether two measurements differ by no more than noise."""
-    return speed == other or bool(speed and other and speed / _NOISE <= other <= speed * _NOISE)
+def is_outdated(seats: Sequence[Seat], position: int, speed: float | None) -> bool:
+    """Whether a member's new speed differs from its seat's by more than noise, or would get it another slice."""
+    known = seats[position].bandwidth
+    if speed == known or not (speed and known):
+        return speed != known
+    renewed = [*seats[:position], msgspec.structs.replace(seats[position], bandwidth=speed), *seats[position + 1 :]]
+    before, after = ((own[position] or 0) / max(filter(None, own)) for own in map(levelled, (seats, renewed)))
+    return not (1 / _NOISE <= speed / known <= _NOISE and math.isclose(before, after, rel_tol=0.1))
 
 
 def levelled(seats: Sequence[Seat]) -> list[float | None]:

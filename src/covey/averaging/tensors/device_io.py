@@ -21,7 +21,8 @@ class DeviceReader:
     def __init__(self, chunks: Sequence[Chunk], accelerators: set[torch.device]) -> None:
         self._chunks, self._accelerators, self._lock = chunks, accelerators, threading.Lock()
         self._devices = {index: device for index, chunk in enumerate(chunks) if (device := chunk.accelerator)}
-        buckets = in_buckets(self._devices, lambda index: chunks[index].wire_bytes)
+        buckets = list(in_buckets(self._devices, lambda index: chunks[index].wire_bytes))
+        self._spans = [(bucket[0], bucket[-1]) for bucket in buckets]  # Chunks on the host may lie within one.
         self._buckets = {index: bucket for bucket in buckets for index in bucket}
         self._arrived: dict[int, memoryview | None] = {}
 
@@ -30,7 +31,7 @@ class DeviceReader:
 
     def in_whole_buckets(self, count: int) -> int:
         """How many of the first `count` chunks can be read without reading a later one."""
-        return self._buckets[count][0] if count in self._buckets else count
+        return next((first for first, last in self._spans if first < count <= last), count)
 
     def read(self, index: int, draft: Draft | None) -> memoryview | None:
         """Encoded if the chunk has a `device_codec`, and then None if its values are not finite."""
@@ -48,7 +49,7 @@ class DeviceReader:
         with on_side_streams(self._accelerators, restores_device=False):
             for index, buffer in zip(bucket, buffers, strict=True):
                 chunk = self._chunks[index]
-                values = draft.values(chunk).contiguous() if draft else _gather(chunk, self._devices[index])
+                values = draft.values(chunk) if draft else _gather(chunk, self._devices[index])
                 if chunk.device_codec:
                     magnitudes[index] = largest_magnitude([values])
                     values = pack(chunk, chunk.device_codec, values)
