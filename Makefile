@@ -103,7 +103,7 @@ bench-frameworks: .venv/installed-dev
 	for name in lightning_overhead trainer_overhead monitor; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-links: .venv-bench/installed-peers
-	$(BENCH).links --plot docs/explanation/links.png
+	$(BENCH).links
 
 bench-training: .venv-bench/installed-peers
 	$(BENCH).training --plot docs/explanation/training.png

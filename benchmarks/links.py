@@ -6,7 +6,6 @@ import statistics
 import sys
 
 from benchmarks.namespaces import Namespaces, why_unavailable
-from benchmarks.plots import COLOURS, figure
 from benchmarks.rounds import swarm_of, time_rounds
 
 SYSTEMS = ("covey", "hivemind", "gloo")
@@ -82,41 +81,21 @@ def measure(case, system):
             return time_rounds(children, case.warm_up + case.rounds, tolerance=case.tolerance)
 
 
-def plot(results, path):
-    cases = [case for case in results if case.limit and not case.streams]
-    with figure(path, width=8, height=0.62 * len(cases) + 1) as (axes,):
-        for row, case in enumerate(cases):
-            for system, seconds in results[case].items():
-                place = row + 0.27 * (SYSTEMS.index(system) - 1)
-                bar = axes.barh(
-                    place, 100 * case.limit / seconds, 0.25, color=COLOURS[system], label=None if row else system
-                )
-                axes.bar_label(bar, [f"{seconds:.2f} s"], padding=3, fontsize=8)
-        axes.set_yticks(range(len(cases)), [case.title for case in cases])
-        axes.set(xlim=(0, 105), xlabel="Speed, in per cent of the wire's limit")
-        axes.invert_yaxis()
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(SYSTEMS), frameon=False)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
-    parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     cases = [CASES[name] for name in arguments.cases]
     if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}.")
-    results = {}
     for case in cases:
         print(case.title + (f" (the wire's limit is {case.limit:.2f} s)" if case.limit else ""))
         for system in [system for system in case.systems if system in arguments.systems]:
             times = measure(case, system)
-            results.setdefault(case, {})[system] = seconds = statistics.median(times[case.warm_up :])
+            seconds = statistics.median(times[case.warm_up :])
             share = f"  {case.limit / seconds:6.1%} of the limit" if case.limit else ""
             print(f"  {system:9} {seconds:7.3f} s{share}  rounds: {' '.join(f'{t:.2f}' for t in times)}", flush=True)
-    if arguments.plot:
-        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

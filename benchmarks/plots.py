@@ -2,8 +2,6 @@
 
 import contextlib
 
-COLOURS = {"covey": "#1b6ca8", "hivemind": "#e08a1e", "gloo": "#8a8f98"}
-
 
 @contextlib.contextmanager
 def figure(path, *, width, height, rows=1, columns=1):

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import secrets
 import socket
 import sys
 import traceback
@@ -27,8 +28,13 @@ _context.set_forkserver_preload(["tests.cluster.preload"])
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below those that the system hands out, since another test's server may get one of those at any moment."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as server,
+        ):
+            return server.getsockname()[1]
 
 
 def on_ranks(*layouts, **options):

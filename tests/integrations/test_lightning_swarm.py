@@ -127,7 +127,7 @@ def test_a_joiner_saves_and_validates_for_the_steps_that_it_jumped(kit, tmp_path
     with kit.bootstrap() as addresses:
         if kit.RANK == 1:
             dist.barrier()
-        strategy = kit.peer(initial_peers=addresses, target_batch_size=2 * size)
+        strategy = kit.peer(initial_peers=addresses, target_batch_size=3 * size)  # One batch is under way.
         trainer = kit.trainer(strategy, hooks, saver, max_steps=7, val_check_interval=3, num_sanity_val_steps=0)
         trainer.fit(model, kit.loader(batch * 50), kit.loader(batch))
 
