@@ -78,7 +78,7 @@ def test_the_others_finish_the_round_and_it_catches_up(swarm, monkeypatch):
     together(lambda member: member.train_until(1), members)
     before, learner = weights_of(full.model), full.opt._peer.learner
     contribute = learner.contribute
-    monkeypatch.setattr(learner, "contribute", lambda version: (contribute(version), fail_allocation(1))[0])
+    monkeypatch.setattr(learner, "contribute", lambda *a, **k: (contribute(*a, **k), fail_allocation(1))[0])
 
     def run(member):
         if member is full:

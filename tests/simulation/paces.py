@@ -108,3 +108,15 @@ async def fullness(world, batches, step_seconds=0.25, delay=0.005):
     await run.train(15, 300)
     samples = [round_.samples for round_ in run.ledger.rounds.values() if round_.epoch >= first]
     return sum(samples) / len(samples) / run.options["target_batch_size"]
+
+
+async def large_peer_stalls(world):
+    """Its one batch is nearly the whole target. Return the smallest epoch, as a share of that target."""
+    run = Run(world, target_batch_size=16 * BATCH_SIZE)
+    await run.add(2)
+    large, small = run.live
+    large.batch_size = 15 * BATCH_SIZE
+    await run.train(4, 60)
+    first, large.is_paused = run.epoch, True
+    await run.train(3, 90, [small])
+    return min(r.samples for r in run.ledger.rounds.values() if r.epoch >= first) / run.options["target_batch_size"]

@@ -39,6 +39,10 @@ def test_steady_peers_train_on_their_target(batches, step_seconds, delay):
     assert fullness == pytest.approx(1, abs=0.02)
 
 
+def test_counting_on_a_large_batch_that_never_comes_leaves_no_tiny_epoch():
+    assert simulate(paces.large_peer_stalls, 0) >= 0.25
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_standing_group_does_not_shut_a_joiner_out(seed):
     assert simulate(paces.joiner_at_a_standing_group, seed) <= 5

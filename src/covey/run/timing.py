@@ -26,6 +26,7 @@ _DISTANT_SECONDS = 0.01  # A shorter round trip shows the machines' load more th
 _LEAST_PATIENCE = 0.05
 _WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
 _PACE_SLACK, _PACE_NOISE = 1.5, 1.25
+_LEAST_SURE_SHARE = 0.25
 _TIMED_BATCHES = 3
 _DROPS_BEFORE_A_WARNING = 2
 _WARNING_SECONDS = 600.0
@@ -148,11 +149,12 @@ class Timing:
         if config.mode.inner_steps:
             present = [e.status for e in self.awaited().values() if e.status.is_in_step_with(ours)]
             return sum(peer.steps for peer in (ours, *present)) / (config.mode.inner_steps * (len(present) + 1))
-        samples = sum(peer.samples_accumulated for peer in self._counted()) + own_batch
-        samples += sum(
-            self._samples_under_way(entry, ours.steps + (own_batch > 0)) for entry in self.awaited().values()
-        )
-        return samples * membership.peers_for_each_heard() / (config.target_batch_size or 1)
+        steps, scale = ours.steps + (own_batch > 0), membership.peers_for_each_heard() / (config.target_batch_size or 1)
+        under_way = [self._samples_under_way(entry, steps) for entry in self.awaited().values()]
+        samples = sum(peer.samples_accumulated for peer in self._counted()) + own_batch + sum(under_way)
+        # If nearly all hangs on one peer's batch, and that never came, the model would take a step on next to nothing.
+        without_the_largest = (samples - max(under_way, default=0)) * scale
+        return samples * scale if without_the_largest >= _LEAST_SURE_SHARE else without_the_largest
 
     def _samples_under_way(self, entry: Entry[Progress], own_steps: int) -> int:
         """Every awaited peer brings the batch that it is computing. A distant one may have ended more, unheard."""
