@@ -115,7 +115,7 @@ async def large_peer_stalls(world):
     run = Run(world, target_batch_size=16 * BATCH_SIZE)
     await run.add(2)
     large, small = run.live
-    large.batch_size = 15 * BATCH_SIZE
+    large.orders.append(lambda: setattr(large, "batch_size", 15 * BATCH_SIZE))
     await run.train(4, 60)
     first, large.is_paused = run.epoch, True
     await run.train(3, 90, [small])

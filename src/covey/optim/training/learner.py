@@ -16,6 +16,7 @@ from covey.averaging.state.snapshots import decode_state, encode_state, spooled_
 from covey.averaging.state.transfer import Snapshot
 from covey.averaging.tensors.source import TensorSource
 from covey.compression import NoCompression, TensorRole
+from covey.compression.raw import hash_tensors
 from covey.data.position import Position
 from covey.errors import StateError
 from covey.net.frames import decode, encode
@@ -360,7 +361,8 @@ class TorchLearner:
             with self.locked():
                 self.agreed.take_weights()
         self._recovery.drop_local_work()
-        return self.agreed.fingerprint + self.agreed.buffer_digest
+        # The strategy's state differs if a peer has ended between two rounds of an epoch.
+        return self.agreed.fingerprint + self.agreed.buffer_digest + hash_tensors(self.state.strategy_state.values())
 
     def _take_batch(self, batch_size: int) -> None:
         if self.gradients:
