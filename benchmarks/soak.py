@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import math
 import random
 import signal
 import statistics
@@ -39,6 +40,27 @@ def strike(swarm, fault, rng, longest):
             victim.tell(fault)
 
 
+def stalls(times):
+    """Return the usual gap between these moments, the time lost in longer ones, and the longest."""
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    usual = statistics.median(gaps)
+    return usual, sum(gap - usual for gap in gaps if gap > 2 * usual), max(gaps)
+
+
+def lasting_steps(swarm, last):
+    """When any peer first took each of the steps that led to this one. The losing side of a fork counts for nothing."""
+    parents, times = {}, {}
+    for peer in swarm.everyone:
+        for earlier, later in itertools.pairwise(list(peer.reports)):
+            if later["epoch"] == earlier["epoch"] + 1 and later["at"] < times.get(later["history"], math.inf):
+                parents[later["history"]], times[later["history"]] = earlier["history"], later["at"]
+    history, steps = last["history"], []
+    while history in parents:
+        steps.append(times[history])
+        history = parents[history]
+    return steps[::-1]
+
+
 def soak(swarm, minutes, period, rng):
     for _ in range(PEERS):
         swarm.add()
@@ -55,17 +77,15 @@ def soak(swarm, minutes, period, rng):
     swarm.train(3)
 
     seconds = reports[-1]["at"] - reports[0]["at"]
-    gaps = [later["at"] - earlier["at"] for earlier, later in itertools.pairwise(reports)]
-    usual = statistics.median(gaps)
-    lost = sum(gap - usual for gap in gaps if gap > 2 * usual)
+    usual, lost, longest = stalls([report["at"] for report in reports])
+    steps = [at for at in lasting_steps(swarm, reports[-1]) if at >= start]
     print(
         f"{seconds / 60:.1f} minutes, {reports[-1]['epoch'] - reports[0]['epoch']} rounds, usually {usual:.2f} s apart"
     )
     print(f"{faults.total()} faults: {', '.join(f'{count} {fault}' for fault, count in faults.most_common())}")
     print(f"{swarm.disagreements()} disagreements; all {PEERS} peers end with one model")
-    print(
-        f"time lost to stalls: {lost:.0f} s, the longest {max(gaps):.1f} s; so {1 - lost / seconds:.1%} spent training"
-    )
+    print(f"the oldest peer lost {lost:.0f} s, at most {longest:.1f} s; so {1 - lost / seconds:.1%} spent training")
+    print(f"the run as a whole trained for {1 - stalls(steps)[1] / (span := steps[-1] - steps[0]):.1%} of {span:.0f} s")
     print(f"time spent computing batches: {(reports[-1]['computing'] - reports[0]['computing']) / seconds:.1%}")
     quarter, is_flat = max(len(samples) // 4, 1), True
     for name, slack in [("mb", 32), ("threads", 3), ("descriptors", 8)]:
