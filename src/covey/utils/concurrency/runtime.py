@@ -70,7 +70,9 @@ def on_background_loop() -> bool:
 
 def io_threads() -> int:
     """How many workers may move a fast link's data: one for each core beyond the training thread's and the loop's."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))
     return environment.number("COVEY_IO_THREADS", min(max(cores - 2, 0), _MOST_IO_THREADS))
 
 
