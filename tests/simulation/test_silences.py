@@ -2,7 +2,7 @@
 
 import pytest
 
-from covey.averaging.membership.quorum import Quorum
+from covey.averaging.grouping.quorum import Quorum
 from covey.averaging.membership.roster import Roster
 from tests.simulation import silences
 from tests.simulation.world import simulate

@@ -4,8 +4,8 @@ import msgspec
 
 from covey.averaging.grouping.attendance import Attendance
 from covey.averaging.grouping.leader import AskQueue
+from covey.averaging.grouping.quorum import Quorum
 from covey.averaging.membership.member import Member
-from covey.averaging.membership.quorum import Quorum
 from covey.averaging.membership.roster import Entry, Roster
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.group import Ask, Withdraw, Withdrawn

@@ -11,10 +11,10 @@ from typing import Protocol
 import msgspec
 
 from covey.averaging.grouping.candidates import CandidatePool, PendingAsk
+from covey.averaging.grouping.quorum import Quorum
 from covey.averaging.grouping.search import Search
 from covey.averaging.grouping.standing import StandingGroup, is_up_to_date
 from covey.averaging.membership.member import Member
-from covey.averaging.membership.quorum import Quorum
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.group import MAX_GROUP_SIZE, Ask, Group, Seat, TooFew, TooSlow
 from covey.averaging.round.mailbox import Mailbox
