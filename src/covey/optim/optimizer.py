@@ -201,7 +201,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with self._training(is_step=True):
-            self._peer.end_batch(batch_size, grad_scaler.scale_in(self) if grad_scaler else 1.0)
+            self._peer.end_batch(batch_size, grad_scaler.backward_scale(self) if grad_scaler else 1.0)
             self._guard.check_step(self.local_epoch)
             has_overflowed = self._peer.step(batch_size, grad_scaler.admit_gradients(self) if grad_scaler else 1.0)
             if grad_scaler:

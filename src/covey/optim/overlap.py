@@ -52,10 +52,11 @@ class Overlap:
         self._on_progress: Callable[[], None] = lambda: None
         self._doublings = self._resumes_at = 0
 
-    def end_batch(self, batch_size: int, loss_scale: float) -> None:
+    def end_batch(self, batch_size: int, loss_scale: float | None) -> None:
         """Call while the gradients are as the program left them. Afterwards, nothing reads them in the background."""
         draft, self._draft = self._draft, None
-        self._is_steady, self._batch = self._batch == (batch_size, loss_scale), (batch_size, loss_scale)
+        batch = None if loss_scale is None else (batch_size, loss_scale)
+        self._is_steady, self._batch = batch is not None and batch == self._batch, batch
         if self._epochs.has_standing_group or draft:
             self._unused = {index for index, parameter in enumerate(self._parameters) if parameter.grad is None}
         if draft is None:
@@ -64,7 +65,7 @@ class Overlap:
         is_right = False
         try:
             with unless_out_of_memory():
-                if draft.is_right(batch_size, loss_scale):
+                if batch and draft.is_right(*batch):
                     self._epochs.end_draft()
                     is_right = True
         finally:

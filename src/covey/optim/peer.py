@@ -119,8 +119,8 @@ class Peer:
         """A site does this on its first rank, once all have made the `call`."""
         return work(self)
 
-    def end_batch(self, batch_size: int, loss_scale: float) -> None:
-        """Before `step`, while the gradients still have the scale of their backward pass."""
+    def end_batch(self, batch_size: int, loss_scale: float | None) -> None:
+        """Before `step` unscales the gradients. `loss_scale` is None if the program has done so itself."""
         if self.overlap:
             self.overlap.end_batch(batch_size, loss_scale)
 

@@ -79,9 +79,9 @@ class GradScaler(torch.amp.GradScaler):
         super().load_state_dict(state_dict)
         self._clean_steps, self._known_scale = state_dict.get("clean_steps", 0), None
 
-    def scale_in(self, optimizer: ScaledOptimizer) -> float:
-        """For the optimizer: the factor that is in its gradients now."""
-        return 1.0 if id(optimizer) in self._unscaled else self.get_scale()
+    def backward_scale(self, optimizer: ScaledOptimizer) -> float | None:
+        """For the optimizer: the factor that the backward pass left in its gradients, unless it has been undone."""
+        return None if id(optimizer) in self._unscaled else self.get_scale()
 
     def admit_gradients(self, optimizer: ScaledOptimizer) -> float | None:
         """For the optimizer: return the factor that is still in its gradients, or None if they have overflowed."""
@@ -92,7 +92,7 @@ class GradScaler(torch.amp.GradScaler):
             self.unscale_(optimizer)
         if not _check_gradients(optimizer).get():
             return None
-        return self.scale_in(optimizer)
+        return self.backward_scale(optimizer) or 1.0
 
     def conclude_step(self, has_overflowed: bool, holds_scale: bool) -> None:
         """For the optimizer: say whether any rank overflowed, and whether scaled gradients are still in `.grad`."""

@@ -63,7 +63,7 @@ class Site:
     def states(self) -> tuple[TrainingState, TrainingState]:
         return self._rank.own, self._state
 
-    def end_batch(self, batch_size: int, loss_scale: float) -> None:
+    def end_batch(self, batch_size: int, loss_scale: float | None) -> None:
         """A site sends nothing early, since its gradients are not final until its ranks have averaged them."""
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
