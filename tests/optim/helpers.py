@@ -98,6 +98,18 @@ class Peer:
 
 def train(peers, until):
     together(lambda peer: peer.train_until(until), peers)
+    await_news(peers)
+
+
+def await_news(peers):
+    """A peer may end a round, and return, before it hears that the others have too."""
+    rosters = [peer.opt._peer.service.membership.roster for peer in peers if peer.opt.is_alive()]
+
+    def has_heard(listener, speaker):
+        entry = listener.members.get(speaker.me.id)
+        return entry is None or entry.status.version == speaker.status.version
+
+    eventually(lambda: all(itertools.starmap(has_heard, itertools.permutations(rosters, 2))))
 
 
 def has_heard_of_the_end(peer):
