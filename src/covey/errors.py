@@ -4,6 +4,7 @@ __all__ = [
     "AddressError",
     "AdmissionError",
     "AveragingError",
+    "ChangeError",
     "CheckpointError",
     "ClusterError",
     "CoveyError",
@@ -53,6 +54,10 @@ class CredentialError(CoveyError, ValueError):
 
 class CheckpointError(CoveyError):
     """A checkpoint cannot be written or read, or does not fit. Nothing was changed, on disk or in the model."""
+
+
+class ChangeError(CoveyError, ValueError):
+    """A change to a run names a setting that cannot change, or a value that it cannot have. Nothing was changed."""
 
 
 class ListenError(CoveyError, OSError):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import covey
+from covey.run.progress import Activity
 from tests.support import eventually, together
 
 PATIENCE = 60  # Only a failing test waits this long.
@@ -102,12 +103,15 @@ def train(peers, until):
 
 
 def await_news(peers):
-    """A peer may end a round, and return, before it hears that the others have too."""
-    rosters = [peer.opt._peer.service.membership.roster for peer in peers if peer.opt.is_alive()]
+    """A peer may go on before it hears that another has ended the round too, was left out of it, or has paused."""
+    rosters = [peer.opt._peer.leader.service.membership.roster for peer in peers if peer.opt.is_alive()]
 
     def has_heard(listener, speaker):
         entry = listener.members.get(speaker.me.id)
-        return entry is None or entry.status.version == speaker.status.version
+        return entry is None or news_in(entry.status) == news_in(speaker.status)
+
+    def news_in(status):
+        return status.version, status.fault, status.activity is Activity.PAUSED
 
     eventually(lambda: all(itertools.starmap(has_heard, itertools.permutations(rosters, 2))))
 

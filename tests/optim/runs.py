@@ -11,7 +11,7 @@ import covey
 from covey.optim import DiLoCo, PowerSGD, PowerSGDGradientAverager, SparseLoCo, StreamingDiLoCo
 from tests.accelerator.devices import accelerator
 from tests.optim import references
-from tests.optim.helpers import PATIENCE, loss_of
+from tests.optim.helpers import PATIENCE, await_news, loss_of
 from tests.optim.references import Step, diloco, gradient_descent, local_sgd, local_steps, sparse_loco
 from tests.support import eventually, together
 
@@ -137,6 +137,7 @@ def start(swarm, method, sizes=(3, 4, 5), model=net, device=None, **options):
 
 def train(members, until):
     together(lambda member: member.train_until(until), members)
+    await_news(members)
 
 
 def assert_agree(members):

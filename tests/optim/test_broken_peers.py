@@ -41,6 +41,7 @@ def test_two_broken_peers_of_three_do_not_outvote_the_runs_past(swarm):
     train_members(members, 2)
     for member in broken:
         member.loss_of = lambda model, batch: 65536 * loss_of(model, batch)
+    train_members(members, 3)
     train_members(members, 4)
     assert [name for name, samples in healthy.rounds[4].items() if samples] == [healthy.name]
     assert healthy.rounds[4][healthy.name] >= 24

@@ -15,7 +15,18 @@ from covey.errors import CheckpointError
 from covey.optim import Left
 from covey.optim.training.learner import TorchLearner
 from covey.utils import spool
-from tests.optim.helpers import Odd, Peer, assert_identical, loss_of, mlp, rejoin, train, warm_up, weights_of
+from tests.optim.helpers import (
+    Odd,
+    Peer,
+    assert_identical,
+    await_news,
+    loss_of,
+    mlp,
+    rejoin,
+    train,
+    warm_up,
+    weights_of,
+)
 from tests.optim.readers import Reader, numbers
 from tests.optim.runs import METHODS, Member, assert_equals_reference, net, start
 from tests.optim.runs import train as train_members
@@ -83,7 +94,7 @@ def test_a_pause_delays_nobody_and_ends_in_the_cheaper_way_to_catch_up(swarm, do
     second.opt.add_epoch_callback(lambda *change: changes.append(("tenth", *change)), every=10)
     second.step()
     with second.opt.paused():
-        eventually(lambda: not first.opt.tracker.global_progress.samples_accumulated)
+        await_news(peers)
         first.train_until(2 + missed)
         assert first.rounds[3] == {first.opt.peer_id: 16}
         eventually(lambda: second.opt.tracker.global_epoch == 2 + missed)

@@ -8,7 +8,6 @@ import weakref
 
 import pytest
 import torch
-from torch.optim import lr_scheduler
 
 import covey
 from covey.errors import NotRunningError
@@ -62,7 +61,6 @@ def used_scheduler(optimizer):
         ({"optimizer": torch.optim.LBFGS}, ValueError, "LBFGS"),
         ({"optimizer": adam(mlp().parameters()), "params": []}, ValueError, "params goes with"),
         ({"optimizer": adam(mlp().requires_grad_(False).parameters())}, ValueError, "nothing to train"),
-        ({"scheduler": lr_scheduler.ReduceLROnPlateau}, ValueError, "ReduceLROnPlateau"),
         ({"scheduler": warm_up(adam(mlp().parameters()))}, ValueError, "another optimizer"),
         ({"scheduler": used_scheduler}, ValueError, "already taken steps"),
     ],
@@ -78,22 +76,13 @@ def test_misuse_is_refused_and_costs_nothing(swarm):
         (peer.opt.step, ValueError, "batch_size_per_step"),
         (lambda: peer.opt.step(batch_size=-1), ValueError, "batch_size"),
         (lambda: peer.opt.step(batch_size=1, grad_scaler=object()), TypeError, "grad_scaler"),
-        (lambda: peer.opt.add_param_group({"params": [torch.zeros(1)]}), ValueError, "fixed"),
+        (lambda: peer.opt.add_param_group({"params": [torch.zeros(1)]}), ValueError, "in model="),
         (lambda: copy.deepcopy(peer.opt), TypeError, "state_dict"),
     ]:
         with pytest.raises(error, match=cause):
             call()
     peer.train_until(1)
     assert_equals_plain_torch([peer], mlp())
-
-
-def test_unfreezing_a_parameter_is_refused(swarm):
-    model = mlp()
-    model[0].requires_grad_(False)
-    peer = Peer(swarm(), model, optimizer=adam(model.parameters()))
-    model[0].requires_grad_(True)
-    with pytest.raises(RuntimeError, match=r"0\.weight was frozen"):
-        peer.step()
 
 
 def test_two_optimizers_share_a_dht(swarm):

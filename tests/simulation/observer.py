@@ -163,7 +163,7 @@ class ObservedLearner(TorchLearner):
         return version
 
     def _apply(self, update):
-        trainer, (outcome, before, after, _, is_replayed) = self._trainer, update
+        trainer, (outcome, before, after, _, is_replayed, _) = self._trainer, update
         check(before == self.version, f"{trainer} applied a result to another state than it follows")
         trainer.replays += is_replayed
         exchange = self._exchange(before)

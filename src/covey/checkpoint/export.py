@@ -17,7 +17,7 @@ from covey.averaging.membership.member import Member
 from covey.averaging.state.snapshots import CopiedState, decode_state, encode_state, spooled_copies
 from covey.averaging.state.transfer import Download, Snapshot
 from covey.checkpoint.folder import read_any
-from covey.checkpoint.format import EXTRA_TENSOR, storable
+from covey.checkpoint.format import EMA, EXTRA_TENSOR, HAS_EMA, storable
 from covey.compression import NoCompression
 from covey.compression.raw import to_bytes
 from covey.dht import DHTNode
@@ -31,7 +31,9 @@ from covey.utils.files import creating
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS, WITH_FROZEN, CHECKPOINT = b"", b"with frozen weights", b"checkpoint"
+CHECKPOINT = b"checkpoint"  # The subject of a download. Any other is weights, with any of the next two.
+WITH_FROZEN, WITH_EMA = b"with frozen weights", b"as a moving average"
+NO_EMA = "the run keeps no moving average; that needs ema_decay"
 
 _STALL_SECONDS = 600.0
 
@@ -59,18 +61,21 @@ class Export(NamedTuple):
     packaging: Packaging
 
     @classmethod
-    def of_checkpoint(cls, path: Path, *, frozen: bool) -> Self:
-        return cls.of_content(read_any(path), str(path), frozen=frozen)
+    def of_checkpoint(cls, path: Path, *, frozen: bool, ema: bool = False) -> Self:
+        return cls.of_content(read_any(path), str(path), frozen=frozen, ema=ema)
 
     @classmethod
-    def of_content(cls, content: dict[str, Any], source: str, *, frozen: bool) -> Self:
+    def of_content(cls, content: dict[str, Any], source: str, *, frozen: bool, ema: bool = False) -> Self:
         try:
             own, stored = content["optimizer"].get("covey", {}).get("tensors", {}), content["model"]
             left_out = {name for name in content.get("frozen", {}) if not frozen or name not in stored}
             if frozen and left_out:
                 raise CheckpointError(f"{source} was saved without its frozen weights; export them from a live run")
+            if ema and not any(name.startswith(f"shared/{EMA}") for name in own):
+                raise CheckpointError(f"{source} cannot give that: {NO_EMA}")
+            prefix = f"shared/{EMA}" if ema and own[f"shared/{HAS_EMA}"] else "outer/"
             weights = {
-                name: own.get(f"outer/{name}", tensor).to(tensor.dtype)
+                name: own.get(prefix + name, content.get("evaluation", {}).get(name, tensor)).to(tensor.dtype)
                 for name, tensor in stored.items()
                 if name not in left_out and not name.startswith(EXTRA_TENSOR)
             }
@@ -80,8 +85,8 @@ class Export(NamedTuple):
             raise CheckpointError(f"{source} is not the checkpoint of an Optimizer") from None
 
     @classmethod
-    async def of_run(cls, node: DHTNode, run_id: str, *, frozen: bool) -> Self:
-        found = await fetch(node, run_id, WITH_FROZEN if frozen else WEIGHTS)
+    async def of_run(cls, node: DHTNode, run_id: str, *, frozen: bool, ema: bool = False) -> Self:
+        found = await fetch(node, run_id, WITH_FROZEN * frozen + WITH_EMA * ema)
         try:
             return cls(*msgspec.convert(found, tuple[dict[str, torch.Tensor], int, int, Packaging]))
         except msgspec.ValidationError as error:

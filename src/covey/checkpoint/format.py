@@ -22,6 +22,7 @@ from covey.utils.serialization import pack, unpack
 from covey.utils.text import printable, reason_for
 
 EXTRA_TENSOR = "extra tensor"  # Begins the names of the stored tensors that are no part of the model.
+EMA, HAS_EMA = "ema/", "ema has begun"  # In the shared state: a prefix for the moving average's tensors, and its flag.
 
 _FORMAT, _VERSION = "covey-checkpoint", 1
 _NO_ROOM = (os.strerror(errno.ENOSPC), "quota exceeded", "not enough space")  # safetensors gives us only text.

@@ -10,7 +10,7 @@ from covey.cli.dht import dht
 from covey.cli.doctor import doctor
 from covey.cli.monitor import monitor
 from covey.cli.run import run
-from covey.cli.runs import export, status, stop
+from covey.cli.runs import change, export, status, stop
 from covey.cli.server import server
 from covey.utils.exits import escape_unencodable_output, exiting_on_error
 
@@ -19,7 +19,7 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(dht)
-for watcher in (monitor, status, stop, export):
+for watcher in (monitor, status, change, stop, export):
     app.command()(watcher)
 app.command()(doctor)
 app.add_typer(auth, name="auth")

@@ -1,18 +1,23 @@
-"""`covey status`, `covey stop` and `covey export`: a run as seen from outside."""
+"""`covey status`, `change`, `stop` and `export`: a run as seen from outside."""
 
+import ast
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+import msgspec
 import typer
 
 from covey.cli.bootstrap import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
 from covey.dht import DHTNode
+from covey.net.frames import encode
 from covey.utils.concurrency import loops
+from covey.utils.text import printable
 
 if TYPE_CHECKING:
     from covey.run.background.control import Milestone, Overview
+    from covey.run.changes import Setting
 
 T = TypeVar("T")
 
@@ -45,6 +50,44 @@ def status(
     print(json.dumps(summary, indent=2) if as_json else _table(summary))
 
 
+def change(
+    settings: Annotated[
+        list[str], typer.Argument(metavar="NAME=VALUE...", help="Such as lr=1e-4, lr.0=0.02 or betas=0.9,0.95.")
+    ],
+    initial_peers: PeersOption = None,
+    run_id: RunOption = None,
+    at_epoch: Annotated[int, typer.Option("--at_epoch", min=0, max=1 << 62, help="Not before this epoch.")] = 0,
+    identity_path: IdentityOption = None,
+    secret_path: SecretOption = None,
+    token_path: TokenOption = None,
+    proxy: ProxyOption = None,
+) -> None:
+    """Change a run's hyperparameters, target_batch_size or max_epochs, for all its peers at one epoch."""
+    from covey.run.background.changing import change_run
+    from covey.run.changes import Change
+
+    wanted = Change(tuple(map(_parse_setting, settings)), epoch=at_epoch)
+
+    def ask(node: DHTNode, run_id: str) -> Awaitable[None]:
+        return change_run(node, run_id, wanted, lambda line: print(line, flush=True))
+
+    _visit(ask, initial_peers, run_id, identity_path, secret_path, token_path, proxy)
+
+
+def _parse_setting(text: str) -> "Setting":
+    """A number after the name is that of a parameter group. The value is written as in Python."""
+    from covey.run.changes import Setting
+
+    target, _, literal = text.partition("=")
+    name, _, group = target.strip().partition(".")
+    try:
+        setting = msgspec.convert([name, ast.literal_eval(literal.strip()), int(group) if group else None], Setting)
+        encode(setting)  # Refuses a whole number beyond 64 bits.
+    except (ValueError, TypeError, SyntaxError, OverflowError):
+        raise typer.BadParameter(f"{printable(text, 100)!r} is not like lr=1e-4, lr.0=0.02 or betas=0.9,0.95") from None
+    return setting
+
+
 def stop(
     initial_peers: PeersOption = None,
     run_id: RunOption = None,
@@ -73,6 +116,7 @@ def export(
     initial_peers: PeersOption = None,
     run_id: RunOption = None,
     frozen: Annotated[bool, typer.Option("--frozen", help="Add the weights that are not trained.")] = False,
+    ema: Annotated[bool, typer.Option("--ema", help="Write the weights' moving average.")] = False,
     identity_path: IdentityOption = None,
     secret_path: SecretOption = None,
     token_path: TokenOption = None,
@@ -86,11 +130,13 @@ def export(
 
     output = output.expanduser()
     if checkpoint:
-        found = Export.of_checkpoint(checkpoint.expanduser(), frozen=frozen)
+        found = Export.of_checkpoint(checkpoint.expanduser(), frozen=frozen, ema=ema)
     else:
         refuse_existing([output] if output.suffix == ".safetensors" else [])  # Before a long download.
         access = identity_path, secret_path, token_path, proxy
-        found = _visit(lambda node, run: Export.of_run(node, run, frozen=frozen), initial_peers, run_id, *access)
+        found = _visit(
+            lambda node, run: Export.of_run(node, run, frozen=frozen, ema=ema), initial_peers, run_id, *access
+        )
     print(f"Wrote {len(found.weights)} tensors of epoch {found.epoch}: {', '.join(map(str, found.write(output)))}")
 
 

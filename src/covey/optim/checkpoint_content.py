@@ -10,25 +10,30 @@ import msgspec
 import torch
 
 from covey.checkpoint.export import Export, Packaging
-from covey.checkpoint.format import EXTRA_TENSOR
+from covey.checkpoint.format import EMA, EXTRA_TENSOR, HAS_EMA
 from covey.compression.raw import hash_tensors
 from covey.errors import CheckpointError
 from covey.optim.config import Config
 from covey.optim.strategies import AverageGradients
-from covey.optim.training.inner_optimizer import LOCAL_OPTIONS
+from covey.optim.training import schedule_free
+from covey.optim.training.hyperparameters import Overrides, arguments_of, merged
+from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, class_names, show
 from covey.optim.training.learner import TorchLearner
-from covey.optim.training.schedule import Overrides
-from covey.optim.training.state import plain_name
+from covey.optim.training.state import RunPart
+from covey.optim.training.weights import plain_name
 from covey.run.foreground.participant import Participant, Provenance
 from covey.run.version import Version
 from covey.tensors.nested import is_plain
 from covey.tensors.norms import all_finite, is_finite
 from covey.tensors.transfer import copy_all
 from covey.utils.checks import check_count
+from covey.utils.text import printable
 
 logger = logging.getLogger(__name__)
 
 _OWN_PART, _RUN_PART = "covey", "covey_run"
+# Tensors that only one side may have. Offloading is each peer's own choice, and an average can begin at any time.
+_OPTIONAL = ("offloaded/", f"shared/{EMA}", f"shared/{HAS_EMA}")
 
 
 class Rollback(NamedTuple):
@@ -43,7 +48,7 @@ class Saver:
         self._config, self._learner, self._participant, self._state = config, learner, participant, learner.state
         # Until the next step: a hash of the model's weights that belong with our state.
         self._expected_weights: bytes | None = self._hash_model()
-        self._has_stepped = False
+        self._has_stepped, self._first_schedule = False, learner.state.schedule_terms()
 
     @property
     def epoch(self) -> int:
@@ -75,51 +80,78 @@ class Saver:
         rollback: Rollback | None = None,
     ) -> None:
         """Load all of it, or raise and change nothing. Without our own part, the model's weights are a fresh start."""
+        with self._laid_out_for(state_dict, rollback) as run:
+            self._load(state_dict, run, weights, precision, rollback)
+        self._compare_arguments(state_dict.get(_RUN_PART, {}))
+
+    @contextlib.contextmanager
+    def _laid_out_for(self, state_dict: dict[str, Any], rollback: Rollback | None) -> Iterator[RunPart]:
+        run, layout = _run_part_of(state_dict), self._state.amendments.layout
+        self._participant.epochs.abandon()
+        self._learner.collect()
+        if rollback:
+            self._participant.save_before_rollback()
+        try:
+            with self._learner.laid_out_as(run.amendments.layout):
+                yield run
+        finally:
+            if self._learner.is_torn and run.amendments.layout != layout:  # It has failed, and may have lost weights.
+                self.start_over()
+
+    def _load(
+        self,
+        state_dict: dict[str, Any],
+        run: RunPart,
+        weights: Mapping[str, torch.Tensor] | None,
+        precision: object,
+        rollback: Rollback | None,
+    ) -> None:
         state, own = self._state, state_dict.get(_OWN_PART, {})
         inner = {key: value for key, value in state_dict.items() if key not in (_OWN_PART, _RUN_PART)} | {
             "state": dict(state_dict["state"])
         }
         epoch = check_count("local_epoch", inner["state"].pop("local_epoch", state.epoch), 0)
         counts = {name: check_count(name, own.get(name, 0), 0) for name in ("steps", "samples")}
-        # Offloading is each peer's own choice, so its copies may be missing, or have no place here.
-        saved = {
-            name: tensor
-            for name, tensor in own.get("tensors", {}).items()
-            if self._config.offload_optimizer or not name.startswith("offloaded/")
-        }
-        targets = {
-            name: t
-            for name, t in self._own_tensors(state.trained).items()
-            if name in saved or not name.startswith("offloaded/")
-        }
+        if weights is not None:  # A checkpoint lacks the options that are not data, and may be another peer's.
+            groups = zip(state.optimizer.state_dict()["param_groups"], inner["param_groups"], strict=True)
+            inner["param_groups"] = [
+                ours | {key: value for key, value in theirs.items() if key not in LOCAL_OPTIONS - {"train_mode"}}
+                for ours, theirs in groups
+            ]
+        own_tensors, saved = self._own_tensors(state.trained), own.get("tensors", {})
+        unmatched = {name for name in own_tensors.keys() ^ saved.keys() if name.startswith(_OPTIONAL)}
+        targets, saved = ({n: t for n, t in side.items() if n not in unmatched} for side in (own_tensors, saved))
         own_pairs = _matched(targets, saved, "strategy") if saved else {}
         model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else {}
-        run = state_dict.get(_RUN_PART, {})
-        generation = check_count("generation", run.get("generation", 0), 0)
-        provenance = msgspec.convert(run.get("provenance"), Provenance | None)
+        stored = state_dict.get(_RUN_PART, {})
+        generation = check_count("generation", stored.get("generation", 0), 0)
+        provenance = msgspec.convert(stored.get("provenance"), Provenance | None)
+        run = msgspec.structs.replace(run, overrides=self._overrides_for(state_dict, run))
         if rollback:
             generation = max(generation, rollback.after_generation) + 1
 
-        self._participant.epochs.abandon()
-        self._learner.collect()
-        if rollback:
-            self._participant.save_before_rollback()
-        with self._learner.locked(), torch.no_grad():
-            state.restore_optimizer(inner, epoch, run.get("overrides", []))
-            if rollback and any(rollback.changes):
-                state.override(rollback.changes)
-            self._restore_position(run.get("data", {}))
+        with torch.no_grad():
+            state.restore_optimizer(inner, epoch, run)
+            if rollback and any(changes := rollback.changes[: len(state.groups)]):
+                state.override(changes + [{}] * (len(state.groups) - len(changes)))
+            self._restore_position(stored.get("data", {}))
             if precision is not None:
                 state.keep_precision(inner, precision)
             copy_all(model_pairs.keys(), model_pairs.values())
             state.take_model_weights()
-            for tensor in self._learner.strategy.private_state().values():
+            if not all(group.get("train_mode", True) for group in state.groups):  # They were saved after its eval().
+                schedule_free.train(state.optimizer)
+                state.update_model()
+                state.take_model_weights()
+            ema = self._learner.ema.tensors.values() if self._learner.ema else ()
+            for tensor in [*self._learner.strategy.private_state().values(), *ema]:
                 tensor.zero_()
             copy_all(own_pairs.keys(), own_pairs.values())
             if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
                 state.restart_from_shared_weights()
             self._learner.agreed.is_tentative = weights is None and not saved  # The model may be loaded after us.
             self._learner.start_over()
+            self._learner.note_loaded()
             self._participant.restore(epoch, state.digest(), provenance, generation, imposes=bool(rollback))
             if self._learner.strategy.takes_local_steps and not rollback:
                 self._participant.resume_counting(**counts)
@@ -127,6 +159,31 @@ class Saver:
             self._expected_weights = None
         else:
             self._expected_weights = bytes.fromhex(own["model"]) if saved and weights is None else self._hash_model()
+
+    def _overrides_for(self, state_dict: dict[str, Any], run: RunPart) -> Overrides:
+        """The run's hyperparameters hold, also where this program was made with others."""
+        rates = [{"lr": own["lr"]} if "lr" in own else {} for own in arguments_of(state_dict["param_groups"])]
+        saved = msgspec.convert(state_dict.get(_RUN_PART, {}).get("arguments", rates), Overrides)
+        unlike = [
+            {name: theirs[name] for name, value in ours.items() if show(theirs.get(name, value)) != show(value)}
+            for ours, theirs in zip(self._state.arguments, saved, strict=False)
+        ]
+        overrides = merged(unlike, run.overrides)
+        return overrides if any(overrides) else []
+
+    def _compare_arguments(self, stored: Mapping[str, Any]) -> None:
+        """No state holds these, so the program's own are in force."""
+        saved, ours = stored.get("terms", {}), self._own_terms()
+        names = [name for name in ours if saved.get(name, ours[name]) != ours[name]]
+        if names := [name for name in names if name not in self._state.amendments.settings]:
+            changes = "; ".join(f"{name} was {saved[name]}, and is {ours[name]}" for name in names)
+            logger.warning(
+                "This program's arguments replace some that the saved run had, so all its peers must now pass them: %s",
+                printable(changes, 1000),
+            )
+
+    def _own_terms(self) -> dict[str, str]:
+        return dict([*self._config.terms(), *self._first_schedule])
 
     @contextlib.contextmanager
     def checkpoint(self, frozen: bool) -> Iterator[dict[str, Any]]:
@@ -169,7 +226,10 @@ class Saver:
             self._expected_weights = self._hash_model()
 
     def _own_part(self) -> dict[str, Any]:
-        if not self._config.offload_optimizer and type(self._learner.strategy) is AverageGradients:
+        if (
+            not (self._config.offload_optimizer or self._learner.ema)
+            and type(self._learner.strategy) is AverageGradients
+        ):
             return {}
         steps, samples = self._participant.open_counts if self._learner.strategy.takes_local_steps else (0, 0)
         tensors = {name: tensor.detach() for name, tensor in self._own_tensors(self._state.trained).items()}
@@ -197,34 +257,36 @@ class Saver:
             "order": self._order(),
             "method": self._method(),
             "precision": self._state.precision,
-        }
+        } | self._evaluation_part()
+
+    def _evaluation_part(self) -> dict[str, Any]:
+        """For an export, which lacks the optimizer's code."""
+        weights = self._learner.evaluation_weights(agreed := self._learner.agreed.weights)
+        return {} if weights is agreed else {"evaluation": self._as_model_weights(weights)}
 
     def restore(self, content: dict[str, Any], rollback: Rollback | None) -> None:
         if content["method"] != self._method():
             raise ValueError(f"it was saved with {content['method']}, and this Optimizer has {self._method()}")
-        _matched(self._model_tensors(content["model"]), content["model"], "model")
-        frozen = self._state.frozen_terms()
+        unfreezings = _run_part_of(content["optimizer"]).amendments.layout.unfreezings
+        if unfreezings == self._state.unfreezings:
+            _matched(self._model_tensors(content["model"]), content["model"], "model")
+        frozen, first = self._state.frozen_terms(unfreezings), len(self._state.arguments)
         for name in [*frozen, *content.get("frozen", ())]:
             here, there = frozen.get(name, "absent"), content.get("frozen", {}).get(name, "absent")
             if here != there and name not in content["model"]:
                 raise ValueError(f"it was trained on another frozen base: {name} is {here} here and {there} there")
-        if content["order"] != self._order():
+        if content["order"][:first] != self._order()[:first]:
             raise ValueError("its optimizer has other parameters, or has them in other groups or another order")
         modules = self._state.modules_with_state()
         if odd := sorted(modules.keys() ^ content["modules"].keys()):
             raise ValueError(
                 f"the model's {odd[0]} exists only {'here' if odd[0] in modules else 'in the saved state'}"
             )
-        state_dict = content["optimizer"]
-        groups = zip(self._state.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
-        state_dict["param_groups"] = [
-            ours | {key: value for key, value in saved.items() if key not in LOCAL_OPTIONS} for ours, saved in groups
-        ]
         with contextlib.ExitStack() as on_failure:
             for name, module in modules.items():
                 on_failure.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
                 module.set_extra_state(content["modules"][name])
-            self.load_state_dict(state_dict, content["model"], content["precision"], rollback)
+            self.load_state_dict(content["optimizer"], content["model"], content["precision"], rollback)
             on_failure.pop_all()
         if frozen.keys() & content["model"] and frozen != self._state.frozen_terms():
             logger.warning(
@@ -260,7 +322,8 @@ class Saver:
         self._participant.start_over(self._state.epoch, self._state.digest())
 
     def _method(self) -> str:
-        return f"{type(self._state.optimizer).__name__} and {type(self._learner.strategy).__name__}"
+        strategy = "auto" if self._config.mode.is_automatic else type(self._learner.strategy).__name__
+        return f"{class_names(self._state.optimizer)} and {strategy}"
 
     def _order(self) -> list[list[str]]:
         """An optimizer's statistics go by position, so they would silently fit any parameter of the same shape."""
@@ -283,7 +346,9 @@ class Saver:
         provenance = version.samples and msgspec.to_builtins(self._participant.provenance(version))
         parts = {
             "generation": version.generation,
-            "overrides": self._state.overrides,
+            **self._state.run_part(),
+            "arguments": self._state.arguments,
+            "terms": self._own_terms(),
             "data": data,
             "provenance": provenance,
         }
@@ -307,6 +372,10 @@ class Saver:
             "private": self._learner.strategy.private_state(),
         }
         return {f"{kind}/{plain_name(name)}": t for kind, tensors in parts.items() for name, t in tensors.items()}
+
+
+def _run_part_of(state_dict: Mapping[str, Any]) -> RunPart:
+    return RunPart.of(state_dict.get(_RUN_PART, {}))
 
 
 def _check_finite(weights: Mapping[str, torch.Tensor]) -> None:

@@ -17,9 +17,11 @@ from covey.compression import (
     RoleAdaptiveCompression,
 )
 from covey.compression.registry import check_is_codec
+from covey.optim.automatic import settings_for
 from covey.optim.strategies import AverageGradients, Exchange, LocalUpdates, Strategy
+from covey.run.changes import Amendments
 from covey.run.config import Mode, RunConfig, check_positive, setting
-from covey.utils.checks import check_count
+from covey.utils.checks import check_count, check_fraction
 
 
 def conflict(one: str, other: str, reason: str) -> NoReturn:
@@ -28,9 +30,15 @@ def conflict(one: str, other: str, reason: str) -> NoReturn:
 
 def _check_strategy(name: str, strategy: object) -> Strategy:
     if not isinstance(strategy, Strategy):
-        raise TypeError(f"{name} must be a Strategy such as covey.optim.DiLoCo(), not {strategy!r}")
+        raise TypeError(f'{name} must be a Strategy such as covey.optim.DiLoCo(), or "auto", not {strategy!r}')
     check_count("rounds_per_epoch", strategy.rounds_per_epoch)
     return copy.copy(strategy)
+
+
+def _check_decay(name: str, decay: object) -> float:
+    if (share := check_fraction(name, decay)) == 1:
+        raise ValueError(f"{name} must be below 1, or the average would never move")
+    return share
 
 
 def check_statistics(name: str, names: Sequence[str]) -> tuple[str, ...]:
@@ -45,12 +53,12 @@ class Config(RunConfig):
     """The settings that `Optimizer` takes as keyword arguments, and then shows as `config`. Times are in seconds.
 
     All peers of a run must have the same `strategy`, `target_batch_size`, `max_epochs`, `target_group_size`,
-    `max_grad_norm`, `average_state_every`, `average_opt_statistics` and codecs of rounds. The rest are each peer's own
-    choice. Two that contradict each other raise a `ValueError` that names both.
+    `max_grad_norm`, `ema_decay`, `average_state_every`, `average_opt_statistics` and codecs of rounds. The rest are
+    each peer's own choice. Two that contradict each other raise a `ValueError` that names both.
     """
 
     strategy: Strategy = setting(AverageGradients(), _check_strategy)
-    """What the peers exchange, and what they do with the result."""
+    """What the peers exchange, and what they do with the result. With "auto", the run chooses by its links."""
     max_grad_norm: float | None = setting(None, check_positive, compared=True)
     """Clip the swarm's mean gradient to this norm. With local steps, it clips each step's own."""
     grad_compression: CompressionBase = setting(NoCompression(), check_is_codec, compared=True)
@@ -59,6 +67,8 @@ class Config(RunConfig):
     """The codec of weights that are averaged."""
     load_state_compression: CompressionBase = setting(NoCompression(), check_is_codec)
     """The codec in which this peer serves its weights to joiners. Unless it is a selector, statistics go as bf16."""
+    ema_decay: float | None = setting(None, _check_decay, compared=True)
+    """Keep a moving average of the shared weights, which keeps this share of its value in each epoch."""
     average_opt_statistics: Sequence[str] = setting((), check_statistics, compared=True)
     """Statistics of the optimizer, such as "exp_avg_sq", that are averaged whenever the weights are."""
 
@@ -96,7 +106,15 @@ class Config(RunConfig):
         return RoleAdaptiveCompression(parameter=codec, optimizer=BFloat16Compression())
 
     def terms(self) -> Terms:
-        return [("the strategy", repr(self.strategy)), *super().terms()]
+        return [("the strategy", repr("auto" if self.mode.is_automatic else self.strategy)), *super().terms()]
+
+    def amended(self, amendments: Amendments) -> "Config":
+        """With the run's changes."""
+        config = dataclasses.replace(self, **amendments.settings) if amendments.settings else self  # type: ignore[arg-type]
+        if (choice := amendments.layout.choice) and (settings := settings_for(choice)[0]):
+            config = dataclasses.replace(config, **settings)
+            return dataclasses.replace(config, mode=_mode_of(config, is_automatic=True))
+        return config
 
     def check_exchanges(self, exchanges: Sequence[Exchange]) -> Sequence[Exchange]:
         if not exchanges or len(exchanges) % self.mode.rounds_per_epoch:
@@ -127,6 +145,10 @@ _WITHOUT_EFFECT = {  # Peers push their progress to each other, and covey starts
     *("min_refresh_period", "max_refresh_period", "default_refresh_period", "metadata_expiration"),
     *("expected_drift_peers", "expected_drift_rate", "daemon", "tensor_infos"),
 }
+_CHOSEN_AUTOMATICALLY = (
+    *("grad_compression", "delay_grad_averaging", "delay_optimizer_step"),
+    *("reuse_grad_buffers", "accumulate_grads_on"),
+)
 _REFUSED = {  # Unless they have this value.
     "averaging_alpha": (1, "its peers must all take the whole mean"),
     "initial_group_bits": ("", "it assigns rotating groups itself; set target_group_size"),
@@ -138,6 +160,9 @@ def configure(arguments: Mapping[str, Any], *, can_offload: bool, has_narrow_wei
     settings, chosen_by = _translate(dict(arguments))
     if unknown := sorted(settings.keys() - SETTINGS.keys()):
         raise TypeError(f"Optimizer() got an unexpected keyword argument {unknown[0]!r}")
+    if is_automatic := isinstance(settings["strategy"], str) and settings["strategy"] == "auto":
+        _check_automatic(settings)
+        settings["strategy"] = None
     config = Config(**{name: value for name, value in settings.items() if value is not None or name not in _OBJECTS})
     strategy = config.strategy
     if isinstance(strategy, LocalUpdates):  # The settings about averaging weights hold for it too.
@@ -150,22 +175,34 @@ def configure(arguments: Mapping[str, Any], *, can_offload: bool, has_narrow_wei
     may_offload, delays_step = can_offload and config.offload_optimizer is not False, config.delay_optimizer_step
     delays_step = config.delay_grad_averaging and may_offload if delays_step is None else delays_step
     # A local step, on one batch at a small rate, is mostly below what 16 bits can add to a weight.
-    needs_wide_weights = may_offload and strategy.takes_local_steps and has_narrow_weights
+    needs_wide_weights = may_offload and (strategy.takes_local_steps or is_automatic) and has_narrow_weights
     offloads = bool(config.offload_optimizer or delays_step or needs_wide_weights)
     if offloads and not may_offload:
         asked = "offload_optimizer=True" if config.offload_optimizer else "delay_optimizer_step=True"
         other = "offload_optimizer=False" if can_offload else "an optimizer instance"
         conflict(asked, other, "the optimizer must step on a copy of the weights, so pass a function that makes it")
+    config = dataclasses.replace(config, offload_optimizer=offloads, delay_optimizer_step=delays_step)
+    return dataclasses.replace(config, mode=_mode_of(config, is_automatic=is_automatic))
+
+
+def _mode_of(config: Config, *, is_automatic: bool) -> Mode:
+    strategy = config.strategy
     mode = Mode(
         inner_steps=strategy.inner_steps,
         rounds_per_epoch=strategy.rounds_per_epoch,
         takes_local_steps=strategy.takes_local_steps,
         delays_round=strategy.overlaps or config.delay_grad_averaging,
-        delays_update=delays_step and not strategy.takes_local_steps,
+        delays_update=bool(config.delay_optimizer_step) and not strategy.takes_local_steps,
+        is_automatic=is_automatic,
     )
     delays_weights = mode.overlaps if config.delay_state_averaging is None else config.delay_state_averaging
-    mode = dataclasses.replace(mode, delays_weights=delays_weights)
-    return dataclasses.replace(config, mode=mode, offload_optimizer=offloads, delay_optimizer_step=delays_step)
+    return dataclasses.replace(mode, delays_weights=delays_weights)
+
+
+def _check_automatic(settings: Mapping[str, Any]) -> None:
+    for name in _CHOSEN_AUTOMATICALLY:
+        if settings.get(name) not in (None, False) and type(settings[name]) is not NoCompression:
+            conflict(name, 'strategy="auto"', "the run chooses its mode itself, and this would rule some out")
 
 
 def _check_combination(config: Config, chosen_by: str) -> None:

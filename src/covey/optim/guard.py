@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from covey.optim.strategies import Strategy
+from covey.optim.training import schedule_free
+from covey.optim.training.chain import members_of
 from covey.optim.training.state import TrainingState, is_taking_a_step
 from covey.tensors.kinds import is_sharded, local_part
 from covey.tensors.norms import FiniteCheck, is_finite
@@ -30,14 +32,8 @@ class Guard:
     ) -> None:
         self._state, self._inner, self._strategy, self._is_alive = state, inner, strategy, is_alive
         self._description = repr(strategy) if type(strategy).__module__.startswith("covey.") else None
-        self._groups = len(self._inner.optimizer.param_groups)
-        self._known = {id(weight): weight for weight in (state.parameters | state.frozen).values()}
-        self._held = {id(weight) for weight in state.parameters.values()}
-        self._frozen = {name: weight for name, weight in state.frozen.items() if not weight.requires_grad}
-        # These are trainable, though the run treats them as frozen. That is right for as long as they stay the same.
-        self._unheld = {name: weight for name, weight in state.frozen.items() if weight.requires_grad}
-        self._sums: dict[str, int] = {}  # As of the last step.
-        self._next_sums: tuple[list[str], Readback] | None = None  # A step does not wait for a device to compute them.
+        self.requested: set[int] = set()  # The frozen parameters that are to train, by their IDs.
+        self._note_parameters()
         self._scanned_epoch: int | None = None
         self._has_own_scheduler = self._had_initial_rate = False
         self._rates: list[Any] = []
@@ -46,7 +42,8 @@ class Guard:
         self._gradient_check: FiniteCheck | None = None
 
         self._hooks = contextlib.ExitStack()
-        self._hooks.enter_context(self._inner.optimizer.register_step_pre_hook(self._refuse_step))
+        for member in members_of(inner.optimizer):
+            self._hooks.enter_context(member.register_step_pre_hook(self._refuse_step))
         first, *others = state.parameters.values()
         # The collector cannot see through a tensor's hooks, so a strong reference would keep the model for good.
         count_pass = functools.partial(_call_if_alive, weakref.WeakMethod(self._count_pass))
@@ -56,15 +53,40 @@ class Guard:
         self._leave()
         _guards.add(self)
 
+    def _note_parameters(self) -> None:
+        state = self._state
+        self._parameters, self._groups = state.parameters, len(self._inner.groups)
+        self._known = {id(weight): weight for weight in (state.parameters | state.frozen).values()}
+        self._held = {id(weight) for weight in state.parameters.values()}
+        self.requested -= self._held
+        outside = {name: weight for name, weight in state.frozen.items() if name not in state.frozen_in_optimizer}
+        self._frozen = {name: weight for name, weight in outside.items() if not weight.requires_grad}
+        # These are trainable, though the run treats them as frozen. That is right for as long as they stay the same.
+        self._unheld = {name: weight for name, weight in outside.items() if weight.requires_grad}
+        self._sums: dict[str, int] = {}  # As of the last step.
+        self._next_sums: tuple[list[str], Readback] | None = None  # A step does not wait for a device to compute them.
+
     def close(self) -> None:
         _guards.discard(self)
         self._hooks.close()
 
-    @contextlib.contextmanager
-    def calling(self, *, is_step: bool = False) -> Iterator[None]:
+    def calling(self, *, is_step: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around any call that may change the state, so that its changes do not pass for the program's."""
+        if not self._inner.is_schedule_free:
+            return self._calling(is_step=is_step)
+        if is_step and schedule_free.evaluating(self._inner.optimizer):
+            raise RuntimeError("the optimizer is in eval mode, so this gradient is of other weights; call train()")
+        return self._calling_in_train_mode(is_step=is_step)
+
+    @contextlib.contextmanager
+    def _calling_in_train_mode(self, *, is_step: bool) -> Iterator[None]:
+        with schedule_free.training(self._inner.optimizer), self._calling(is_step=is_step):
+            yield
+
+    @contextlib.contextmanager
+    def _calling(self, *, is_step: bool) -> Iterator[None]:
         self._state.edits.enter(is_step=is_step)
-        if not self._inner.schedule and self._notice_own_scheduler():
+        if self._notice_own_scheduler():
             self._note_changed_rates()
         if self._next_sums and not is_step:
             self._sums, self._next_sums = self._sums or _read_sums(*self._next_sums), None
@@ -72,33 +94,48 @@ class Guard:
         try:
             yield
         finally:
-            if may_load:  # A checkpoint may hold frozen weights.
+            if self._parameters is not self._state.parameters:
+                self._note_parameters()
+            elif may_load:  # A checkpoint may hold frozen weights.
                 self._sums = _read_sums(*self._sum_unheld())
             self._leave()
 
     def _leave(self) -> None:
         self._state.edits.leave()
-        self._had_initial_rate = "initial_lr" in self._inner.optimizer.param_groups[0]
-        if not self._inner.schedule:
-            self._rates = [_plain(group.get("lr")) for group in self._inner.optimizer.param_groups]
+        self._had_initial_rate = self._has_initial_rate()
+        self._rates = [_plain(group.get("lr")) for group in self._unscheduled_groups()]
+
+    def _unscheduled_groups(self) -> list[dict[str, Any]]:
+        schedule = self._inner.schedule
+        members = schedule.unscheduled if schedule else members_of(self._inner.optimizer)
+        return [group for member in members for group in member.param_groups]
+
+    def _has_initial_rate(self) -> bool:
+        return any("initial_lr" in group for group in self._unscheduled_groups())
 
     def check_step(self, epoch: int) -> None:
-        state, self._passes, self._gradient_check = self._state, 0, None
+        self._passes, self._gradient_check = 0, None
         self._check_schedule()
-        state.check_still_frozen()
-        if len(self._inner.optimizer.param_groups) != self._groups:
+        if self._inner.count_groups() != self._groups:
             raise RuntimeError(
-                "a parameter group was added to the inner optimizer, and peers would not share it; pass all groups at "
-                "the start, with a learning rate of 0 for those whose time has not come"
+                "a parameter group was added to the inner optimizer, and peers would not share it; call "
+                "add_param_group() on the covey.Optimizer instead"
             )
         for name, weight in self._frozen.items():
-            if weight.requires_grad and weight.grad is not None and not _is_held(weight):
+            if weight.requires_grad and weight.grad is not None and not (_is_held(weight) or self._is_to_train(weight)):
                 raise _unheld_error(name, "was frozen when the run began and has a gradient now")
         if self._unheld:
             self._check_unheld()
         if epoch != self._scanned_epoch:  # Walking the model at every step would slow small ones down.
             self._scan()
             self._scanned_epoch = epoch
+
+    def _is_to_train(self, weight: torch.Tensor) -> bool:
+        """Another peer may have asked for that."""
+        if id(weight) in self.requested:
+            return True
+        pending = [change.unfreezing for change in self._inner.amendments.log.pending if change.unfreezing]
+        return any(weight is other for other in self._state.names_in(*pending).values())
 
     def _scan(self) -> None:
         state = self._state
@@ -127,7 +164,7 @@ class Guard:
     def _check_schedule(self) -> None:
         if self._inner.schedule:
             self._inner.schedule.check_untouched()
-        elif self._has_changed_rates:
+        if self._has_changed_rates:
             self._has_changed_rates = False
             raise RuntimeError(
                 "a scheduler that the Optimizer does not know has changed the learning rate. It counts this peer's "
@@ -136,13 +173,13 @@ class Guard:
 
     def _note_changed_rates(self) -> None:
         """They are put back at once, since the call may apply a result or save."""
-        for group, rate in zip(self._inner.optimizer.param_groups, self._rates, strict=False):
+        for group, rate in zip(self._unscheduled_groups(), self._rates, strict=False):
             if _plain(group.get("lr")) != rate:
                 group["lr"], self._has_changed_rates = rate, True
 
     def _notice_own_scheduler(self) -> bool:
         """torch's schedulers leave this key in their optimizer. So does loading a state, but that is within a call."""
-        self._has_own_scheduler |= "initial_lr" in self._inner.optimizer.param_groups[0] and not self._had_initial_rate
+        self._has_own_scheduler |= self._has_initial_rate() and not self._had_initial_rate
         return self._has_own_scheduler
 
     def _refuse_step(self, *_: object) -> None:
@@ -183,8 +220,8 @@ def _is_held(weight: torch.Tensor) -> bool:
 
 def _unheld_error(name: str, problem: str) -> RuntimeError:
     return RuntimeError(
-        f"parameter {name} {problem}, but no covey.Optimizer holds it, so the peers' models would differ. Give it to "
-        "the Optimizer from the start, in a parameter group of its own if need be; or keep it frozen, or out of model="
+        f"parameter {name} {problem}, but no covey.Optimizer holds it, so the peers' models would differ. Pass it to "
+        "the Optimizer's add_param_group() if it was in the model from the start; or keep it frozen, or out of model="
     )
 
 

@@ -15,8 +15,9 @@ from covey.optim.checkpoint_policy import Scaler
 from covey.optim.guard import Guard
 from covey.optim.peer import Peer
 from covey.optim.strategies import Strategy
+from covey.optim.training.display import Average
+from covey.optim.training.hyperparameters import GivenOverrides
 from covey.optim.training.inner_optimizer import model_groups
-from covey.optim.training.schedule import GivenOverrides
 from covey.utils.checks import check_count
 from covey.utils.signals import TERMINATION
 
@@ -44,6 +45,7 @@ class Lifecycle:
         self._reported = self._place()
         self._is_reporting = self._shows_shared_weights = self._is_signalled = False
         self._pauser: threading.Thread | None = None
+        self._average: Average | None = None  # That the model holds, in place of its own weights.
         self._calls = 0  # That are under way.
         self._save_failure: str | None = None  # As last raised.
 
@@ -54,7 +56,7 @@ class Lifecycle:
 
     @property
     def generation(self) -> int:
-        """It grows with each rollback."""
+        """It grows with each rollback, and when a finished run is extended."""
         return self._peer.status.generation
 
     def finish(self) -> None:
@@ -100,6 +102,36 @@ class Lifecycle:
                 with self._changing_state():
                     self._peer.run("shared_weights", Peer.hide_shared_weights)
         self._end_pause_if_signalled()
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """During the block the model has the moving average of the shared weights. It needs `ema_decay`."""
+        before = self._average
+        self._show(Average.EMA)
+        try:
+            yield
+        finally:
+            if not self._peer.status.has_left:
+                self._show(before)
+
+    def eval(self) -> None:
+        """With a schedule-free optimizer, give the model the weights to evaluate. With any other, do nothing."""
+        if self._peer.states[1].is_schedule_free and self._average is None:
+            self._show(Average.SCHEDULE_FREE)
+
+    def train(self) -> None:
+        """Undo `eval`."""
+        if self._average is Average.SCHEDULE_FREE:
+            self._show(None)
+
+    def _show(self, average: Average | None) -> None:
+        self._calls += 1
+        try:
+            with self._guard.calling():
+                self._peer.run("eval", lambda peer: peer.display.show(average))
+            self._average = average
+        finally:
+            self._calls -= 1
 
     def add_epoch_callback(self, callback: EpochCallback, every: int = 1) -> None:
         """Call `callback(previous, epoch)` on reaching or jumping a multiple of `every`, and after a rollback."""
@@ -159,20 +191,22 @@ class Lifecycle:
         with self._training():
             return self._peer.load_checkpoint(Path(path), scaler, hyperparameters or {})
 
-    def export(self, output: str | os.PathLike[str], *, frozen: bool = False) -> list[Path]:
-        """Write the shared weights as `covey export` does, and return the files.
+    def export(self, output: str | os.PathLike[str], *, frozen: bool = False, ema: bool = False) -> list[Path]:
+        """Write the shared weights, or their moving average, as `covey export` does. Return the files.
 
         Raises:
             CheckpointError: A different file is in the way, or this peer lacks the run's latest state.
         """
         with self._guard.calling():
-            return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen))
+            return self._peer.run("export", lambda peer: peer.export(Path(output).expanduser(), frozen, ema))
 
     @contextlib.contextmanager
     def _training(self, *, is_step: bool = False) -> Iterator[None]:
         """Around a call that may move the run on."""
         if self._shows_shared_weights:
             raise RuntimeError("inside shared_weights() the model lacks its local steps, so it cannot train or load")
+        if is_step and self._average:
+            raise RuntimeError("after eval(), or inside ema_weights(), the model holds weights that cannot train")
         with self._changing_state(is_step=is_step):
             yield
         self._conclude_call()
@@ -192,7 +226,7 @@ class Lifecycle:
         """Loading a state replaces these objects."""
         own, inner = self._peer.states
         self.state = inner.optimizer.state
-        self.param_groups = model_groups(inner.optimizer, inner.trained, own.parameters)
+        self.param_groups = model_groups(inner.groups, inner.trained, own.parameters)
 
     def _end_pause_if_signalled(self) -> None:
         """An evaluation could take longer than we have. A site's ranks would be stopped at different places."""

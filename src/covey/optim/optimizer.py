@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat, TypeVar
 
+import msgspec
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -20,14 +21,20 @@ from covey.optim.config import HIVEMIND_ARGUMENTS, SETTINGS, Config, configure
 from covey.optim.lifecycle import Lifecycle
 from covey.optim.peer import Peer
 from covey.optim.scaler import GradScaler, ScaledOptimizer
+from covey.optim.strategies import Strategy
+from covey.optim.training import schedule_free
+from covey.optim.training.amending import settings_from, unfreezing_for
+from covey.optim.training.display import Average
 from covey.optim.training.inner_optimizer import OptimizerSpec, Params, listed
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.schedule import SchedulerSpec
 from covey.optim.training.state import ModelSpec
 from covey.optim.views import GradientView, StateView, TrackerView
+from covey.run.changes import RUN_SETTINGS, Change, Unfreezing
+from covey.run.metrics import Mean
 from covey.run.progress import Progress
 from covey.run.service import LoopThread
-from covey.utils.checks import check_count
+from covey.utils.checks import check_amount, check_count
 
 if TYPE_CHECKING:
     from covey.optim.site import Site
@@ -49,10 +56,11 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     Args:
         dht: The swarm. Only the ranks of a site after its first may pass None.
         run_id: The name of the run within the swarm.
-        optimizer: A torch optimizer, or a function from parameters to one. `LBFGS` and `SparseAdam` are refused.
+        optimizer: A torch optimizer, a list of them, or a function from parameters to either. `LBFGS` is refused.
         params: The parameters or groups for that function. The default is the model's trainable ones.
         scheduler: A scheduler that has not stepped yet, or a function from the optimizer to one. The Optimizer steps it
-            once for each epoch, or for each inner step. `ReduceLROnPlateau` is refused.
+            once for each epoch, or for each inner step; `ReduceLROnPlateau` follows `report_metric`. With several
+            optimizers, pass one function for all of them, or a list with an entry for each, which may be None.
         model: It gives the parameters' names, the buffers and the frozen weights. Without it, buffers are not shared.
         extra_tensors: Further tensors, which are treated like the model's buffers.
         data: A loader that gives each peer other samples.
@@ -93,15 +101,13 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         if not isinstance(data, SwarmLoader | None):
             raise TypeError(f"data must be a covey.data.SwarmLoader, not a {type(data).__name__}")
         spec = ModelSpec(optimizer, listed(params), scheduler, model, extra_tensors)
-        self.config = config = configure(
+        self._arguments = config = configure(
             {"run_id": run_id, **settings},
-            can_offload=not isinstance(optimizer, torch.optim.Optimizer),
+            can_offload=spec.has_factory,
             has_narrow_weights=spec.has_narrow_weights,
         )
         self._peer = _join(dht, config, spec, data.position if data else None, process_group)
-        self.run_id, self.target_batch_size, self.auxiliary = run_id, config.target_batch_size, config.auxiliary
-        self.strategy = config.strategy if self._peer.place[0] else self._peer.leader.learner.strategy
-        self.reuse_grad_buffers = config.reuse_grad_buffers
+        self.run_id, self.auxiliary, self.reuse_grad_buffers = run_id, config.auxiliary, config.reuse_grad_buffers
 
         Lifecycle.__init__(self, self.strategy)
         ScaledOptimizer.__init__(self, self.opt.param_groups, self.opt.defaults)
@@ -111,12 +117,34 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             data.attach(self._seat())
 
     @property
+    def config(self) -> Config:
+        """The settings, with the run's changes."""
+        if self._peer.place[0]:
+            return self._arguments.amended(self._peer.status.amendments)
+        return self._peer.leader.learner.config
+
+    @property
+    def target_batch_size(self) -> int | None:
+        return self.config.target_batch_size
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.config.strategy if self._peer.place[0] else self._peer.leader.learner.strategy
+
+    @property
+    def changes(self) -> list[Change]:
+        """The last 64 that the run has applied, and those that it has agreed on for later. Each has its `epoch`."""
+        log = self._peer.status.amendments.log
+        return [change for change in (*log.applied, *log.pending) if change.settings or change.unfreezing]
+
+    @property
     def opt(self) -> torch.optim.Optimizer:
-        """The inner optimizer, which takes the steps."""
+        """The inner optimizer, which takes the steps. If there are several, this one steps all its `optimizers`."""
         return self._peer.states[1].optimizer
 
     @property
-    def scheduler(self) -> LRScheduler | None:
+    def scheduler(self) -> LRScheduler | list[LRScheduler | None] | None:
+        """With several optimizers, a list."""
         return self._peer.states[1].scheduler
 
     @property
@@ -203,6 +231,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         with self._training(is_step=True):
             self._peer.end_batch(batch_size, grad_scaler.backward_scale(self) if grad_scaler else 1.0)
             self._guard.check_step(self.local_epoch)
+            self._notice_unfreezing()
             has_overflowed = self._peer.step(batch_size, grad_scaler.admit_gradients(self) if grad_scaler else 1.0)
             if grad_scaler:
                 grad_scaler.conclude_step(has_overflowed, self.reuse_grad_buffers and self.local_progress.steps > 0)
@@ -224,6 +253,31 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         """
         self._peer.publish_metrics(metrics, weight)
 
+    def report_metric(self, value: SupportsFloat, *, weight: float = 1.0) -> None:
+        """Use this in place of `ReduceLROnPlateau.step`. That takes one step on the peers' weighted mean for an epoch.
+
+        A value counts if it comes with the first round that has any for its epoch. In a site, the first rank's does.
+        """
+        if not ((schedule := self._peer.states[1].schedule) and schedule.plateaus):
+            raise ValueError("report_metric() needs a ReduceLROnPlateau as scheduler; monitors show publish_metrics()")
+        weight = min(check_amount("weight", weight, allow_zero=False), 1e30)
+        if abs(number := float(value)) <= 1e300:
+            self._peer.report_metric(Mean(number, weight))
+        else:
+            logger.warning("This peer's metric is %s, so the scheduler goes by the other peers' alone", number)
+
+    def change(self, *, at_epoch: int | None = None, **settings: Any) -> None:
+        """Change `target_batch_size`, `max_epochs` or the optimizer's hyperparameters, for all peers at one epoch.
+
+        Call it on any peer, or on all. It returns at once, and the next round carries the request. A hyperparameter
+        may be a dict from the numbers of parameter groups to their values. A new `lr` rescales a schedule. A larger
+        `max_epochs` also extends a run that has finished.
+
+        Raises:
+            ChangeError: There is no such setting, or it cannot have that value. Nothing is changed.
+        """
+        self._request(Change(settings_from(settings)), at_epoch)
+
     def load_state_from_peers(self) -> None:
         """Catch up with the swarm now, which otherwise the next `step` does at the cost of its batch."""
         with self._training():
@@ -240,8 +294,13 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, plus `["state"]["local_epoch"]`, and a strategy's state under "covey"."""
+        is_evaluating = self._average is Average.SCHEDULE_FREE or bool(schedule_free.evaluating(self.opt))
         with self._guard.calling():
-            return self._peer.state_dict()
+            state_dict = self._peer.state_dict()
+        for group in state_dict.get("param_groups", ()):
+            if "train_mode" in group:  # It says which weights the model's own state_dict has.
+                group["train_mode"] = not is_evaluating
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict`, and move the scheduler to its epoch. Load the model's weights first."""
@@ -273,11 +332,20 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         """From now on, let `step` write a checkpoint after each `every` epochs, and keep the last `keep`."""
         self._peer.save_periodically(Path(folder), every, keep, scaler)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._is_built:
-            raise ValueError(
-                "a run's parameter groups are fixed, since all peers share them; pass them all at the start"
-            )
+    def add_param_group(
+        self, param_group: dict[str, Any], *, optimizer: int | None = None, at_epoch: int | None = None
+    ) -> None:
+        """Train more of the model's parameters, on all peers, from the next epoch on. It unfreezes them then.
+
+        Call it on any peer, or on all: parameters that train already are left out. If there are several optimizers,
+        `optimizer` is the number of the one that gets the group.
+        """
+        if not self._is_built:
+            return
+        state = self._peer.states[0]
+        if unfreezing := unfreezing_for(state, param_group, optimizer):
+            self._request(Change(unfreezing=unfreezing), at_epoch)
+            self._guard.requested |= set(map(id, state.names_in(unfreezing).values()))
 
     def is_alive(self) -> bool:
         return self._peer.is_alive()
@@ -288,7 +356,8 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_built and name in _FIXED_SETTINGS:
-            raise AttributeError(f"{name} is fixed once the Optimizer has joined its run; pass it as an argument")
+            remedy = f"call change({name}=...)" if name in RUN_SETTINGS else "pass it as an argument"
+            raise AttributeError(f"{name} is fixed once the Optimizer has joined its run; {remedy}")
         super().__setattr__(name, value)
 
     def __enter__(self) -> Self:
@@ -302,6 +371,22 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("an Optimizer holds live connections and cannot be copied or pickled; save its state_dict()")
+
+    def _request(self, change: Change, at_epoch: int | None) -> None:
+        if at_epoch is not None:
+            change = msgspec.structs.replace(change, epoch=check_count("at_epoch", at_epoch, 0))
+        with self._changing_state():
+            self._peer.run("change", lambda peer: peer.change(change))
+        self._conclude_call()
+
+    def _notice_unfreezing(self) -> None:
+        """Parameters that are in a group already need only `requires_grad`."""
+        state, requested = self._peer.states[0], self._guard.requested
+        waiting = {id(weight) for weight in state.frozen_in_optimizer.values() if weight.requires_grad} - requested
+        if waiting:
+            places = [place for place, weight in enumerate(state.first_frozen.values()) if id(weight) in waiting]
+            self._peer.request(Change(unfreezing=Unfreezing(tuple(places))))
+            requested |= waiting
 
     def _check_batch_size(self, batch_size: int | None) -> int:
         batch_size = self.batch_size_per_step if batch_size is None else batch_size
@@ -317,6 +402,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         service = self._peer.leader.service
         service.call(lambda: service.membership.roster.changed.wait(_AUXILIARY_STEP_SECONDS))
         with self._training():
+            self._peer.leader.changer.follow_layout()
             self._peer.run("step", Peer.leave_if_asked)
 
     def _seat(self) -> Seat:

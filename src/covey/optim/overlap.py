@@ -14,7 +14,6 @@ from collections.abc import Callable
 import torch
 
 from covey.errors import NotRunningError
-from covey.optim.config import Config
 from covey.optim.training.draft import GradientDraft, is_worth_drafting
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.learner import TorchLearner
@@ -27,9 +26,9 @@ logger = logging.getLogger(__name__)
 _MOST_DOUBLINGS = 8  # Of the epochs without a draft, after each wrong one.
 
 
-def overlap_for(config: Config, learner: TorchLearner, participant: Participant) -> "Overlap | None":
+def overlap_for(learner: TorchLearner, participant: Participant) -> "Overlap | None":
     """It needs a round that carries the gradients as they add up, beside their parameters."""
-    gradients = learner.gradients
+    config, gradients = learner.config, learner.gradients
     if gradients and gradients.is_in_place and config.accumulate_grads_on is None and is_worth_drafting(gradients):
         return Overlap(learner, gradients, participant)
     return None

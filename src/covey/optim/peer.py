@@ -7,21 +7,27 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
+import torch
+
 from covey.averaging.report import RoundReport
 from covey.averaging.state.transfer import Snapshot
 from covey.checkpoint import export
 from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
 from covey.net import PeerID
+from covey.optim.changer import Changer
 from covey.optim.checkpoint_content import Rollback, Saver
 from covey.optim.checkpoint_policy import CheckpointPolicy, Scaler
 from covey.optim.config import Config
 from covey.optim.overlap import overlap_for
+from covey.optim.training.display import Display
+from covey.optim.training.hyperparameters import GivenOverrides, check_overrides, try_overrides
 from covey.optim.training.learner import TorchLearner
-from covey.optim.training.schedule import GivenOverrides, check_overrides
 from covey.optim.training.state import TrainingState
 from covey.optim.views import TrackerView
 from covey.run.background.control import Milestone
+from covey.run.changes import Amendments, Change
 from covey.run.foreground.participant import Participant
+from covey.run.metrics import Mean
 from covey.run.progress import Progress
 from covey.run.service import LoopThread, Overdue, RunService
 from covey.run.version import Version
@@ -51,6 +57,7 @@ class Status(NamedTuple):
     is_finished: bool
     has_left: bool
     save_failure: str | None  # Of the save at the run's end, or on leaving.
+    amendments: Amendments
 
 
 class Peer:
@@ -71,9 +78,10 @@ class Peer:
             self.service = service = RunService(thread, config, [*config.terms(), *learner.terms()], learner)
             self.tracker = TrackerView(service, thread, self.speed)
             self.participant = Participant(service, self._save_abandoned)
-            self.overlap = overlap_for(config, learner, self.participant)
-            if self.overlap:
-                self._on_shutdown.callback(self.overlap.close)
+            self.changer, self.display = Changer(service, learner, self.participant), Display(learner)
+            self.overlap = overlap_for(learner, self.participant)
+            learner.on_new_layout = self._renew_overlap
+            self._on_shutdown.callback(self._close_overlap)
             self._saver = Saver(config, learner, self.participant)
             self._checkpoints = CheckpointPolicy(self._saver)
             self._on_shutdown.callback(self._checkpoints.close)
@@ -108,6 +116,7 @@ class Peer:
             is_finished=termination.is_due if is_auxiliary else termination.is_over,
             has_left=self._has_left,
             save_failure=self._checkpoints.failure,
+            amendments=self._state.amendments,
         )
 
     @property
@@ -117,7 +126,8 @@ class Peer:
 
     def run(self, call: str, work: Callable[["Peer"], T]) -> T:
         """A site does this on its first rank, once all have made the `call`."""
-        return work(self)
+        with self.display.suspended():
+            return work(self)
 
     def end_batch(self, batch_size: int, loss_scale: float | None) -> None:
         """Before `step` unscales the gradients. `loss_scale` is None if the program has done so itself."""
@@ -150,6 +160,19 @@ class Peer:
 
     def publish_metrics(self, metrics: Mapping[str, SupportsFloat], weight: float | None) -> None:
         self.service.log.add_metrics(metrics, weight)
+
+    def report_metric(self, mean: Mean) -> None:
+        self.changer.report(mean)
+
+    def request(self, change: Change) -> None:
+        """For an unfreezing that the program has made itself."""
+        self.changer.request(change)
+
+    def change(self, change: Change) -> None:
+        if not self.config.auxiliary and self.participant.termination.is_due:
+            self.catch_up()  # Another peer may have extended the run already.
+        self.changer.request(change if change.unfreezing else self.learner.check_change(change))
+        self._checkpoints.save_if_due()
 
     def catch_up(self) -> None:
         if not self.config.auxiliary:
@@ -198,7 +221,7 @@ class Peer:
     def hide_shared_weights(self) -> None:
         self.learner.hide_shared_weights()
 
-    def export(self, output: Path, frozen: bool) -> list[Path]:
+    def export(self, output: Path, frozen: bool, ema: bool) -> list[Path]:
         self._saver.check_has_state()
         if self.is_alive():
             self._saver.notice_changes()
@@ -212,7 +235,8 @@ class Peer:
         if not epoch and self.is_alive() and self.is_behind() and self.service.membership.lag() > 0:
             raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
         with self.learner.locked():
-            return self._saver.export(self.learner.finished_weights(), frozen=frozen).write(output)
+            weights = self._exported(self.learner.finished_weights(), ema=ema)
+            return self._saver.export(weights, frozen=frozen).write(output)
 
     def request_leave(self) -> None:
         if self._asked_to_leave_at is None:
@@ -224,6 +248,7 @@ class Peer:
         if self._asked_to_leave_at is None or self._has_left:
             return
         self._has_left = True
+        self.run("leave", lambda _: self.display.show(None))
         if self.learner.hides_own_weights:  # The save would lack our local steps.
             self.learner.hide_shared_weights()
         with contextlib.suppress(AveragingError):
@@ -252,24 +277,30 @@ class Peer:
         return self.participant.is_behind
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saver.state_dict()
+        with self.display.suspended():
+            return self._saver.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._restoring():
             self._saver.load_state_dict(state_dict)
+            self.changer.extend_if_asked()
 
     def save_checkpoint(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
-        self._checkpoints.save(path, scaler, extra, frozen)
+        with self.display.suspended():
+            self._checkpoints.save(path, scaler, extra, frozen)
 
     def load_checkpoint(self, path: Path, scaler: Scaler | None, overrides: GivenOverrides | None = None) -> Any:
         """With `overrides`, which may be empty, roll the whole run back to it."""
         rollback = None
         if overrides is not None:
             changes = check_overrides(overrides, self._state.hyperparameters())
+            try_overrides(self._state.optimizer, changes)
             recorded = self.service.call(self.service.control.read).generation
             rollback = Rollback(changes, max(recorded, *(v.generation for v in self.service.membership.versions())))
         with self._restoring():
             extra = self._checkpoints.load(path, scaler, rollback)
+            if not rollback:
+                self.changer.extend_if_asked()
         if rollback:
             self._announce(self.participant.version)
             self._checkpoints.save_if_due()
@@ -345,8 +376,21 @@ class Peer:
         with self.learner.locked():
             if subject == export.CHECKPOINT:
                 return export.snapshot_of(self._saver.shared_content())
-            weights = self._saver.export(self.learner.agreed.weights, frozen=subject == export.WITH_FROZEN)
-            return export.snapshot_of(weights.plain())
+            if export.WITH_EMA in subject and not self.learner.ema:
+                raise CheckpointError(export.NO_EMA)
+            weights = self._exported(self.learner.agreed.weights, ema=export.WITH_EMA in subject)
+            return export.snapshot_of(self._saver.export(weights, frozen=export.WITH_FROZEN in subject).plain())
+
+    def _exported(self, shared: Mapping[str, torch.Tensor], *, ema: bool) -> Mapping[str, torch.Tensor]:
+        return self.learner.ema_weights() if ema else self.learner.evaluation_weights(shared)
+
+    def _renew_overlap(self) -> None:
+        self._close_overlap()
+        self.overlap = overlap_for(self.learner, self.participant)
+
+    def _close_overlap(self) -> None:
+        if self.overlap:
+            self.overlap.close()
 
     def _admit_gradients(self, scale: float | None) -> bool:
         reuses_buffers, learner = self.config.reuse_grad_buffers, self.learner
@@ -381,7 +425,8 @@ class Peer:
         if self.config.auxiliary:
             raise ValueError("an auxiliary peer trains nothing, so it has no state to restore")
         try:
-            yield
+            with self.display.suspended():
+                yield
         finally:
             self._follow_progress()
 

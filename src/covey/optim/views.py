@@ -109,7 +109,7 @@ class StateView(_View):
         return self._state.optimizer
 
     @property
-    def scheduler(self) -> LRScheduler | None:
+    def scheduler(self) -> LRScheduler | list[LRScheduler | None] | None:
         return self._state.scheduler
 
     @property

@@ -36,6 +36,11 @@ class Mode:
     delays_round: bool = False
     delays_update: bool = False
     delays_weights: bool = False
+    is_automatic: bool = False  # The run chooses another once it has measured its links.
+
+    @property
+    def may_take_local_steps(self) -> bool:
+        return self.takes_local_steps or self.is_automatic
 
     @property
     def overlaps(self) -> bool:

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from covey.averaging.round.workload import Outcome, Source
 from covey.averaging.state.transfer import Snapshot
+from covey.run.changes import Amendments, Change
+from covey.run.config import RunConfig
 from covey.run.progress import Fault
 from covey.run.screening import Measures, Sketch
 from covey.run.version import Version
@@ -17,6 +19,7 @@ class Update(NamedTuple):
     after: Version
     fault: Fault  # If set, the round has left our input out, and whatever led to that input must go.
     is_replayed: bool = False  # We were not there, and have fetched it from a peer.
+    groups: int = 1  # That shared the epoch.
 
 
 class Learner(Protocol):
@@ -26,12 +29,23 @@ class Learner(Protocol):
     """
 
     @property
+    def config(self) -> RunConfig:
+        """This peer's settings, with the changes that the state has."""
+
+    @property
+    def amendments(self) -> Amendments:
+        """Any thread may ask."""
+
+    @property
     def fingerprint(self) -> bytes:
         """A hash of the shared weights. It may wait for a device."""
 
     @property
     def comparable_fingerprint(self) -> bytes:
         """For monitors, at once and on any thread. It is empty if it is not known yet, or is bound to differ."""
+
+    def check_change(self, change: Change) -> Change:
+        """On any thread: return the settings as they are to travel, or raise `ChangeError`."""
 
     def accumulate(self, batch_size: int) -> None:
         """Count a batch: add its gradient to the others, or take a local step."""
@@ -61,7 +75,10 @@ class Learner(Protocol):
         """Undo whatever led to our input, after a round that counted nobody."""
 
     def refresh_model(self) -> bool:
-        """Bring the model up to the epoch that `update` ended. Return whether the members' weights had differed."""
+        """Bring the model up to the epoch that `update` ended. Return whether the members' weights had differed.
+
+        It also applies the changes that are due. A new layout drops the accumulated gradients.
+        """
 
     def offer_weights(self) -> tuple[Source, Sketch]:
         """Copy the shared weights, for a round that averages them."""

@@ -54,6 +54,7 @@ class Membership:
 
     def __init__(self, roster: Roster[Progress], config: RunConfig, now: Callable[[], float]) -> None:
         self.roster, self._now = roster, now
+        self.config = config  # With the run's changes, as of our version.
         self._run_id, self._window, self._group_size = config.run_id, config.matchmaking_time, config.group_size
         self._inner_steps, self._counted_at = config.mode.inner_steps, -math.inf
         self.heartbeat_seconds = max(self._window / _HEARTBEATS_PER_WINDOW, 0.1)

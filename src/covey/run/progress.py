@@ -62,10 +62,16 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     batch_seconds: Amount = 0.0  # Zero until its first batch.
     fault: Fault = Fault.NONE  # As of its last round.
     batch_size: Count = 0  # Of its last batch, and so probably of the one under way.
+    max_epochs: Count | None = None  # As its state has it, which a peer that is behind may not know yet.
+    layout: Count = 0  # The name of its state's `Layout`.
 
     @property
     def epoch(self) -> int:
         return self.version.epoch
+
+    @property
+    def is_at_the_end(self) -> bool:
+        return self.max_epochs is not None and self.epoch >= self.max_epochs
 
     @property
     def occupation(self) -> str:

@@ -17,6 +17,7 @@ import msgspec
 from covey.averaging.round.workload import Outcome
 from covey.errors import ProtocolError
 from covey.net.frames import Amount, Count, decode, encode
+from covey.run.changes import Change, Proposals, changes_from
 from covey.run.config import RunConfig
 from covey.run.membership import Membership
 from covey.run.progress import Fault, Progress
@@ -84,6 +85,8 @@ class Claim(msgspec.Struct, array_like=True, frozen=True):
     is_trusted: bool  # Its last update counted, or it brought the state. Only then can it show that norms have risen.
     is_alone: bool  # The run has no other trainer.
     has_rotated: bool = False  # Its optimizer may still differ from the others', after rotating groups.
+    target_batch_size: Count | None = None  # An auxiliary peer does not follow its changes.
+    proposals: Proposals = Proposals()
 
 
 class Verdict(NamedTuple):
@@ -94,9 +97,9 @@ class Verdict(NamedTuple):
 class Screener:
     """One peer's side of the screening: what it claims about its update, and what it makes of the verdict."""
 
-    def __init__(self, membership: Membership, config: RunConfig, now: Callable[[], float]) -> None:
+    def __init__(self, membership: Membership, now: Callable[[], float]) -> None:
         self.baseline = Baseline()
-        self._membership, self._config, self._now = membership, config, now
+        self._membership, self._now = membership, now
         self._is_trusted = True
         self._claim: Claim | None = None
         self._warned_at = -math.inf
@@ -104,9 +107,9 @@ class Screener:
     def start_from(self, baseline: Baseline, *, is_own_state: bool) -> None:
         self.baseline, self._is_trusted = baseline, is_own_state
 
-    def claim(self, measures: Measures, offered: Progress, *, has_rotated: bool) -> bytes:
+    def claim(self, measures: Measures, offered: Progress, proposals: Proposals, *, has_rotated: bool) -> bytes:
         steps, membership = max(offered.steps, 1), self._membership
-        update = measures.update / steps if self._config.mode.takes_local_steps else measures.update
+        update = measures.update / steps if membership.config.mode.takes_local_steps else measures.update
         self._claim = Claim(
             Measures(amount(update), amount(measures.buffers), amount(measures.edit), measures.sketch),
             offered.samples_accumulated / steps,
@@ -115,6 +118,8 @@ class Screener:
             self._is_trusted,
             all(other.is_auxiliary for other in membership.others()),
             has_rotated,
+            membership.config.target_batch_size,
+            proposals,
         )
         return encode(self._claim)
 
@@ -123,12 +128,12 @@ class Screener:
         me = self._membership.roster.me.id
         for position, (seat, weight) in enumerate(outcome.contributions):
             if seat.member.id == me and not weight:
-                return judge(claims_of(outcome), self._config.target_batch_size)[position]
+                return judge(claims_of(outcome))[position]
         return Verdict()
 
     def verdict_alone(self) -> Verdict:
         """After a round that counted nobody, and so has no result."""
-        verdicts = judge([self._claim], self._config.target_batch_size) if self._claim else []
+        verdicts = judge([self._claim]) if self._claim else []
         return next((v for v in verdicts if v.fault), Verdict(Fault.UPDATE, "it is unlike the run's earlier ones"))
 
     def learn(self, outcome: Outcome) -> None:
@@ -160,24 +165,32 @@ def claims_of(outcome: Outcome) -> list[Claim]:
     return [decode(claim, Claim) for claim in outcome.claims]
 
 
+def changes_in(outcome: Outcome) -> list[Change]:
+    """A member that was left out may still ask for a change, but what it has measured does not count."""
+    pairs = zip(claims_of(outcome), outcome.contributions, strict=True)
+    return changes_from(
+        [claim.proposals if weight else Proposals(claim.proposals.changes) for claim, (_, weight) in pairs]
+    )
+
+
 def version_after(version: Version, outcome: Outcome, config: RunConfig, groups: int = 1) -> Version:
     """Each of several rotating `groups` takes the others for as large as itself."""
     samples = max(claim.samples for claim in claims_of(outcome)) + groups * round(sum(outcome.weights))
     return version.after(outcome, samples, config.mode.rounds_per_epoch, is_chained=groups == 1)
 
 
-def screen(target_batch_size: int | None, claims: Sequence[bytes]) -> list[bool]:
+def screen(claims: Sequence[bytes]) -> list[bool]:
     """Whose input counts."""
-    return [not verdict.fault for verdict in judge([decode(claim, Claim) for claim in claims], target_batch_size)]
+    return [not verdict.fault for verdict in judge([decode(claim, Claim) for claim in claims])]
 
 
-def judge(claims: Sequence[Claim], target_batch_size: int | None) -> list[Verdict]:
+def judge(claims: Sequence[Claim]) -> list[Verdict]:
     baseline = _baseline_of(claims)
     update_limit = _norm_limit(claims, baseline.update, [claim.measures.update for claim in claims])
     buffer_limit = _norm_limit(claims, baseline.buffers, [claim.measures.buffers for claim in claims])
     sizes = [claim.batch_size for claim in claims]
     size = statistics.median_low(sizes) if len(sizes) > 1 else baseline.batch_size or math.inf
-    if target_batch_size:
+    if target_batch_size := max(claim.target_batch_size or 0 for claim in claims):
         size_limit = max(_BATCH_MARGIN * size, _TARGET_MARGIN * target_batch_size)
     else:
         size_limit = _BATCH_MARGIN_WITHOUT_TARGET * size

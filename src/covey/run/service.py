@@ -8,12 +8,14 @@ from typing import Protocol, TypeVar
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.workload import Outcome
 from covey.dht import DHT, DHTNode
+from covey.run.background.changing import ChangeServer
 from covey.run.background.control import ControlServer
 from covey.run.background.discovery import RunListing, join_roster
 from covey.run.background.relay_fallback import RelayFallback
 from covey.run.background.rounds import Rounds
 from covey.run.background.telemetry import TelemetryServer
 from covey.run.background.transfer import StateTransfer
+from covey.run.changes import Requests
 from covey.run.config import RunConfig
 from covey.run.learner import Learner
 from covey.run.membership import Membership, most_heard
@@ -63,19 +65,24 @@ class LoopThread(Service):
 class RunService:
     """Making one connects to the run's peers. `terms` are what they must have in common with us.
 
-    The training thread may use `membership`, `timing`, `screener`, `ancestry`, `results` and `log` directly. It runs
-    the coroutines of `rounds`, `transfer`, `control` and `telemetry` through `wait` or `call`.
+    The training thread may use `membership`, `timing`, `screener`, `ancestry`, `results`, `requests` and `log`
+    directly. It runs the coroutines of the other parts, such as `rounds`, through `wait` or `call`.
     """
 
     def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, learner: Learner) -> None:
-        self.config, self.learner, self.now, self.call = config, learner, thread.loop.time, thread.call
-        self.ancestry, self.log = Ancestry(), MetricsLog()
+        self.learner, self.now, self.call, self.node = learner, thread.loop.time, thread.call, thread.node
+        self.ancestry, self.log, self.requests = Ancestry(), MetricsLog(), Requests()
         self.results: dict[bytes, Outcome] = {}  # Of recent rounds, each under the key of the version that it follows.
         self._loop = thread.loop
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
         thread.run_in_background()
-        thread.call(lambda: self._start(thread.node, terms, thread.resources))
+        thread.call(lambda: self._start(config, terms, thread.resources))
+
+    @property
+    def config(self) -> RunConfig:
+        """With the run's changes."""
+        return self.membership.config
 
     def wait(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the loop, and block until it ends. Ctrl-C cancels it, and so does a deadline."""
@@ -99,8 +106,8 @@ class RunService:
         self._deadline = deadline
         self._loop.call_soon_threadsafe(self._reschedule)
 
-    async def _start(self, node: DHTNode, terms: Terms, resources: contextlib.AsyncExitStack) -> None:
-        config, learner, host = self.config, self.learner, node.host
+    async def _start(self, config: RunConfig, terms: Terms, resources: contextlib.AsyncExitStack) -> None:
+        node, learner, host = self.node, self.learner, self.node.host
         if config.auxiliary and (host.client_mode if config.client_mode is None else config.client_mode):
             raise ValueError("an auxiliary peer only reduces, and a peer in client mode cannot; choose one of the two")
         last = await resources.enter_async_context(contextlib.AsyncExitStack())
@@ -109,7 +116,7 @@ class RunService:
         )
         self.limits = host.limits
         self.membership = membership = Membership(roster, config, self.now)
-        self.timing, self.screener = Timing(membership, config, self.now), Screener(membership, config, self.now)
+        self.timing, self.screener = Timing(membership, self.now), Screener(membership, self.now)
 
         def keep(part: Part) -> Part:
             resources.push_async_callback(part.aclose)
@@ -118,11 +125,12 @@ class RunService:
         self.transfer = keep(
             StateTransfer(node, config, membership, learner, self.screener, self.ancestry, self.results)
         )
-        self.telemetry = keep(TelemetryServer(host, roster, config, self.log, lambda: learner.comparable_fingerprint))
+        self.telemetry = keep(TelemetryServer(host, membership, self.log, lambda: learner.comparable_fingerprint))
         self.control = keep(ControlServer(node, roster, config))
+        self.changing = keep(ChangeServer(host, membership, learner, self.requests))
         await self.control.read()
         fallback = keep(RelayFallback(node, roster, config.run_id)) if roster.me.is_client else None
-        self.rounds = keep(Rounds(node, config, terms, membership, self.timing, self.screener, learner))
+        self.rounds = keep(Rounds(node, terms, membership, self.timing, self.screener, learner))
         # It may stay to serve a result, and the others must know by then that we have left.
         last.push_async_callback(self.rounds.peer.aclose, config.shutdown_timeout)
         if fallback:

@@ -33,13 +33,17 @@ _WARNING_SECONDS = 600.0
 
 
 class Timing:
-    def __init__(self, membership: Membership, config: RunConfig, now: Callable[[], float]) -> None:
-        self._membership, self._config, self._now = membership, config, now
+    def __init__(self, membership: Membership, now: Callable[[], float]) -> None:
+        self._membership, self._now = membership, now
         self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
         self._batch_times = collections.deque[float](maxlen=_TIMED_BATCHES)
         self._batch_began = self._now()
         self._known_pace: float | None = None
         self._drops, self._warned_at = 0, -math.inf
+
+    @property
+    def _config(self) -> RunConfig:
+        return self._membership.config
 
     def is_due(self) -> bool:
         ours = self._membership.roster.status

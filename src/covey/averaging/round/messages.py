@@ -9,7 +9,7 @@ from covey.net.frames import Amount, Count, Message, Token
 
 View = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
 Weights = Annotated[tuple[Amount, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
-Claim = Annotated[bytes, msgspec.Meta(max_length=1024)]  # What a member says about its input, for the round's screen.
+Claim = Annotated[bytes, msgspec.Meta(max_length=4096)]  # What a member says about its input, for the round's screen.
 Claims = Annotated[tuple[Claim, ...], msgspec.Meta(max_length=MAX_GROUP_SIZE)]
 
 

@@ -33,6 +33,8 @@ class Call(enum.IntEnum):
     shared_weights = enum.auto()
     resume = enum.auto()
     export = enum.auto()
+    change = enum.auto()
+    eval = enum.auto()
     next = enum.auto()
 
 
@@ -62,7 +64,7 @@ class Coordinator:
 
     def enter(self, call: Call, numbers: Sequence[int]) -> list[list[int]]:
         """Return each rank's numbers, of which there must be equally many in all calls."""
-        with self._or_abort():
+        with self.or_abort():
             rows = self.comm.gather_numbers([call, *numbers])
         for rank, (theirs, *_) in zip(self.comm.members, rows, strict=True):
             if theirs != rows[0][0]:
@@ -91,12 +93,12 @@ class Coordinator:
 
     def broadcast(self, *command: Any) -> Any:
         """From within the leader's `work`. Return what the command does there."""
-        with self._lock, self._or_abort():
+        with self._lock, self.or_abort():
             self._send(_Kind.COMMAND, command)
             return self._execute(*command)
 
     def _follow(self) -> Any:
-        with self._or_abort():
+        with self.or_abort():
             while True:
                 kind, content = self.comm.broadcast_object(None, 0)
                 if kind is _Kind.COMMAND:
@@ -109,7 +111,7 @@ class Coordinator:
         return content
 
     def _end(self, kind: _Kind, content: object) -> None:
-        with self._lock, self._or_abort():
+        with self._lock, self.or_abort():
             self.is_leading = False
             self._send(kind, content)
 
@@ -124,7 +126,7 @@ class Coordinator:
                         self._send(_Kind.STILL_BUSY)
 
     @contextlib.contextmanager
-    def _or_abort(self) -> Iterator[None]:
+    def or_abort(self) -> Iterator[None]:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._abort)
             yield

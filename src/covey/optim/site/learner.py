@@ -16,6 +16,7 @@ from covey.optim.training.learner import TorchLearner
 from covey.optim.training.payload import SharedCopies
 from covey.optim.training.recovery import Recovery
 from covey.optim.training.state import ModelSpec
+from covey.run.changes import Layout
 from covey.run.config import Mode
 from covey.run.learner import Update
 from covey.run.progress import Fault
@@ -59,6 +60,20 @@ class SiteLearner(TorchLearner):
         changed, self._changed = self._changed, _NOTHING
         if changed:
             self._coordinator.broadcast("take", changed)
+
+    def take_layout(self, layout: Layout) -> None:
+        before = self.amendments.layout
+        if layout != before:
+            self.collect_local_steps()
+        super().take_layout(layout)
+        if (layout := self.amendments.layout) != before and self._coordinator.is_leading:
+            self._coordinator.broadcast("take_layout", layout)
+            has_refrozen = layout.unfreezings[: len(before.unfreezings)] != before.unfreezings
+            self.mark_changed(_STATE | Part.FROZEN if has_refrozen else _STATE)
+
+    def note_model(self) -> None:
+        super().note_model()
+        self.mark_changed(Part.MODEL)
 
     def set_aside(self) -> None:
         if are_unequal(self._coordinator.broadcast("report_digests")):
@@ -165,7 +180,7 @@ class ShardedLearner(SiteLearner):
         self._is_stale = True
 
     def collect(self) -> None:
-        if self._is_stale and Part.WEIGHTS not in self._changed:
+        if self._is_stale and not self._changed & (Part.WEIGHTS | Part.MODEL):
             self.ask_for_edits()  # Our copy may be saved later, when the ranks cannot be asked.
             with self.locked():
                 self._coordinator.broadcast("give_state")

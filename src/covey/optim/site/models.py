@@ -15,7 +15,8 @@ from covey.cluster.moe import is_moe_param
 from covey.cluster.replicas import check_alike
 from covey.optim.config import Config, conflict
 from covey.optim.site.spooling import Spooling
-from covey.optim.training.state import ModelSpec, plain_name
+from covey.optim.training.state import ModelSpec
+from covey.optim.training.weights import plain_name
 from covey.tensors.kinds import is_sharded
 from covey.tensors.nested import map_tensors, tensors_in
 
@@ -67,7 +68,8 @@ def all_parameters(spec: ModelSpec) -> dict[str, torch.Tensor]:
     model, optimizer = spec.model, spec.optimizer
     own = model.named_parameters() if isinstance(model, nn.Module) else ()
     named: dict[int, tuple[str, torch.Tensor]] = {id(p): (plain_name(name), p) for name, p in own}
-    params = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else spec.params
+    members = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    params = spec.params if spec.has_factory else [g for each in members for g in getattr(each, "param_groups", ())]
     groups = [group["params"] if isinstance(group, dict) else group for group in params or ()]
     for parameter in tensors_in(groups):
         named.setdefault(id(parameter), (f"#{len(named)}", parameter))
@@ -91,12 +93,13 @@ def check_supported(config: Config, spec: ModelSpec, comm: Communicator) -> None
         shards.check_placement(f"parameter {name}", parameter, comm.members)
     if not any(map(is_sharded, parameters.values())):
         return
-    if isinstance(spec.optimizer, torch.optim.Optimizer) or isinstance(spec.scheduler, LRScheduler):
+    schedulers = spec.scheduler if isinstance(spec.scheduler, list | tuple) else [spec.scheduler]
+    if not spec.has_factory or any(isinstance(each, LRScheduler) for each in schedulers):
         raise ValueError(
             "with sharded parameters, optimizer and scheduler must be functions that make them, as in "
             "optimizer=lambda params: torch.optim.AdamW(params), since the first rank needs one for whole parameters"
         )
-    if config.offload_optimizer and config.strategy.takes_local_steps:
+    if config.offload_optimizer and config.mode.may_take_local_steps:
         raise ValueError(
             "local steps on sharded parameters cannot be offloaded, nor taken in 16 bits; keep the parameters in fp32, "
             "and use FSDP's MixedPrecisionPolicy or CPUOffloadPolicy"

@@ -17,7 +17,8 @@ from covey.optim.site.spooling import Spooling
 from covey.optim.training.gradients import RunningMeans
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.state import TrainingState
-from covey.tensors.kinds import local_part
+from covey.run.changes import Amendments, Layout
+from covey.tensors.kinds import is_sharded, local_part
 from covey.tensors.nested import tensors_in
 from covey.tensors.transfer import copy_all, to_device
 
@@ -29,6 +30,7 @@ class Part(enum.Flag):
     BUFFERS = enum.auto()
     OPTIMIZER = enum.auto()
     FROZEN = enum.auto()
+    MODEL = enum.auto()  # Its parameters, which for now are not the weights that train.
 
 
 class Hyperparameters(NamedTuple):
@@ -56,6 +58,28 @@ class Rank:
         self.own, self._whole, self._comm, self._config = own, leader.state if leader else None, comm, config
         self._takes_local_steps = config.strategy.takes_local_steps
         self.digest = GradientDigest()
+        own.keeps_frozen_values = own is self._whole
+
+    def take_layout(self, layout: Layout) -> None:
+        self._takes_local_steps = self._config.amended(Amendments(layout=layout)).mode.takes_local_steps
+        if self.own is not self._whole:
+            reshard(self.own.model)
+            self.own.set_unfreezings(layout.unfreezings)
+
+    def average_unfrozen_gradients(self) -> None:
+        """DDP goes on leaving out the parameters that were frozen when it wrapped the model."""
+        own = self.own
+        if not (late := [p for name, p in own.parameters.items() if name in own.first_frozen and not is_sharded(p)]):
+            return
+        rows = self._comm.gather_numbers([parameter.grad is not None for parameter in late])
+        used = [parameter for parameter, *flags in zip(late, *rows, strict=True) if any(flags)]
+        means = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() / len(rows) for p in used]
+        means = [mean.contiguous() for mean in means]
+        for pending in list(map(self._comm.start_allreduce, means)):
+            pending.wait()
+        for parameter, mean in zip(used, means, strict=True):
+            is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+            parameter.grad = mean.to_sparse(1) if is_sparse else torch.empty_like(parameter).copy_(mean)
 
     def adopt(self, hyperparameters: Hyperparameters) -> None:
         if self.own is not self._whole:
@@ -88,6 +112,8 @@ class Rank:
         own.edits.note_own_change()
         if Part.WEIGHTS in parts:
             self._take_weights()
+        if Part.MODEL in parts:
+            self._take_model()
         if Part.BUFFERS in parts:
             replicas.broadcast_tensors(self._comm, own.buffers.values())
         if Part.OPTIMIZER in parts and self._takes_local_steps:
@@ -96,10 +122,15 @@ class Rank:
             self._take_frozen()
 
     def _take_weights(self) -> None:
-        weights = self.own.trained if self._takes_local_steps else self.own.parameters
-        replicas.broadcast_tensors(self._comm, weights.values())
-        if self._takes_local_steps:
+        if not self._takes_local_steps:
+            self._take_model()
+            return
+        replicas.broadcast_tensors(self._comm, self.own.trained.values())
+        if self.own is not self._whole:
             self.own.update_model()
+
+    def _take_model(self) -> None:
+        replicas.broadcast_tensors(self._comm, self.own.parameters.values())
 
     def _take_optimizer(self) -> None:
         replicas.broadcast_optimizer(self._comm, self.own.optimizer, self.own.trained.values())
@@ -113,9 +144,16 @@ class ShardedRank(Rank):
 
     def __init__(self, comm: Communicator, config: Config, own: TrainingState, leader: TorchLearner | None) -> None:
         super().__init__(comm, config, own, leader)
-        self._whole_gradients = leader.gradients if leader else None
-        accumulated = [] if self._takes_local_steps else map(local_part, own.parameters.values())
-        self._gradients = RunningMeans(accumulated, config.accumulate_grads_on)
+        self._leader = leader
+        self._make_gradients()
+
+    def take_layout(self, layout: Layout) -> None:
+        super().take_layout(layout)
+        self._make_gradients()
+
+    def _make_gradients(self) -> None:
+        accumulated = [] if self._takes_local_steps else map(local_part, self.own.parameters.values())
+        self._gradients = RunningMeans(accumulated, self._config.accumulate_grads_on)
 
     def accumulate(self, share: float, loss_scale: float) -> None:
         if share == 1:
@@ -125,7 +163,7 @@ class ShardedRank(Rank):
 
     def give_gradients(self) -> None:
         """FSDP requires that all ranks use the same parameters."""
-        wholes, means, pieces = self._whole_gradients, self._gradients.means(), []
+        wholes, means, pieces = self._leader.gradients if self._leader else None, self._gradients.means(), []
         for index, (parameter, mean) in enumerate(zip(self.own.parameters.values(), means, strict=True)):
             whole = wholes.means[index] if wholes else None
             if mean is not None:
@@ -154,6 +192,9 @@ class ShardedRank(Rank):
         shards.gather(self._comm, pieces)
 
     def _take_weights(self) -> None:
+        self._take_model()
+
+    def _take_model(self) -> None:
         self._spread(self.own.parameters, self._whole.parameters if self._whole else {})
 
     def _take_frozen(self) -> None:

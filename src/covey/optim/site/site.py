@@ -20,8 +20,10 @@ from covey.optim.site.coordinator import Call, Coordinator
 from covey.optim.site.digest import are_unequal, mismatch
 from covey.optim.site.learner import ShardedLearner, SiteLearner
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
-from covey.optim.training.schedule import GivenOverrides
+from covey.optim.training.hyperparameters import GivenOverrides
 from covey.optim.training.state import ModelSpec, TrainingState
+from covey.run.changes import Change
+from covey.run.metrics import Mean
 from covey.run.progress import Fault
 from covey.run.service import LoopThread
 from covey.tensors.kinds import is_sharded
@@ -67,15 +69,18 @@ class Site:
         """A site sends nothing early, since its gradients are not final until its ranks have averaged them."""
 
     def step(self, batch_size: int, loss_scale: float | None) -> bool:
-        digest = self._rank.digest.plus(self._rank.own.parameters.values())
+        own = self._rank.own
+        digest = self._rank.digest.plus([p for name, p in own.parameters.items() if name not in own.first_frozen])
         sizes, overflows, digests = self._enter(Call.step, batch_size, loss_scale is None, digest.peek())
         if not any(overflows):
             self._check_batches(sizes, digests)
             self._rank.digest = digest
+            with self._leaving_if_broken(), self._coordinator.or_abort():
+                self._rank.average_unfrozen_gradients()
         return self._lead(lambda peer: self._step(peer, sum(sizes), None if any(overflows) else loss_scale))
 
     def run(self, call: str, work: Callable[[Peer], T]) -> T:
-        return self._call(Call[call], work)
+        return self._call(Call[call], lambda peer: peer.run(call, work))
 
     def request_leave(self) -> None:
         """The other ranks hear of it in the next call."""
@@ -135,6 +140,14 @@ class Site:
         if self._peer:
             self._peer.publish_metrics(metrics, weight)
 
+    def report_metric(self, mean: Mean) -> None:
+        if self._peer:
+            self._peer.report_metric(mean)
+
+    def request(self, change: Change) -> None:
+        if self._peer:
+            self._peer.request(change)
+
     def report_if_due(self) -> None:
         if self._peer:
             self._peer.report_if_due()
@@ -176,7 +189,7 @@ class Site:
 
         self._coordinator.lead(join)
         if not self._coordinator.is_leader:
-            own = TrainingState(spec, offload=bool(config.offload_optimizer) and config.mode.takes_local_steps)
+            own = TrainingState(spec, offload=bool(config.offload_optimizer) and config.mode.may_take_local_steps)
             self._rank = rank_class(comm, config, own, None)
         self._call(Call.Optimizer, lambda _: None)
 
@@ -239,6 +252,7 @@ class Site:
         with self._leaving_if_broken():
             result, self.status, self.fingerprint, hyperparameters = self._coordinator.lead(run)
         self._rank.adopt(hyperparameters)
+        self._rank.own.amendments = self.status.amendments if self._peer is None else self._rank.own.amendments
         return result
 
     @contextlib.contextmanager

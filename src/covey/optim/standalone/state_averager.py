@@ -84,7 +84,7 @@ class TrainingStateAverager(DecentralizedAverager):
         return self._state.optimizer
 
     @property
-    def scheduler(self) -> LRScheduler | None:
+    def scheduler(self) -> LRScheduler | list[LRScheduler | None] | None:
         return self._state.scheduler
 
     @property

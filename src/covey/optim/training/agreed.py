@@ -25,7 +25,8 @@ class AgreedState:
     A device fills that copy while training goes on, and a worker hashes a large one. Whoever asks sooner waits.
     """
 
-    def __init__(self, state: TrainingState) -> None:
+    def __init__(self, state: TrainingState, earlier: "AgreedState | None" = None) -> None:
+        """An `earlier` one, for other weights, hands on its buffers."""
         self._state, shared = state, state.shared_weights
         self.is_copy = shared is state.parameters
         self._mirror = Mirror(list(shared.values()) if self.is_copy else [])
@@ -40,6 +41,8 @@ class AgreedState:
         buffers = zip(state.buffers, fetch(state.buffers.values()), strict=True)
         self.buffers = {name: wide_copy(b) for name, b in buffers if is_finite(b) and not b.is_complex()}
         self.is_tentative = True  # The program may yet load its weights, so joiners get the model's own.
+        if earlier:
+            self.buffers, self.buffer_digest, self.is_tentative = earlier.buffers, earlier.buffer_digest, False
 
     @property
     def is_settled(self) -> bool:

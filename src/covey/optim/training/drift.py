@@ -24,9 +24,13 @@ class Drift:
     def __init__(self, weights: Mapping[str, torch.Tensor], *, averages_exactly: bool) -> None:
         self.was_found = False  # In the last epoch's round.
         self.is_recurrent = False  # As on unlike hardware.
-        self._weights, self._probe, self._averages_exactly = weights, Probe(weights.values()), averages_exactly
+        self._averages_exactly = averages_exactly
         self._epochs_of_doubt = 0
         self._has_doubtful_weights = self._has_inexact_statistics = False
+        self.watch(weights)
+
+    def watch(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self._weights, self._probe = weights, Probe(weights.values())
         self.note_agreement()
 
     @property

@@ -21,11 +21,11 @@ class Edits:
     A size is that of the largest edit to any tensor, relative to that tensor.
     """
 
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(self) -> None:
         self.are_spoilt = False  # The weights have held NaN or infinity.
         self.looks_at_every_step = True  # Or only when asked, which will do if no other step changes the weights.
         self.update_from_others: Callable[[], None] = lambda: None  # A site's leader asks its ranks, and calls `add`.
-        self._probe = Probe(weights)
+        self._probe = Probe([])
         self._is_step, self._has_looked, self._is_outdated = False, True, True
         self._left: torch.Tensor | None = None  # As the last call left them.
         self._offset: torch.Tensor | None = None  # Since the last step. Swapping weights in and out again cancels.
@@ -36,6 +36,12 @@ class Edits:
     def are_habitual(self) -> bool:
         """Whether the program edits in every epoch, as one does that clamps or masks its weights."""
         return self._epochs_in_a_row >= _EPOCHS_FOR_A_HABIT
+
+    def watch(self, weights: Iterable[torch.Tensor]) -> None:
+        """These, as they are when the present call ends."""
+        self._probe = Probe(weights)
+        self._left = self._offset = self._largest = None
+        self.note_own_change()
 
     def enter(self, *, is_step: bool) -> None:
         """At the start of a call."""

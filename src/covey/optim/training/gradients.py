@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from covey.tensors.devices import accelerators_of, is_accelerator, join_side_streams
-from covey.tensors.transfer import copy_all, fetch, in_buckets, places_in
+from covey.tensors.transfer import copy_all, fetch, in_buckets, places_in, to_device
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ class Gradients:
     """Batches add up on `device`, or with `reuse_buffers` in `.grad`. A round works on `means` and `used_flags`.
 
     `in_place` adds them up in `means` itself. That saves a copy, and is right if no batch comes during a round.
+    For the parameters whose indices are `sparse`, it also works on `used_rows`.
     A device's side stream may still be using `means`, so whatever writes to them here joins it first.
     """
 
@@ -28,6 +29,7 @@ class Gradients:
         reuse_buffers: bool,
         device: torch.device | str | None,
         in_place: bool = False,
+        sparse: Iterable[int] = (),
     ) -> None:
         self.parameters, self.reuses_buffers = tuple(parameters), reuse_buffers
         self._sums = RunningMeans([] if reuse_buffers else self.parameters, device)
@@ -35,6 +37,8 @@ class Gradients:
         self._devices, self.is_in_place = accelerators_of(self.means), in_place
         self._dtypes: list[torch.dtype | None] = []  # Of the first batch's gradients.
         self.used_flags = torch.zeros(len(self.parameters), dtype=torch.uint8, device="cpu")
+        self._rows = {i: self.parameters[i].new_zeros(len(self.parameters[i]), dtype=torch.uint8) for i in sparse}
+        self.used_rows = {index: torch.zeros_like(rows, device="cpu") for index, rows in self._rows.items()}
         self.samples = self.batches = 0
         self._loss_scale, self._first_batch_size, self._has_warned = 1.0, 0, False
 
@@ -51,6 +55,11 @@ class Gradients:
                 self._dtypes = [None if gradient is None else gradient.dtype for gradient in gradients]
             join_side_streams(self._devices if self.is_in_place else ())
             self._sums.add(gradients, share, loss_scale)
+        for index, rows in self._rows.items():
+            if (gradient := self.parameters[index].grad) is not None and gradient.is_sparse:
+                rows.index_fill_(0, gradient.coalesce().indices()[0], 1)
+            elif gradient is not None:
+                rows.fill_(1)
         self.samples += batch_size
         self.batches += 1
 
@@ -61,6 +70,8 @@ class Gradients:
     def clear(self) -> None:
         for parameter in self.parameters if self.reuses_buffers else ():
             parameter.grad = None
+        for rows in self._rows.values():
+            rows.zero_()
         self._sums.clear()
         self.samples = self.batches = 0
 
@@ -82,6 +93,7 @@ class Gradients:
                 if self.reuses_buffers:
                     mean.div_(max(self.batches, 1) * self._loss_scale)
         self.used_flags.copy_(torch.tensor([source is not None for source in sources], device="cpu"))
+        copy_all(self.used_rows.values(), self._rows.values())
 
     def _exact_dtypes(self) -> Sequence[torch.dtype | None]:
         """The mean of one batch of a 16-bit model has 16 bits, and can cross to the host in those."""
@@ -95,6 +107,9 @@ class Gradients:
         try:
             for weight, mean, is_used in zip(weights, self.means, self.used_flags.tolist(), strict=True):
                 weight.grad = _laid_out_like(weight, mean) if is_used else None
+            for index, rows in self.used_rows.items():
+                if (gradient := weights[index].grad) is not None:
+                    weights[index].grad = _sparse(gradient, rows)
             yield
         finally:
             for weight, gradient in zip(weights, own, strict=True):
@@ -179,6 +194,12 @@ def _add(mean: torch.Tensor, is_used: bool, gradient: torch.Tensor, share: float
 def _kind_of(parameter: torch.Tensor, device: torch.device | str | None) -> tuple[torch.device, torch.dtype]:
     place = parameter.device if device is None else torch.device(device)
     return place, torch.promote_types(parameter.dtype, torch.float32)
+
+
+def _sparse(gradient: torch.Tensor, used_rows: torch.Tensor) -> torch.Tensor:
+    """A row that was used takes a step even if its gradient is zero, so its values cannot tell."""
+    rows = to_device(used_rows.nonzero().T, gradient.device)
+    return torch.sparse_coo_tensor(rows, gradient[rows[0]], gradient.shape, check_invariants=False, is_coalesced=True)
 
 
 def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -1,39 +1,90 @@
 """The torch optimizer that takes the steps, on the model's parameters or on fp32 copies of them."""
 
+import contextlib
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, cast
 
 import torch
 
 from covey.averaging.membership.terms import Terms
+from covey.optim.training.chain import OptimizerChain, members_of
 from covey.tensors.copies import wide_copy
 from covey.tensors.transfer import fetch
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
-OptimizerSpec = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+OptimizerSpec = Optimizers | Callable[..., Optimizers]
 
-# These choose a kernel or name things, and change no result beyond rounding. Each peer keeps its own.
-LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+# These choose a kernel, name things or note an evaluation, and change no result beyond rounding. Each peer has its own.
+LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "train_mode"})
+
+
+def has_instances(spec: OptimizerSpec) -> bool:
+    return isinstance(spec, torch.optim.Optimizer | list | tuple)
 
 
 def build_optimizer(spec: OptimizerSpec, params: Params | None, model: torch.nn.Module | None) -> torch.optim.Optimizer:
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    if isinstance(spec, torch.optim.Optimizer):
+    if has_instances(spec):
         if params is not None:
             raise ValueError("params goes with an optimizer factory; an optimizer instance has its parameters already")
-        return spec
+        return _as_one(spec, "optimizer is")
     if not callable(spec):
-        raise TypeError(f"optimizer must be a torch optimizer or a function that makes one, not {spec!r}")
+        raise TypeError(
+            f"optimizer must be a torch optimizer, a list of them or a function that makes one, not {spec!r}"
+        )
     if params is None and model is None:
         raise ValueError("an optimizer factory needs params= or model=")
     if params is None and model is not None:
         params = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = spec(params)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"the optimizer factory returned a {type(optimizer).__name__}, not a torch optimizer")
-    return optimizer
+    return _as_one(spec(params), "the optimizer factory returned")
+
+
+def _as_one(given: Any, origin: str) -> torch.optim.Optimizer:
+    is_several = isinstance(given, list | tuple)
+    if not (members := given if is_several else [given]):
+        raise ValueError(f"{origin} an empty list")
+    for member in members:
+        if not isinstance(member, torch.optim.Optimizer):
+            hint = "; for several, write one function that returns a list" if is_several and callable(member) else ""
+            raise TypeError(
+                f"{origin} a {'list with a ' * is_several}{type(member).__name__}, not a torch optimizer{hint}"
+            )
+        if isinstance(member, torch.optim.LBFGS):
+            raise ValueError(
+                "LBFGS cannot be used: it evaluates the loss again within a step, as for its line search, while a "
+                "swarm has one averaged gradient for each step"
+            )
+    return OptimizerChain(members) if len(members) > 1 else cast("torch.optim.Optimizer", members[0])
+
+
+def sparse_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Those whose optimizer leaves alone the rows that a batch did not use."""
+    members = [member for member in members_of(optimizer) if isinstance(member, torch.optim.SparseAdam)]
+    return [parameter for member in members for group in member.param_groups for parameter in group["params"]]
+
+
+def clip_gradients(weights: Sequence[torch.Tensor], max_norm: float) -> None:
+    """As `clip_grad_norm_`, which fails on sparse gradients."""
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    torch.nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+
+
+@contextlib.contextmanager
+def leaving_out(optimizer: torch.optim.Optimizer, parameters: Collection[torch.Tensor]) -> Iterator[None]:
+    """During the block, its groups lack these."""
+    absent = set(map(id, parameters))
+    whole = [(group, group["params"]) for group in optimizer.param_groups] if absent else []
+    try:
+        for group, listed in whole:
+            group["params"] = [parameter for parameter in listed if id(parameter) not in absent]
+        yield
+    finally:
+        for group, listed in whole:
+            group["params"] = listed
 
 
 def listed(params: Any) -> Any:
@@ -60,13 +111,17 @@ def offload_to_cpu(optimizer: torch.optim.Optimizer, parameters: dict[str, torch
 def optimizer_terms(optimizer: torch.optim.Optimizer) -> Terms:
     """Peers compare these, lest a mistyped learning rate pass for rounding drift."""
     groups = optimizer.param_groups
-    terms = [("the optimizer class", type(optimizer).__name__), ("the number of parameter groups", str(len(groups)))]
+    terms = [("the optimizer class", class_names(optimizer)), ("the number of parameter groups", str(len(groups)))]
     for index, group in enumerate(groups):
         where = f" of parameter group {index}" if len(groups) > 1 else ""
         values = dict(group)
         values["lr"] = values.pop("initial_lr", values.get("lr"))
         terms += [(f"{key}{where}", show(values[key])) for key in sorted(values) if key not in LOCAL_OPTIONS]
     return terms
+
+
+def class_names(optimizer: torch.optim.Optimizer) -> str:
+    return ", ".join(type(member).__name__ for member in members_of(optimizer))
 
 
 def show(value: Any) -> str:
@@ -85,10 +140,9 @@ def show(value: Any) -> str:
 
 
 def model_groups(
-    optimizer: torch.optim.Optimizer, trained: Mapping[str, torch.Tensor], parameters: Mapping[str, torch.Tensor]
+    groups: list[dict[str, Any]], trained: Mapping[str, torch.Tensor], parameters: Mapping[str, torch.Tensor]
 ) -> list[dict[str, Any]]:
     """`zero_grad` and loss scalers look for gradients in the groups, so those must list `parameters`, not copies."""
-    groups = optimizer.param_groups
     originals = {id(copy): parameters[name] for name, copy in trained.items() if copy is not parameters[name]}
     if not originals:
         return groups

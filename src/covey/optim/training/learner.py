@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import functools
+import logging
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import msgspec
 import torch
@@ -20,21 +22,29 @@ from covey.compression.raw import hash_tensors
 from covey.data.position import Position
 from covey.errors import StateError
 from covey.net.frames import decode, encode
+from covey.optim import automatic
 from covey.optim.config import Config
 from covey.optim.strategies import AverageGradients, Exchange, LocalUpdates, Replica, Result
+from covey.optim.training import schedule_free
 from covey.optim.training.agreed import AgreedState
+from covey.optim.training.amending import apply_change, check_change, differences, explain
 from covey.optim.training.drift import Drift
+from covey.optim.training.ema import MovingAverage
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment
 from covey.optim.training.recovery import Recovery
-from covey.optim.training.state import ModelSpec, TrainingState
+from covey.optim.training.state import ModelSpec, RunPart, TrainingState
+from covey.run.changes import RUN_SETTINGS, Amendments, Change, Choice, Layout
 from covey.run.learner import Update
 from covey.run.progress import Fault
-from covey.run.screening import NORM_MARGIN, Measures, Sketch
+from covey.run.screening import NORM_MARGIN, Measures, Sketch, changes_in
 from covey.run.version import Version
 from covey.tensors.devices import Events, accelerators_of, is_out_of_memory, join_side_streams, on_side_streams
 from covey.tensors.norms import Norm, norm_of
 from covey.tensors.transfer import copy_all
+from covey.utils.text import printable
+
+logger = logging.getLogger(__name__)
 
 # No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
 _PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
@@ -44,28 +54,36 @@ class TorchLearner:
     """`covey.run.learner` says what the run expects of each method."""
 
     def __init__(self, config: Config, spec: ModelSpec, position: Position | None = None) -> None:
-        self._config, self.strategy = config, copy.copy(config.strategy)
+        self._arguments = self._config = config
         self.state = state = TrainingState(spec, offload=bool(config.offload_optimizer))
         state.check_not_sharded()
         state.inner_steps, state.position = config.mode.inner_steps, position
-        state.edits.looks_at_every_step = config.mode.takes_local_steps or config.mode.overlaps
         self._lock, self._devices = threading.RLock(), accelerators_of(check_tensors(state.trained.values()))
         self._unlocked_at = Events(self._devices)
         self.version = Version()
         self.loss_scale = 1.0  # The factor that is still in the model's gradients.
         self.is_torn = False  # The state has begun to change, and the run has not yet named the result.
+        self.on_new_layout: Callable[[], None] = lambda: None
         self._measures = Measures(0.0)  # Of what is set aside.
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []  # Local values, while the shared ones are shown.
+        self._said = ""
 
-        self.gradients = None if config.mode.takes_local_steps else self._make_gradients()
-        if config.mode.takes_local_steps:
-            state.keep_shared_weights_apart()
-        self.agreed = AgreedState(state)
-        self._recovery = self._make_recovery()
         averages_exactly = type(config.state_averaging_compression) is NoCompression
-        self._drift = Drift(state.shared_weights, averages_exactly=averages_exactly)
-        self._start_strategy()
+        self._drift = Drift({}, averages_exactly=averages_exactly)
+        self._build(None)
         self._agree_on_own_state()
+
+    def _build(self, earlier: AgreedState | None) -> None:
+        """All that depends on the layout."""
+        config, state = self._config, self.state
+        self.strategy = copy.copy(config.strategy)
+        state.edits.looks_at_every_step = config.mode.takes_local_steps or config.mode.overlaps
+        state.set_shared_weights_apart(config.mode.takes_local_steps)
+        self.gradients = None if config.mode.takes_local_steps else self._make_gradients()
+        self.agreed = AgreedState(state, earlier)
+        self._recovery = self._make_recovery()
+        self._drift.watch(state.shared_weights)
+        self._start_strategy()
 
     def _make_gradients(self) -> Gradients:
         config, state = self._config, self.state
@@ -78,6 +96,7 @@ class TorchLearner:
             reuse_buffers=config.reuse_grad_buffers,
             device=config.accumulate_grads_on,
             in_place=is_plain and not config.reuse_grad_buffers,
+            sparse=[index for index, name in enumerate(state.parameters) if name in state.sparse],
         )
 
     def _make_recovery(self) -> Recovery:
@@ -96,8 +115,9 @@ class TorchLearner:
         )
         with torch.no_grad():
             self._exchanges = config.check_exchanges(strategy.start(self._replica))
-        state.strategy_state = dict(strategy.shared_state())
-        self._extras = EpochExtras(state, self.agreed, gradients.used_flags if gradients else None)
+        self.ema = None if config.ema_decay is None else MovingAverage(config.ema_decay, state.shared_weights)
+        state.strategy_state = {**strategy.shared_state(), **(self.ema.tensors if self.ema else {})}
+        self._extras = EpochExtras(state, self.agreed, gradients)
         # Local steps make statistics differ all the time; shared steps only when the weights drift too.
         self._statistics = Statistics(state, config.average_opt_statistics)
         self._sent_statistics = self._statistics if strategy.takes_local_steps else Statistics(state, ())
@@ -110,6 +130,14 @@ class TorchLearner:
             segments += [] if number % strategy.rounds_per_epoch else self._extras.segments()
             segments += [self._sent_statistics.segment()] if number == len(self._exchanges) else []
             self._sources.append(TensorSource(segments, synchronizes=False))
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def amendments(self) -> Amendments:
+        return self.state.amendments
 
     @property
     def fingerprint(self) -> bytes:
@@ -203,7 +231,7 @@ class TorchLearner:
         return self._sources[self._turn(version)]
 
     def update(self, update: Update) -> None:
-        outcome, before, after, fault, is_replayed = update
+        outcome, before, after, fault, is_replayed, groups = update
         self.state.finish_delayed_step()
         turn, total = self._turn(before), math.fsum(outcome.weights)
         gathered = self._sources[turn].gathered
@@ -221,6 +249,11 @@ class TorchLearner:
             self.is_torn = True
             if self.agreed.is_copy:
                 self.state.edits.note_own_change()
+            if not after.phase and (changes := changes_in(outcome)):
+                has_stepped = self.strategy.takes_local_steps
+                log = self.amendments.log.with_changes(changes, before.epoch, groups, has_stepped=has_stepped)
+                self.state.amendments = msgspec.structs.replace(self.amendments, log=log)
+                self.apply_changes()  # Only hyperparameters can be due before the step.
             self.strategy.update(turn, result)
             if not after.phase:
                 self._drift.note_round(gathered["fingerprint"], outcome)
@@ -233,6 +266,8 @@ class TorchLearner:
                 self._sent_statistics.write()
             if not after.phase:
                 self.state.advance()
+                if self.ema:
+                    self.ema.update(self.agreed.weights)
                 if self.state.position:
                     self.state.position.take_result()
                 self.agreed.take_buffers(self._extras.buffers)
@@ -246,6 +281,7 @@ class TorchLearner:
         with self.locked(), torch.no_grad():
             self.state.update_model()
             self.agreed.restore_buffers()
+            self.apply_changes()
         self._statistics.check()
         return self._drift.was_found
 
@@ -253,6 +289,73 @@ class TorchLearner:
         self.version, self.is_torn = version, False
         if self.state.position and not version.phase:
             self.state.position.settle()
+
+    # Changes to the run.
+
+    def check_change(self, change: Change) -> Change:
+        with self._lock:
+            return check_change(self.state, change)
+
+    def apply_changes(self) -> None:
+        """Those that are due. The caller holds the state."""
+        for change in self.amendments.log.due(self.state.epoch):
+            layout = apply_change(self.state, change)
+            if change.choice:
+                last = self._arguments.amended(self.amendments).max_epochs
+                layout = Layout(layout.unfreezings, Choice(change.choice.ratio, self.state.epoch, last))
+            self.take_layout(layout)
+            self.note_settings()
+
+    def note_settings(self) -> None:
+        self._config = self._arguments.amended(self.amendments)
+
+    def take_layout(self, layout: Layout) -> None:
+        """No round may be using our tensors. The strategy's state goes on, as far as it fits."""
+        state, before = self.state, self.amendments.layout
+        if layout == before:
+            return
+        state.finish_delayed_step()
+        with self.locked(), torch.no_grad():
+            state.set_unfreezings(layout.unfreezings)
+            if (layout := Layout(state.unfreezings, layout.choice)) == before:
+                return
+            state.amendments = msgspec.structs.replace(self.amendments, layout=layout)
+            self.note_settings()
+            kept, ema = [self.strategy.shared_state(), self.strategy.private_state()], self.ema
+            self.discard()
+            self.release()
+            self.__dict__.pop("_copies", None)
+            self._devices = accelerators_of(check_tensors(state.trained.values()))
+            self._build(self.agreed)
+            self._agree_on_weights()
+            for old, new in zip(kept, [self.strategy.shared_state(), self.strategy.private_state()], strict=True):
+                _copy_what_fits(old, new)
+            if self.ema and ema:
+                self.ema.take_over(ema, self.agreed.weights)
+        if layout.choice and layout.choice != before.choice:
+            logger.warning("%s", automatic.explain(layout.choice))
+        self.on_new_layout()
+
+    @contextlib.contextmanager
+    def laid_out_as(self, layout: Layout) -> Iterator[None]:
+        """Around loading a state. If that fails we take our own layout back, but what it had lost stays lost."""
+        before = self.amendments.layout
+        with self.locked(), contextlib.ExitStack() as on_failure:
+            self.take_layout(layout)
+            on_failure.callback(self.take_layout, before)
+            self.is_torn |= layout != before
+            yield
+            on_failure.pop_all()
+
+    def note_loaded(self) -> None:
+        """The state has come from elsewhere, with the run's own settings."""
+        with self.locked():
+            self.note_settings()
+            self.apply_changes()
+        found = differences(self.state, {name: getattr(self._arguments, name) for name in RUN_SETTINGS})
+        if found and (text := explain(found)) != self._said:
+            self._said = text
+            logger.warning("%s", text)
 
     # When the peers' weights differ, or something has gone wrong.
 
@@ -300,26 +403,35 @@ class TorchLearner:
         version: Version = decode(metadata["version"], Version)
         if not version.may_replace(instead_of):  # The donor may have changed its state since we chose it.
             return None
+        try:
+            layout = RunPart.of(metadata.get("run", {})).amendments.layout
+            self.state.names_in(*layout.unfreezings)
+        except ValueError as error:
+            raise StateError(f"the donor's state does not fit this model: {printable(str(error), 300)}") from error
+        with self.laid_out_as(layout):
+            self._load(metadata, tensors, version)
+        self.note_loaded()
+        return version
+
+    def _load(self, metadata: dict[str, Any], tensors: list[torch.Tensor], version: Version) -> None:
         names = [*self.state.shared_weights, *self.state.buffers]
         buffers = dict(list(zip(names, tensors, strict=False))[len(self.state.shared_weights) :])
         is_intact = metadata.get("digest") == self.agreed.digest_of(tensors[: len(self.agreed.weights)], buffers)
         if not is_intact and metadata.get("is_exact"):
             raise StateError("the donor's weights or buffers are not those that its peers agreed on")
-        with self.locked():
-            self.is_torn = True
-            try:
-                self.state.load(metadata, tensors)
-            except StateError:  # It has changed nothing.
-                self.is_torn = False
-                raise
-            self.version = version
-            self._agree_on_own_state()
-            self.agreed.take_buffers(buffers)  # The model may hold them in fewer bits.
-            self.agreed.is_tentative = False
+        was_torn, self.is_torn = self.is_torn, True
+        try:
+            self.state.load(metadata, tensors)
+        except StateError:  # It has changed nothing.
+            self.is_torn = was_torn
+            raise
+        self.version = version
+        self._agree_on_own_state()
+        self.agreed.take_buffers(buffers)  # The model may hold them in fewer bits.
+        self.agreed.is_tentative = False
         for tensor in self.strategy.private_state().values():
             tensor.zero_()
         self._drift.note_download(is_exact=is_intact)
-        return version
 
     # Saving, evaluating and ending.
 
@@ -339,6 +451,21 @@ class TorchLearner:
     def finished_weights(self) -> Mapping[str, torch.Tensor]:
         """The agreed ones, with the clamping or masking that the program does after every step."""
         return self.state.parameters if self._recovery.keeps_edits() else self.agreed.weights
+
+    def evaluation_weights(self, weights: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Those to use outside training, for these shared ones. The caller holds the state."""
+        if not self.state.is_schedule_free or self.strategy.takes_local_steps:
+            return weights
+        return schedule_free.evaluation_weights(self.state.optimizer, self.state.trained, weights)
+
+    def ema_weights(self) -> Mapping[str, torch.Tensor]:
+        if self.ema is None:
+            raise ValueError("this run keeps no moving average; pass ema_decay to the Optimizer")
+        return self.ema.weights(self.agreed.weights)
+
+    def note_model(self) -> None:
+        """Other weights have been put into the model, and not into the state."""
+        self.state.edits.note_own_change()
 
     @torch.no_grad()
     def show_shared_weights(self) -> None:
@@ -421,6 +548,13 @@ class TorchLearner:
 
     def _turn(self, version: Version) -> int:
         return (version.epoch * self.strategy.rounds_per_epoch + version.phase) % len(self._sources)
+
+
+def _copy_what_fits(old: Mapping[str, torch.Tensor], new: Mapping[str, torch.Tensor]) -> None:
+    """New weights come last, so a tensor that holds all of them end to end keeps its beginning."""
+    for name in old.keys() & new.keys():
+        count = min(old[name].numel(), new[name].numel())
+        new[name].view(-1)[:count].copy_(old[name].reshape(-1)[:count])
 
 
 def _floored(norm: float, plausible: float) -> float:

@@ -10,6 +10,7 @@ from covey.compression import CompressionBase, CompressionInfo, TensorRole
 from covey.optim.config import check_statistics
 from covey.optim.strategies import Exchange
 from covey.optim.training.agreed import AgreedState
+from covey.optim.training.gradients import Gradients
 from covey.optim.training.state import TrainingState
 from covey.tensors.copies import Copies
 from covey.tensors.kinds import wide_dtype
@@ -32,8 +33,10 @@ def exchange_segment(exchange: Exchange, codec: CompressionBase, role: TensorRol
 class EpochExtras:
     """What an epoch's last round carries beside the strategy's tensors: buffers, used flags, fingerprints, position."""
 
-    def __init__(self, state: TrainingState, agreed: AgreedState, used: torch.Tensor | None) -> None:
-        self._state, self._agreed, self._used = state, agreed, used
+    def __init__(self, state: TrainingState, agreed: AgreedState, gradients: Gradients | None) -> None:
+        self._state, self._agreed, self._used = state, agreed, {}
+        if gradients:
+            self._used = {"all": gradients.used_flags} | {f"rows {i}": rows for i, rows in gradients.used_rows.items()}
         self.buffers = {name: buffer.clone() for name, buffer in agreed.buffers.items()}
         self._fingerprint = torch.zeros(16, dtype=torch.uint8, device="cpu")
 
@@ -41,7 +44,7 @@ class EpochExtras:
         floats = {name: buffer for name, buffer in self.buffers.items() if buffer.is_floating_point()}
         integers = {name: buffer for name, buffer in self.buffers.items() if name not in floats}
         return [
-            segment_of("used flags", {} if self._used is None else {"all": self._used}, rule=Rule.MAXIMUM),
+            segment_of("used flags", self._used, rule=Rule.MAXIMUM),
             segment_of("buffer", floats, keeps_agreed=True),
             segment_of("integer buffer", integers, rule=Rule.MAXIMUM),
             segment_of("fingerprint", {"weights": self._fingerprint}, rule=Rule.GATHER),

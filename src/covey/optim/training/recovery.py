@@ -39,6 +39,10 @@ class Recovery:
 
     def undo_unjudged_edits(self, *, is_ours: bool, is_alone: bool) -> None:
         """No round has seen them, and the update would make them part of the agreed weights."""
+        if self._agreed.is_copy and self._state.is_schedule_free and 0 < self._largest_edit() <= self._rounding():
+            self._agreed.restore_weights()  # Its own eval() and train() do not quite undo each other.
+            self._state.edits.forget()
+            self.offered_edit = 0.0
         if not self._agreed.is_copy or (is_ours and is_alone):
             return
         edits = self._state.edits
@@ -87,6 +91,9 @@ class Recovery:
         with self._locked(), torch.no_grad():
             self._state.restart_from_shared_weights()
             self._agreed.restore_buffers()
+
+    def _rounding(self) -> float:
+        return 16 * max(torch.finfo(weight.dtype).eps for weight in self._state.parameters.values())
 
     def _largest_edit(self) -> float:
         return max(self._state.edits.size(), self.offered_edit)

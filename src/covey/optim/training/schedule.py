@@ -1,61 +1,180 @@
-"""A learning-rate scheduler that follows the swarm's epochs, or its inner steps, and new values for hyperparameters."""
+"""Learning-rate schedulers that follow the swarm's epochs, its inner steps, or a metric that its peers agree on."""
 
 import contextlib
 import copy
-import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Integral
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
+import msgspec
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from covey.averaging.membership.terms import Terms
+from covey.optim.training.chain import members_of, places_of
+from covey.optim.training.hyperparameters import Overrides, base_rate
 from covey.optim.training.inner_optimizer import show
-from covey.utils.checks import check_amount
 
-SchedulerSpec = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler]
-GivenOverrides = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # For all groups, or for each.
-Overrides = list[dict[str, Any]]
+OneScheduler = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler]
+SchedulerSpec = OneScheduler | Sequence[OneScheduler | None]
 
 # Where a scheduler stands says nothing about the schedule.
-_SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i"})
+_SCHEDULER_POSITION = frozenset({"last_epoch", "verbose", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"})
 
 
-class Schedule:
-    """A scheduler's state is a function of its position, so it is replayed here and never sent.
+class Plateau(msgspec.Struct, frozen=True):
+    """What a `ReduceLROnPlateau` has seen."""
 
-    An `lr` among a group's `overrides` scales its whole schedule. The scheduler itself never sees that.
-    """
+    best: float
+    num_bad_epochs: int
+    cooldown_counter: int
+    last_epoch: int
+
+
+class Schedules:
+    """The schedulers of an optimizer, or of each of several."""
 
     def __init__(self, spec: SchedulerSpec, optimizer: torch.optim.Optimizer) -> None:
-        self.scheduler = spec if isinstance(spec, LRScheduler) else spec(optimizer)
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            raise ValueError("ReduceLROnPlateau needs a metric that peers agree on; use a schedule that follows epochs")
-        if getattr(self.scheduler, "optimizer", optimizer) is not optimizer:
-            raise ValueError(
-                "the scheduler belongs to another optimizer; pass a factory: lambda opt: Scheduler(opt, ...)"
-            )
-        if getattr(self.scheduler, "last_epoch", 0) > 0:
-            raise ValueError(
-                "the scheduler has already taken steps, so a joiner's would not match it; pass a fresh one, "
-                "which load_state_dict() moves to a checkpoint's epoch"
-            )
+        members = members_of(optimizer)
+        self._optimizer, self._schedulers = optimizer, _make_schedulers(spec, members)
+        pairs = [(member, made) for member, made in zip(members, self._schedulers, strict=True) if made is not None]
+        self.unscheduled = [member for member, made in zip(members, self._schedulers, strict=True) if made is None]
+        self.plateaus = [made for _, made in pairs if isinstance(made, ReduceLROnPlateau)]
+        self.lock = threading.RLock()  # A delayed update moves them on a worker, and hides any added groups meanwhile.
+        self._schedules = [_Schedule(made, member, self.lock) for member, made in pairs if made not in self.plateaus]
+        self._first_plateaus, self._seen = self.plateau_states(), self.plateau_states()
         self.position = 0
-        self.overrides: Overrides = []
-        self._optimizer = optimizer
+
+    @property
+    def scheduler(self) -> LRScheduler | list[LRScheduler | None] | None:
+        return list(self._schedulers) if len(self._schedulers) > 1 else self._schedulers[0]
+
+    @property
+    def last_position(self) -> int | None:
+        """Beyond it, a scheduler raises an error."""
+        totals = [getattr(schedule.scheduler, "total_steps", None) for schedule in self._schedules]
+        return min(filter(None, totals), default=None)
+
+    def terms(self) -> Terms:
+        names = ", ".join("None" if made is None else type(made).__name__ for made in self._schedulers)
+        terms = [("the scheduler class", names)]
+        for number, made in enumerate(self._schedulers):
+            owner = f"scheduler {number}'s" if len(self._schedulers) > 1 else "the scheduler's"
+            terms += _terms_of(owner, {} if made is None else made.state_dict())
+        return terms
+
+    def note_groups(self, overrides: Overrides) -> None:
+        """The optimizer has other groups, or other hyperparameters of theirs are replaced."""
+        for schedule in self._schedules:
+            places = places_of(schedule.optimizer, self._optimizer)
+            schedule.note_groups([overrides[place] if place < len(overrides) else {} for place in places])
+        for plateau in self.plateaus:
+            count = len(plateau.optimizer.param_groups)
+            plateau.min_lrs = [*plateau.min_lrs, *[plateau.min_lrs[0]] * count][:count]
+
+    def check_untouched(self) -> None:
+        for schedule in self._schedules:
+            schedule.check_untouched()
+        if any(
+            plateau.last_epoch != seen["last_epoch"] for plateau, seen in zip(self.plateaus, self._seen, strict=True)
+        ):
+            self.restore_plateaus(msgspec.convert(self._seen, list[Plateau]))
+            raise RuntimeError(
+                "ReduceLROnPlateau was stepped by hand, on a value that only this peer has; call "
+                "report_metric(value) on the Optimizer in place of scheduler.step(value)"
+            )
+
+    def step(self) -> None:
+        for schedule in self._schedules:
+            schedule.step()
+        self.position += 1
+
+    def move_to(self, position: int) -> None:
+        for schedule in self._schedules:
+            schedule.move_to(position)
+        self.position = position
+
+    def jump_to(self, position: int) -> None:
+        for schedule in self._schedules:
+            schedule.jump_to(position)
+        self.position = position
+
+    def observe(self, metric: float) -> None:
+        for plateau in self.plateaus:
+            plateau.step(metric)
+        self._seen = self.plateau_states()
+
+    def plateau_states(self) -> list[dict[str, Any]]:
+        return [{name: getattr(plateau, name) for name in Plateau.__struct_fields__} for plateau in self.plateaus]
+
+    def restore_plateaus(self, states: Sequence[Plateau]) -> None:
+        """A state that was saved without them begins afresh."""
+        is_fit = len(states) == len(self.plateaus)
+        self._seen = list(map(msgspec.structs.asdict, states)) if is_fit else self._first_plateaus
+        for plateau, state in zip(self.plateaus, self._seen, strict=True):
+            plateau.load_state_dict(state)
+
+
+def _make_schedulers(spec: SchedulerSpec, members: Sequence[torch.optim.Optimizer]) -> list[LRScheduler | None]:
+    """One for each member. Instances know theirs, a list of functions goes by position, and one function serves all."""
+    given = (
+        list(spec)
+        if isinstance(spec, list | tuple)
+        else [spec] * (1 if isinstance(spec, LRScheduler) else len(members))
+    )
+    if all(isinstance(each, LRScheduler) and hasattr(each, "optimizer") for each in given):
+        by_owner = {id(cast("LRScheduler", each).optimizer): each for each in given}
+        if len(by_owner) < len(given):
+            raise ValueError("two schedulers have one optimizer; join them with ChainedScheduler or SequentialLR")
+        if by_owner.keys() <= set(map(id, members)):
+            given = [by_owner.get(id(member)) for member in members]
+    if len(given) != len(members):
+        raise ValueError(f"scheduler needs an entry for each of the {len(members)} optimizers, which may be None")
+    return [
+        None if each is None else _make_scheduler(each, member) for each, member in zip(given, members, strict=True)
+    ]
+
+
+def _make_scheduler(spec: Any, optimizer: torch.optim.Optimizer) -> LRScheduler:
+    scheduler: LRScheduler = spec if isinstance(spec, LRScheduler) else spec(optimizer)
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ValueError("the scheduler belongs to another optimizer; pass a factory: lambda opt: Scheduler(opt, ...)")
+    if getattr(scheduler, "last_epoch", 0) > 0:
+        raise ValueError(
+            "the scheduler has already taken steps, so a joiner's would not match it; pass a fresh one, "
+            "which load_state_dict() moves to a checkpoint's epoch"
+        )
+    return scheduler
+
+
+class _Schedule:
+    """A scheduler's state is a function of its position, so it is replayed here and never sent.
+
+    An `lr` among a group's overrides scales its whole schedule. A group that was added later follows the first one's
+    schedule, scaled to its own `lr`. The scheduler itself sees neither.
+    """
+
+    def __init__(self, scheduler: LRScheduler, optimizer: torch.optim.Optimizer, lock: "threading.RLock") -> None:
+        self.scheduler, self.optimizer, self._lock = scheduler, optimizer, lock
+        self.position = 0
+        self._overrides: Overrides = []
+        self._added_rates: list[float] = []
         self._first_state = copy.deepcopy(self.scheduler.state_dict())
         self._first_groups = [
             copy.deepcopy({key: value for key, value in group.items() if key != "params"})
             for group in optimizer.param_groups
         ]
-        self._lock = threading.Lock()  # A delayed update steps it on a worker.
         self._left_at = self._mark()
 
-    def terms(self) -> Terms:
-        return list(_terms_of("the scheduler's", self.scheduler.state_dict()))
+    def note_groups(self, overrides: Overrides) -> None:
+        added = self.optimizer.param_groups[len(self._first_groups) :]
+        known = self._added_rates[: len(added)]
+        self._added_rates = known + [group["lr"] for group in added[len(known) :]]
+        if len(known) < len(added):
+            with self._unscaled():
+                self._overrides = overrides
+        self._overrides = overrides
 
     def check_untouched(self) -> None:
         with self._lock:
@@ -83,10 +202,8 @@ class Schedule:
     def jump_to(self, position: int) -> None:
         """Replay from the start, since many schedulers build each rate on the last."""
         self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
-        for group, first, new in itertools.zip_longest(
-            self._optimizer.param_groups, self._first_groups, self.overrides
-        ):
-            group.update(copy.deepcopy(first | {key: value for key, value in (new or {}).items() if key != "lr"}))
+        for group, first, new in self._own_groups():
+            group.update(copy.deepcopy(first | {key: value for key, value in new.items() if key != "lr"}))
         self._replay(position)
         self._scale(1)
         self.position = position
@@ -106,10 +223,12 @@ class Schedule:
     @contextlib.contextmanager
     def _moving(self) -> Iterator[None]:
         with self._lock:
+            groups = self.optimizer.param_groups
+            self.optimizer.param_groups = groups[: len(self._first_groups)]
             try:
                 yield
             finally:
-                self._left_at = self._mark()
+                self.optimizer.param_groups, self._left_at = groups, self._mark()
 
     @contextlib.contextmanager
     def _unscaled(self) -> Iterator[None]:
@@ -118,9 +237,21 @@ class Schedule:
         self._scale(1)
 
     def _scale(self, power: int) -> None:
-        for group, first, new in zip(self._optimizer.param_groups, self._first_groups, self.overrides, strict=False):
-            if "lr" in new and (base := first.get("max_lr", first.get("initial_lr", first["lr"]))):
+        groups, count = self.optimizer.param_groups, len(self._first_groups)
+        for place, rate in enumerate(self._added_rates if power > 0 else (), count):
+            base = base_rate(self._first_groups[0])
+            groups[place]["lr"] = self._override(place).get("lr", rate) * (float(groups[0]["lr"]) / base if base else 1)
+        for group, first, new in self._own_groups():
+            if "lr" in new and (base := base_rate(first)):
                 group["lr"] = group["lr"] * (new["lr"] / base) ** power
+
+    def _own_groups(self) -> Iterator[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]:
+        """Each that the scheduler knows, as it is, as it was at first, and its overrides."""
+        for place, first in enumerate(self._first_groups):
+            yield self.optimizer.param_groups[place], first, self._override(place)
+
+    def _override(self, place: int) -> dict[str, Any]:
+        return self._overrides[place] if place < len(self._overrides) else {}
 
 
 def _terms_of(owner: str, state_dict: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -130,32 +261,3 @@ def _terms_of(owner: str, state_dict: dict[str, Any]) -> Iterator[tuple[str, str
                 yield from _terms_of(f"{owner} part {index}'s", part)
         elif key == "_milestones" or not (key.startswith("_") or key in _SCHEDULER_POSITION):
             yield f"{owner} {key.lstrip('_')}", show(value)
-
-
-def check_overrides(given: GivenOverrides, groups: Sequence[Mapping[str, Any]]) -> Overrides:
-    changes = [given] * len(groups) if isinstance(given, Mapping) else given
-    if not (isinstance(changes, Sequence) and all(isinstance(each, Mapping) for each in changes)):
-        raise TypeError(f"hyperparameters must be a dict such as {{'lr': 1e-4}}, or a list of them, not {given!r}")
-    if len(changes) != len(groups):
-        raise ValueError(f"hyperparameters has {len(changes)} entries, for {len(groups)} parameter groups")
-    return [
-        {name: _checked(name, value, group) for name, value in new.items()}
-        for group, new in zip(groups, changes, strict=True)
-    ]
-
-
-def _checked(name: str, value: object, group: Mapping[str, Any]) -> Any:
-    """As Python's own numbers, which can travel. A mistake would reach every peer, and fail in its next step."""
-    if name not in group:
-        raise ValueError(f"the optimizer has no hyperparameter {name!r}, only {', '.join(group)}")
-    given, present = (len(each) if isinstance(each, tuple | list) else None for each in (value, group[name]))
-    if given != present and group[name] is not None:
-        raise ValueError(f"{name} must be like its present value, {group[name]!r}, not {value!r}")
-
-    def plain(number: object) -> object:
-        amount = number if isinstance(number, bool) else check_amount(name, number, allow_zero=name != "lr")
-        if name == "betas" and amount >= 1:
-            raise ValueError(f"betas must be below 1, not {value!r}")
-        return int(number) if isinstance(number, Integral) and not isinstance(number, bool) else amount
-
-    return tuple(map(plain, value)) if isinstance(value, tuple | list) else plain(value)

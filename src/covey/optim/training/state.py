@@ -1,55 +1,55 @@
 """Everything that makes one peer's training the same as another's: weights, buffers, optimizer and schedule."""
 
+import contextlib
+import functools
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import torch
 import xxhash
 from torch.optim.lr_scheduler import LRScheduler
 
-from covey.averaging.arguments import is_expanded
 from covey.averaging.membership.terms import Terms
 from covey.averaging.state.snapshots import CopiedState, spooled_copies
 from covey.averaging.tensors.source import describe_tensor
-from covey.checkpoint.format import EXTRA_TENSOR
 from covey.compression import CompressionInfo, TensorDescriptor, TensorRole
 from covey.compression.raw import hash_tensors
 from covey.data.position import Position
 from covey.errors import StateError
-from covey.optim.training.edits import Edits
+from covey.net.frames import encode
+from covey.optim.training import schedule_free
+from covey.optim.training.chain import members_of, note_groups
+from covey.optim.training.hyperparameters import Overrides, arguments_of, merged
 from covey.optim.training.inner_optimizer import (
     LOCAL_OPTIONS,
     OptimizerSpec,
     Params,
     build_optimizer,
-    offload_to_cpu,
+    clip_gradients,
+    has_instances,
+    leaving_out,
     optimizer_terms,
 )
-from covey.optim.training.schedule import Overrides, Schedule, SchedulerSpec
-from covey.tensors.copies import wide_copy
+from covey.optim.training.schedule import Plateau, SchedulerSpec, Schedules
+from covey.optim.training.weights import Weights, plain_name
+from covey.run.changes import Amendments, Unfreezing
 from covey.tensors.devices import is_out_of_memory
-from covey.tensors.kinds import is_sharded, wide_dtype
+from covey.tensors.kinds import wide_dtype
 from covey.tensors.nested import flatten, is_plain, tensors_in, unflatten
 from covey.tensors.norms import all_finite, is_finite
-from covey.tensors.transfer import copy_all, fetch
+from covey.tensors.transfer import copy_all
 from covey.utils.concurrency.futures import Future, on_worker
-from covey.utils.progress_bar import with_progress
 from covey.utils.text import describe, printable
 
-_EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
 _thread = threading.local()
 
 
 def is_taking_a_step() -> bool:
     """Whether this thread is inside `TrainingState.step`."""
     return getattr(_thread, "is_stepping", False)
-
-
-def plain_name(name: str) -> str:
-    """Without what `torch.compile` and activation checkpointing add, since only some peers may use them."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 class ModelSpec(NamedTuple):
@@ -62,6 +62,10 @@ class ModelSpec(NamedTuple):
     extra_tensors: Sequence[torch.Tensor] = ()
 
     @property
+    def has_factory(self) -> bool:
+        return not has_instances(self.optimizer)
+
+    @property
     def has_narrow_weights(self) -> bool:
         """Whether any trained parameter has fewer bits than fp32."""
         is_whole_model = self.params is None and isinstance(self.model, torch.nn.Module)
@@ -69,96 +73,75 @@ class ModelSpec(NamedTuple):
         return any(weight.requires_grad and wide_dtype(weight) != weight.dtype for weight in weights)
 
 
-class TrainingState:
-    """`parameters` are the optimizer's that need gradients; all others, the model's too, are `frozen`.
+class RunPart(msgspec.Struct, frozen=True):
+    overrides: Overrides = []
+    amendments: Amendments = Amendments()
+    plateaus: list[Plateau] = []
 
-    The optimizer steps `trained`: those parameters, or their offloaded copies. Peers hold `shared_weights` in
-    common: the trained ones, or with local steps a further copy.
-    """
+    @classmethod
+    def of(cls, stored: Any) -> Self:
+        return msgspec.convert(stored, cls)
+
+
+class TrainingState(Weights):
+    """`amendments` and `overrides` are what the run has changed since it began with this peer's `arguments`."""
 
     def __init__(self, spec: ModelSpec, *, offload: bool = False) -> None:
         optimizer, params, scheduler, model, extra_tensors = spec
-        if offload and isinstance(optimizer, torch.optim.Optimizer):
+        if offload and not spec.has_factory:
             raise ValueError(
                 "offload_optimizer=True conflicts with an optimizer instance: pass a function that makes one"
             )
-        self.optimizer = build_optimizer(optimizer, params, model)
-        if isinstance(self.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-            raise ValueError(f"{type(self.optimizer).__name__} cannot step on one dense, averaged gradient")
-        self.schedule = None if scheduler is None else Schedule(scheduler, self.optimizer)
+        optimizer = build_optimizer(optimizer, params, model)
+        self.schedule = None if scheduler is None else Schedules(scheduler, optimizer)
+        super().__init__(optimizer, torch.nn.Module() if model is None else model, extra_tensors, offload=offload)
+        schedule_free.train(optimizer)
+        self.is_schedule_free = bool(schedule_free.members_in(optimizer))
         self.epoch = 0
         self.inner_steps: int | None = None  # If set, the schedule counts these, not epochs.
         self.strategy_state: dict[str, torch.Tensor] = {}
         self.position: Position | None = None
-        self.overrides: Overrides = []  # The hyperparameters that rollbacks have replaced, for each group.
         self.delayed_step: Future[None] | None = None
-        self._extra_tensors = _check_extra_tensors(extra_tensors)
-        self.model = model = torch.nn.Module() if model is None else model
-
-        named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
-        places = {name: place for place, (name, _) in enumerate(named.values())}
-        self.parameters: dict[str, torch.Tensor] = {}
-        self.frozen: dict[str, torch.Tensor] = {}
-        parameters = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
-        for index, parameter in enumerate(parameters.values()):
-            name, _ = named.pop(id(parameter), (f"#{index}", parameter))
-            (self.parameters if parameter.requires_grad else self.frozen)[name] = parameter
-        # As backward passes usually reach them. An optimizer's groups say little about that.
-        self.backward_order = sorted(self.parameters, key=lambda name: places.get(name, len(places)))[::-1]
-        self._frozen_in_optimizer = dict(self.frozen)
-        self.frozen.update(named.values())
-        if not self.parameters:
-            raise ValueError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
-        self.trained = self.shared_weights = (
-            offload_to_cpu(self.optimizer, self.parameters) if offload else self.parameters
-        )
-        # An embedding with `max_norm` rescales rows in its forward pass, other ones on each peer.
-        rescaled = {id(m.weight) for m in model.modules() if isinstance(m, _EMBEDDINGS) and m.max_norm}
-        self.edits = Edits(weight for weight in self.parameters.values() if id(weight) not in rescaled)
-
-        # Buffers outside the state dict are caches, which may change size or differ between peers.
-        # Sparse and expanded ones cannot be written in place, so they are taken for constants.
-        saved = model.state_dict(keep_vars=True)
-        self._buffer_names = [
-            name
-            for name, buffer in model.named_buffers()
-            if name in saved and buffer.layout == torch.strided and not is_expanded(buffer)
-        ]
+        self.arguments = arguments_of(self.hyperparameters())
+        self.amendments = Amendments()
+        self.overrides: Overrides = []  # The hyperparameters that have been replaced, for each group.
+        self._begins_empty = {id(member): not member.state for member in members_of(optimizer)}
 
     @property
-    def buffers(self) -> dict[str, torch.Tensor]:
-        """Looked up each time, since modules may replace a buffer in place of updating it."""
-        buffers = {name: self.model.get_buffer(name) for name in self._buffer_names}
-        own = {id(buffer) for buffer in buffers.values()}
-        return buffers | {
-            name: tensor.detach() for name, tensor in self._extra_tensors.items() if id(tensor) not in own
-        }
-
-    @property
-    def scheduler(self) -> LRScheduler | None:
+    def scheduler(self) -> LRScheduler | list[LRScheduler | None] | None:
         return self.schedule.scheduler if self.schedule else None
 
     @property
-    def precision(self) -> list[str]:
-        return sorted({str(weight.dtype) for weight in self.trained.values()})
+    def groups(self) -> list[dict[str, Any]]:
+        """The optimizer's, on any thread."""
+        with self.schedule.lock if self.schedule else contextlib.nullcontext():
+            return self.optimizer.param_groups
+
+    def count_groups(self) -> int:
+        """With any that the program has given to an inner optimizer behind our back."""
+        with self.schedule.lock if self.schedule else contextlib.nullcontext():
+            return sum(len(member.param_groups) for member in members_of(self.optimizer))
+
+    def arguments_in_force(self) -> Overrides:
+        """Of each group. Those that were added have no `arguments`, and show their present values."""
+        first = [*self.arguments, *arguments_of(self.hyperparameters()[len(self.arguments) :])]
+        return merged(first, self.overrides[: len(first)])
 
     def hyperparameters(self) -> list[dict[str, Any]]:
         return [
             {key: value for key, value in group.items() if key not in LOCAL_OPTIONS and is_plain(value)}
-            for group in self.optimizer.param_groups
+            for group in self.groups
         ]
 
     def terms(self) -> Terms:
         """What other peers must have in common with this one, the likeliest mistakes first."""
-        scheduler = type(self.schedule.scheduler).__name__ if self.schedule else "None"
         order = plain_name(" ".join(self.backward_order))
         # Peers may hold buffers in any precision up to fp32.
         buffers = {name: TensorDescriptor(buffer.shape, wide_dtype(buffer)) for name, buffer in self.buffers.items()}
         return [
             *optimizer_terms(self.optimizer),
             ("data", repr(self.position and self.position.description)),
-            ("the scheduler class", scheduler),
-            *(self.schedule.terms() if self.schedule else ()),
+            *self.schedule_terms(),
             *((f"parameter {plain_name(name)}", describe_tensor(t)) for name, t in self.shared_weights.items()),
             *((f"buffer {plain_name(name)}", describe_tensor(buffer)) for name, buffer in buffers.items()),
             *((f"frozen weight {name}", text) for name, text in self.frozen_terms().items()),
@@ -169,60 +152,20 @@ class TrainingState:
             ),
         ]
 
-    def check_not_sharded(self) -> None:
-        if any(map(is_sharded, self.parameters.values())):
-            raise ValueError(
-                "sharded parameters need Optimizer(process_group=...), with an optimizer factory that uses its argument"
-            )
-
-    def frozen_terms(self) -> dict[str, str]:
-        """Frozen weights are neither sent nor saved, only compared."""
-        return {
-            plain_name(name): f"{describe_tensor(tensor)} with hash {hash_tensors([tensor]).hex()[:16]}"
-            for name, tensor in with_progress("Hashing the frozen weights", self.frozen)
-        }
-
-    def modules_with_state(self) -> dict[str, torch.nn.Module]:
-        return {
-            plain_name(f"{name}._extra_state".lstrip(".")): module
-            for name, module in self.model.named_modules()
-            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
-        }
-
-    def keep_shared_weights_apart(self) -> None:
-        self.shared_weights = dict(zip(self.trained, map(wide_copy, fetch(self.trained.values())), strict=True))
-
-    def update_model(self) -> None:
-        _copy(self.trained, self.parameters)
-        self.edits.note_own_change()
-
-    def take_model_weights(self) -> None:
-        _copy(self.parameters, self.trained)
-        _copy(self.trained, self.shared_weights)
-
-    def restart_from_shared_weights(self) -> None:
-        _copy(self.shared_weights, self.trained)
-        self.update_model()
-
-    def take_model_gradients(self, loss_scale: float = 1.0) -> None:
-        if self.trained is not self.parameters:
-            own = [self.parameters[name].grad for name in self.trained]
-            arriving = fetch(gradient.to_dense() for gradient in own if gradient is not None)
-            for weight, gradient in zip(self.trained.values(), own, strict=True):
-                weight.grad = None if gradient is None else torch.empty_like(weight).copy_(next(arriving))
-        for weight in self.trained.values() if loss_scale != 1 else ():
-            if weight.grad is not None:
-                weight.grad.div_(loss_scale)
+    def schedule_terms(self) -> Terms:
+        return self.schedule.terms() if self.schedule else [("the scheduler class", "None")]
 
     def step(self, max_grad_norm: float | None) -> None:
         if max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self.trained.values(), max_grad_norm)
-        _thread.is_stepping, known = True, len(self.optimizer.state)
+            clip_gradients(list(self.trained.values()), max_grad_norm)
+        _thread.is_stepping, known = True, [(member, len(member.state)) for member in members_of(self.optimizer)]
         try:
-            self.optimizer.step()
+            with leaving_out(self.optimizer, self.frozen_in_optimizer.values()):  # They may have gradients already.
+                self.optimizer.step()
         except RuntimeError:  # A device that runs out of memory leaves new statistics half made.
-            for parameter in list(self.optimizer.state)[known:]:
-                del self.optimizer.state[parameter]
+            for member, count in known:
+                for parameter in list(member.state)[count:]:
+                    del member.state[parameter]
             raise
         finally:
             _thread.is_stepping = False
@@ -240,11 +183,21 @@ class TrainingState:
             self.update_model()
 
     def forget_spoilt_statistics(self, *, all_of_them: bool = False) -> None:
-        """Zero moments and a zero step count are how torch's optimizers begin."""
-        statistics = [list(filter(torch.is_tensor, own.values())) for own in self.optimizer.state.values()]
-        if all_of_them or not all_finite(tensor for tensors in statistics for tensor in tensors):
-            for tensors in statistics:
-                for tensor in tensors if all_of_them or not all_finite(tensors) else ():
+        """Most optimizers then make them anew. Those that made them at the start began with zeros."""
+        statistics = [
+            (member, weight, list(filter(torch.is_tensor, own.values())))
+            for member in members_of(self.optimizer)
+            for weight, own in member.state.items()
+        ]
+        if not all_of_them and all_finite(tensor for *_, tensors in statistics for tensor in tensors):
+            return
+        for member, weight, tensors in statistics:
+            if not all_of_them and all_finite(tensors):
+                continue
+            if self._begins_empty[id(member)]:
+                del member.state[weight]
+            else:
+                for tensor in tensors:
                     tensor.zero_()
 
     def digest(self) -> bytes:
@@ -258,15 +211,9 @@ class TrainingState:
         rest = hash_tensors(
             [*statistics, *self.strategy_state.values(), *([self.position.shared] if self.position else [])]
         )
+        if self.amendments != Amendments():
+            rest += encode(self.amendments)
         return xxhash.xxh3_128_digest(self.epoch.to_bytes(8) + hash_tensors(self.shared_weights.values()) + rest)
-
-    def check_still_frozen(self) -> None:
-        for name, parameter in self._frozen_in_optimizer.items():
-            if parameter.grad is not None:
-                raise RuntimeError(
-                    f"parameter {name} was frozen when the run began but has a gradient now, which peers would not "
-                    "share; leave it trainable from the start, with a learning rate of 0 until its time comes"
-                )
 
     def advance(self) -> None:
         self.epoch += 1
@@ -283,28 +230,64 @@ class TrainingState:
         if self.schedule and self.inner_steps:
             self.schedule.move_to(epoch * self.inner_steps + min(steps, self.inner_steps))
 
-    def restore_optimizer(self, state_dict: dict[str, Any], epoch: int, overrides: Overrides) -> None:
-        """Load all of `state_dict`, or raise and change nothing."""
-        optimizer = self.optimizer
-        before = optimizer.state, optimizer.param_groups
+    def set_unfreezings(self, wanted: Sequence[Unfreezing]) -> None:
+        """Undo those of ours that differ, and make the rest. Those that would change nothing are left out."""
+        pairs = zip(self.unfreezings, wanted, strict=False)
+        common = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self.check_can_refreeze(common)
+        while len(self.unfreezings) > common:
+            self.refreeze()
+        self.overrides = self.overrides[: len(self.optimizer.param_groups)]
+        if self.schedule:
+            self.schedule.note_groups(self.overrides)
+        for unfreezing in wanted[common:]:
+            self.unfreeze(unfreezing, functools.partial(self._add_group, unfreezing))
+
+    def _add_group(self, unfreezing: Unfreezing, number: int, names: list[str]) -> None:
+        member = members_of(self.optimizer)[number]
+        has_names = "param_names" in member.param_groups[0]
+        params = [(name, self.frozen[name]) if has_names else self.frozen[name] for name in names]
+        member.add_param_group({"params": params} | {option.name: option.value for option in unfreezing.options})
+        note_groups(self.optimizer)
+        schedule_free.train(member)
+        if self.schedule:
+            self.schedule.note_groups(self.overrides)
+
+    def run_part(self) -> dict[str, Any]:
+        """What the run has changed, as plain data. `restore_optimizer` takes it back."""
+        parts = {
+            "overrides": self.overrides,
+            "amendments": msgspec.to_builtins(self.amendments),
+            "plateaus": self.schedule.plateau_states() if self.schedule else [],
+        }
+        return {name: part for name, part in parts.items() if part}
+
+    def restore_optimizer(self, state_dict: dict[str, Any], epoch: int, run: RunPart) -> None:
+        """Load all of `state_dict`, or raise and change nothing. The parameters must be those of `run` already."""
+        before = [(member, member.state, member.param_groups) for member in members_of(self.optimizer)]
         try:
-            optimizer.load_state_dict(state_dict)
-            self._move_schedule(epoch, overrides)
+            self.optimizer.load_state_dict(state_dict)
+            self._move_schedule(epoch, run.overrides)
         except Exception:
-            optimizer.state, optimizer.param_groups = before  # Loading replaces these, and leaves the old ones whole.
+            for member, state, groups in before:  # Loading replaces these, and leaves the old ones whole.
+                member.state, member.param_groups = state, groups
             self._move_schedule(self.epoch, self.overrides)
             raise
-        self.epoch, self.overrides = epoch, overrides
+        if self.schedule:
+            self.schedule.restore_plateaus(run.plateaus)
+        self.epoch, self.overrides, self.amendments = epoch, run.overrides, run.amendments
 
     def override(self, changes: Overrides) -> None:
         """Replace hyperparameters, as if the optimizer had been made with the new ones."""
-        self.overrides = [old | new for old, new in zip(self.overrides or [{}] * len(changes), changes, strict=True)]
+        self.overrides = merged(self.overrides, changes)
         kept = self.hyperparameters()
+        for group, new in zip(self.optimizer.param_groups, changes, strict=True):
+            group.update(new)
         if self.schedule:
-            self.schedule.overrides = self.overrides
+            self.schedule.note_groups(self.overrides)
             self.schedule.jump_to(self.schedule.position)
         for group, old, new in zip(self.optimizer.param_groups, kept, changes, strict=True):
-            group.update(old | new | ({"lr": group["lr"]} if self.schedule and "lr" in new else {}))
+            group.update(old | new | ({"lr": group["lr"]} if "lr" in new else {}))
 
     def keep_precision(self, state_dict: dict[str, Any], precision: object) -> None:
         """torch casts statistics to their parameter's dtype, so we would step unlike a donor of our `precision`."""
@@ -320,7 +303,7 @@ class TrainingState:
     def _move_schedule(self, epoch: int, overrides: Overrides) -> None:
         """The optimizer's own hyperparameters stay, since someone may have set them by hand."""
         if self.schedule:
-            self.schedule.overrides = overrides
+            self.schedule.note_groups(overrides)
         if self.schedule and self.inner_steps:  # Those were saved at some inner step, so they cannot stay.
             self.schedule.jump_to(epoch * self.inner_steps)
         elif self.schedule:
@@ -345,7 +328,7 @@ class TrainingState:
             "epoch": self.epoch,
             "optimizer": optimizer,
             "precision": self.precision,
-            "overrides": self.overrides,
+            "run": self.run_part(),
         }
         return CopiedState(metadata, spooled_copies(tensors), infos)
 
@@ -363,7 +346,7 @@ class TrainingState:
                 raise ValueError("its epoch is not a count")
             groups = zip(self.optimizer.state_dict()["param_groups"], state_dict["param_groups"], strict=True)
             state_dict["param_groups"] = [ours | theirs for ours, theirs in groups]
-            self._restore_in_place(state_dict, epoch, msgspec.convert(metadata.get("overrides", []), Overrides))
+            self._restore_in_place(state_dict, epoch, RunPart.of(metadata.get("run", {})))
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, msgspec.ValidationError) as error:
             if is_out_of_memory(error):
                 raise
@@ -375,7 +358,7 @@ class TrainingState:
             if self.shared_weights is not self.trained:  # The donor's local steps are not checked until they are due.
                 self.forget_spoilt_statistics()
 
-    def _restore_in_place(self, state_dict: dict[str, Any], epoch: int, overrides: Overrides) -> None:
+    def _restore_in_place(self, state_dict: dict[str, Any], epoch: int, run: RunPart) -> None:
         """A device may not hold two sets of statistics, so the optimizer loads its own, and those take the values."""
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         state, later = {index: dict(values) for index, values in state_dict["state"].items()}, []
@@ -386,7 +369,7 @@ class TrainingState:
                 if not own.is_cpu and own.dim() and (own.shape, own.dtype) == (other.shape, other.dtype):
                     theirs[key] = own
                     later.append((parameters[index], key, other))
-        self.restore_optimizer(state_dict | {"state": state}, epoch, overrides)
+        self.restore_optimizer(state_dict | {"state": state}, epoch, run)
         # Looked up anew, since some optimizers copy or cast what they load.
         copy_all([self.optimizer.state[weight][key] for weight, key, _ in later], [values for *_, values in later])
 
@@ -396,18 +379,3 @@ class TrainingState:
         weights, buffers = weights or self.shared_weights, {**self.buffers, **(buffers or {})}
         position = [("the position in the data", self.position.shared)] if self.position else []
         return [*weights.items(), *buffers.items(), *self.strategy_state.items(), *position]
-
-
-def _copy(sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:
-    if targets is not sources:
-        copy_all(targets.values(), [sources[name] for name in targets])
-
-
-def _check_extra_tensors(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-    if isinstance(tensors, torch.Tensor):
-        raise TypeError("extra_tensors must be a list of tensors, not one tensor")
-    named = {f"{EXTRA_TENSOR} {index}": tensor for index, tensor in enumerate(tensors)}
-    for name, tensor in named.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or is_expanded(tensor):
-            raise ValueError(f"{name} must be a dense tensor that can be written in place")
-    return named

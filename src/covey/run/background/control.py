@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Collection
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -14,7 +14,7 @@ from covey.averaging.membership.roster import Roster
 from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError, UnknownRunError
 from covey.net import Method, PeerID
-from covey.net.frames import Count, Message, decode, encode
+from covey.net.frames import Message, decode, encode
 from covey.run.background.discovery import explain_absence, roster_key
 from covey.run.config import RunConfig
 from covey.run.progress import Progress, furthest_first
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _RECORD_SECONDS = 365 * 86400.0
 _REREAD_SECONDS = 60.0
-_ANSWER_SECONDS = 10.0
+ANSWER_SECONDS = 10.0
 _ASKED_AT_ONCE = 8
 
 
@@ -60,7 +60,10 @@ class Overview(Message):
     """A run as one of its peers sees it, itself included."""
 
     peers: list[tuple[Member, Progress]]
-    max_epochs: Count | None
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self.furthest_first()[0][1].max_epochs if self.peers else None
 
     def furthest_first(self) -> list[tuple[Member, Progress]]:
         return furthest_first(self.peers, lambda peer: peer[1])
@@ -80,7 +83,7 @@ class ControlServer:
     def __init__(self, node: DHTNode, roster: Roster[Progress], config: RunConfig) -> None:
         self.known = Milestones()
         self.stopped = -1  # The latest generation that someone has stopped.
-        self._node, self._roster, self._run_id, self._max_epochs = node, roster, config.run_id, config.max_epochs
+        self._node, self._roster, self._run_id = node, roster, config.run_id
         self._tasks = Tasks()
         node.host.serve(_describe(self._run_id, roster.me), self._describe)
         node.host.serve(_end(self._run_id, roster.me), self._end)
@@ -112,7 +115,7 @@ class ControlServer:
     async def _describe(self, request: None, caller: PeerID) -> Overview:
         roster = self._roster
         others = [(entry.member, entry.status) for entry in roster.members.values()]
-        return Overview([(roster.me, roster.status), *others], self._max_epochs)
+        return Overview([(roster.me, roster.status), *others])
 
     async def _end(self, generation: int, caller: PeerID) -> None:
         self.stopped = max(self.stopped, generation)
@@ -137,33 +140,33 @@ async def read_milestones(node: DHTNode, run_id: str) -> Milestones:
 
 
 async def announce(node: DHTNode, run_id: str, news: Milestone | Version, members: list[Member]) -> None:
-    """Record a milestone, or a final state. `members` are told of a stop.
-
-    Every node that we know gets the record, since any of them may be the last.
-    """
+    """Record a milestone, or a final state. `members` are told of a stop."""
 
     async def tell(member: Member) -> None:
-        with contextlib.suppress(PeerError):
-            await (await member.connect(node.host)).call(_end(run_id, member), news.generation)
+        with contextlib.suppress(PeerError, TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await (await member.connect(node.host)).call(_end(run_id, member), news.generation)
 
     subkey: bytes | tuple[int, int]
     if isinstance(news, Version):
         value, subkey, is_stop = encode(news), encode([news.generation, news.samples, news.is_stopped]), news.is_stopped
     else:
         value, subkey, is_stop = None, (news.generation, news.epoch), news.is_end
-    storing = node.store(
-        f"{run_id}.milestones", value, node.wall_clock() + _RECORD_SECONDS, subkey=subkey, everywhere=True
-    )
+    await asyncio.gather(record(node, f"{run_id}.milestones", subkey, value), *map(tell, members if is_stop else ()))
+
+
+async def record(node: DHTNode, key: str, subkey: Any, value: Any) -> None:
+    """Every node that we know gets it, since any of them may be the last."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            await asyncio.gather(storing, *map(tell, members if is_stop else ()))
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await node.store(key, value, node.wall_clock() + _RECORD_SECONDS, subkey=subkey, everywhere=True)
 
 
 async def look_up(node: DHTNode, run_id: str) -> tuple[Overview | None, Milestone]:
     """Ask whichever peer answers first. Raise `UnknownRunError` if none does, and the DHT knows of no end."""
 
     async def ask(member: Member) -> Overview:
-        async with asyncio.timeout(_ANSWER_SECONDS):
+        async with asyncio.timeout(ANSWER_SECONDS):
             return await (await member.connect(node.host)).call(_describe(run_id, member), None)
 
     listings, known = await asyncio.gather(read_listings(node, roster_key(run_id)), read_milestones(node, run_id))

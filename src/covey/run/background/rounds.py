@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any
@@ -40,19 +39,22 @@ class Rounds:
     def __init__(
         self,
         node: DHTNode,
-        config: RunConfig,
         terms: Terms,
         membership: Membership,
         timing: Timing,
         screener: Screener,
         learner: Learner,
     ) -> None:
-        self.config, self.membership, self.timing, self.screener = config, membership, timing, screener
+        self.membership, self.timing, self.screener, config = membership, timing, screener, membership.config
         self.learner, self.tasks = learner, Tasks()
         self.peer = AveragingPeer(node, f"{config.run_id}.rounds", membership.roster.me, terms, config.round_options())
         self.of_epoch: EpochRound | None = None
         self.of_weights: PendingRound | None = None
         self.group_keys: list[str] = []
+
+    @property
+    def config(self) -> RunConfig:
+        return self.membership.config
 
     async def aclose(self) -> None:
         await self.tasks.aclose()
@@ -123,6 +125,8 @@ class Rounds:
         while True:
             if version := self._next_version():
                 await self._assist(version)
+            else:
+                self.peer.matchmaker.decline()
             if self._next_key() == (version and version.key):
                 await self.membership.roster.changed.wait(_RETRY_SECONDS)
 
@@ -130,7 +134,7 @@ class Rounds:
         step = Step(
             weight=0.0,
             tag=version.key,
-            screen=functools.partial(screen, self.config.target_batch_size),
+            screen=screen,
             awaited=lambda: (),
             may_stand=True,
             is_wanted=lambda: self._next_key() == version.key,
@@ -142,10 +146,11 @@ class Rounds:
             logger.debug("Did not assist epoch %d: %s", version.epoch, error)
 
     def _next_version(self) -> Version | None:
-        """Rotating groups meet under keys of their own, and go unassisted."""
+        """Rotating groups meet under keys of their own, and go unassisted. So does a layout that we lack as yet."""
         trainers = [other for other in self.membership.others() if not other.is_auxiliary and other.version.history]
         best = max(trainers, key=lambda other: other.version.rank, default=None)
-        return best.version if best and not self.membership.rotates() else None
+        is_known = best and best.layout == self.learner.amendments.layout.name
+        return best.version if best and is_known and not self.membership.rotates() else None
 
     def _next_key(self) -> bytes | None:
         return version.key if (version := self._next_version()) else None
@@ -208,7 +213,7 @@ class EpochRound(PendingRound):
         self.step = Step(
             weight=drafted_samples,
             tag=self.version.key,
-            screen=functools.partial(screen, self._config.target_batch_size),
+            screen=screen,
             window_end=self._now() + timing.window() if self.rotates else None,
             deadline=self._search_deadline(),
             is_triggered=False,
@@ -247,7 +252,8 @@ class EpochRound(PendingRound):
 
     def update_of(self, outcome: Outcome) -> Update:
         after = version_after(self.version, outcome, self._config, self._groups)
-        return Update(outcome, self.version, after, self._rounds.screener.verdict_in(outcome).fault)
+        fault = self._rounds.screener.verdict_in(outcome).fault
+        return Update(outcome, self.version, after, fault, groups=self._groups)
 
     def absent(self, outcome: Outcome) -> list[PeerID]:
         """Those who did not ask in time, or asked and then never had their data ready."""

@@ -13,11 +13,10 @@ from typing import Annotated, Literal
 import msgspec
 
 from covey.averaging.membership.member import Member
-from covey.averaging.membership.roster import Roster
 from covey.errors import ProtocolError, UnreachableError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message, Token, decode, encode
-from covey.run.config import RunConfig
+from covey.run.membership import Membership
 from covey.run.metrics import MAX_ENTRIES, Label, LogEntry, MetricsLog
 from covey.run.progress import Progress
 from covey.run.version import Version
@@ -90,12 +89,12 @@ class TelemetryServer:
     def __init__(
         self,
         host: Host,
-        roster: Roster[Progress],
-        config: RunConfig,
+        membership: Membership,
         log: MetricsLog,
         fingerprint: Callable[[], bytes],
     ) -> None:
-        self._host, self._roster, self._config, self._log = host, roster, config, log
+        self._host, self._membership, self._log = host, membership, log
+        self._roster, self._config = roster, config = membership.roster, membership.config
         self._fingerprint = fingerprint
         self._now, self._asked = asyncio.get_running_loop().time, Signal()
         self._savers: dict[PeerID, float] = {}  # Until when each is awaited.
@@ -136,7 +135,7 @@ class TelemetryServer:
         return sign(self._host, run_id, request, encode(self._report(request.after)))
 
     def _report(self, after: int | None) -> StatusReport:
-        host, roster, config = self._host, self._roster, self._config
+        host, roster, config = self._host, self._roster, self._membership.config
         return StatusReport(
             name=config.peer_name,
             progress=msgspec.structs.replace(roster.status, partitions=()),

@@ -19,6 +19,9 @@ from covey.averaging.round.workload import Outcome
 from covey.errors import AveragingError, EvictedError, GroupingError, TooSlowError
 from covey.net import PeerID
 from covey.run.background.rounds import EpochRound
+from covey.run.changes import Proposals, fitting_a_claim
+from covey.run.config import Mode
+from covey.run.efficiency import Efficiency
 from covey.run.foreground.drift import DriftRepair
 from covey.run.foreground.results import KeptResults
 from covey.run.learner import Update
@@ -36,9 +39,13 @@ class EpochState:
         self.last_report: RoundReport | None = None
         self.offered = Progress()  # Its counts are those of the batches that are set aside.
         self._run, self._rounds, self._membership, self._learner = run, run.rounds, run.membership, run.learner
-        self._mode, self._publish = run.config.mode, run.membership.publish
+        self._publish, self._efficiency = run.membership.publish, Efficiency()
         self._was_alone = False  # When the last input was offered.
         self._drift, self._results = DriftRepair(run, self.restart), KeptResults(run)
+
+    @property
+    def _mode(self) -> Mode:
+        return self._membership.config.mode
 
     @property
     def is_idle(self) -> bool:
@@ -121,16 +128,32 @@ class EpochState:
 
     def restart(self, version: Version) -> None:
         """Start counting afresh, from the state of this name."""
-        self._learner.set_version(version)
         self._learner.discard()
         activity = self._membership.status.activity
         activity = Activity.TRAINING if activity is Activity.AVERAGING else activity
-        self._publish(version=version, activity=activity, samples_accumulated=0, steps=0, has_offered=False)
+        self._name_state(version, activity=activity, samples_accumulated=0, steps=0, has_offered=False)
+
+    def _name_state(self, version: Version, **status: object) -> None:
+        """The others hear of its end and its layout together with its name."""
+        self._learner.set_version(version)
+        self._membership.config = config = self._learner.config
+        layout = self._learner.amendments.layout.name
+        self._publish(version=version, max_epochs=config.max_epochs, layout=layout, **status)
+
+    def _proposals(self) -> Proposals:
+        requests, amendments, version = self._run.requests, self._learner.amendments, self._membership.version
+        if version.phase < self._mode.rounds_per_epoch - 1:
+            return Proposals()
+        changes = requests.open(amendments.log, version.generation)
+        if self._membership.rotates():
+            changes = [change for change in amendments.log.news(version.epoch) + changes if not change.changes_layout]
+        ratio = self._efficiency.ratio if self._mode.is_automatic and not amendments.layout.choice else None
+        return Proposals(fitting_a_claim(changes), requests.reading(amendments.log, version.generation), ratio)
 
     def _send_round(self) -> None:
         self._was_alone = not self._membership.roster.members
         measures = self._learner.contribute(self._membership.version, is_alone=self._was_alone)
-        claim = self._run.screener.claim(measures, self.offered, has_rotated=self._drift.has_rotated)
+        claim = self._run.screener.claim(measures, self.offered, self._proposals(), has_rotated=self._drift.has_rotated)
         self.visit_groups()
         round_ = self._run.wait(lambda: self._rounds.send(self.offered.samples_accumulated, claim))
         if not (self._mode.delays_round or (round_.updates_in_background and round_.has_result)):
@@ -140,6 +163,9 @@ class EpochState:
         if (outcome := self._await_outcome(round_)) is None:
             return
         self._run.timing.note_absent(round_.absent(outcome))
+        if self.last_report and self._mode in (Mode(), Mode(is_automatic=True)):
+            self._efficiency.note_round(self.offered, self.last_report)
+            self._efficiency.advise()
         update = round_.update_of(outcome)
         self._run.screener.accept(self._run.screener.verdict_in(outcome))
         if not round_.updates_in_background:
@@ -186,17 +212,16 @@ class EpochState:
         if is_replayable:
             self._results.add(self._membership.version.key, outcome)
         if after.phase:
-            self._learner.set_version(after)
-            self._publish(version=after)
+            self._name_state(after)
             return False
         self._run.screener.learn(outcome)
         self._run.ancestry.extend(after)
-        has_drifted = self._learner.refresh_model()
+        layout, has_drifted = self._learner.amendments.layout, self._learner.refresh_model()
         self.last_round = {seat.member.id: round(n) for seat, n in zip(outcome.seats, outcome.weights, strict=True)}
         status = self._membership.status
-        if status.has_offered and not status.fault:  # What has been counted since belongs to the next epoch.
-            self._learner.set_version(after)
-            self._publish(version=after, has_offered=False, activity=Activity.TRAINING)
+        # What has been counted since belongs to the next epoch.
+        if status.has_offered and not status.fault and layout == self._learner.amendments.layout:
+            self._name_state(after, has_offered=False, activity=Activity.TRAINING)
         else:
             self.restart(after)
         return has_drifted

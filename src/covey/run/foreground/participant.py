@@ -8,6 +8,7 @@ import msgspec
 
 from covey.errors import NonFiniteError, OriginError, TooSlowError, ZeroWeightError
 from covey.net.frames import Count, Token
+from covey.run.config import RunConfig
 from covey.run.foreground.catch_up import CatchUp, SaveAbandoned
 from covey.run.foreground.epochs import EpochState
 from covey.run.foreground.termination import Termination
@@ -33,12 +34,16 @@ class Provenance(msgspec.Struct, frozen=True):
 
 class Participant:
     def __init__(self, run: RunService, save_abandoned: SaveAbandoned) -> None:
-        self._run, self._config, self._learner, self._save_abandoned = run, run.config, run.learner, save_abandoned
+        self._run, self._learner, self._save_abandoned = run, run.learner, save_abandoned
         self._membership, self._timing, self._publish = run.membership, run.timing, run.membership.publish
         self.epochs = EpochState(run)
         self._catch_up = CatchUp(run, self.epochs, save_abandoned)
         self.termination = Termination(run, self.epochs, self._catch_up)
         self._away_until = -math.inf
+
+    @property
+    def _config(self) -> RunConfig:
+        return self._membership.config
 
     @property
     def version(self) -> Version:

@@ -34,7 +34,8 @@ class Termination:
 
     @property
     def is_due(self) -> bool:
-        versions, last, control = self._membership.versions(), self._config.max_epochs, self._run.control
+        peers, control = [self._membership.status, *self._membership.others()], self._run.control
+        versions = [peer.version for peer in peers]
         self.stop(control.stopped)
         for version in (*versions, *control.known.finals):
             if version.is_stopped:
@@ -43,7 +44,7 @@ class Termination:
                 self._reached = [*self._reached, version]
         if self._stopped >= max(version.generation for version in versions):
             return True
-        at_the_end = [version for version in versions if last is not None and version.epoch >= last]
+        at_the_end = [peer.version for peer in peers if peer.is_at_the_end]
         training = [version for version in versions if version not in at_the_end]
         return any(holds_against(end, training) for end in (*self._reached, *at_the_end))
 

@@ -1,0 +1,58 @@
+"""What `strategy="auto"` makes of a run's measurements: the most exact mode that keeps its peers computing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from covey.compression import BlockwiseQuantization
+from covey.optim.strategies import DiLoCo, Exchange, Replica, Result
+from covey.run.changes import Choice
+
+_TOLERABLE = 0.15  # Of the computing time, for waiting.
+_SAVING_OF_8_BITS = 4
+_MOST_EPOCHS, _LEAST_OUTER_STEPS = 500, 10
+
+
+class PeriodicDiLoCo(DiLoCo):
+    """Its epochs end by samples, as before the choice, and each `every`-th of them has an outer step.
+
+    That is the one with the remainder `turn`, so that the run's last epoch has one.
+    """
+
+    def __init__(self, every: int, turn: int) -> None:
+        super().__init__(compression=BlockwiseQuantization())
+        self.inner_steps, self.every, self.turn = None, every, turn
+
+    def start(self, replica: Replica) -> Sequence[Exchange]:
+        [exchange] = super().start(replica)
+        return [exchange if turn == self.turn else Exchange({}, changes_weights=False) for turn in range(self.every)]
+
+    def contribute(self, turn: int) -> None:
+        if turn == self.turn:
+            super().contribute(0)
+
+    def update(self, turn: int, result: Result) -> None:
+        if turn == self.turn:
+            super().update(0, result)
+
+
+def settings_for(choice: Choice) -> tuple[dict[str, Any], str]:
+    """The settings that it stands for, and those in words."""
+    if choice.ratio <= _TOLERABLE:
+        return {}, "the exact mode"
+    if choice.ratio <= 1:
+        return {"delay_grad_averaging": True}, "to average gradients in the background"
+    if choice.ratio <= _SAVING_OF_8_BITS:
+        settings = {"delay_grad_averaging": True, "grad_compression": BlockwiseQuantization()}
+        return settings, "to average gradients in the background, in 8 bits"
+    every, last = min(math.ceil(choice.ratio / _SAVING_OF_8_BITS / _TOLERABLE), _MOST_EPOCHS), choice.max_epochs
+    every = every if last is None else max(min(every, (last - choice.epoch) // _LEAST_OUTER_STEPS), 1)
+    strategy = PeriodicDiLoCo(every, ((choice.epoch if last is None else last) - 1) % every)
+    return {"strategy": strategy}, f"DiLoCo in 8 bits, with an outer step every {every} epochs"
+
+
+def explain(choice: Choice) -> str:
+    return (
+        f"From epoch {choice.epoch} on, the run has chosen {settings_for(choice)[1]}, because an exact round took "
+        f"{choice.ratio:.3g} times as long as computing an epoch's batches"
+    )

@@ -1,0 +1,118 @@
+"""New values for an optimizer's hyperparameters. A mistake would reach every peer, so they are checked first."""
+
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from covey.errors import ChangeError
+from covey.optim.training.chain import members_of, places_of
+from covey.optim.training.inner_optimizer import LOCAL_OPTIONS
+from covey.utils.checks import check_amount, check_count
+from covey.utils.text import describe, printable
+
+GivenOverrides = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # For all groups, or for each.
+Overrides = list[dict[str, Any]]
+
+_OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
+
+
+def base_rate(group: Mapping[str, Any]) -> Any:
+    """The rate that a scheduler scales."""
+    return group.get("max_lr", group.get("initial_lr", group.get("lr")))
+
+
+def arguments_of(groups: Sequence[Mapping[str, Any]]) -> Overrides:
+    """The numbers with which groups were made, if they have taken no step."""
+    rated = [{**group, "lr": base_rate(group)} for group in groups]
+    return [
+        {key: value for key, value in group.items() if _is_numeric(value) and key not in _OF_SCHEDULERS}
+        for group in rated
+    ]
+
+
+def merged(older: Overrides, newer: Overrides) -> Overrides:
+    return [(old or {}) | (new or {}) for old, new in itertools.zip_longest(older, newer)]
+
+
+def check_overrides(given: GivenOverrides, groups: Sequence[Mapping[str, Any]]) -> Overrides:
+    if isinstance(given, Mapping):
+        given = [
+            {name: value for name, value in given.items() if name in group or not any(name in g for g in groups)}
+            for group in groups
+        ]
+    if not (isinstance(given, Sequence) and all(isinstance(each, Mapping) for each in given)):
+        raise TypeError(f"hyperparameters must be a dict such as {{'lr': 1e-4}}, or a list of them, not {given!r}")
+    if len(given) != len(groups):
+        raise ChangeError(f"hyperparameters has {len(given)} entries, for {len(groups)} parameter groups")
+    return [
+        {name: check_value(name, value, group) for name, value in new.items()}
+        for group, new in zip(groups, given, strict=True)
+    ]
+
+
+def check_value(name: str, value: Any, group: Mapping[str, Any], *, is_new_group: bool = False) -> Any:
+    """Return it as Python's own numbers, which can travel."""
+    if name not in group or name in _OF_SCHEDULERS:
+        known = ", ".join(key for key in group if key not in _OF_SCHEDULERS)
+        raise ChangeError(f"the optimizer has no hyperparameter {printable(name, 80)!r}, only {known}")
+    present = group[name]
+    lengths = [len(each) if isinstance(each, tuple | list) else None for each in (value, present)]
+    is_alike = lengths[0] == lengths[1] and all(isinstance(value, t) == isinstance(present, t) for t in (bool, str))
+    if not is_alike and present is not None:
+        raise ChangeError(f"{name} must be like its present value, {present!r}, not {printable(repr(value), 80)}")
+
+    def plain(number: Any) -> object:
+        if isinstance(number, bool | str) and lengths[0] is None:
+            return number
+        amount = check_amount(name, number, allow_zero=name != "lr" or is_new_group)
+        if name in ("betas", "momentum") and amount >= 1:
+            raise ValueError(f"{name} must be below 1, not {value!r}")
+        return check_count(name, number, 0) if isinstance(number, Integral) else amount
+
+    try:
+        return tuple(map(plain, value)) if isinstance(value, tuple | list) else plain(value)
+    except ValueError as error:
+        raise ChangeError(printable(str(error), 300)) from None
+
+
+def try_overrides(optimizer: torch.optim.Optimizer, changes: Overrides) -> None:
+    """Let each optimizer's class judge the new values, on a parameter of its own."""
+    for member in members_of(optimizer):
+        for place in places_of(member, optimizer):
+            if changes[place]:
+                try_values(member, optimizer.param_groups[place], changes[place])
+
+
+def try_values(member: torch.optim.Optimizer, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """torch's own also take a step with each, since one may lack a statistic that only the new values need."""
+    kind, weight = type(member), torch.nn.Parameter(torch.ones(2, 2, device="cpu"))
+    known = inspect.signature(kind).parameters.keys() - LOCAL_OPTIONS
+
+    def make(values: Mapping[str, Any]) -> torch.optim.Optimizer:
+        return kind([weight], **{name: value for name, value in values.items() if name in known})
+
+    steps = kind.__module__.startswith("torch.optim.")
+    weight.grad = weight.detach().clone()
+    weight.grad = weight.grad.to_sparse() if isinstance(member, torch.optim.SparseAdam) else weight.grad
+    try:
+        trial = make(old)
+        if steps:
+            trial.step()
+    except Exception:  # It takes other arguments than its groups show, so it cannot be asked.
+        return
+    try:
+        make({**old, **new})
+        if steps:
+            trial.param_groups[0].update(new)
+            trial.step()
+    except Exception as error:
+        values = ", ".join(f"{name}={value!r}" for name, value in new.items())
+        raise ChangeError(printable(f"{kind.__name__} cannot go on with {values}: {describe(error)}", 400)) from None
+
+
+def _is_numeric(value: object) -> bool:
+    return all(map(_is_numeric, value)) if isinstance(value, tuple) else isinstance(value, int | float)
