@@ -32,8 +32,8 @@ from covey.utils.text import printable
 logger = logging.getLogger(__name__)
 
 _OWN_PART, _RUN_PART = "covey", "covey_run"
-# Tensors that only one side may have. Offloading is each peer's own choice, and an average can begin at any time.
-_OPTIONAL = ("offloaded/", f"shared/{EMA}", f"shared/{HAS_EMA}")
+# Tensors that only one side may have. Offloading is each peer's own choice, and the others can begin as zeros.
+_OPTIONAL = ("offloaded/", f"shared/{EMA}", f"shared/{HAS_EMA}", f"shared/{schedule_free.OFFSET}")
 
 
 class Rollback(NamedTuple):
@@ -143,8 +143,8 @@ class Saver:
                 schedule_free.train(state.optimizer)
                 state.update_model()
                 state.take_model_weights()
-            ema = self._learner.ema.tensors.values() if self._learner.ema else ()
-            for tensor in [*self._learner.strategy.private_state().values(), *ema]:
+            lacking = [own_tensors[name] for name in unmatched & own_tensors.keys() if name.startswith("shared/")]
+            for tensor in [*self._learner.strategy.private_state().values(), *lacking]:
                 tensor.zero_()
             copy_all(own_pairs.keys(), own_pairs.values())
             if rollback:  # The steps that one peer had taken since its last epoch are no part of the run.
@@ -183,7 +183,8 @@ class Saver:
             )
 
     def _own_terms(self) -> dict[str, str]:
-        return dict([*self._config.terms(), *self._first_schedule])
+        terms = [*self._config.terms(), *self._first_schedule]
+        return {name: text for name, text in terms if not name.endswith("base_lrs")}  # Those follow the arguments.
 
     @contextlib.contextmanager
     def checkpoint(self, frozen: bool) -> Iterator[dict[str, Any]]:

@@ -77,7 +77,10 @@ class Config(RunConfig):
     and for local steps on a 16-bit model."""
     delay_grad_averaging: bool = False
     """Run the round while the next epoch's batches are computed. A later step applies it, at the latest when that
-    epoch is due, so gradients are up to one epoch stale."""
+    epoch is due."""
+    predict_weights: bool = True
+    """While a round or an update is delayed, give the model a guess at its result, so that gradients are not stale.
+    It costs a trial step of the optimizer in each epoch."""
     delay_optimizer_step: bool | None = None
     """Run the update in the background too. By default it follows `delay_grad_averaging`, if offloading is possible."""
     delay_state_averaging: bool | None = None

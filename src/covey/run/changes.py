@@ -91,7 +91,8 @@ class Change(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def rank(self) -> tuple[object, ...]:
-        return self.epoch, self.order, self.id, encode(self)
+        """A new group comes last, so that it keeps its own values."""
+        return self.epoch, self.changes_layout, self.order, self.id, encode(self)
 
     def named(self, epoch: int, serial: int) -> Self:
         """Peers whose programs make the same request give it the same name, so that it counts once."""

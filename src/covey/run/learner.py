@@ -62,6 +62,9 @@ class Learner(Protocol):
         If this peer `is_alone`, and its group is too, the result will not be kept, and so need not hold its values.
         """
 
+    def withdraw_prediction(self) -> None:
+        """While training goes on during a round, `contribute` gives the model a guess at its result. That has ended."""
+
     def source(self, version: Version) -> Source:
         """The data of the round that follows `version`, which the round replaces. Any thread may ask."""
 
@@ -77,7 +80,7 @@ class Learner(Protocol):
     def refresh_model(self) -> bool:
         """Bring the model up to the epoch that `update` ended. Return whether the members' weights had differed.
 
-        It also applies the changes that are due. A new layout drops the accumulated gradients.
+        It replaces any prediction, and applies the changes that are due. A new layout drops the accumulated gradients.
         """
 
     def offer_weights(self) -> tuple[Source, Sketch]:

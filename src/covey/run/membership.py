@@ -171,6 +171,10 @@ class Membership:
         """Ours, and the others'."""
         return [self.version, *(other.version for other in self.others())]
 
+    def furthest_trainer(self) -> Entry[Progress] | None:
+        trainers = [e for e in self.entries().values() if not e.status.is_auxiliary and e.status.version.history]
+        return max(trainers, key=lambda entry: entry.status.version.rank, default=None)
+
     def in_step(self) -> list[Progress]:
         """Those whose gradients belong in the same round as ours."""
         return [other for other in self.others() if other.is_in_step_with(self.roster.status)]
@@ -232,7 +236,8 @@ class Membership:
             if self.version.epoch == 0 and (stranger.status.version.seniority, id_) > most_senior:
                 raise MismatchError(
                     f"this peer cannot join run '{self._run_id}', whose peer {id_} differs from it: "
-                    f"{stranger.difference}. Use the run's settings, or another run_id"
+                    f"{stranger.difference}. Use the run's settings, or another run_id. Those are the ones that its "
+                    "peers were started with: `covey change` alters a live run, and its changes reach a joiner"
                 )
             self._warn_once(id_, stranger.difference)
 

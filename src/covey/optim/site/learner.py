@@ -33,7 +33,8 @@ class SiteLearner(TorchLearner):
     def __init__(self, coordinator: Coordinator, config: Config, spec: ModelSpec, position: Position | None) -> None:
         super().__init__(config, spec, position)
         self._coordinator, self._changed = coordinator, _STATE
-        self._changed_by_rounds = Part.WEIGHTS | Part.OPTIMIZER if config.average_opt_statistics else Part.WEIGHTS
+        moves_statistics = config.average_opt_statistics or self.state.is_schedule_free
+        self._changed_by_rounds = Part.WEIGHTS | Part.OPTIMIZER if moves_statistics else Part.WEIGHTS
         self._knows_edits = True
         self.state.edits.update_from_others = self.ask_for_edits
 
@@ -158,7 +159,7 @@ class _SiteRecovery(Recovery):
 
     def drop_local_work(self) -> None:
         self._learner.collect_local_steps()
-        self._learner.mark_changed(Part.WEIGHTS | Part.BUFFERS)
+        self._learner.mark_changed(_STATE if self._state.iterates else Part.WEIGHTS | Part.BUFFERS)
         super().drop_local_work()
 
 
@@ -180,6 +181,7 @@ class ShardedLearner(SiteLearner):
         self._is_stale = True
 
     def collect(self) -> None:
+        self.withdraw_prediction()
         if self._is_stale and not self._changed & (Part.WEIGHTS | Part.MODEL):
             self.ask_for_edits()  # Our copy may be saved later, when the ranks cannot be asked.
             with self.locked():

@@ -113,7 +113,7 @@ def unfreezing_for(state: TrainingState, group: Any, optimizer: int | None) -> U
         for name, value in group.items()
         if name in member.defaults and name not in LOCAL_OPTIONS
     }
-    try_values(member, member.defaults, options)
+    try_values(member, member.defaults, options, {parameter.dim() for parameter in added.values()})
     labels = {name: value for name, value in group.items() if name not in {*member.defaults, *LOCAL_OPTIONS}}
     try:
         settings = msgspec.convert([list(item) for item in (options | labels).items()], tuple[Setting, ...])

@@ -52,6 +52,4 @@ class Display:
         learner, state = self._learner, self._state
         if self.average is Average.EMA:
             return learner.ema_weights()
-        if learner.hides_own_weights and learner.strategy.takes_local_steps:  # The optimizer's state is not theirs.
-            return state.shared_weights
         return schedule_free.evaluation_weights(state.optimizer, state.trained, state.trained)

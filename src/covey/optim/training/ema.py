@@ -24,10 +24,10 @@ class MovingAverage:
                 average.copy_(weights[name].detach())
         self._has_begun.fill_(1)
 
-    def take_over(self, earlier: "MovingAverage", weights: Mapping[str, torch.Tensor]) -> None:
+    def begin_new(self, earlier: "MovingAverage", weights: Mapping[str, torch.Tensor]) -> None:
         """A weight that was frozen until now is its own average."""
-        if earlier._has_begun:
-            self.update({**weights, **earlier._averages})
+        for name in self._averages.keys() - earlier._averages.keys() if self._has_begun else ():
+            self._averages[name].copy_(weights[name].detach())
 
     def weights(self, shared: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return self._averages if self._has_begun else shared

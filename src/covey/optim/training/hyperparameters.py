@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -87,30 +87,34 @@ def try_overrides(optimizer: torch.optim.Optimizer, changes: Overrides) -> None:
                 try_values(member, optimizer.param_groups[place], changes[place])
 
 
-def try_values(member: torch.optim.Optimizer, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """torch's own also take a step with each, since one may lack a statistic that only the new values need."""
-    kind, weight = type(member), torch.nn.Parameter(torch.ones(2, 2, device="cpu"))
+def try_values(
+    member: torch.optim.Optimizer, old: Mapping[str, Any], new: Mapping[str, Any], dims: Iterable[int] = (2,)
+) -> None:
+    """For parameters of these many dimensions. torch's own optimizers also take a step with the old values and one
+    with the new, since they may lack a statistic that only the new ones need.
+    """
+    kind = type(member)
     known = inspect.signature(kind).parameters.keys() - LOCAL_OPTIONS
 
-    def make(values: Mapping[str, Any]) -> torch.optim.Optimizer:
-        return kind([weight], **{name: value for name, value in values.items() if name in known})
-
-    steps = kind.__module__.startswith("torch.optim.")
-    weight.grad = weight.detach().clone()
-    weight.grad = weight.grad.to_sparse() if isinstance(member, torch.optim.SparseAdam) else weight.grad
-    try:
-        trial = make(old)
-        if steps:
+    def run(dim: int, first: Mapping[str, Any], then: Mapping[str, Any]) -> None:
+        weight = torch.nn.Parameter(torch.ones([2] * dim, device="cpu"))
+        trial = kind([weight], **{name: value for name, value in first.items() if name in known})
+        for values in ({}, then) if kind.__module__.startswith("torch.optim") else ():
+            weight.grad = torch.ones_like(weight)
+            weight.grad = weight.grad.to_sparse() if isinstance(member, torch.optim.SparseAdam) else weight.grad
+            trial.param_groups[0].update(values)
             trial.step()
+
+    try:
+        run(2, old, {})
     except Exception:  # It takes other arguments than its groups show, so it cannot be asked.
         return
     try:
-        make({**old, **new})
-        if steps:
-            trial.param_groups[0].update(new)
-            trial.step()
+        for dim in dims:
+            run(dim, {**old, **new}, {})
+            run(dim, old, new)
     except Exception as error:
-        values = ", ".join(f"{name}={value!r}" for name, value in new.items())
+        values = ", ".join(f"{name}={value!r}" for name, value in new.items()) or "these parameters"
         raise ChangeError(printable(f"{kind.__name__} cannot go on with {values}: {describe(error)}", 400)) from None
 
 

@@ -32,6 +32,7 @@ from covey.optim.training.drift import Drift
 from covey.optim.training.ema import MovingAverage
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.payload import EpochExtras, SharedCopies, Statistics, exchange_segment
+from covey.optim.training.prediction import Prediction
 from covey.optim.training.recovery import Recovery
 from covey.optim.training.state import ModelSpec, RunPart, TrainingState
 from covey.run.changes import RUN_SETTINGS, Amendments, Change, Choice, Layout
@@ -64,7 +65,7 @@ class TorchLearner:
         self.loss_scale = 1.0  # The factor that is still in the model's gradients.
         self.is_torn = False  # The state has begun to change, and the run has not yet named the result.
         self.on_new_layout: Callable[[], None] = lambda: None
-        self._measures = Measures(0.0)  # Of what is set aside.
+        self._measures, self._gradient_norm = Measures(0.0), 0.0  # Of what is set aside.
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []  # Local values, while the shared ones are shown.
         self._said = ""
 
@@ -82,6 +83,8 @@ class TorchLearner:
         self.gradients = None if config.mode.takes_local_steps else self._make_gradients()
         self.agreed = AgreedState(state, earlier)
         self._recovery = self._make_recovery()
+        predicts = config.predict_weights and config.mode.overlaps
+        self._prediction = Prediction(state, self.agreed, self.gradients) if predicts and self.gradients else None
         self._drift.watch(state.shared_weights)
         self._start_strategy()
 
@@ -116,7 +119,11 @@ class TorchLearner:
         with torch.no_grad():
             self._exchanges = config.check_exchanges(strategy.start(self._replica))
         self.ema = None if config.ema_decay is None else MovingAverage(config.ema_decay, state.shared_weights)
-        state.strategy_state = {**strategy.shared_state(), **(self.ema.tensors if self.ema else {})}
+        state.iterates = iterates = self._make_iterates()
+        offsets = {schedule_free.OFFSET + name: t for name, t in iterates.offsets.items()} if iterates else {}
+        state.strategy_state = {**strategy.shared_state(), **offsets, **(self.ema.tensors if self.ema else {})}
+        changing = [turn for turn, exchange in enumerate(self._exchanges) if exchange.changes_weights]
+        self._main_turn = max(changing, default=len(self._exchanges) - 1)  # It carries the optimizer's statistics too.
         self._extras = EpochExtras(state, self.agreed, gradients)
         # Local steps make statistics differ all the time; shared steps only when the weights drift too.
         self._statistics = Statistics(state, config.average_opt_statistics)
@@ -128,8 +135,23 @@ class TorchLearner:
                 exchange = Exchange({name: exchange.tensors[name] for name in state.backward_order})
             segments = [exchange_segment(exchange, config.round_codec, role)]
             segments += [] if number % strategy.rounds_per_epoch else self._extras.segments()
-            segments += [self._sent_statistics.segment()] if number == len(self._exchanges) else []
+            if number - 1 == self._main_turn:
+                segments.append(self._sent_statistics.segment())
+                if iterates:
+                    own = Exchange(iterates.exchanged, exchange.codec)
+                    segments.append(exchange_segment(own, config.round_codec, role, "iterate"))
             self._sources.append(TensorSource(segments, synchronizes=False))
+
+    def _make_iterates(self) -> schedule_free.SharedIterates | None:
+        state, strategy = self.state, self.strategy
+        if not (state.is_schedule_free and strategy.takes_local_steps):
+            return None
+        if strategy.overlaps or any(exchange.gather for exchange in self._exchanges):
+            raise ValueError(
+                f"a schedule-free optimizer cannot take the local steps of {strategy!r}: its second set of weights "
+                "must be averaged whole, while training waits. Use DiLoCo, or LocalUpdates without a delay"
+            )
+        return schedule_free.SharedIterates(state.optimizer, state.trained, state.shared_weights)
 
     @property
     def config(self) -> Config:
@@ -197,8 +219,9 @@ class TorchLearner:
         self._extras.read(buffers)
         if self.state.position:
             self.state.position.set_aside()
+        self._gradient_norm = norm.get()
         self._measures = Measures(
-            _floored(norm.get(), _PLAUSIBLE_GRADIENT),
+            _floored(self._gradient_norm, _PLAUSIBLE_GRADIENT),
             _floored(norm_of(self._extras.buffers.values()), _PLAUSIBLE_BUFFERS),
             edit,
             finish_sketch(projections) if finish_sketch and projections else None,
@@ -210,8 +233,15 @@ class TorchLearner:
         turn = self._turn(version)
         self._replica.distances.clear()
         self.strategy.contribute(turn)
-        if turn == len(self._sources) - 1:
+        if turn == self._main_turn:
             self._sent_statistics.read()
+            if self.state.iterates:
+                self.state.iterates.read()
+        if self._prediction and not (self.agreed.is_copy and self._recovery.offered_edit):  # It would undo the edits.
+            limit = self._config.max_grad_norm or math.inf
+            with self.locked():
+                self._prediction.make(min(limit / (self._gradient_norm + 1e-6), 1))
+            self.note_model()
         self._sources[turn].follow_caller()
         is_known_finite = type(self.strategy) is AverageGradients and math.isfinite(self._measures.update)
         self._sources[turn].skips_lone_means = is_alone and is_known_finite
@@ -221,6 +251,12 @@ class TorchLearner:
         distance = self._distance() if exchange.gather else norm_of(exchange.tensors.values())
         plausible = _PLAUSIBLE_DISTANCE * norm_of(self.agreed.weights.values()) if exchange.tensors else 0.0
         return msgspec.structs.replace(self._measures, update=_floored(distance, plausible))
+
+    def withdraw_prediction(self) -> None:
+        if self._prediction:
+            with self.locked():
+                if self._prediction.withdraw():
+                    self.note_model()
 
     def expect_result(self, version: Version) -> None:
         source = self._sources[self._turn(version)]
@@ -254,7 +290,9 @@ class TorchLearner:
                 log = self.amendments.log.with_changes(changes, before.epoch, groups, has_stepped=has_stepped)
                 self.state.amendments = msgspec.structs.replace(self.amendments, log=log)
                 self.apply_changes()  # Only hyperparameters can be due before the step.
-            self.strategy.update(turn, result)
+            iterates = self.state.iterates if turn == self._main_turn else None
+            with iterates.updating() if iterates else contextlib.nullcontext():
+                self.strategy.update(turn, result)
             if not after.phase:
                 self._drift.note_round(gathered["fingerprint"], outcome)
             if self._exchanges[turn].changes_weights:
@@ -262,7 +300,7 @@ class TorchLearner:
                 self.agreed.take_weights(projects=self._drift.is_suspected, spare=spare)
             if fault and self.strategy.takes_local_steps:  # A strategy may keep a distance from the new weights.
                 self.state.restart_from_shared_weights()
-            if turn == len(self._sources) - 1:
+            if turn == self._main_turn:
                 self._sent_statistics.write()
             if not after.phase:
                 self.state.advance()
@@ -280,6 +318,8 @@ class TorchLearner:
     def refresh_model(self) -> bool:
         with self.locked(), torch.no_grad():
             self.state.update_model()
+            if self._prediction:
+                self._prediction.note_overwritten()
             self.agreed.restore_buffers()
             self.apply_changes()
         self._statistics.check()
@@ -320,18 +360,21 @@ class TorchLearner:
             if (layout := Layout(state.unfreezings, layout.choice)) == before:
                 return
             state.amendments = msgspec.structs.replace(self.amendments, layout=layout)
+            took_local_steps = self.strategy.takes_local_steps
             self.note_settings()
-            kept, ema = [self.strategy.shared_state(), self.strategy.private_state()], self.ema
+            kept, ema = [state.strategy_state, self.strategy.private_state()], self.ema
             self.discard()
             self.release()
             self.__dict__.pop("_copies", None)
             self._devices = accelerators_of(check_tensors(state.trained.values()))
             self._build(self.agreed)
             self._agree_on_weights()
-            for old, new in zip(kept, [self.strategy.shared_state(), self.strategy.private_state()], strict=True):
+            for old, new in zip(kept, [state.strategy_state, self.strategy.private_state()], strict=True):
                 _copy_what_fits(old, new)
             if self.ema and ema:
-                self.ema.take_over(ema, self.agreed.weights)
+                self.ema.begin_new(ema, self.agreed.weights)
+            if state.iterates and not took_local_steps:
+                state.iterates.begin()
         if layout.choice and layout.choice != before.choice:
             logger.warning("%s", automatic.explain(layout.choice))
         self.on_new_layout()
@@ -437,6 +480,7 @@ class TorchLearner:
 
     def collect(self) -> None:
         """Bring the local steps so far into the state, before it is saved or replaced."""
+        self.withdraw_prediction()
         self.state.finish_delayed_step()
 
     def start_over(self) -> None:
@@ -454,9 +498,10 @@ class TorchLearner:
 
     def evaluation_weights(self, weights: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         """Those to use outside training, for these shared ones. The caller holds the state."""
-        if not self.state.is_schedule_free or self.strategy.takes_local_steps:
+        if not (state := self.state).is_schedule_free:
             return weights
-        return schedule_free.evaluation_weights(self.state.optimizer, self.state.trained, weights)
+        offsets = state.iterates.offsets if state.iterates else None
+        return schedule_free.evaluation_weights(state.optimizer, state.trained, weights, offsets)
 
     def ema_weights(self) -> Mapping[str, torch.Tensor]:
         if self.ema is None:
@@ -472,6 +517,7 @@ class TorchLearner:
         state = self.state
         self.collect()
         own = [*state.buffers.values(), *(state.trained.values() if self.strategy.takes_local_steps else ())]
+        own += schedule_free.iterates(state.optimizer, state.trained).values() if state.iterates else ()
         self._hidden = list(zip(own, spooled_copies(own), strict=True))
         self._recovery.return_to_shared_state()
 

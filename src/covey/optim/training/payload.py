@@ -18,16 +18,16 @@ from covey.tensors.norms import is_finite
 from covey.tensors.transfer import Readback, copy_all, scale_and_add
 
 
-def exchange_segment(exchange: Exchange, codec: CompressionBase, role: TensorRole) -> Segment:
+def exchange_segment(exchange: Exchange, codec: CompressionBase, role: TensorRole, name: str = "gradient") -> Segment:
     """A lossy result is taken as published, with no local residual, so that all peers update alike."""
     tensors = exchange.tensors
     if exchange.gather and len({tensor.dtype for tensor in tensors.values()}) != 1:
         raise ValueError("an Exchange with gather=True needs tensors, all of one dtype")
     if not exchange.gather and not all(tensor.is_floating_point() for tensor in tensors.values()):
         raise ValueError("only floating-point tensors can hold a mean; exchange others with gather=True")
-    infos = [CompressionInfo.from_tensor(tensor, name, role) for name, tensor in tensors.items()]
+    infos = [CompressionInfo.from_tensor(tensor, key, role) for key, tensor in tensors.items()]
     rule = Rule.GATHER if exchange.gather else Rule.MEAN
-    return Segment("gradient", list(tensors.values()), infos, exchange.codec or codec, rule)
+    return Segment(name, list(tensors.values()), infos, exchange.codec or codec, rule)
 
 
 class EpochExtras:

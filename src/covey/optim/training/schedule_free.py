@@ -12,6 +12,11 @@ from typing import Any
 import torch
 
 from covey.optim.training.chain import members_of
+from covey.tensors.transfer import copy_all
+
+OFFSET = "offset of z/"  # Begins their names within the shared state.
+
+Tensors = Mapping[str, torch.Tensor]
 
 
 def members_in(optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -42,24 +47,71 @@ def training(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 @torch.no_grad()
 def evaluation_weights(
-    optimizer: torch.optim.Optimizer, trained: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]
-) -> Mapping[str, torch.Tensor]:
-    """What `eval()` would make of `weights`, if they stood in place of the `trained` ones. It changes neither."""
-    names, result = {id(weight): name for name, weight in trained.items()}, dict(weights)
-    for member in members_in(optimizer):
-        for group in member.param_groups:
-            for weight in filter(member.state.get, group["params"]):
-                name, twin = names[id(weight)], copy.copy(member)
-                result[name] = values = weights[name].detach().to("cpu", copy=True)
-                twin.param_groups = [group | {"params": [values], "train_mode": True}]
-                twin.state = {values: member.state[weight]}
-                twin.eval()
+    optimizer: torch.optim.Optimizer, trained: Tensors, weights: Tensors, offsets: Tensors | None = None
+) -> Tensors:
+    """What `eval()` would make of `weights`, if they stood in place of the `trained` ones. It changes neither.
+
+    With `offsets`, each `z` is taken to lie that far from its weight.
+    """
+    result = dict(weights)
+    for name, member, group, own in _entries(optimizer, trained):
+        twin, values = copy.copy(member), weights[name].detach().to("cpu", copy=True)
+        twin.param_groups = [group | {"params": [values], "train_mode": True}]
+        twin.state = {values: own | ({"z": values + offsets[name]} if offsets else {})}
+        twin.eval()
+        result[name] = values
     return result
 
 
-def restart(optimizer: torch.optim.Optimizer) -> None:
-    """The weights have been set by a round. Left as it is, `z` would pull them back to where they were."""
+def iterates(optimizer: torch.optim.Optimizer, trained: Tensors) -> dict[str, torch.Tensor]:
+    """Each `z`, by its weight's name."""
+    return {name: own["z"] for name, _, _, own in _entries(optimizer, trained)}
+
+
+def _entries(optimizer: torch.optim.Optimizer, trained: Tensors) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
+    names = {id(weight): name for name, weight in trained.items()}
     for member in members_in(optimizer):
-        for weight, own in member.state.items():
-            if "z" in own:
-                own["z"].copy_(weight.detach())
+        for group in member.param_groups:
+            for weight in group["params"]:
+                if "z" in (own := member.state.get(weight, {})):
+                    yield names[id(weight)], member, group, own
+
+
+class SharedIterates:
+    """With local steps, the rounds average `z` too. Otherwise each peer's would wander off, and pull its weights along.
+
+    `offsets` are part of the shared state: how far the mean `z` lies from the shared weights.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, trained: Tensors, shared: Tensors) -> None:
+        groups = [group for member in members_in(optimizer) for group in member.param_groups]
+        own = {id(weight) for group in groups for weight in group["params"]}
+        self._optimizer, self._trained, self._shared = optimizer, trained, shared
+        self.offsets = {name: torch.zeros_like(shared[name]) for name, weight in trained.items() if id(weight) in own}
+        self.exchanged = {name: torch.zeros_like(offset) for name, offset in self.offsets.items()}
+
+    def begin(self) -> None:
+        """In a run whose peers have stepped alike until now."""
+        self.read()
+        copy_all(self.offsets.values(), self.exchanged.values())
+
+    def read(self) -> None:
+        """What travels is the distance from the shared weights, which suits a lossy codec."""
+        own = iterates(self._optimizer, self._trained)
+        copy_all(self.exchanged.values(), [own.get(name, self._trained[name]) for name in self.exchanged])
+        for name, values in self.exchanged.items():
+            values.sub_(self._shared[name])
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around the update of the shared weights that follows the round."""
+        for name, offset in self.offsets.items():
+            torch.add(self.exchanged[name], self._shared[name], out=offset)
+        yield
+        for name, offset in self.offsets.items():
+            offset.sub_(self._shared[name])
+        self.restore()
+
+    def restore(self) -> None:
+        for name, own in iterates(self._optimizer, self._trained).items():
+            copy_all([own], [self._shared[name] + self.offsets[name]])

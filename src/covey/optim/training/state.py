@@ -100,6 +100,7 @@ class TrainingState(Weights):
         self.epoch = 0
         self.inner_steps: int | None = None  # If set, the schedule counts these, not epochs.
         self.strategy_state: dict[str, torch.Tensor] = {}
+        self.iterates: schedule_free.SharedIterates | None = None
         self.position: Position | None = None
         self.delayed_step: Future[None] | None = None
         self.arguments = arguments_of(self.hyperparameters())
@@ -151,6 +152,11 @@ class TrainingState(Weights):
                 xxhash.xxh3_64_hexdigest(order.encode()),
             ),
         ]
+
+    def restart_from_shared_weights(self) -> None:
+        super().restart_from_shared_weights()
+        if self.iterates:
+            self.iterates.restore()
 
     def schedule_terms(self) -> Terms:
         return self.schedule.terms() if self.schedule else [("the scheduler class", "None")]

@@ -50,8 +50,7 @@ class ChangeServer:
 
     async def fetch_layout(self) -> Layout | None:
         """That of the peer which is furthest on, unless it is ours."""
-        trainers = [entry for entry in self._membership.entries().values() if not entry.status.is_auxiliary]
-        best = max(trainers, key=lambda entry: entry.status.version.rank, default=None)
+        best = self._membership.furthest_trainer()
         if best and best.status.layout != self._learner.amendments.layout.name:
             with contextlib.suppress(PeerError, TimeoutError):
                 async with asyncio.timeout(ANSWER_SECONDS):

@@ -123,10 +123,12 @@ class Rounds:
 
     async def _keep_assisting(self) -> None:
         while True:
+            lacks_layout = self._lacks_layout()
+            self.membership.publish(activity=Activity.PAUSED if lacks_layout else Activity.TRAINING)
             if version := self._next_version():
                 await self._assist(version)
-            else:
-                self.peer.matchmaker.decline()
+            elif lacks_layout:
+                await self.decline()
             if self._next_key() == (version and version.key):
                 await self.membership.roster.changed.wait(_RETRY_SECONDS)
 
@@ -146,11 +148,14 @@ class Rounds:
             logger.debug("Did not assist epoch %d: %s", version.epoch, error)
 
     def _next_version(self) -> Version | None:
-        """Rotating groups meet under keys of their own, and go unassisted. So does a layout that we lack as yet."""
-        trainers = [other for other in self.membership.others() if not other.is_auxiliary and other.version.history]
-        best = max(trainers, key=lambda other: other.version.rank, default=None)
-        is_known = best and best.layout == self.learner.amendments.layout.name
-        return best.version if best and is_known and not self.membership.rotates() else None
+        """Rotating groups meet under keys of their own, and go unassisted."""
+        best = self.membership.furthest_trainer()
+        return best.status.version if best and not (self.membership.rotates() or self._lacks_layout()) else None
+
+    def _lacks_layout(self) -> bool:
+        """Our next step fetches it, and nobody is to wait for us until then."""
+        best = self.membership.furthest_trainer()
+        return best is not None and best.status.layout != self.learner.amendments.layout.name
 
     def _next_key(self) -> bytes | None:
         return version.key if (version := self._next_version()) else None

@@ -169,6 +169,7 @@ class EpochState:
         update = round_.update_of(outcome)
         self._run.screener.accept(self._run.screener.verdict_in(outcome))
         if not round_.updates_in_background:
+            self._learner.withdraw_prediction()
             self._learner.update(update)
         is_replayable = not (round_.rotates or (self._was_alone and len(outcome.group.seats) == 1))
         has_drifted, after = self._commit(update, is_replayable=is_replayable), update.after
@@ -203,6 +204,7 @@ class EpochState:
                     fault = self._run.screener.verdict_in(outcome).fault if outcome else Fault.NONE
                     self._run.log.add_round(round_.version, report, round_.absent(outcome) if outcome else (), fault)
             if outcome is None:
+                self._learner.withdraw_prediction()
                 self._publish(activity=Activity.TRAINING)
         return outcome
 

@@ -1,0 +1,90 @@
+"""Lets a peer that trains on during a round compute its gradients where that round is about to take the weights.
+
+Otherwise each gradient would be a step old. The guess is a trial step on this peer's own gradient. Nothing that the
+peers share depends on it.
+"""
+
+import collections
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from covey.optim.training.agreed import AgreedState
+from covey.optim.training.chain import members_of
+from covey.optim.training.gradients import Gradients
+from covey.optim.training.state import TrainingState
+from covey.tensors.devices import is_out_of_memory
+from covey.tensors.nested import map_tensors
+from covey.tensors.transfer import copy_all, in_buckets
+from covey.utils.text import describe
+
+logger = logging.getLogger(__name__)
+
+# Going further than the trial step makes up for its noise. Beyond this, SGD would be less stable than with no guess.
+REACH = 1.5
+
+
+class Prediction:
+    def __init__(self, state: TrainingState, agreed: AgreedState, gradients: Gradients) -> None:
+        self._state, self._agreed, self._gradients = state, agreed, gradients
+        self._is_made, self._is_possible = False, True
+
+    @torch.no_grad()
+    def make(self, gradient_scale: float) -> None:
+        """From the gradients that are set aside, before a round replaces them."""
+        state = self._state
+        if self._is_made or not self._is_possible:
+            return
+        self._is_made = True
+        originals = {id(weight): state.parameters[name] for name, weight in state.trained.items()}
+        try:
+            with self._gradients.installed(list(state.trained.values())):
+                for member in members_of(state.optimizer):
+                    for weights, ahead in _trial_steps(member, set(originals), gradient_scale):
+                        copy_all([originals[id(weight)] for weight in weights], ahead)
+        except Exception as error:  # Such as a lack of memory. The optimizer itself has not been touched.
+            self.withdraw()
+            self._is_possible = is_out_of_memory(error)
+            logger.warning("Gradients will be a step old, since a trial step has failed: %s", describe(error))
+        state.edits.note_own_change()
+
+    def withdraw(self) -> bool:
+        """Give the model the true weights, and return whether it lacked them."""
+        was_made, self._is_made = self._is_made, False
+        if was_made:
+            self._agreed.restore_weights()
+            self._state.update_model()
+        return was_made
+
+    def note_overwritten(self) -> None:
+        self._is_made = False
+
+
+def _trial_steps(
+    optimizer: torch.optim.Optimizer, trained: set[int], gradient_scale: float
+) -> Iterator[tuple[Sequence[torch.Tensor], list[torch.Tensor]]]:
+    """Some weights, and the guess for them. Only a bucket of them, with its statistics, is copied at a time."""
+    twin = _twin_of(optimizer)
+    for group in optimizer.param_groups:
+        used = [weight for weight in group["params"] if id(weight) in trained and weight.grad is not None]
+        for weights in in_buckets(used, lambda weight: weight.nbytes):
+            copies = [weight.detach().clone().requires_grad_() for weight in weights]
+            twin.param_groups = [map_tensors(torch.clone, {**group, "params": None}) | {"params": copies}]
+            twin.state = collections.defaultdict(dict)
+            for weight, own in zip(weights, copies, strict=True):
+                own.grad = None if weight.grad is None else weight.grad * gradient_scale
+                twin.state[own] = copy.deepcopy(optimizer.state.get(weight, {}))
+            twin.step()
+            yield weights, [weight.lerp(own, REACH) for weight, own in zip(weights, copies, strict=True)]
+
+
+def _twin_of(optimizer: torch.optim.Optimizer) -> Any:
+    """One like it that shares nothing, and has no parameters, hooks or scheduler."""
+    twin = object.__new__(type(optimizer))
+    torch.optim.Optimizer.__setstate__(twin, {"defaults": dict(optimizer.defaults), "state": {}, "param_groups": []})
+    own = {name: value for name, value in vars(optimizer).items() if name not in vars(twin) and name != "step"}
+    vars(twin).update(copy.deepcopy(own))
+    return twin
