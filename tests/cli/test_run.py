@@ -80,7 +80,8 @@ def test_a_failed_rank_is_named_and_stops_the_others(script):
 def test_the_elastic_example_loses_a_worker_and_ends_as_an_unbroken_run_does(tmp_path):
     def lines(name, *options):
         words = "--nproc_per_node", 2, "--max_restarts", 1, "examples/elastic.py", "--steps", 40, *options
-        return output_of(covey_run(*words, "--checkpoint", tmp_path / name)).splitlines()
+        output = output_of(covey_run(*words, "--checkpoint", tmp_path / name))
+        return [line for line in output.splitlines() if line and "[Gloo]" not in line]  # Some builds of it print.
 
     unbroken = lines("unbroken")
     assert lines("broken", "--lose_worker_at", 25) == [*unbroken[:2], "resumed at step 20 on 2 ranks", *unbroken[2:]]

@@ -104,7 +104,8 @@ def train(peers, until):
 
 def await_news(peers):
     """A peer may go on before it hears that another has ended the round too, was left out of it, or has paused."""
-    rosters = [peer.opt._peer.leader.service.membership.roster for peer in peers if peer.opt.is_alive()]
+    here = [peer.opt for peer in peers if hasattr(peer, "opt")]  # A site's job runs in other processes.
+    rosters = [opt._peer.leader.service.membership.roster for opt in here if opt.is_alive()]
 
     def has_heard(listener, speaker):
         entry = listener.members.get(speaker.me.id)

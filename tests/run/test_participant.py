@@ -6,6 +6,7 @@ import numpy as np
 
 from covey.averaging.state.transfer import Snapshot
 from covey.net.frames import decode, encode
+from covey.run.changes import Amendments
 from covey.run.config import RunConfig
 from covey.run.foreground.participant import Participant
 from covey.run.screening import Measures
@@ -21,7 +22,8 @@ class Summer:
     def __init__(self, dht, value):
         self.value, self.total, self.mean, self.version = value, np.zeros(1), Vector(np.zeros((1, 1))), Version()
         self.rounds = []
-        config = RunConfig(run_id="sums", target_batch_size=4, matchmaking_time=60, max_epochs=6)
+        self.amendments = Amendments()
+        self.config = config = RunConfig(run_id="sums", target_batch_size=4, matchmaking_time=60, max_epochs=6)
         self.service = RunService(LoopThread(dht, 5), config, config.terms(), self)
         self.participant = Participant(self.service, lambda: None)
         self.participant.join(self.fingerprint)
@@ -64,7 +66,7 @@ class Summer:
     def accumulate(self, *args):
         """All batches are alike, and there is no model, so this and the following have nothing to do."""
 
-    discard = set_aside = expect_result = refresh_model = accumulate
+    discard = set_aside = expect_result = withdraw_prediction = refresh_model = accumulate
 
 
 def test_learners_of_another_kind_join_train_and_finish(swarm):

@@ -66,14 +66,14 @@ class Ledger:
                 offered = np.concatenate(list(self._offer_of(seat, outcome).values.values()), axis=None)
                 check(np.array_equal(values.numpy(), offered), f"{trainer} did not get what a member offered")
 
-    def check_step(self, trainer, weights, momentum, gradient):
+    def check_step(self, trainer, weights, momentum, gradient, rate):
         """`weights` and `momentum` are those before the step. The latter is empty before the first."""
         momentum = MOMENTUM * momentum + gradient if len(momentum) else gradient
-        is_right = _are_close(trainer.weights, weights - LEARNING_RATE * momentum)
+        is_right = _are_close(trainer.weights, weights - rate * momentum)
         check(is_right and _are_close(trainer.learner.momentum, momentum), f"{trainer} did not step on the mean")
 
-    def check_local_step(self, trainer, weights, gradient):
-        expected = weights - INNER_RATE * gradient
+    def check_local_step(self, trainer, weights, gradient, rate):
+        expected = weights - rate * gradient
         is_right = _are_close(trainer.model, expected) or not np.isfinite(expected).all()
         check(is_right, f"{trainer} did not step on its batch")
 

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from covey.net.frames import encode
 from covey.optim.strategies import AverageGradients
 from covey.optim.training.learner import TorchLearner
-from tests.simulation.ledger import Offer
+from tests.simulation.ledger import INNER_RATE, LEARNING_RATE, Offer
 from tests.simulation.loop import check
 from tests.simulation.threads import sleep
 
@@ -59,15 +60,28 @@ class ObservedLearner(TorchLearner):
 
     def __init__(self, config, spec, trainer):
         super().__init__(config, spec)
-        self._trainer, self._ledger, self._mode = trainer, trainer.ledger, config.mode
+        self._trainer, self._ledger = trainer, trainer.ledger
         self.batch, self.accumulated, self.aside = None, [], []
         self.loading = None  # The version in the checkpoint that is being loaded.
         self._loaded = self._offer = self._averaging = None
 
     @property
+    def _mode(self):
+        return self.config.mode
+
+    @property
     def weights(self):
-        """The shared ones."""
-        return flat(self.state.shared_weights.values())
+        """The shared ones, which a model that holds a prediction lacks."""
+        is_predicted = self._prediction and self._prediction._is_made
+        return flat((self.agreed.weights if is_predicted else self.state.shared_weights).values())
+
+    def rate_in(self, epoch):
+        """By the log, and not by the optimizer."""
+        changes = [
+            change for change in (*self.amendments.log.applied, *self.amendments.log.pending) if change.epoch <= epoch
+        ]
+        rates = [each.value for change in changes for each in change.settings if each.name == "lr"]
+        return rates[-1] if rates else INNER_RATE if self._mode.takes_local_steps else LEARNING_RATE
 
     @property
     def momentum(self):
@@ -77,7 +91,7 @@ class ObservedLearner(TorchLearner):
         return flat(buffers) if buffers else np.zeros(0)
 
     def shared_state(self):
-        return self._averaged_state().tobytes() + self.momentum.tobytes()
+        return self._averaged_state().tobytes() + self.momentum.tobytes() + encode(self.amendments.log.applied)
 
     def accumulate(self, batch_size):
         trainer, before = self._trainer, self._trainer.model.copy()
@@ -86,7 +100,7 @@ class ObservedLearner(TorchLearner):
         trainer.batches += 1
         self.accumulated.append(self.batch)
         if self._mode.takes_local_steps:
-            self._ledger.check_local_step(trainer, before, self.batch.gradient)
+            self._ledger.check_local_step(trainer, before, self.batch.gradient, self.rate_in(self.version.epoch))
 
     def discard(self):
         super().discard()
@@ -175,7 +189,8 @@ class ObservedLearner(TorchLearner):
         if isinstance(self.strategy, AverageGradients):
             weights, momentum = self.weights, self.momentum
             super().update(update)
-            self._ledger.check_step(trainer, weights, momentum, np.concatenate(list(mean.values()), axis=None))
+            gradient = np.concatenate(list(mean.values()), axis=None)
+            self._ledger.check_step(trainer, weights, momentum, gradient, self.rate_in(before.epoch))
         else:
             super().update(update)
 

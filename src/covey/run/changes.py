@@ -25,6 +25,7 @@ RUN_SETTINGS = ("target_batch_size", "max_epochs")
 
 _CLAIM_BYTES = 3072  # For the changes in one claim.
 _REMEMBERED, _MOST_PENDING = 64, 256
+_LEAST_RATIOS = 2
 _EPOCHS_OF_PASSING_ON = 8  # After a change was due, for a member of rotating groups that has missed it.
 
 Value = bool | int | float | str | tuple[float, ...] | None
@@ -172,7 +173,7 @@ def changes_from(proposals: Sequence[Proposals]) -> list[Change]:
         epoch = max(reading.epoch for reading in readings)
         first, *others = [reading.mean for reading in readings if reading.epoch == epoch]
         changes.append(Change(metric=sum(others, first).value, order=(epoch, 0), id=b"m" + epoch.to_bytes(8)))
-    if len(ratios := [own.ratio for own in proposals if own.ratio is not None]) > 1:
+    if len(ratios := [own.ratio for own in proposals if own.ratio is not None]) >= _LEAST_RATIOS:
         changes.append(Change(choice=Choice(statistics.median(ratios)), id=b"choice"))
     return changes
 

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.simulation import changes
+from tests.simulation.world import simulate
+
+
+@pytest.mark.parametrize(("seed", "mode"), enumerate(["default", "default", "delayed_both", "power_sgd", "diloco"]))
+def test_changes_count_once_and_alike_under_faults(seed, mode):
+    simulate(changes.changes_under_faults, seed, mode=mode)
+
+
+def test_rotating_groups_apply_a_change_at_one_epoch():
+    simulate(changes.change_in_rotating_groups, 0, size=8)
+
+
+@pytest.mark.parametrize(("bandwidth", "ratio"), [(1e7, 0.02), (2.6e5, 0.5)])
+def test_an_automatic_run_measures_its_links(bandwidth, ratio):
+    choice, mode = simulate(changes.measured_choice, 0, bandwidth=bandwidth)
+    assert choice.ratio == pytest.approx(ratio, abs=0.12)
+    assert mode.delays_round == (ratio > 0.15)
+
+
+@pytest.mark.parametrize(("bandwidth", "times"), [(2.6e5, 0), (4e4, 2)])
+def test_each_peer_of_an_exact_run_says_once_that_it_mostly_sends(caplog, bandwidth, times):
+    simulate(changes.measured_choice, 0, bandwidth=bandwidth, strategy=None, seconds=100)
+    assert caplog.text.count('start all peers with strategy="auto"') == times
