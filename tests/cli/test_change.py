@@ -51,17 +51,20 @@ def test_bad_changes_are_refused(swarm):
 
 
 def test_a_run_whose_peers_have_gone_goes_on_when_they_resume(swarm, tmp_path):
+    def program(number):
+        peer = Peer(dhts[number], max_epochs=2)
+        peer.opt.resume(tmp_path / str(number))
+        while not peer.opt.finished:
+            peer.step()
+        peer.opt.shutdown()
+        return peer
+
     def session():
-        peers = [Peer(swarm(), max_epochs=2) for _ in range(2)]
-        for number, peer in enumerate(peers):
-            peer.opt.resume(tmp_path / str(number))
-        together(lambda peer: eventually(lambda: peer.opt.finished or peer.step()), peers)
+        peers = together(program, range(2))
         assert_identical(*(weights_of(peer.model) for peer in peers))
-        for peer in peers:
-            peer.opt.dht.shutdown()
         return {peer.opt.local_epoch for peer in peers}
 
-    bootstrap = swarm()
+    bootstrap, *dhts = (swarm() for _ in range(3))
     assert session() == session() == {2}
     for words in (["lr=0.1"], ["max_epochs=2"], ["max_epochs=4", "lr=0.1"]):
         with pytest.raises(ChangeError, match="finished at epoch 2; first extend it"):

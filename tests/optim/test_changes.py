@@ -371,7 +371,7 @@ def test_an_automatic_run_chooses_once_for_all(swarm, tmp_path, monkeypatch, cap
     assert_identical(*(weights_of(member.model) for member in members))
     [said] = {record.message for record in caplog.records if record.levelno >= logging.WARNING}
     assert words in said
-    assert f"took {ratio} times as long" in said
+    assert f"round {ratio} times as long" in said
     assert {isinstance(member.opt.strategy, covey.optim.DiLoCo) for member in members} == {ratio == 30}
     assert {member.opt.config.delay_grad_averaging for member in members} == {ratio in (0.9, 3)}
     with pytest.raises(ValueError, match='delay_grad_averaging conflicts with strategy="auto"'):

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from tests.simulation import changes
@@ -21,6 +23,7 @@ def test_an_automatic_run_measures_its_links(bandwidth, ratio):
 
 
 @pytest.mark.parametrize(("bandwidth", "times"), [(2.6e5, 0), (4e4, 2)])
-def test_each_peer_of_an_exact_run_says_once_that_it_mostly_sends(caplog, bandwidth, times):
+def test_each_peer_of_an_exact_run_says_once_that_it_mostly_sends(monkeypatch, bandwidth, times):
+    monkeypatch.setattr("covey.run.efficiency.logger", logger := mock.Mock())
     simulate(changes.measured_choice, 0, bandwidth=bandwidth, strategy=None, seconds=100)
-    assert caplog.text.count('start all peers with strategy="auto"') == times
+    assert ['strategy="auto"' in call.args[0] for call in logger.warning.call_args_list] == [True] * times

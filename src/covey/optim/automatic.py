@@ -53,6 +53,6 @@ def settings_for(choice: Choice) -> tuple[dict[str, Any], str]:
 
 def explain(choice: Choice) -> str:
     return (
-        f"From epoch {choice.epoch} on, the run has chosen {settings_for(choice)[1]}, because an exact round took "
-        f"{choice.ratio:.3g} times as long as computing an epoch's batches"
+        f"From epoch {choice.epoch} on, the run has chosen {settings_for(choice)[1]}, because its peers waited for an "
+        f"exact round {choice.ratio:.3g} times as long as they computed"
     )

@@ -51,7 +51,7 @@ class Unfreezing(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Choice(msgspec.Struct, array_like=True, frozen=True):
-    """The mode that an automatic run has taken, since a round took `ratio` times as long as an epoch's batches."""
+    """The mode that an automatic run has taken, since its peers waited `ratio` times as long as they computed."""
 
     ratio: Ratio
     epoch: Count = 0  # When it was taken.

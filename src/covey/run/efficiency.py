@@ -1,4 +1,4 @@
-"""How long this peer's rounds take beside its batches. An automatic run chooses its mode by that."""
+"""How long this peer waits for its rounds, beside the time of its batches. An automatic run chooses its mode by that."""
 
 import collections
 import logging
@@ -20,16 +20,18 @@ class Efficiency:
 
     @property
     def ratio(self) -> float | None:
-        """A round's time over that of an epoch's batches, once it is known."""
+        """The wait for a round over the time of an epoch's batches, once it is known."""
         if len(self._epochs) < _LEAST_EPOCHS:
             return None
         computing, sending = map(statistics.median_low, zip(*self._epochs, strict=True))  # The first are often slow.
         return min(sending / max(computing, 1e-9), 1e9)
 
-    def note_round(self, offered: Progress, report: RoundReport) -> None:
+    def note_round(self, offered: Progress, report: RoundReport, blocked_seconds: float) -> None:
+        """What a backward pass has hidden does not count. Nor does the wait for a slow member, which no codec cuts."""
         if len(report.members) > 1:
-            self._epochs.append((offered.steps * offered.batch_seconds, report.transfer_seconds))
-            self._seconds_sent += report.transfer_seconds
+            sending = min(max(blocked_seconds - report.grouping_seconds, 0), report.transfer_seconds)
+            self._epochs.append((offered.steps * offered.batch_seconds, sending))
+            self._seconds_sent += sending
 
     def advise(self) -> None:
         """Once, and for the exact mode."""
@@ -37,7 +39,7 @@ class Efficiency:
             return
         self._has_advised = True
         logger.warning(
-            "This peer spends most of its time sending: a round takes %.3g times as long as an epoch's batches. Raise "
+            "This peer spends most of its time sending: it waits for a round %.3g times as long as it computes. Raise "
             'target_batch_size, or start all peers with strategy="auto", which chooses a mode that suits the links',
             ratio,
         )

@@ -1,6 +1,7 @@
 """The commands that every rank of a site carries out, the leader too."""
 
 import enum
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from covey.optim.config import Config
 from covey.optim.site.digest import GradientDigest
 from covey.optim.site.models import reshard
 from covey.optim.site.spooling import Spooling
+from covey.optim.site.whole_steps import WholeSteps
 from covey.optim.training.gradients import RunningMeans
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.state import TrainingState
@@ -92,8 +94,11 @@ class Rank:
             replicas.broadcast_tensors(self._comm, rates)
         if self.own is not self._whole:
             self.own.take_model_gradients(loss_scale)
-            self.own.step(self._config.max_grad_norm)
+            self._step()
             self.own.update_model()
+
+    def _step(self) -> None:
+        self.own.step(self._config.max_grad_norm)
 
     def report_edits(self) -> float:
         """Return the size of the largest that any rank's program has made to its weights."""
@@ -150,6 +155,15 @@ class ShardedRank(Rank):
     def take_layout(self, layout: Layout) -> None:
         super().take_layout(layout)
         self._make_gradients()
+
+    def _step(self) -> None:
+        self.own.step(self._config.max_grad_norm, self._whole_steps.step)
+        if self._whole:  # Its optimizer takes no local steps, and some count theirs in the groups.
+            Hyperparameters.of(self.own).give_to(self._whole)
+
+    @functools.cached_property
+    def _whole_steps(self) -> WholeSteps:
+        return WholeSteps(self.own.optimizer)
 
     def _make_gradients(self) -> None:
         accumulated = [] if self._takes_local_steps else map(local_part, self.own.parameters.values())

@@ -1,6 +1,8 @@
 """The torch optimizer that takes the steps, on the model's parameters or on fp32 copies of them."""
 
+import collections
 import contextlib
+import copy
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, cast
@@ -58,6 +60,16 @@ def _as_one(given: Any, origin: str) -> torch.optim.Optimizer:
                 "swarm has one averaged gradient for each step"
             )
     return OptimizerChain(members) if len(members) > 1 else cast("torch.optim.Optimizer", members[0])
+
+
+def twin_of(optimizer: torch.optim.Optimizer) -> Any:
+    """One like it that shares nothing, and has no parameters, hooks or scheduler."""
+    twin = object.__new__(type(optimizer))
+    empty = {"defaults": dict(optimizer.defaults), "state": collections.defaultdict(dict), "param_groups": []}
+    torch.optim.Optimizer.__setstate__(twin, empty)
+    own = {name: value for name, value in vars(optimizer).items() if name not in vars(twin) and name != "step"}
+    vars(twin).update(copy.deepcopy(own))
+    return twin
 
 
 def sparse_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -143,10 +155,10 @@ def model_groups(
     groups: list[dict[str, Any]], trained: Mapping[str, torch.Tensor], parameters: Mapping[str, torch.Tensor]
 ) -> list[dict[str, Any]]:
     """`zero_grad` and loss scalers look for gradients in the groups, so those must list `parameters`, not copies."""
-    originals = {id(copy): parameters[name] for name, copy in trained.items() if copy is not parameters[name]}
+    originals = {id(own): parameters[name] for name, own in trained.items() if own is not parameters[name]}
     if not originals:
         return groups
-    views = [_GroupView(group, [originals.get(id(copy), copy) for copy in group["params"]]) for group in groups]
+    views = [_GroupView(group, [originals.get(id(own), own) for own in group["params"]]) for group in groups]
     return cast("list[dict[str, Any]]", views)
 
 

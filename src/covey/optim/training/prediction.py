@@ -8,13 +8,13 @@ import collections
 import copy
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
 from covey.optim.training.agreed import AgreedState
 from covey.optim.training.chain import members_of
 from covey.optim.training.gradients import Gradients
+from covey.optim.training.inner_optimizer import twin_of
 from covey.optim.training.state import TrainingState
 from covey.tensors.devices import is_out_of_memory
 from covey.tensors.nested import map_tensors
@@ -67,7 +67,7 @@ def _trial_steps(
     optimizer: torch.optim.Optimizer, trained: set[int], gradient_scale: float
 ) -> Iterator[tuple[Sequence[torch.Tensor], list[torch.Tensor]]]:
     """Some weights, and the guess for them. Only a bucket of them, with its statistics, is copied at a time."""
-    twin = _twin_of(optimizer)
+    twin = twin_of(optimizer)
     for group in optimizer.param_groups:
         used = [weight for weight in group["params"] if id(weight) in trained and weight.grad is not None]
         for weights in in_buckets(used, lambda weight: weight.nbytes):
@@ -79,12 +79,3 @@ def _trial_steps(
                 twin.state[own] = copy.deepcopy(optimizer.state.get(weight, {}))
             twin.step()
             yield weights, [weight.lerp(own, REACH) for weight, own in zip(weights, copies, strict=True)]
-
-
-def _twin_of(optimizer: torch.optim.Optimizer) -> Any:
-    """One like it that shares nothing, and has no parameters, hooks or scheduler."""
-    twin = object.__new__(type(optimizer))
-    torch.optim.Optimizer.__setstate__(twin, {"defaults": dict(optimizer.defaults), "state": {}, "param_groups": []})
-    own = {name: value for name, value in vars(optimizer).items() if name not in vars(twin) and name != "step"}
-    vars(twin).update(copy.deepcopy(own))
-    return twin

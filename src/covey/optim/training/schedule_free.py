@@ -5,13 +5,13 @@ A run's weights are always the training ones.
 """
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from covey.optim.training.chain import members_of
+from covey.optim.training.inner_optimizer import twin_of
 from covey.tensors.transfer import copy_all
 
 OFFSET = "offset of z/"  # Begins their names within the shared state.
@@ -55,7 +55,7 @@ def evaluation_weights(
     """
     result = dict(weights)
     for name, member, group, own in _entries(optimizer, trained):
-        twin, values = copy.copy(member), weights[name].detach().to("cpu", copy=True)
+        twin, values = twin_of(member), weights[name].detach().to("cpu", copy=True)
         twin.param_groups = [group | {"params": [values], "train_mode": True}]
         twin.state = {values: own | ({"z": values + offsets[name]} if offsets else {})}
         twin.eval()

@@ -161,13 +161,14 @@ class TrainingState(Weights):
     def schedule_terms(self) -> Terms:
         return self.schedule.terms() if self.schedule else [("the scheduler class", "None")]
 
-    def step(self, max_grad_norm: float | None) -> None:
+    def step(self, max_grad_norm: float | None, take_step: Callable[[], object] | None = None) -> None:
+        """`take_step` stands in for the optimizer's own."""
         if max_grad_norm is not None:
             clip_gradients(list(self.trained.values()), max_grad_norm)
         _thread.is_stepping, known = True, [(member, len(member.state)) for member in members_of(self.optimizer)]
         try:
             with leaving_out(self.optimizer, self.frozen_in_optimizer.values()):  # They may have gradients already.
-                self.optimizer.step()
+                (take_step or self.optimizer.step)()
         except RuntimeError:  # A device that runs out of memory leaves new statistics half made.
             for member, count in known:
                 for parameter in list(member.state)[count:]:

@@ -40,7 +40,7 @@ class EpochState:
         self.offered = Progress()  # Its counts are those of the batches that are set aside.
         self._run, self._rounds, self._membership, self._learner = run, run.rounds, run.membership, run.learner
         self._publish, self._efficiency = run.membership.publish, Efficiency()
-        self._was_alone = False  # When the last input was offered.
+        self._sent_at, self._was_alone = 0.0, False  # When the last input was offered.
         self._drift, self._results = DriftRepair(run, self.restart), KeptResults(run)
 
     @property
@@ -155,6 +155,7 @@ class EpochState:
         measures = self._learner.contribute(self._membership.version, is_alone=self._was_alone)
         claim = self._run.screener.claim(measures, self.offered, self._proposals(), has_rotated=self._drift.has_rotated)
         self.visit_groups()
+        self._sent_at = self._run.now()
         round_ = self._run.wait(lambda: self._rounds.send(self.offered.samples_accumulated, claim))
         if not (self._mode.delays_round or (round_.updates_in_background and round_.has_result)):
             self._finish_round(round_)
@@ -164,7 +165,7 @@ class EpochState:
             return
         self._run.timing.note_absent(round_.absent(outcome))
         if self.last_report and self._mode in (Mode(), Mode(is_automatic=True)):
-            self._efficiency.note_round(self.offered, self.last_report)
+            self._efficiency.note_round(self.offered, self.last_report, self._run.now() - self._sent_at)
             self._efficiency.advise()
         update = round_.update_of(outcome)
         self._run.screener.accept(self._run.screener.verdict_in(outcome))
