@@ -198,7 +198,7 @@ class ObservedLearner(TorchLearner):
         self._ledger.note_offer(self._trainer, group, offer)
 
     def _exchange(self, version):
-        return self._exchanges[self._turn(version)]
+        return self._exchanges.exchanges[self._exchanges.turn(version)]
 
     def _averaged_state(self):
         return flat([*self.state.shared_weights.values(), *self.state.strategy_state.values()])

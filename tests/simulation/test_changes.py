@@ -15,11 +15,11 @@ def test_rotating_groups_apply_a_change_at_one_epoch():
     simulate(changes.change_in_rotating_groups, 0, size=8)
 
 
-@pytest.mark.parametrize(("bandwidth", "ratio"), [(1e7, 0.02), (2.6e5, 0.5)])
-def test_an_automatic_run_measures_its_links(bandwidth, ratio):
+@pytest.mark.parametrize(("bandwidth", "is_delayed"), [(1e7, False), (3e5, True)])
+def test_an_automatic_run_measures_its_links(bandwidth, is_delayed):
     choice, mode = simulate(changes.measured_choice, 0, bandwidth=bandwidth)
-    assert choice.ratio == pytest.approx(ratio, abs=0.12)
-    assert mode.delays_round == (ratio > 0.15)
+    assert 131e3 / bandwidth <= choice.ratio < 2 * 131e3 / bandwidth + 0.05
+    assert mode.delays_round == is_delayed
 
 
 @pytest.mark.parametrize(("bandwidth", "times"), [(2.6e5, 0), (4e4, 2)])

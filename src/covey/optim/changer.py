@@ -2,8 +2,6 @@
 
 import logging
 
-import msgspec
-
 from covey.errors import ChangeError, LimitError
 from covey.optim.training.learner import TorchLearner
 from covey.run.background.changing import read_extensions, record_extension
@@ -72,9 +70,7 @@ class Changer:
             )
         with self._learner.locked():
             if is_change:
-                settings = state.amendments.settings | {"max_epochs": max_epochs}
-                state.amendments = msgspec.structs.replace(state.amendments, settings=settings)
-            self._learner.note_settings()
+                self._learner.amender.amend(settings=state.amendments.settings | {"max_epochs": max_epochs})
             provenance = self._participant.provenance(version)
             self._participant.restore(state.epoch, state.digest(), provenance, version.generation + 1)
         run.call(lambda: record_extension(run.node, run.config.run_id, version.generation, max_epochs))

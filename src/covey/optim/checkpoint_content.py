@@ -151,7 +151,7 @@ class Saver:
                 state.restart_from_shared_weights()
             self._learner.agreed.is_tentative = weights is None and not saved  # The model may be loaded after us.
             self._learner.start_over()
-            self._learner.note_loaded()
+            self._learner.amender.note_loaded()
             self._participant.restore(epoch, state.digest(), provenance, generation, imposes=bool(rollback))
             if self._learner.strategy.takes_local_steps and not rollback:
                 self._participant.resume_counting(**counts)
@@ -228,7 +228,7 @@ class Saver:
 
     def _own_part(self) -> dict[str, Any]:
         if (
-            not (self._config.offload_optimizer or self._learner.ema)
+            not (self._config.offload_optimizer or self._learner.state.ema)
             and type(self._learner.strategy) is AverageGradients
         ):
             return {}
@@ -262,7 +262,7 @@ class Saver:
 
     def _evaluation_part(self) -> dict[str, Any]:
         """For an export, which lacks the optimizer's code."""
-        weights = self._learner.evaluation_weights(agreed := self._learner.agreed.weights)
+        weights = self._learner.agreed.evaluation_weights(agreed := self._learner.agreed.weights)
         return {} if weights is agreed else {"evaluation": self._as_model_weights(weights)}
 
     def restore(self, content: dict[str, Any], rollback: Rollback | None) -> None:

@@ -23,7 +23,7 @@ from covey.optim.peer import Peer
 from covey.optim.scaler import GradScaler, ScaledOptimizer
 from covey.optim.strategies import Strategy
 from covey.optim.training import schedule_free
-from covey.optim.training.amending import settings_from, unfreezing_for
+from covey.optim.training.change_checks import settings_from, unfreezing_for
 from covey.optim.training.display import Average
 from covey.optim.training.inner_optimizer import OptimizerSpec, Params, listed
 from covey.optim.training.learner import TorchLearner

@@ -376,13 +376,13 @@ class Peer:
         with self.learner.locked():
             if subject == export.CHECKPOINT:
                 return export.snapshot_of(self._saver.shared_content())
-            if export.WITH_EMA in subject and not self.learner.ema:
+            if export.WITH_EMA in subject and not self.learner.state.ema:
                 raise CheckpointError(export.NO_EMA)
             weights = self._exported(self.learner.agreed.weights, ema=export.WITH_EMA in subject)
             return export.snapshot_of(self._saver.export(weights, frozen=export.WITH_FROZEN in subject).plain())
 
     def _exported(self, shared: Mapping[str, torch.Tensor], *, ema: bool) -> Mapping[str, torch.Tensor]:
-        return self.learner.ema_weights() if ema else self.learner.evaluation_weights(shared)
+        return self.learner.agreed.ema_weights() if ema else self.learner.agreed.evaluation_weights(shared)
 
     def _renew_overlap(self) -> None:
         self._close_overlap()

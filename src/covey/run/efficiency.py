@@ -1,4 +1,4 @@
-"""How long this peer waits for its rounds, beside the time of its batches. An automatic run chooses its mode by that."""
+"""How long this peer waits for its rounds, beside the time of its batches. An automatic run chooses by that."""
 
 import collections
 import logging

@@ -11,6 +11,7 @@ from covey.optim.site.coordinator import Coordinator
 from covey.optim.site.digest import are_unequal, mismatch
 from covey.optim.site.rank import Hyperparameters, Part
 from covey.optim.site.spooling import Spooling
+from covey.optim.training.exchanges import Exchanges
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.payload import SharedCopies
@@ -125,7 +126,7 @@ class SiteLearner(TorchLearner):
         super().start_over()
 
     def _make_recovery(self) -> Recovery:
-        return _SiteRecovery(self._config.mode, self)
+        return _SiteRecovery(self.config.mode, self)
 
     def _take_batch(self, batch_size: int) -> None:
         self._step_ranks()
@@ -216,14 +217,14 @@ class ShardedLearner(SiteLearner):
         with self._spooling():
             return Gradients(self.state.parameters.values(), reuse_buffers=False, device="cpu", in_place=True)
 
-    def _start_strategy(self) -> None:
+    def _make_exchanges(self) -> Exchanges:
         with self._spooling():
-            super()._start_strategy()
+            return super()._make_exchanges()
 
     def _step_on_the_mean(self) -> None:
         """An optimizer makes a parameter's state when that first has a gradient."""
         stateless = (name for name, weight in self.state.trained.items() if weight not in self.state.optimizer.state)
-        with self._spooling() if any(map(self._replica.is_used, stateless)) else contextlib.nullcontext():
+        with self._spooling() if any(map(self._exchanges.replica.is_used, stateless)) else contextlib.nullcontext():
             super()._step_on_the_mean()
 
     @functools.cached_property

@@ -7,6 +7,7 @@ import torch
 
 from covey.averaging.state.snapshots import CopiedState
 from covey.compression.raw import hash_bytes, hash_tensors, to_bytes
+from covey.optim.training import schedule_free
 from covey.optim.training.drift import Projections, projections_of
 from covey.optim.training.state import TrainingState
 from covey.tensors.copies import wide_copy
@@ -116,6 +117,18 @@ class AgreedState:
     def model_buffers(self) -> dict[str, torch.Tensor]:
         """All the model's, with the agreed values."""
         return {name: self.buffers.get(name, own).to(own.dtype) for name, own in self._state.buffers.items()}
+
+    def evaluation_weights(self, weights: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Those to use outside training, for these shared ones."""
+        if not (state := self._state).is_schedule_free:
+            return weights
+        offsets = state.iterates.offsets if state.iterates else None
+        return schedule_free.evaluation_weights(state.optimizer, state.trained, weights, offsets)
+
+    def ema_weights(self) -> Mapping[str, torch.Tensor]:
+        if self._state.ema is None:
+            raise ValueError("this run keeps no moving average; pass ema_decay to the Optimizer")
+        return self._state.ema.weights(self.weights)
 
     def export(self) -> CopiedState:
         """A copy for a joiner, with the digest by which it can check what it gets."""

@@ -26,7 +26,7 @@ class Display:
     def show(self, average: Average | None) -> None:
         """It takes effect at the end of `suspended`."""
         if average is Average.EMA:
-            self._learner.ema_weights()  # Raises if there are none.
+            self._learner.agreed.ema_weights()  # Raises if there are none.
         self.average = average
 
     @contextlib.contextmanager
@@ -51,5 +51,5 @@ class Display:
     def _weights(self) -> Mapping[str, torch.Tensor]:
         learner, state = self._learner, self._state
         if self.average is Average.EMA:
-            return learner.ema_weights()
+            return learner.agreed.ema_weights()
         return schedule_free.evaluation_weights(state.optimizer, state.trained, state.trained)

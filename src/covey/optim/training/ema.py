@@ -6,6 +6,7 @@ import torch
 
 from covey.checkpoint.format import EMA, HAS_EMA
 from covey.tensors.kinds import wide_dtype
+from covey.tensors.transfer import copy_all
 
 
 class MovingAverage:
@@ -24,10 +25,9 @@ class MovingAverage:
                 average.copy_(weights[name].detach())
         self._has_begun.fill_(1)
 
-    def begin_new(self, earlier: "MovingAverage", weights: Mapping[str, torch.Tensor]) -> None:
-        """A weight that was frozen until now is its own average."""
-        for name in self._averages.keys() - earlier._averages.keys() if self._has_begun else ():
-            self._averages[name].copy_(weights[name].detach())
+    def begin(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Those that were frozen until now are their own averages."""
+        copy_all([self._averages[name] for name in weights], weights.values())
 
     def weights(self, shared: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return self._averages if self._has_begun else shared

@@ -80,7 +80,7 @@ def _entries(optimizer: torch.optim.Optimizer, trained: Tensors) -> Iterator[tup
 class SharedIterates:
     """With local steps, the rounds average `z` too. Otherwise each peer's would wander off, and pull its weights along.
 
-    `offsets` are part of the shared state: how far the mean `z` lies from the shared weights.
+    `offsets` say how far the mean `z` lies from the shared weights. The shared state holds them as `tensors`.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, trained: Tensors, shared: Tensors) -> None:
@@ -89,6 +89,7 @@ class SharedIterates:
         self._optimizer, self._trained, self._shared = optimizer, trained, shared
         self.offsets = {name: torch.zeros_like(shared[name]) for name, weight in trained.items() if id(weight) in own}
         self.exchanged = {name: torch.zeros_like(offset) for name, offset in self.offsets.items()}
+        self.tensors = {OFFSET + name: offset for name, offset in self.offsets.items()}
 
     def begin(self) -> None:
         """In a run whose peers have stepped alike until now."""

@@ -22,6 +22,7 @@ from covey.errors import StateError
 from covey.net.frames import encode
 from covey.optim.training import schedule_free
 from covey.optim.training.chain import members_of, note_groups
+from covey.optim.training.ema import MovingAverage
 from covey.optim.training.hyperparameters import Overrides, arguments_of, merged
 from covey.optim.training.inner_optimizer import (
     LOCAL_OPTIONS,
@@ -100,6 +101,7 @@ class TrainingState(Weights):
         self.epoch = 0
         self.inner_steps: int | None = None  # If set, the schedule counts these, not epochs.
         self.strategy_state: dict[str, torch.Tensor] = {}
+        self.ema: MovingAverage | None = None
         self.iterates: schedule_free.SharedIterates | None = None
         self.position: Position | None = None
         self.delayed_step: Future[None] | None = None
@@ -117,6 +119,14 @@ class TrainingState(Weights):
         """The optimizer's, on any thread."""
         with self.schedule.lock if self.schedule else contextlib.nullcontext():
             return self.optimizer.param_groups
+
+    @property
+    def nbytes(self) -> int:
+        """Of what a joiner gets, roughly. Any thread may ask."""
+        members = members_of(self.optimizer)
+        statistics = [value for each in members for own in list(each.state.values()) for value in list(own.values())]
+        tensors = [*self.shared_weights.values(), *self.strategy_state.values(), *filter(torch.is_tensor, statistics)]
+        return sum(tensor.nbytes for tensor in tensors)
 
     def count_groups(self) -> int:
         """With any that the program has given to an inner optimizer behind our back."""

@@ -1,6 +1,5 @@
-"""Checks a change to the run against a training state, and applies it there. `run/changes.py` agrees on when."""
+"""Turns what a user asks for into a change to the run, or refuses it."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,13 +12,9 @@ from covey.optim.training.chain import members_of
 from covey.optim.training.hyperparameters import Overrides, check_value, try_overrides, try_values
 from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, listed, show
 from covey.optim.training.state import TrainingState
-from covey.run.changes import RUN_SETTINGS, Change, Layout, Setting, Unfreezing
+from covey.run.changes import RUN_SETTINGS, Change, Setting, Unfreezing
 from covey.utils.checks import check_count
 from covey.utils.text import printable
-
-logger = logging.getLogger(__name__)
-
-HOW_TO_CHANGE = "call opt.change({0}) on a peer, or run `covey change {1}`"
 
 
 def settings_from(values: Mapping[str, Any]) -> tuple[Setting, ...]:
@@ -41,7 +36,7 @@ def check_change(state: TrainingState, change: Change) -> Change:
                 f"the parameter groups differ in {name}, which is {present}. Say which are to change, as in "
                 f"{name}={{0: {value!r}}}, or on the command line {name}.0={value!r}"
             )
-    try_overrides(state.optimizer, _overrides_from(settings, groups))
+    try_overrides(state.optimizer, overrides_from(settings, groups))
     return Change(settings, epoch=change.epoch, id=change.id)
 
 
@@ -77,7 +72,7 @@ def _check_run_setting(state: TrainingState, name: str, value: Any, at_epoch: in
     return count
 
 
-def _overrides_from(settings: Iterable[Setting], groups: Overrides) -> Overrides:
+def overrides_from(settings: Iterable[Setting], groups: Overrides) -> Overrides:
     return [
         {each.name: each.value for each in settings if each.name in own and each.group in (None, place)}
         for place, own in enumerate(groups)
@@ -120,44 +115,3 @@ def unfreezing_for(state: TrainingState, group: Any, optimizer: int | None) -> U
     except msgspec.ValidationError:
         raise ChangeError(f"a group's own entries must be numbers or text, unlike these: {labels!r}") from None
     return Unfreezing(tuple(places[key] for key in added), number, settings) if added else None
-
-
-def apply_change(state: TrainingState, change: Change) -> Layout:
-    """Return the layout that the state is to have now."""
-    amendments, layout = state.amendments, state.amendments.layout
-    settings = amendments.settings | {each.name: each.value for each in change.settings if each.name in RUN_SETTINGS}
-    if any(overrides := _overrides_from(change.settings, state.hyperparameters())):
-        state.override(overrides)
-    if change.metric is not None and state.schedule:
-        state.schedule.observe(change.metric)
-    if change.settings or change.unfreezing:
-        logger.info("From epoch %d on, the run has %s", state.epoch, change)
-    state.amendments = msgspec.structs.replace(amendments, log=amendments.log.with_applied(change), settings=settings)
-    return Layout((*layout.unfreezings, *filter(None, [change.unfreezing])), change.choice or layout.choice)
-
-
-def differences(state: TrainingState, arguments: Mapping[str, Any]) -> list[tuple[Setting, Any]]:
-    """This program's arguments that are not in force, each with the run's value. It gives the `RUN_SETTINGS`."""
-    found = [
-        (Setting(name, arguments[name]), value)
-        for name, value in state.amendments.settings.items()
-        if value != arguments[name]
-    ]
-    for place, (own, run) in enumerate(zip(state.arguments, state.arguments_in_force(), strict=False)):
-        group = place if len(state.groups) > 1 else None
-        found += [(Setting(name, value, group), run[name]) for name, value in own.items() if run[name] != value]
-    return found
-
-
-def explain(found: Iterable[tuple[Setting, Any]]) -> str:
-    ours, theirs = zip(*((own, Setting(own.name, value, own.group)) for own, value in found), strict=True)
-    values: dict[str, Any] = {}
-    for own in ours:
-        values[own.name] = own.value if own.group is None else values.get(own.name, {}) | {own.group: own.value}
-    call = ", ".join(f"{name}={value!r}" for name, value in values.items())
-    command = " ".join(str(own).replace(" ", "").replace("(", "").replace(")", "") for own in ours)
-    return printable(
-        f"This program passes {', '.join(map(str, ours))}, but the run has {', '.join(map(str, theirs))}, and goes on "
-        f"with that. To give the run this program's values, {HOW_TO_CHANGE.format(call, command)}",
-        2000,
-    )
