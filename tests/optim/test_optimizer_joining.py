@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from covey.averaging.state.snapshots import decode_state
 from covey.compression import Float16Compression
 from covey.errors import MismatchError
-from covey.optim.training import learner
+from covey.optim.training import snapshots
 from tests.optim.helpers import (
     PATIENCE,
     Peer,
@@ -39,7 +39,7 @@ def downloads(monkeypatch):
         states.append([tensor.clone() for tensor in tensors])
         return metadata, tensors
 
-    monkeypatch.setattr(learner, "decode_state", spy)
+    monkeypatch.setattr(snapshots, "decode_state", spy)
     return states
 
 
@@ -103,7 +103,7 @@ def test_a_download_that_lasts_five_epochs(swarm, monkeypatch):
         assert released.wait(PATIENCE)
         return decode_state(*arguments)
 
-    monkeypatch.setattr(learner, "decode_state", slow)
+    monkeypatch.setattr(snapshots, "decode_state", slow)
     donor = Peer(swarm(), scheduler=warm_up)
     donor.train_until(2)
     joiner = Peer(swarm(), mlp(1), scheduler=warm_up)

@@ -39,8 +39,9 @@ class Recovery:
 
     def undo_unjudged_edits(self, *, is_ours: bool, is_alone: bool) -> None:
         """No round has seen them, and the update would make them part of the agreed weights."""
-        if self._agreed.is_copy and self._state.is_schedule_free and 0 < self._largest_edit() <= self._rounding():
-            self._agreed.restore_weights()  # Its own eval() and train() do not quite undo each other.
+        if self._agreed.is_copy and self._state.is_schedule_free and self._largest_edit() <= self._rounding():
+            # Its own eval() and train() do not quite undo each other, in too few values to be sure to notice.
+            self._agreed.restore_weights()
             self._state.edits.forget()
             self.offered_edit = 0.0
         if not self._agreed.is_copy or (is_ours and is_alone):
