@@ -63,6 +63,8 @@ simulate: .venv/installed-dev
 	for mode in $(MODES); do $(SIMULATE) ending_under_faults --seeds 200 --option "mode='$$mode'" || exit; done
 	for mode in $(MODES); do $(SIMULATE) unlike_hardware --seeds 50 --option "mode='$$mode'" || exit; done
 	for kind in collection wifi; do $(SIMULATE) hiccup --seeds 200 --option "kind='$$kind'" --option in_round=True || exit; done
+	for mode in $(MODES); do $(SIMULATE) changes_under_faults --seeds 100 --option "mode='$$mode'" || exit; done
+	$(SIMULATE) change_in_rotating_groups --seeds 50
 	$(SIMULATE) saturated --seed 0 --quiet
 	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done

@@ -5,8 +5,7 @@ import itertools
 import torch
 from torch import nn
 
-import covey
-from tests.optim.helpers import Peer, assert_identical, loss_of, rejoin, train
+from tests.optim.helpers import assert_identical, loss_of, rejoin, train
 
 JOINS_AT, RESTARTS_AT, ENDS_AT = 4, 7, 11
 
@@ -39,6 +38,38 @@ class Lookup(nn.Module):
 def sparse_and_dense(parameters):
     table, *others = parameters
     return [torch.optim.SparseAdam([table], lr=0.05), torch.optim.Adam(others, lr=0.01)]
+
+
+class Packed(torch.Tensor):
+    """Codes and a scale that pass for a tensor, in the manner of torchao's low-bit statistics."""
+
+    def __new__(cls, codes, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        raise NotImplementedError(function)
+
+
+class PackedMomentum(torch.optim.Optimizer):
+    def __init__(self, parameters, lr=0.05):
+        super().__init__(parameters, {"lr": torch.tensor(lr, dtype=torch.float64)})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                old = self.state[weight].get("momentum")
+                momentum = weight.grad + (0 if old is None else 0.9 * old.codes * old.scale)
+                scale = momentum.abs().max() / 127 + 1e-30
+                self.state[weight]["momentum"] = Packed((momentum / scale).round().char(), scale)
+                weight.sub_(momentum, alpha=group["lr"].item())
 
 
 class Story:
@@ -86,7 +117,3 @@ class Story:
                 optimizer.step()
             after(epoch)
             torch.testing.assert_close(weights, model.state_dict(), rtol=1e-8, atol=1e-8, msg=f"epoch {epoch}")
-
-
-def lone_peer(model=None, **options):
-    return Peer(covey.DHT(start=True), model, **options)

@@ -28,7 +28,7 @@ from tests.optim.helpers import (
     warm_up,
     weights_of,
 )
-from tests.optim.recipes import ENDS_AT, Lookup, Story, muon_and_adamw, sparse_and_dense
+from tests.optim.recipes import ENDS_AT, Lookup, PackedMomentum, Story, muon_and_adamw, sparse_and_dense
 from tests.optim.runs import METHODS, Member, assert_equals_reference, net, rounds_of, start
 from tests.optim.runs import train as train_members
 from tests.support import together
@@ -170,6 +170,16 @@ def test_eight_bit_states_reach_a_joiner_and_survive_a_restart(swarm, tmp_path):
             parameter.grad = gradient
         optimizer.step()
     assert_identical(model.state_dict(), weights_of(lone.model))
+
+
+def test_packed_statistics_and_a_rate_in_a_tensor(swarm, tmp_path):
+    def act(peers, epoch):
+        if epoch == 2:
+            peers[0].opt.change(lr=0.01)
+
+    story, model = Story(swarm, tmp_path, lambda dht: Peer(dht, optimizer=PackedMomentum), act), mlp()
+    [group] = (optimizer := PackedMomentum(model.parameters())).param_groups
+    story.assert_equals(model, [optimizer], before=lambda epoch: group["lr"].fill_(0.05 if epoch < 2 else 0.01))
 
 
 @pytest.mark.parametrize("way", ["covey's eval", "the optimizer's eval", "offloaded"])

@@ -19,6 +19,7 @@ from covey.optim.training import schedule_free
 from covey.optim.training.hyperparameters import Overrides, arguments_of, merged
 from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, class_names, show
 from covey.optim.training.learner import TorchLearner
+from covey.optim.training.packed import unpacked
 from covey.optim.training.state import RunPart
 from covey.optim.training.weights import plain_name
 from covey.run.foreground.participant import Participant, Provenance
@@ -246,6 +247,7 @@ class Saver:
 
     def _content(self, weights: dict[str, torch.Tensor], own_part: dict[str, Any]) -> dict[str, Any]:
         state_dict = self._state_dict(own_part)
+        state_dict["state"] = unpacked(state_dict["state"])
         state_dict["param_groups"] = [
             {key: value for key, value in group.items() if is_plain(value)} for group in state_dict["param_groups"]
         ]

@@ -27,11 +27,17 @@ def base_rate(group: Mapping[str, Any]) -> Any:
 
 def arguments_of(groups: Sequence[Mapping[str, Any]]) -> Overrides:
     """The numbers with which groups were made, if they have taken no step."""
-    rated = [{**group, "lr": base_rate(group)} for group in groups]
+    rates = [rate.item() if torch.is_tensor(rate) else rate for rate in map(base_rate, groups)]
+    rated = [{**group, "lr": rate} for group, rate in zip(groups, rates, strict=True)]
     return [
         {key: value for key, value in group.items() if _is_numeric(value) and key not in _OF_SCHEDULERS}
         for group in rated
     ]
+
+
+def like(present: Any, value: Any) -> Any:
+    """A compiled or captured optimizer holds its rate in a tensor, and needs it to stay one."""
+    return torch.full_like(present, float(value)) if torch.is_tensor(present) else value
 
 
 def merged(older: Overrides, newer: Overrides) -> Overrides:

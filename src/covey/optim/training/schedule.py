@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from covey.averaging.membership.terms import Terms
 from covey.optim.training.chain import members_of, places_of
-from covey.optim.training.hyperparameters import Overrides, base_rate
+from covey.optim.training.hyperparameters import Overrides, base_rate, like
 from covey.optim.training.inner_optimizer import show
 
 OneScheduler = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler]
@@ -240,7 +240,9 @@ class _Schedule:
         groups, count = self.optimizer.param_groups, len(self._first_groups)
         for place, rate in enumerate(self._added_rates if power > 0 else (), count):
             base = base_rate(self._first_groups[0])
-            groups[place]["lr"] = self._override(place).get("lr", rate) * (float(groups[0]["lr"]) / base if base else 1)
+            groups[place]["lr"] = like(rate, self._override(place).get("lr", rate)) * (
+                float(groups[0]["lr"]) / base if base else 1
+            )
         for group, first, new in self._own_groups():
             if "lr" in new and (base := base_rate(first)):
                 group["lr"] = group["lr"] * (new["lr"] / base) ** power

@@ -1,6 +1,7 @@
 """Everything that makes one peer's training the same as another's: weights, buffers, optimizer and schedule."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import threading
@@ -23,7 +24,7 @@ from covey.net.frames import encode
 from covey.optim.training import schedule_free
 from covey.optim.training.chain import members_of, note_groups
 from covey.optim.training.ema import MovingAverage
-from covey.optim.training.hyperparameters import Overrides, arguments_of, merged
+from covey.optim.training.hyperparameters import Overrides, arguments_of, like, merged
 from covey.optim.training.inner_optimizer import (
     LOCAL_OPTIONS,
     OptimizerSpec,
@@ -34,6 +35,7 @@ from covey.optim.training.inner_optimizer import (
     leaving_out,
     optimizer_terms,
 )
+from covey.optim.training.packed import plain_tensors, repacked, unpacked
 from covey.optim.training.schedule import Plateau, SchedulerSpec, Schedules
 from covey.optim.training.weights import Weights, plain_name
 from covey.run.changes import Amendments, Unfreezing
@@ -125,7 +127,7 @@ class TrainingState(Weights):
         """Of what a joiner gets, roughly. Any thread may ask."""
         members = members_of(self.optimizer)
         statistics = [value for each in members for own in list(each.state.values()) for value in list(own.values())]
-        tensors = [*self.shared_weights.values(), *self.strategy_state.values(), *filter(torch.is_tensor, statistics)]
+        tensors = [*self.shared_weights.values(), *self.strategy_state.values(), *plain_tensors(statistics)]
         return sum(tensor.nbytes for tensor in tensors)
 
     def count_groups(self) -> int:
@@ -202,7 +204,7 @@ class TrainingState(Weights):
     def forget_spoilt_statistics(self, *, all_of_them: bool = False) -> None:
         """Most optimizers then make them anew. Those that made them at the start began with zeros."""
         statistics = [
-            (member, weight, list(filter(torch.is_tensor, own.values())))
+            (member, weight, plain_tensors(own.values()))
             for member in members_of(self.optimizer)
             for weight, own in member.state.items()
         ]
@@ -223,10 +225,13 @@ class TrainingState(Weights):
             value
             for parameter in (self.trained.values() if self.shared_weights is self.trained else ())
             for _, value in sorted(self.optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
-            if isinstance(value, torch.Tensor)
         ]
         rest = hash_tensors(
-            [*statistics, *self.strategy_state.values(), *([self.position.shared] if self.position else [])]
+            [
+                *plain_tensors(statistics),
+                *self.strategy_state.values(),
+                *([self.position.shared] if self.position else []),
+            ]
         )
         if self.amendments != Amendments():
             rest += encode(self.amendments)
@@ -283,7 +288,7 @@ class TrainingState(Weights):
         """Load all of `state_dict`, or raise and change nothing. The parameters must be those of `run` already."""
         before = [(member, member.state, member.param_groups) for member in members_of(self.optimizer)]
         try:
-            self.optimizer.load_state_dict(state_dict)
+            self.optimizer.load_state_dict(state_dict | {"state": repacked(state_dict["state"], self.optimizer)})
             self._move_schedule(epoch, run.overrides)
         except Exception:
             for member, state, groups in before:  # Loading replaces these, and leaves the old ones whole.
@@ -297,7 +302,10 @@ class TrainingState(Weights):
     def override(self, changes: Overrides) -> None:
         """Replace hyperparameters, as if the optimizer had been made with the new ones."""
         self.overrides = merged(self.overrides, changes)
-        kept = self.hyperparameters()
+        kept = copy.deepcopy(self.hyperparameters())
+        changes = [
+            {name: like(old.get(name), new[name]) for name in new} for old, new in zip(kept, changes, strict=True)
+        ]
         for group, new in zip(self.optimizer.param_groups, changes, strict=True):
             group.update(new)
         if self.schedule:
@@ -335,7 +343,7 @@ class TrainingState(Weights):
         """Copy the state, without the frozen weights, as plain data and CPU tensors. Those given stand in for ours."""
         named = self._shared_tensors(weights, buffers)
         tensors = [tensor for _, tensor in named]
-        state = self.optimizer.state_dict()["state"]
+        state = unpacked(self.optimizer.state_dict()["state"])
         optimizer = flatten({"state": state, "param_groups": self.hyperparameters()}, tensors)
         roles = [TensorRole.PARAMETER] * len(self.shared_weights) + [TensorRole.UNSPECIFIED] * len(self.buffers)
         roles += [TensorRole.OPTIMIZER] * (len(tensors) - len(roles))
