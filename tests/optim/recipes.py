@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,6 +14,10 @@ JOINS_AT, RESTARTS_AT, ENDS_AT = 4, 7, 11
 def muon_and_adamw(parameters):
     matrices, others = ([p for p in parameters if (p.dim() == 2) is is_matrix] for is_matrix in (True, False))
     return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(others, lr=0.01)]
+
+
+def schedule_free(parameters, **options):
+    return pytest.importorskip("schedulefree").AdamWScheduleFree(parameters, lr=0.02, **options)
 
 
 def half_frozen():
@@ -51,6 +56,10 @@ class Packed(torch.Tensor):
 
     def __tensor_flatten__(self):
         return ["codes", "scale"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, *_):
+        return cls(**parts)
 
     @classmethod
     def __torch_dispatch__(cls, function, types, args, kwargs=None):

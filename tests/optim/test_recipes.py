@@ -28,17 +28,13 @@ from tests.optim.helpers import (
     warm_up,
     weights_of,
 )
-from tests.optim.recipes import ENDS_AT, Lookup, PackedMomentum, Story, muon_and_adamw, sparse_and_dense
+from tests.optim.recipes import ENDS_AT, Lookup, PackedMomentum, Story, muon_and_adamw, schedule_free, sparse_and_dense
 from tests.optim.runs import METHODS, Member, assert_equals_reference, net, rounds_of, start
 from tests.optim.runs import train as train_members
 from tests.support import together
 
 decay = functools.partial(lr_scheduler.ExponentialLR, gamma=0.9)
 plateau = functools.partial(lr_scheduler.ReduceLROnPlateau, patience=2, factor=0.5, cooldown=1)
-
-
-def schedule_free(parameters, **options):
-    return pytest.importorskip("schedulefree").AdamWScheduleFree(parameters, lr=0.02, **options)
 
 
 @pytest.mark.parametrize("way", ["instances", "factory", "offloaded"])
@@ -357,7 +353,9 @@ def test_local_steps_that_cannot_average_a_schedule_free_optimizer_refuse_it(swa
 
 
 @pytest.mark.parametrize("offloads", [False, True])
-@pytest.mark.parametrize("recipe", [muon_and_adamw, sparse_and_dense, lambda parameters: [schedule_free(parameters)]])
+@pytest.mark.parametrize(
+    "recipe", [muon_and_adamw, sparse_and_dense, lambda own: [schedule_free(own)], lambda own: [PackedMomentum(own)]]
+)
 def test_a_delayed_peer_computes_beyond_its_own_step_and_shares_the_true_weights(swarm, tmp_path, offloads, recipe):
     make = Lookup if recipe is sparse_and_dense else net
     options = {"delay_grad_averaging": True, "offload_optimizer": offloads, "target_batch_size": 4}

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from covey.run.efficiency import Efficiency
 from tests.cluster.ranks import on_ranks
 from tests.optim.helpers import warm_up
-from tests.optim.recipes import half_frozen, muon_and_adamw
+from tests.optim.recipes import half_frozen, muon_and_adamw, schedule_free
 from tests.optim.runs import net
 from tests.optim.sites import CASES, whole_weights
 from tests.optim.test_site_ranks import assert_equals_a_lone_peer, assert_same_on_all_ranks
@@ -56,8 +56,6 @@ def test_changes_unfreezing_and_a_rollback(tmp_path):
 
 @on_ranks(2)
 def test_schedule_free_evaluation():
-    import schedulefree
-
     def act(member):
         member.train_until(2)
         member.step()
@@ -67,7 +65,7 @@ def test_schedule_free_evaluation():
         member.train_until(3)
 
     for kind, name in CASES:
-        optimizer = functools.partial(schedulefree.AdamWScheduleFree, lr=0.02, foreach=False)
+        optimizer = functools.partial(schedule_free, foreach=False)
         site, lone = assert_equals_a_lone_peer(kind, name, net, act, optimizer=optimizer)
         torch.testing.assert_close(site.shown, lone.shown)
 

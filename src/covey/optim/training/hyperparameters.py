@@ -27,7 +27,7 @@ def base_rate(group: Mapping[str, Any]) -> Any:
 
 def arguments_of(groups: Sequence[Mapping[str, Any]]) -> Overrides:
     """The numbers with which groups were made, if they have taken no step."""
-    rates = [rate.item() if torch.is_tensor(rate) else rate for rate in map(base_rate, groups)]
+    rates = [float(f"{rate.item():.7g}") if torch.is_tensor(rate) else rate for rate in map(base_rate, groups)]
     rated = [{**group, "lr": rate} for group, rate in zip(groups, rates, strict=True)]
     return [
         {key: value for key, value in group.items() if _is_numeric(value) and key not in _OF_SCHEDULERS}

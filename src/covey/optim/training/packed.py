@@ -1,5 +1,6 @@
 """Statistics that look like tensors and consist of others, as torchao's 8-bit ones do of codes and scales."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,14 @@ _PARTS = "parts of a packed tensor"
 def plain_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors among them, with the parts of any that is packed in its place."""
     return [part for value in values if torch.is_tensor(value) for part in (_parts_of(value) or {"": value}).values()]
+
+
+def copy_of(value: Any) -> Any:
+    """A deep one."""
+    if not (parts := _parts_of(value)):
+        return copy.deepcopy(value)
+    copies = {name: part.clone() for name, part in parts.items()}
+    return type(value).__tensor_unflatten__(copies, value.__tensor_flatten__()[1], value.shape, value.stride())
 
 
 def unpacked(state: dict[Any, Any]) -> dict[Any, Any]:

@@ -5,7 +5,6 @@ peers share depends on it.
 """
 
 import collections
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +14,7 @@ from covey.optim.training.agreed import AgreedState
 from covey.optim.training.chain import members_of
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.inner_optimizer import twin_of
+from covey.optim.training.packed import copy_of
 from covey.optim.training.state import TrainingState
 from covey.tensors.devices import is_out_of_memory
 from covey.tensors.nested import map_tensors
@@ -76,6 +76,6 @@ def _trial_steps(
             twin.state = collections.defaultdict(dict)
             for weight, own in zip(weights, copies, strict=True):
                 own.grad = None if weight.grad is None else weight.grad * gradient_scale
-                twin.state[own] = copy.deepcopy(optimizer.state.get(weight, {}))
+                twin.state[own] = {key: copy_of(value) for key, value in optimizer.state.get(weight, {}).items()}
             twin.step()
             yield weights, [weight.lerp(own, REACH) for weight, own in zip(weights, copies, strict=True)]
