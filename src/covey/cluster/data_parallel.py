@@ -13,6 +13,7 @@ from covey.cluster.algorithms.base import Algorithm, AlgorithmImpl, as_algorithm
 from covey.cluster.buckets.bucket import Bucket
 from covey.cluster.comm.groups import as_group
 from covey.cluster.engine.core import Engine
+from covey.cluster.engine.join import Stateful
 from covey.cluster.options import Autotune, Options
 from covey.errors import ClusterError
 from covey.tensors.nested import map_tensors
@@ -38,7 +39,7 @@ class DistributedDataParallel(nn.Module):
     parameter goes unused, the exchange ends only at the optimizer's step, and a forward pass before that raises.
 
     torch's arguments that are not listed here are accepted and change nothing, except that `mixed_precision` is refused
-    in favour of `torch.autocast`. There is no `join` and no `register_comm_hook`.
+    in favour of `torch.autocast`. There is no `register_comm_hook`.
 
     Args:
         module: The model. Its trainable parameters must be on one device. Sparse embeddings and uninitialised lazy
@@ -160,6 +161,32 @@ class DistributedDataParallel(nn.Module):
         """Backward passes inside this block only accumulate. The next one outside it exchanges the sum."""
         return self.inner.no_sync()
 
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+        *,
+        stateful: Sequence[Stateful] = (),
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside this block, ranks may take different numbers of steps. All ranks must enter it.
+
+        A rank that has reached the block's end sends zeros until all have. Then every rank gets the weights and the
+        optimizer state of one that has taken all the steps.
+
+        Args:
+            divide_by_initial_world_size: Whether a gradient is the mean over all ranks, or over those with inputs.
+            enable: False makes the block do nothing.
+            throw_on_early_termination: Raise `ClusterError` on all ranks as soon as one has run out. It is needed if a
+                step has other collectives, such as those of `SyncBatchNorm`, `MoE` or a second wrapped model.
+            stateful: Other objects that change with each step, such as a scheduler and a `GradScaler`. They are brought
+                up to date too, by their `state_dict`.
+
+        Raises:
+            ValueError: The algorithm is neither `gradient_allreduce` nor `bytegrad`.
+        """
+        return self.inner.join(divide_by_initial_world_size, enable, throw_on_early_termination, stateful=stateful)
+
     @property
     def require_backward_grad_sync(self) -> bool:
         return self.inner.require_backward_grad_sync
@@ -200,9 +227,9 @@ def with_bagua(
     """Do what `DistributedDataParallel` does by adding hooks to the module itself, and return the module.
 
     All ranks must call it, and may call it again to switch algorithm. The module gets `bagua_algorithm`,
-    `bagua_optimizers`, `bagua_buckets` and `bagua_module_name`, as the wrapper has them. Its engine, with `no_sync()`
-    and `close()`, is `module.bagua_ddp`. `do_flatten` stands for `gradient_as_bucket_view`, and `options` are the
-    wrapper's other arguments that have an effect.
+    `bagua_optimizers`, `bagua_buckets` and `bagua_module_name`, as the wrapper has them. Its engine, with `no_sync()`,
+    `join()` and `close()`, is `module.bagua_ddp`. `do_flatten` stands for `gradient_as_bucket_view`, and `options` are
+    the wrapper's other arguments that have an effect.
     """
     chosen = Options.choose(flatten=do_flatten, **options)
     attach(Engine(module, listed(optimizers), as_algorithm(algorithm), as_group(process_group), chosen))

@@ -123,31 +123,33 @@ def check_gradients_alike(comm: Communicator, parameters: Sequence[torch.Tensor]
         )
 
 
-def broadcast_tensors(comm: Communicator, tensors: Iterable[torch.Tensor]) -> None:
+def broadcast_tensors(comm: Communicator, tensors: Iterable[torch.Tensor], root: int = 0) -> None:
     if comm.nranks() == 1:
         return
     for flat in flats_of((tensor for tensor in tensors if tensor.numel()), _BROADCAST_BYTES):
-        comm.start_broadcast(flat.read() if comm.rank() == 0 else flat.buffer, 0).wait()
-        if comm.rank():
+        comm.start_broadcast(flat.read() if comm.rank() == root else flat.buffer, root).wait()
+        if comm.rank() != root:
             flat.write()
 
 
-def broadcast_optimizer(comm: Communicator, optimizer: torch.optim.Optimizer, shared: Iterable[torch.Tensor]) -> None:
+def broadcast_optimizer(
+    comm: Communicator, optimizer: torch.optim.Optimizer, shared: Iterable[torch.Tensor], root: int = 0
+) -> None:
     """Its settings and its state, which the other ranks may lack, as when only the first has loaded a checkpoint."""
     ids = set(map(id, shared))
     parameters = [parameter for parameter in parameters_of(optimizer) if id(parameter) in ids]
     tables = [*optimizer.param_groups, *(optimizer.state[parameter] for parameter in parameters)]
-    outlines = comm.broadcast_object([_outline(table) for table in tables], 0)
+    outlines = comm.broadcast_object([_outline(table) for table in tables], root)
     tensors = []
     for table, outline in zip(tables, outlines, strict=True):
         for key in set(table) - set(outline) - {"params"}:
             del table[key]
         for key, value in outline.items():
-            if comm.rank():
+            if comm.rank() != root:
                 table[key] = value.fit(table.get(key), parameters) if isinstance(value, _Slot) else value
             if isinstance(value, _Slot):
                 tensors.append(table[key])
-    broadcast_tensors(comm, tensors)
+    broadcast_tensors(comm, tensors, root)
     for parameter in parameters:
         if not optimizer.state[parameter]:
             del optimizer.state[parameter]

@@ -80,6 +80,10 @@ class AlgorithmImpl(LeftOutOfCopies):
     """Whether autotune may make the buckets anew and change `hierarchical`, at no cost but rounding."""
     keeps_ranks_equal = False
     """Whether all ranks step on one gradient, and the algorithm keeps no copy of the weights."""
+    allows_join = False
+    """Whether a rank that takes no steps may send zeros as its gradients, and catch up by copying another's state."""
+    average = True
+    """Whether it takes the ranks' mean, and not their sum."""
     hierarchical = False
 
     def __init__(self, process_group: ProcessGroup) -> None:

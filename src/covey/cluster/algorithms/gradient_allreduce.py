@@ -20,13 +20,13 @@ class GradientAllReduceAlgorithm(Algorithm):
 
 
 class GradientAllReduce(AlgorithmImpl):
-    is_tunable = keeps_ranks_equal = True
+    is_tunable = keeps_ranks_equal = allows_join = True
 
     def __init__(
         self, group: ProcessGroup, hierarchical: bool, average: bool, codec: DeviceCodec | None = None
     ) -> None:
         super().__init__(group)
-        self.hierarchical, self._average, self._codec = hierarchical, average, codec
+        self.hierarchical, self.average, self._codec = hierarchical, average, codec
 
     def init_operations(self, engine: EngineView, bucket: Bucket) -> None:
-        bucket.append_centralized_synchronous_op(self.hierarchical, self._average, compression=self._codec)
+        bucket.append_centralized_synchronous_op(self.hierarchical, self.average, compression=self._codec)

@@ -44,14 +44,15 @@ class Autotuner:
         self._is_warm, self._steps_wanted, self._began = False, settings.warmup_steps, 0.0
         self._seconds: list[float] = []
 
-    def advance(self, observed_order: Sequence[str]) -> bool:
-        """Call between steps. Return whether the buckets must be made anew."""
-        if self.is_done or len(self._seconds) < self._steps_wanted:
-            return False
+    @property
+    def is_due(self) -> bool:
+        return not self.is_done and len(self._seconds) >= self._steps_wanted
+
+    def advance(self, observed_order: Sequence[str]) -> None:
+        """Collective. Call it between steps when it is due, and then make the buckets anew."""
         decision = json.dumps(self._decide(observed_order)).encode() if self._comm.rank() == 0 else b""
         plan, self.order, self._steps_wanted, self.is_done = json.loads(self._comm.broadcast_bytes(decision, 0))
         self.plan, self._seconds = Plan(*plan), []
-        return True
 
     def begin_step(self) -> None:
         if not self.is_done:

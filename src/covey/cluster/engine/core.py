@@ -22,6 +22,7 @@ from covey.cluster.comm.groups import ProcessGroup, default_group
 from covey.cluster.comm.overflow import overflow_together
 from covey.cluster.engine.autotune import Autotuner
 from covey.cluster.engine.backward import BackwardWatcher
+from covey.cluster.engine.join import Intent, Join, Stateful
 from covey.cluster.engine.layout import Layout
 from covey.cluster.engine.parameter_check import ParameterCheck
 from covey.cluster.engine.turns import Immediately, Turn
@@ -61,6 +62,8 @@ class Engine(LeftOutOfCopies):
         self._is_step_open = self._is_clear_to_overlap = False
         self._unused: list[str] = []
         self._unchecked: set[torch.Tensor] = set()  # Those whose gradients the ranks compare before a step.
+        self._join: Join | None = None
+        self._steppers = weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]()  # Whether each has any of ours.
 
         # Connections of its own keep it clear of other models, and of the user's collectives inside backward.
         self.group = group.duplicate(options.streams)
@@ -110,6 +113,32 @@ class Engine(LeftOutOfCopies):
         finally:
             self.require_backward_grad_sync = before
 
+    @contextlib.contextmanager
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+        *,
+        stateful: Sequence[Stateful] = (),
+    ) -> Iterator[None]:
+        """See `DistributedDataParallel.join`."""
+        if not enable:
+            yield
+            return
+        self._check_join(throw_on_early_termination)
+        divides_by_all = divide_by_initial_world_size or not self.algorithm.average
+        self._join = join = Join(self._comm, divides_by_all=divides_by_all, throws=throw_on_early_termination)
+        try:
+            yield
+            join.wait_for_the_others(self._exchange_zeros)
+        finally:
+            self._join = None
+        if not join.is_even:
+            seen = [optimizer for optimizer, is_ours in self._steppers.items() if is_ours]
+            with torch.no_grad():
+                join.catch_up(self.module, list(dict.fromkeys([*self.optimizers, *seen])), stateful)
+
     def wait(self) -> None:
         """Wait for the buckets whose tensors have been marked ready."""
         self._scheduler.wait()
@@ -128,10 +157,13 @@ class Engine(LeftOutOfCopies):
     def share_buffers(self) -> None:
         """Collective. Give all ranks the first one's buffers, unless the options say not to."""
         if self.options.buffers_each_step:
-            replicas.broadcast_tensors(self._comm, replicas.shared_buffers(self.module).values())
+            root = self._join.active[0] if self._join else 0
+            replicas.broadcast_tensors(self._comm, replicas.shared_buffers(self.module).values(), root)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer must not overtake an exchange, as it could after a pass whose end we have not seen."""
+        if optimizer not in self._steppers:
+            self._steppers[optimizer] = not set(replicas.parameters_of(optimizer)).isdisjoint(self.parameters.values())
         stepped = [parameter for parameter in replicas.parameters_of(optimizer) if parameter.grad is not None]
         self._parameter_check.check_held(stepped)  # A pass that reaches none of ours closes no step.
         is_unfinished = self._is_step_open or self._watcher.is_in_a_pass
@@ -161,6 +193,34 @@ class Engine(LeftOutOfCopies):
             self.group.release()
             for hook in self._hooks:
                 hook.remove()
+
+    def _check_join(self, throws: bool) -> None:
+        if not self.algorithm.allows_join:
+            raise ValueError(
+                f"join() cannot work with {type(self.algorithm).__name__}, which needs the weights or the optimizer "
+                "state of every rank at every step; use gradient_allreduce or bytegrad, or give the ranks equally many "
+                "batches"
+            )
+        if self._has_collective_layers and not throws:
+            raise ValueError(
+                "a rank without inputs cannot take part in a SyncBatchNorm or MoE layer; pass "
+                "throw_on_early_termination=True, which stops all ranks when the first has run out"
+            )
+        if any(engine._join for engine in list(_engines.values())):
+            raise ValueError("join() blocks cannot be nested")
+
+    def _exchange_zeros(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        self._end_pass(list(self.parameters))
+        for parameter in self.parameters.values():  # The next backward pass would add to the others' mean.
+            parameter.grad = None
+
+    def _agree_to(self, intent: Intent) -> bool:
+        """Whether all ranks still have inputs."""
+        if self._join:
+            self._join.announce(intent)
+        return not self._join or self._join.is_even
 
     def _describe(self) -> list[str]:
         return replicas.describe(self.module, self.optimizers, with_buffers=self.options.buffers_at_start)
@@ -223,12 +283,16 @@ class Engine(LeftOutOfCopies):
                 "the last backward pass never finished its exchange. Either it raised, or it left a parameter unused "
                 "and did not go through tensors that forward returned, alone or in tuples, lists, dicts or dataclasses"
             )
+        if self._join and self._join.throws:
+            self._join.announce(Intent.FORWARD)
         if self.require_backward_grad_sync and not self._is_step_open:
             self._parameter_check.check_forms()
             has_thawed = any(parameter.requires_grad for parameter in self._frozen)
             if has_thawed or (self.module.training and self.algorithm.need_reset()):
+                self._agree_to(Intent.RESET)
                 self._reset(broadcasts=True)
-            elif self.autotuner and self.autotuner.advance(self._watcher.order):
+            elif self.autotuner and self.autotuner.is_due and self._agree_to(Intent.TUNE):
+                self.autotuner.advance(self._watcher.order)
                 self._make_buckets()
             self._open_step(inputs)
         elif self.require_backward_grad_sync:  # The pass that opened the step may have been only a trial.
@@ -244,6 +308,11 @@ class Engine(LeftOutOfCopies):
 
     def _open_step(self, inputs: Any = ()) -> None:
         if not self._is_step_open:
+            if not self._join and any(e._join and not e._join.throws for e in list(_engines.values())):
+                raise ClusterError(
+                    "inside one model's join(), a rank without inputs cannot take part in another's exchanges; wrap "
+                    "both as one module, or pass throw_on_early_termination=True"
+                )
             self._is_step_open = True
             # Through the host, each bucket would stall the pass. And a pass may go on into any other model.
             self._is_clear_to_overlap = self._comm.has_device_backend and not any(
@@ -268,6 +337,8 @@ class Engine(LeftOutOfCopies):
 
     def take_gradient(self, name: str) -> None:
         self._open_step()  # A second pass through a retained graph has had no forward.
+        if self._join:
+            self._join.begin_exchange()
         self._on_gradient(name, self.parameters[name])
 
     @torch.no_grad()
@@ -277,6 +348,11 @@ class Engine(LeftOutOfCopies):
 
     def close_step(self) -> None:
         self._on_backward_end()
+        if self._join:
+            self._join.end_exchange()
+            for parameter in self.parameters.values() if self._join.factor != 1 else ():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(self._join.factor)
         if self._experts:  # They sum the scaled gradients of the whole world, so its scalers must stay equal.
             overflow_together(default_group().get_global_communicator(), self.module.parameters(), self.device)
             if self.algorithm.keeps_ranks_equal:  # Clipping by a norm that includes the experts would undo that.
