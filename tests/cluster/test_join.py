@@ -47,7 +47,7 @@ def test_join_equals_torchs():
 
 
 def assert_passes_equal_one_process(device, tolerance=None, **options):
-    """torch leaves the momentum and the schedule of a rank that ran out behind, so it is no oracle for a second pass."""
+    """torch leaves the momentum and the schedule of a rank that ran out behind, so it is no oracle here."""
     model, plain = DDP(net().to(device), **options), net()
     optimizers = sgd(model), sgd(plain)
     schedulers = [torch.optim.lr_scheduler.LambdaLR(each, lambda step: 1 / (1 + step)) for each in optimizers]

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import schedulefree
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -62,6 +63,117 @@ def test_manual_optimization_leaves_clipping_and_the_schedule_to_the_swarm(kit):
     model = kit.Manual()
     _, data = train_pair(kit, model, swarm={"max_grad_norm": 0.3}, max_steps=4)
     kit.assert_close(kit.weights(model), alone(kit, kit.Manual(), data))
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+@on_both
+def test_the_ranks_of_a_trainer_are_one_peer(kit, tmp_path, is_manual):
+    """Their batches differ in size, and a checkpoint of theirs is then extended."""
+    make, data = kit.Manual if is_manual else kit.Model, [kit.batches(n, [(2, 5, 3), (7, 1)][n]) for n in (0, 1)]
+    options, count = ({}, 1) if is_manual else ({"accumulate_grad_batches": 2, "gradient_clip_val": 0.3}, 2)
+    path, limit = None, {"max_grad_norm": 0.3} if is_manual else {}
+    own, whole = data[kit.RANK][:count], [kit.joined(data[0][:count] + data[1][:count])] * 3
+    for steps, batches in (2, own), (3, [kit.joined(own)]):
+        trainer = kit.ranks_trainer(kit.peer(target_batch_size=1, **limit), max_steps=steps, **options)
+        trainer.fit(model := make(), kit.loader(batches), ckpt_path=path)
+        trainer.save_checkpoint(path := f"{Path(tmp_path).parent}/site.ckpt")
+        assert list(trainer.strategy.optimizer.last_round.values()) == [kit.tokens(whole[0])]
+    kit.assert_identical(*kit.everyones(kit.weights(model)))
+    kit.assert_close(kit.weights(model), alone(kit, make(), whole, **{} if is_manual else {"gradient_clip_val": 0.3}))
+
+
+@on_both
+def test_sigterm_to_one_rank_makes_the_site_save_and_leave(kit, tmp_path):
+    heard, folder = threading.Event(), Path(tmp_path).parent
+    signal.signal(signal.SIGTERM, lambda *_: heard.set())
+    hooks = kit.hooks(
+        on_train_batch_start=lambda t: t.global_step * kit.RANK == 2 and signal.raise_signal(signal.SIGTERM)
+    )
+    saver = kit.pl.callbacks.OnExceptionCheckpoint(folder, "left")
+    trainer = kit.ranks_trainer(kit.peer(target_batch_size=1), hooks, saver, max_steps=9)
+    with pytest.raises(Left):
+        trainer.fit(kit.Model(), kit.loader(kit.batches(0)))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    assert torch.load(folder / "left.ckpt")["optimizer_states"][0]["state"]["local_epoch"] == 2
+    assert kit.everyones(heard.is_set()) == [False, True]
+
+
+@on_both
+def test_sites_with_one_seed_shuffle_differently(kit):
+    def order():
+        seen, model = [], kit.Model()
+        model.on_train_batch_start = lambda batch, _: seen.append(float(batch[0].sum()))
+        trainer = kit.ranks_trainer(kit.peer(target_batch_size=10**6), max_epochs=1, use_distributed_sampler=True)
+        trainer.fit(model, DataLoader(kit.batches(0, count=16), batch_size=1, shuffle=True, collate_fn=kit.joined))
+        assert len({row for rows in kit.everyones(seen) for row in rows}) == 16
+        return kit.everyones(seen)
+
+    assert order() != order()
+
+
+@on_both
+def test_two_optimizers_step_together_or_not_at_all(kit, tmp_path):
+    def configure_optimizers(self):
+        weights = [self.net[0].weight, self.net[2].weight], [self.net[0].bias, self.net[2].bias]
+        optimizers = [torch.optim.SGD(weights[0], 0.1, momentum=0.9), torch.optim.Adam(weights[1], 0.01)]
+        return optimizers, [
+            {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.5), "interval": "step"}
+        ]
+
+    def make(takes_turns=False):
+        def training_step(self, batch, batch_idx):
+            for number, optimizer in enumerate(self.optimizers()):
+                if takes_turns or not number:
+                    self.manual_backward(self.loss(batch))
+                optimizer.step()
+                optimizer.zero_grad()
+            self.lr_schedulers().step()
+
+        return kit.variant(kit.Manual, configure_optimizers=configure_optimizers, training_step=training_step)
+
+    saver = kit.pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    _, before = train_pair(kit, make(), saver, max_steps=3)
+    _, after = train_pair(kit, model := make(), max_steps=4, ckpt_path=f"{tmp_path}/step=2.ckpt")
+    kit.assert_close(kit.weights(model), alone(kit, make(), before[:2] + after))
+    with pytest.raises(RuntimeError, match="cannot take turns"):
+        kit.trainer(kit.peer(target_batch_size=1), max_steps=1).fit(model := make(True), kit.loader(after))
+    kit.assert_identical(kit.weights(model), kit.weights(make()))
+
+
+@on_both
+def test_a_run_changes_its_end_its_rate_and_what_trains(kit):
+    def configure_optimizers(self):
+        self.net[0].requires_grad_(False)
+        self.inner = schedulefree.SGDScheduleFree(self.net[2].parameters(), 0.1)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(self.inner, "max", factor=0.5, patience=0)
+        return {"optimizer": self.inner, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 0:
+            self.trainer.strategy.optimizer.change(max_epochs=4)
+            self.optimizers().add_param_group({"params": self.net[0].parameters()})
+
+    batch, losses = kit.batches(0, count=1), []
+    model = kit.variant(configure_optimizers=configure_optimizers, on_train_batch_start=on_train_batch_start)
+    note = kit.hooks(on_validation_end=lambda trainer: losses.append(trainer.callback_metrics["val_loss"]))
+    trainer = kit.trainer(kit.peer(target_batch_size=1), note, max_steps=2, num_sanity_val_steps=0)
+    trainer.fit(model, kit.loader(batch), kit.loader(batch))
+
+    plain, expected = kit.Model(), []
+    plateau = configure_optimizers(plain)["lr_scheduler"]["scheduler"]
+    for step in range(4):
+        plain.inner.train()
+        plain.zero_grad()
+        plain.loss(*batch).backward()
+        plain.inner.step()
+        if not step:
+            plain.inner.add_param_group({"params": plain.net[0].requires_grad_().parameters()})
+        plain.inner.eval()
+        expected.append(plain.loss(*batch).detach())
+        plateau.step(expected[-1])
+    assert plain.inner.param_groups[0]["lr"] < 0.1
+    kit.assert_close(losses, expected)
+    kit.assert_close(kit.weights(model), kit.weights(plain))
 
 
 @on_both
@@ -286,11 +398,9 @@ def test_what_cannot_work_is_refused(kit):
         return schedulers.LinearLR(optimizer, total_iters=module.trainer.estimated_stepping_batches)
 
     two = kit.variant(kit.Manual, configure_optimizers=lambda m: [torch.optim.SGD(m.parameters()) for _ in range(2)])
-    plateau = scheduled(lambda _, optimizer: schedulers.ReduceLROnPlateau(optimizer), monitor="loss")
     for message, model, options, swarm in [
-        ("2 optimizers", two, {}, {}),
-        ("2 schedulers", scheduled(decay, 2, interval="step"), {}, {}),
-        ("ReduceLROnPlateau", plateau, {}, {}),
+        ("share a parameter", two, {}, {}),
+        ("two schedulers", scheduled(decay, 2, interval="step"), {}, {}),
         ("interval='epoch'", scheduled(decay), {}, {}),
         ("estimated_stepping_batches", scheduled(estimated, interval="step"), {"max_steps": -1, "max_epochs": 2}, {}),
         ("own configure_gradient_clipping", kit.variant(configure_gradient_clipping=lambda *_, **__: None), {}, {}),
@@ -299,7 +409,6 @@ def test_what_cannot_work_is_refused(kit):
         ("conflicts with max_grad_norm", kit.Model(), {"gradient_clip_val": 1}, {"max_grad_norm": 2}),
         ("multiple of inner_steps=3", kit.Model(), {}, {"strategy": DiLoCo(inner_steps=3), "target_batch_size": None}),
         ("fast_dev_run", kit.Model(), {"fast_dev_run": True}, {}),
-        ("this Trainer has 2", kit.Model(), {"devices": 2}, {}),
         ("a batch's size", kit.Model(), {}, {"batch_size": lambda batch: -1}),
     ]:
         trainer = kit.trainer(kit.peer(**{"target_batch_size": 8} | swarm), **{"max_steps": 2} | options)

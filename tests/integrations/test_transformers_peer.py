@@ -223,11 +223,8 @@ def test_a_batch_counts_what_its_loss_is_the_mean_over(kit):
 @forked
 def test_what_cannot_work_is_refused(kit):
     for arguments in [
-        {"max_steps": -1},
-        {"logging_strategy": "epoch"},
-        {"save_strategy": "epoch"},
+        {"num_train_epochs": 0, "max_steps": -1},
         {"optim": "lomo"},
-        {"optim": "schedule_free_adamw"},
         {"load_best_model_at_end": True},
         {"auto_find_batch_size": True},
         {"enable_jit_checkpoint": True},
@@ -249,11 +246,6 @@ def test_what_cannot_work_is_refused(kit):
     arguments.deepspeed = "config.json"  # Its constructor would need DeepSpeed.
     with pytest.raises(ValueError, match="DeepSpeed"):
         kit.SwarmTrainer(kit.make_model(), arguments, run_id="run")
-
-    model = kit.make_model()
-    optimizer = torch.optim.SGD(model.parameters())
-    with pytest.raises(ValueError, match="ReduceLROnPlateau needs a metric"):
-        kit.Peer(model=model, optimizers=(optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))).train()
 
     make_peer(kit, arguments={"save_only_model": True}, run_id="weights").train()
     with pytest.raises(CheckpointError, match="save_only_model"):

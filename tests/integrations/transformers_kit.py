@@ -10,6 +10,8 @@ import types
 import peft
 import torch
 import transformers
+from accelerate.state import AcceleratorState, DistributedType
+from accelerate.utils import FullyShardedDataParallelPlugin
 from transformers import (
     AlbertForPreTraining,
     AlbertTokenizer,
@@ -26,7 +28,7 @@ from covey.integrations.transformers import SwarmTrainer
 from tests.cluster.ranks import LOOPBACK
 from tests.integrations.transformers_nursery import PATIENCE
 
-__all__ = ["AlbertForPreTraining", "AlbertTokenizer"]
+__all__ = ["AlbertForPreTraining", "AlbertTokenizer", "FullyShardedDataParallelPlugin"]
 
 VOCABULARY, LENGTH = 32, 8
 
@@ -92,8 +94,9 @@ class Peer(SwarmTrainer):
         self.add_callback(on(optimizer_step=self._record))
 
     def count_items(self, batch):
-        self._epoch = self.swarm.local_epoch
-        self._open.append(dict(batch))
+        if self._swarm:  # Before that, the data set is being counted.
+            self._epoch = self.swarm.local_epoch
+            self._open.append(dict(batch))
         return super().count_items(batch)
 
     def _record(self, _):
@@ -107,7 +110,7 @@ class Peer(SwarmTrainer):
             id=str(self.swarm.peer_id),
             batches=self.batches,
             rounds=rounds,
-            weights=self.model.state_dict(),
+            weights=whole_weights(self.model),
             logs=self.state.log_history,
             output=output,
         )
@@ -121,6 +124,22 @@ def become_rank(rank, port):
     """One of two, as torchrun would start it."""
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in (LOOPBACK | variables).items()})
+
+
+def allow_fsdp():
+    """Accelerate shards only on accelerators, and torch also on the CPU."""
+    initialize = AcceleratorState.__init__
+
+    def as_on_a_gpu(state, *args, fsdp_plugin=None, **kwargs):
+        initialize(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if plugin := fsdp_plugin or vars(state).get("fsdp_plugin"):
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
+
+    AcceleratorState.__init__ = as_on_a_gpu
+
+
+def whole_weights(model):
+    return {name: getattr(weight, "full_tensor", weight.clone)() for name, weight in model.state_dict().items()}
 
 
 def size_of(batch, kind):

@@ -80,7 +80,7 @@ def _report(function, pipe):
 
 @functools.cache
 def _nursery():
-    child = Child("-m", __name__)
+    child = Child("-m", __name__, env={"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"})
     atexit.register(child.__exit__, None, None, None)
     return child
 

@@ -12,9 +12,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.optim.lr_scheduler import LRScheduler
 
-from covey.integrations.lightning.gradients import Window
+from covey.integrations.steps import Window, current_step, last_step
 from covey.optim import Left, Optimizer
 
 
@@ -27,13 +26,21 @@ class SwarmLoop(_TrainingEpochLoop):
 
     def __init__(self, trainer: Trainer, optimizer: Optimizer, window: Window) -> None:
         self.__dict__.update(vars(trainer.fit_loop.epoch_loop))  # It has the limits and the validation data already.
-        self._optimizer, self._window = optimizer, window
+        self._optimizer, self._window, self._own_max_steps = optimizer, window, trainer.max_steps
         self.start_periods()
 
     @property
     def global_step(self) -> int:
-        """The scheduler's position at the last epoch, so that `max_steps` and a schedule's length have one unit."""
-        return self._optimizer.local_epoch * (self._optimizer.strategy.inner_steps or 1)
+        return current_step(self._optimizer)
+
+    @property
+    def max_steps(self) -> int:
+        """During `fit` it is the run's, which any peer may change."""
+        return (last_step(self._optimizer) or -1) if self._optimizer.is_alive() else self._own_max_steps
+
+    @max_steps.setter
+    def max_steps(self, steps: int) -> None:
+        self._own_max_steps = steps
 
     def start_periods(self) -> None:
         """Nothing is owed for the steps so far."""
@@ -79,11 +86,13 @@ class SwarmLoop(_TrainingEpochLoop):
 
     def _validate(self, data_fetcher: Any) -> None:
         with self._optimizer.paused(), self._optimizer.shared_weights():
+            self._optimizer.eval()
             was_final = self._optimizer.finished
             super().on_advance_end(data_fetcher)
         self._stop_if_finished()
         if self._optimizer.finished and not was_final:
             super().on_advance_end(data_fetcher)
+        self._optimizer.train()
         self._owes_validation = False
 
     def _save_missed_checkpoints(self) -> None:
@@ -118,22 +127,3 @@ def around_dataloader_hooks(trainer: Trainer, context: Callable[[], Any]) -> Ite
             source.dataloader = context()(source.dataloader)
             stack.callback(delattr, source, "dataloader")
         yield
-
-
-class SwarmScheduler:
-    """What Lightning and the module get in place of the scheduler, which only the Optimizer may move."""
-
-    def __init__(self, scheduler: LRScheduler, optimizer: Optimizer) -> None:
-        self._scheduler, self.optimizer = scheduler, optimizer
-
-    def step(self, *args: object, **kwargs: object) -> None:
-        """The swarm's step does this."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._scheduler.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The Optimizer replays the schedule to the step that it loads."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._scheduler, name)

@@ -32,6 +32,7 @@ def check_members(trainer: Trainer) -> None:
         "fit_loop._can_stop_early",
         "fit_loop._data_source.dataloader",
         "fit_loop.min_epochs",
+        "fit_loop.epoch_loop.max_steps",
         "fit_loop.epoch_loop.min_steps",
         "fit_loop.epoch_loop.val_loop._data_source.dataloader",
         *(f"fit_loop.epoch_loop.{counter}.total.{name}" for counter in _COUNTERS for name in ("ready", "completed")),

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 _CALLBACKS = {
     callbacks.BatchSizeFinder: "its trial steps would count in the run; use it without SwarmStrategy",
     callbacks.LearningRateFinder: "its trial steps would count in the run; use it without SwarmStrategy",
-    callbacks.BaseFinetuning: "a run's trained parameters are fixed; give the late ones a rate of 0 until their time",
+    callbacks.BaseFinetuning: "it edits one peer's groups and rates; call the optimizer's add_param_group instead",
     callbacks.ModelPruning: "it changes the weights of one peer alone",
     callbacks.StochasticWeightAveraging: "it changes the schedule and the weights of one peer alone",
 }
@@ -37,13 +37,13 @@ def check_trainer(trainer: Trainer, steps_per_epoch: int) -> None:
 def check_optimizers(trainer: Trainer) -> None:
     """After `configure_optimizers`."""
     configs = trainer.lr_scheduler_configs
-    if len(trainer.optimizers) != 1:
-        raise _refusal(f"{len(trainer.optimizers)} optimizers", "a run has one; give it several parameter groups")
-    if len(configs) > 1:
-        raise _refusal(f"{len(configs)} schedulers", "a run has one; join them with torch's ChainedScheduler")
+    if not trainer.optimizers:
+        raise _refusal("no optimizer", "return one from configure_optimizers")
+    if len({config.monitor for config in configs if config.reduce_on_plateau}) > 1:
+        raise _refusal("ReduceLROnPlateau on several metrics", "a run agrees on one; give all the same monitor")
     for config in configs:
         if config.reduce_on_plateau:
-            raise _refusal("ReduceLROnPlateau", "peers measure different metrics; use a schedule that follows steps")
+            continue
         if (config.interval, config.frequency) != ("step", 1):
             raise _refusal(
                 f"a scheduler with interval={config.interval!r} and frequency={config.frequency}",

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import inspect
 import logging
 import operator
+import secrets
 import signal
 import threading
 from collections.abc import Callable, Mapping
@@ -13,19 +13,25 @@ from typing import Any, SupportsIndex, cast
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, SequentialSampler
 
 from covey.dht import DHT
 from covey.errors import NotRunningError
+from covey.integrations.joining import Entry
 from covey.integrations.lightning import private, refusals
-from covey.integrations.lightning.gradients import Window, swarm_clipping
+from covey.integrations.lightning.clipping import swarm_clipping
 from covey.integrations.lightning.reseeding import Reseeding
+from covey.integrations.lightning.site import make_parallel
+from covey.integrations.proxies import JointStep, SwarmOptimizer, proxy_of
+from covey.integrations.ranks import Ranks
 from covey.integrations.readings import Readings
+from covey.integrations.steps import Window
 from covey.net.auth.invitation import InitialPeers
 from covey.optim import Optimizer
+from covey.optim.training.chain import members_of
 from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
@@ -39,7 +45,7 @@ _NOT_OPTIONS = {
     "batch_size_per_step": "each batch is measured; pass batch_size, a function of the batch, to say how",
     "reuse_grad_buffers": "Lightning zeroes the gradients",
     "auxiliary": "an auxiliary peer trains nothing, so it needs no Trainer",
-    "process_group": "a Trainer is a peer with one device",
+    "process_group": "a Trainer's devices are one peer already",
 }
 _BATCH_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer", "on_train_batch_start")
 
@@ -47,11 +53,13 @@ _BATCH_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer", "on_train
 class SwarmStrategy(SingleDeviceStrategy):
     """Makes `Trainer.fit` train with every peer that has the same `run_id`. `global_step` counts the swarm's steps.
 
+    With several devices or nodes, it runs them as `DDPStrategy` does, and they form one peer.
+
     `fit` refuses the following, with an error that says what to do instead:
 
-    - Several devices, nodes, optimizers or schedulers.
-    - `ReduceLROnPlateau`, a scheduler that does not step at every step, and `estimated_stepping_batches` together with
-      `max_epochs`.
+    - Optimizers that take turns, as a GAN's do, and two schedulers for one optimizer.
+    - A scheduler that does not step at every step, except `ReduceLROnPlateau`, and `estimated_stepping_batches`
+      together with `max_epochs`.
     - A module's own `configure_gradient_clipping` or `lr_scheduler_step`, and `training_step(dataloader_iter)`.
     - `fast_dev_run`, the `Tuner`, `StochasticWeightAveraging`, and the fine-tuning and pruning callbacks.
     - A `max_steps` that is not a multiple of the covey strategy's `inner_steps`.
@@ -67,6 +75,8 @@ class SwarmStrategy(SingleDeviceStrategy):
             hooks may have changed it since.
         reseed: Whether this peer trains with its own random numbers in Python, NumPy and torch, so that peers with one
             seed get different batches and dropout. The program's seed still governs how the data is split.
+        ddp_options: Arguments of `DDPStrategy` for a peer of several devices, such as `find_unused_parameters`. The
+            ranks are always started as new scripts, so there is no `start_method`.
         **options: Arguments of `covey.Optimizer`, such as `target_batch_size`, `strategy` and `offload_optimizer`.
             Those that the Trainer decides are refused, and so are `reuse_grad_buffers` and `auxiliary`.
     """
@@ -81,20 +91,22 @@ class SwarmStrategy(SingleDeviceStrategy):
         dht: DHT | None = None,
         batch_size: Callable[[Any], SupportsIndex] | None = None,
         reseed: bool = True,
+        ddp_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         private.RELEASES.check(private.METHODS)
         super().__init__()
-        if dht is not None and initial_peers:
-            raise ValueError("dht conflicts with initial_peers: a DHT has joined its swarm already")
         if batch_size is not None and not callable(batch_size):
             raise TypeError(f"batch_size must be a function of the batch, not {batch_size!r}")
         if name := next((name for name in options if name in _NOT_OPTIONS), None):
             raise TypeError(f"SwarmStrategy takes no {name}: {_NOT_OPTIONS[name]}")
-        inspect.signature(Optimizer).bind_partial(**options)  # A misspelt name fails now, and not in `fit`.
-        self._run_id, self._initial_peers, self._dht, self._options = run_id, initial_peers, dht, options
-        self._measure, self._reseeds = batch_size or _first_dimension, reseed
-        self._steps_per_epoch: int = getattr(options.get("strategy"), "inner_steps", None) or 1
+        if "start_method" in (ddp_options or {}):
+            raise TypeError("ddp_options takes no start_method, since the ranks' results would not come back whole")
+        self._entry = Entry(dht, initial_peers, options | {"run_id": run_id})
+        self._measure, self._reseeds, self._ddp_options = batch_size or _first_dimension, reseed, ddp_options or {}
+        self._ranks = Ranks()
+        self._sampler_seed: int | None = None
+        self._site_batch = 0, 1.0  # The size of all ranks' batches, and the factor for this one's loss.
         self._window, self._batch_size, self._readings = Window(), 0, Readings()
         self._measures_on_host = False
         self._last_transfer: tuple[Any, Any] = None, None  # A batch on the host, and on the device.
@@ -103,7 +115,7 @@ class SwarmStrategy(SingleDeviceStrategy):
         self._exits = contextlib.ExitStack()
         # The Trainer fills these in.
         self.parallel_devices: list[torch.device] = []
-        self.num_nodes = 1
+        self.cluster_environment = None
 
     @property
     def optimizer(self) -> Optimizer:
@@ -113,15 +125,28 @@ class SwarmStrategy(SingleDeviceStrategy):
         return self._optimizer
 
     @property
+    def num_nodes(self) -> int:
+        """The Trainer sets it after the devices. With more than one device in all, this becomes a `DDPStrategy` too."""
+        return 1
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        if len(self.parallel_devices) * count > 1:
+            make_parallel(self, count, self._ddp_options)
+
+    @property
     def root_device(self) -> torch.device:
-        return self.parallel_devices[0] if self.parallel_devices else super().root_device
+        return self.parallel_devices[self.local_rank] if self.parallel_devices else super().root_device
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Lightning would shuffle alike at all sites."""
+        seed = {} if self._sampler_seed is None else {"seed": self._sampler_seed}
+        return {"num_replicas": self.world_size, "rank": self.global_rank} | seed
 
     def setup_environment(self) -> None:
-        if (devices := len(self.parallel_devices) * self.num_nodes) > 1:
-            raise ValueError(
-                f"SwarmStrategy makes a peer of one device, and this Trainer has {devices}; "
-                "start a peer for each, with devices=[0], devices=[1] and so on"
-            )
+        if len(self.parallel_devices) > 1 and not isinstance(self, DDPStrategy):
+            raise private.RELEASES.refusal("it no longer gives a strategy its devices before the number of nodes")
         super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:
@@ -129,11 +154,14 @@ class SwarmStrategy(SingleDeviceStrategy):
             super().setup(trainer)
             return
         # Only now, so that a release without the private loop gets a clear error, and still serves ClusterStrategy.
-        from covey.integrations.lightning.loop import SwarmLoop, SwarmScheduler, around_dataloader_hooks
+        from covey.integrations.lightning.loop import SwarmLoop, around_dataloader_hooks
 
         private.check_members(trainer)
-        refusals.check_trainer(trainer, self._steps_per_epoch)
+        refusals.check_trainer(trainer, self._entry.steps_per_epoch)
+        self._users_handler = signal.getsignal(signal.SIGTERM)
+        self._ranks = self._exits.enter_context(Ranks.connected(self.world_size))
         if self._reseeds:
+            self._sampler_seed = self._ranks.of_first(secrets.randbits(31))
             self._reseeding = Reseeding(self.root_device)
             self._exits.callback(setattr, self, "_reseeding", None)
             self._exits.callback(self._draw, own=False)
@@ -143,21 +171,20 @@ class SwarmStrategy(SingleDeviceStrategy):
         refusals.check_optimizers(trainer)
         self._optimizer = optimizer = self._join(trainer)
         self._measures_on_host = not _may_change_batches(trainer)
-        self.optimizers = [optimizer]
-        self.lr_scheduler_configs = [
-            dataclasses.replace(config, scheduler=cast("Any", SwarmScheduler(config.scheduler, optimizer)))
-            for config in self.lr_scheduler_configs
-        ]
         self._window.close()
         trainer.fit_loop.epoch_loop = self._loop = SwarmLoop(trainer, optimizer, self._window)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self.optimizer.finished and self.optimizer.local_epoch:  # A peer has just given it the run's final state.
             return
-        (saved,) = checkpoint["optimizer_states"]
-        # Another strategy's checkpoint has only Lightning's count.
-        state = {"local_epoch": checkpoint["global_step"] // self._steps_per_epoch} | saved["state"]
-        self.optimizer.load_state_dict(saved | {"state": state})
+        states = checkpoint["optimizer_states"]
+        if "local_epoch" not in (saved := states[0])["state"]:  # Another strategy has written it.
+            inner = self.optimizer.opt
+            for member, own in zip(members_of(inner), states, strict=True):
+                member.load_state_dict(own)
+            saved = inner.state_dict()
+            saved["state"]["local_epoch"] = checkpoint["global_step"] // self._entry.steps_per_epoch
+        self.optimizer.load_state_dict(saved)
         self._loop.start_periods()
 
     def process_dataloader(self, dataloader: object) -> object:
@@ -186,36 +213,45 @@ class SwarmStrategy(SingleDeviceStrategy):
         (original, moved), self._last_transfer = self._last_transfer, (None, None)
         batch = original if batch is moved else batch  # Counting its tokens on the device would wait for the device.
         self._batch_size = check_count("a batch's size", operator.index(self._measure(batch)), minimum=0)
+        self._site_batch = self._ranks.weigh(self._batch_size)
+        self.optimizer.train()
         if not self._module.automatic_optimization:
-            self._window.add(self._batch_size)
+            self._window.add(self._site_batch[0])
         elif batch_idx % self._module.trainer.accumulate_grad_batches == 0:  # Lightning is about to zero the gradients.
             self._window.close()
 
     def backward(
         self, closure_loss: torch.Tensor, optimizer: torch.optim.Optimizer | None, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        if not self._batch_size:  # Its loss is a mean over nothing.
+        self._joint.check_none_waits()
+        (total, factor), divisor = self._site_batch, self._module.trainer.accumulate_grad_batches
+        if not total:  # Its loss is a mean over nothing.
             return closure_loss.detach()
-        size, divisor = self._batch_size, self._module.trainer.accumulate_grad_batches
-        self._readings.read(
-            closure_loss.detach().mean(), lambda loss: self.optimizer.publish_metrics(loss=loss * divisor, weight=size)
-        )
-        if self._module.automatic_optimization and (factor := self._window.add(self._batch_size)) != 1:
-            closure_loss = closure_loss * factor
-        return super().backward(closure_loss, optimizer, *args, **kwargs)
+        if self._batch_size:
+            self._readings.read(
+                closure_loss.detach().mean(),
+                lambda loss: self.optimizer.publish_metrics(loss=loss * divisor, weight=total),
+            )
+        if self._module.automatic_optimization:
+            factor *= self._window.add(total)
+        return super().backward(closure_loss if factor == 1 else closure_loss * factor, optimizer, *args, **kwargs)
 
     def optimizer_step(
         self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
         result = closure()  # It comes first, since a batch that it skips must not count.
-        if self._module.automatic_optimization:
-            self._window.make_mean(optimizer, self._module.trainer.accumulate_grad_batches)
-            size = self._window.close()
-        else:  # The module may step more than once on a batch.
-            size = self._window.close() or self._batch_size
-        if not size:
-            return result
-        output = super().optimizer_step(optimizer, lambda: result, model, **{"batch_size": size} | kwargs)
+        with self._joint.arriving(cast("SwarmOptimizer", optimizer).number) as is_last:
+            if not is_last:
+                return result
+            if self._module.automatic_optimization:
+                self._window.make_mean(self.optimizer, self._module.trainer.accumulate_grad_batches)
+                total = self._window.close()
+            else:  # The module may step more than once on a batch.
+                total = self._window.close() or self._site_batch[0]
+            if not total:
+                return result
+            options = {"batch_size": self._ranks.share_of(total)} | kwargs
+            output = super().optimizer_step(self.optimizer, lambda: result, model, **options)
         self._readings.deliver()
         return output
 
@@ -225,6 +261,7 @@ class SwarmStrategy(SingleDeviceStrategy):
         self._readings.deliver(wait=True)
         if not self.optimizer.finished and trainer.global_step >= trainer.max_steps:
             self.optimizer.finish()
+        self.optimizer.eval()
 
     def teardown(self) -> None:
         try:
@@ -241,28 +278,28 @@ class SwarmStrategy(SingleDeviceStrategy):
             self._reseeding.switch(own=own)
 
     def _join(self, trainer: Trainer) -> Optimizer:
-        (inner,), options = self.optimizers, dict(self._options)
-        max_grad_norm = self._exits.enter_context(swarm_clipping(trainer, options.pop("max_grad_norm", None)))
-        if (dht := self._dht) is None:
-            dht = DHT(self._initial_peers, start=True, client_mode=bool(options.get("client_mode")))
-            self._exits.callback(dht.shutdown)
-            if addresses := dht.get_visible_maddrs():
-                logger.info("Other peers can join through %s", " ".join(map(str, addresses)))
-        optimizer = Optimizer(
-            dht=dht,
-            run_id=self._run_id,
-            model=self._module,
-            optimizer=lambda _: inner,  # As a function, it may be offloaded.
-            scheduler=next((config.scheduler for config in self.lr_scheduler_configs), None),
-            max_grad_norm=max_grad_norm,
-            max_epochs=None if trainer.max_steps < 0 else trainer.max_steps // self._steps_per_epoch,
-            **options,
+        inner, configs = list(self.optimizers), self.lr_scheduler_configs
+        limit = self._exits.enter_context(swarm_clipping(trainer, self._entry.options.get("max_grad_norm")))
+        schedulers, max_steps = (
+            [config.scheduler for config in configs],
+            None if trainer.max_steps < 0 else trainer.max_steps,
         )
-        return self._exits.enter_context(optimizer)
+        swarm = self._entry.join(
+            self._exits, self._ranks, self._module, inner, schedulers, max_steps, max_grad_norm=limit
+        )
+        self._joint = JointStep(swarm, swarm.step)
+        self.optimizers = list(self._joint.optimizers)
+        own = dict(zip(map(id, inner), self._joint.optimizers, strict=True))
+        self.lr_scheduler_configs = [
+            dataclasses.replace(config, scheduler=cast("Any", proxy_of(scheduler, own[id(scheduler.optimizer)])))
+            for config, scheduler in zip(configs, schedulers, strict=True)
+        ]
+        return swarm
 
     def _leave_on_sigterm(self) -> None:
         """Lightning's handler, which calls the user's, goes first. Lightning removes ours when `fit` ends."""
-        theirs = signal.getsignal(signal.SIGTERM)
+        # With several ranks Lightning's starts a collective wherever the rank is, which hangs. So it is left out.
+        theirs = signal.getsignal(signal.SIGTERM) if self._ranks.count == 1 else self._users_handler
         self.optimizer.leave_on_signal()
         handlers = [handler for handler in (theirs, signal.getsignal(signal.SIGTERM)) if callable(handler)]
         signal.signal(signal.SIGTERM, lambda *event: [handle(*event) for handle in handlers])

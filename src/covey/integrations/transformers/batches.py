@@ -1,31 +1,30 @@
 """A peer's own order of the data, and how much each batch counts."""
 
 import contextlib
-import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 from torch.utils.data import IterableDataset
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import find_batch_size
+
+from covey.integrations.steps import passes_over
 
 logger = logging.getLogger(__name__)
 
 Batch = Mapping[str, Any]
 
 _IGNORED = -100
+_TRAINERS_OF_PAIRS = {"DPOTrainer", "RewardTrainer"}  # TRL's, whose batches have a chosen and a rejected row for each.
 
 
 def endless(loader: Iterable[Batch], seed: int) -> Iterator[Batch]:
-    """Samplers and streams shuffle by their seed plus the pass's number, so each peer counts from another one."""
-    for number in itertools.count(seed):
-        if hasattr(loader, "set_epoch"):
-            loader.set_epoch(number)
+    for _ in passes_over(loader, seed):
         batches = _on_the_host(loader)
         if (first := next(batches, None)) is None:
             raise ValueError("the training data gives no batch; it must be readable again for each pass")
@@ -51,25 +50,6 @@ def _on_the_host(loader: Iterable[Batch]) -> Iterator[Batch]:
         yield batch
 
 
-@contextlib.contextmanager
-def host_sum(args: TrainingArguments) -> Iterator[Callable[[list[float]], list[float]]]:
-    """Yield a collective that adds up the ranks' numbers. Reading them from NCCL would wait for the device."""
-    if args.world_size == 1:
-        yield lambda numbers: numbers
-        return
-    group = dist.new_group(backend="gloo", timeout=args.ddp_timeout_delta)
-
-    def add_up(numbers: list[float]) -> list[float]:
-        sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        dist.all_reduce(sums, group=group)
-        return sums.tolist()
-
-    try:
-        yield add_up
-    finally:
-        dist.destroy_process_group(group)
-
-
 def count_input_tokens(trainer: Trainer, batch: Batch) -> int:
     """What the batch adds to `num_input_tokens_seen`."""
     kind = trainer.args.include_num_input_tokens_seen
@@ -87,7 +67,8 @@ def count_input_tokens(trainer: Trainer, batch: Batch) -> int:
 
 
 def main_input(trainer: Trainer, batch: Batch) -> torch.Tensor | None:
-    inputs = batch.get(getattr(trainer.model, "main_input_name", "input_ids"))
+    name = getattr(trainer.model, "main_input_name", "input_ids")
+    inputs = batch.get(name) if isinstance(batch, Mapping) else None
     return inputs if isinstance(inputs, torch.Tensor) else None
 
 
@@ -103,13 +84,18 @@ def warn_of_a_fixed_order(trainer: Trainer) -> None:
 class Counter:
     """Counts what a batch's loss is the mean over. Without a `unit`, the first batch decides."""
 
-    def __init__(self, model: torch.nn.Module, unit: str | None) -> None:
+    def __init__(self, trainer: Trainer, unit: str | None) -> None:
+        model: Any = trainer.model_wrapped
+        kinds = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+        self._rows_per_sample = 2 if kinds & _TRAINERS_OF_PAIRS else 1
         # PEFT and torch.compile wrap the model that computes the loss.
         core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
         self._is_causal, self._has_sequence_loss = _is_causal(core), type(core).__name__.endswith("ForCTC")
         self.unit = unit
 
     def __call__(self, batch: Batch) -> int:
+        if isinstance(batch, list):  # Of prompts, whose completions the Trainer has yet to generate.
+            return len(batch)
         labels = batch.get("shift_labels", batch.get("labels"))
         if self.unit is None:
             has_tokens = isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()
@@ -118,7 +104,7 @@ class Counter:
         if self.unit == "samples":
             if (samples := find_batch_size(dict(batch))) is None:  # type: ignore[no-untyped-call]
                 raise ValueError("a batch has no tensor to tell its size; override SwarmTrainer.count_items")
-            return int(samples)
+            return math.ceil(int(samples) / self._rows_per_sample)
         if not isinstance(labels, torch.Tensor):
             raise ValueError("a batch has no labels whose tokens could be counted; override SwarmTrainer.count_items")
         if self._is_causal and "shift_labels" not in batch:

@@ -9,7 +9,9 @@ import torch
 from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from transformers import Trainer
 
+from covey.integrations.ranks import Ranks
 from covey.integrations.readings import Readings
+from covey.integrations.steps import take_step
 from covey.integrations.transformers.batches import Batch, count_input_tokens, destination, endless, main_input
 from covey.integrations.transformers.private import divide_next_loss, divides_itself
 from covey.optim import Optimizer
@@ -27,13 +29,13 @@ class MeanLoss:
         if math.isfinite(loss):
             self._sum, self._weight = self._sum + loss * weight, self._weight + weight
 
-    def over_ranks(self, add_up: Callable[[list[float]], list[float]]) -> float | None:
-        total, weight = add_up([self._sum, self._weight])
+    def over_ranks(self, ranks: Ranks) -> float | None:
+        total, weight = ranks.add_up([self._sum, self._weight])
         return total / weight if weight else None
 
 
 class Feeder:
-    """`count` weighs a batch, and `add_up` sums numbers over the ranks. Feeding does not wait for the device."""
+    """`count` weighs a batch. Feeding does not wait for the device."""
 
     def __init__(
         self,
@@ -42,9 +44,9 @@ class Feeder:
         loader: Iterable[Batch],
         seed: int,
         count: Callable[[Batch], int],
-        add_up: Callable[[list[float]], list[float]],
+        ranks: Ranks,
     ) -> None:
-        self._trainer, self._swarm, self._count, self._add_up = trainer, swarm, count, add_up
+        self._trainer, self._swarm, self._count, self.ranks = trainer, swarm, count, ranks
         self._batches, self._destination = endless(loader, seed), destination(loader)
         self._recent_loss, self._whole_loss, self._readings = MeanLoss(), MeanLoss(), Readings()
         self._operations_by_size: dict[int, int] = {}
@@ -53,6 +55,7 @@ class Feeder:
         """Give the swarm the mean gradient of `gradient_accumulation_steps` batches from each rank."""
         trainer, args = self._trainer, self._trainer.args
         batches, counts, total = self._draw()
+        self._swarm.train()
         self._swarm.zero_grad()
         losses = []
         for batch, count in zip(batches[:-1], counts, strict=False):
@@ -62,8 +65,7 @@ class Feeder:
         losses.append(self._backward(batches[-1], counts[-1], total))
 
         notify(trainer, "on_pre_optimizer_step")
-        # The Optimizer adds up the ranks' sizes, and takes each rank's gradient for an equal part.
-        self._step(max((total + args.process_index) // args.world_size, 1))
+        take_step(self._swarm, self.ranks, total, trainer.accelerator.scaler)
         notify(trainer, "on_optimizer_step")
 
         def record(shares: list[float]) -> None:
@@ -83,12 +85,12 @@ class Feeder:
         """Collective. The mean since the last call, if any batch has counted."""
         self.publish_losses()
         recent, self._recent_loss = self._recent_loss, MeanLoss()
-        return recent.over_ranks(self._add_up)
+        return recent.over_ranks(self.ranks)
 
     def whole_loss(self) -> float | None:
         """Collective."""
         self.publish_losses()
-        return self._whole_loss.over_ranks(self._add_up)
+        return self._whole_loss.over_ranks(self.ranks)
 
     def _draw(self) -> tuple[list[Batch], list[int], int]:
         """Return the next batches that have any weight, their weights, and the sum of those over all ranks."""
@@ -97,7 +99,7 @@ class Feeder:
             batches = list(itertools.islice(self._batches, trainer.args.gradient_accumulation_steps))
             counts = [self._count(batch) for batch in batches]
             tokens = sum(count_input_tokens(trainer, batch) for batch in batches)
-            total, tokens = map(int, self._add_up([sum(counts), tokens]))
+            total, tokens = map(int, self.ranks.add_up([sum(counts), tokens]))
             trainer.state.num_input_tokens_seen += tokens
             if total:
                 return batches, counts, total
@@ -109,7 +111,7 @@ class Feeder:
         per_rank = total / trainer.args.world_size  # DDP takes the mean of the ranks.
         if divides_itself(trainer):
             items = torch.tensor(total if trainer.args.average_tokens_across_devices else per_rank)
-            divide_next_loss(trainer, 1)
+            divide_next_loss(trainer, trainer.args.gradient_accumulation_steps)  # Only such a loss itself reads it.
         else:
             # Many models accept `num_items_in_batch` and ignore it. Without it, all give their batch's mean.
             # An empty batch still runs, since the other ranks wait for it.
@@ -125,24 +127,6 @@ class Feeder:
         if size not in self._operations_by_size:
             self._operations_by_size[size] = self._trainer.floating_point_ops(batch)
         return self._operations_by_size[size]
-
-    def _step(self, batch_size: int) -> None:
-        scaler = self._trainer.accelerator.scaler
-        if scaler is not None:
-            steps = []  # Asking the scaler whether it has skipped the step would wait for the device.
-            with self._swarm.register_step_post_hook(lambda *_: steps.append(True)):
-                scaler.step(self._swarm, batch_size=batch_size)
-            scaler.update()
-            # A scaler skips every batch of broken weights. We can tell the swarm at once, and so lose no more of them.
-            if steps or has_finite_weights(self._swarm):
-                return
-        self._swarm.step(batch_size=batch_size)
-
-
-def has_finite_weights(swarm: Optimizer) -> bool:
-    """It waits for the device once."""
-    verdicts = [weight.isfinite().all() for group in swarm.param_groups for weight in group["params"]]
-    return bool(torch.stack([verdict.to(verdicts[0].device) for verdict in verdicts]).all())
 
 
 def notify(trainer: Trainer, event: str) -> None:

@@ -1,11 +1,14 @@
 """What a Trainer can do and a swarm cannot. Each is refused before the peer joins."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import IntervalStrategy, Trainer
+from transformers import Trainer
+
+from covey.integrations.accelerate import unfit_parallelism
+from covey.optim.training import schedule_free
 
 # Optimizer arguments that the Trainer settles, and what to do in their place.
 _SETTLED_OPTIONS = {
@@ -20,8 +23,8 @@ _SETTLED_OPTIONS = {
     "data": "pass train_dataset=",
     "auxiliary": "an auxiliary peer trains nothing, so make it with covey.Optimizer",
 }
-# These step inside the backward pass, keep objects that cannot travel, or rewrite the weights to evaluate.
-_UNFIT_OPTIMIZERS = ("lomo", "layerwise", "galore", "apollo", "schedule_free")
+# These step inside the backward pass, or keep objects that cannot travel.
+_UNFIT_OPTIMIZERS = ("lomo", "layerwise", "galore", "apollo")
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -36,21 +39,22 @@ def check_arguments(trainer: Trainer, inner_steps: int) -> None:
         raise ValueError("a SwarmTrainer cannot train with " + "; nor with ".join(obstacles))
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-    if hasattr(optimizer, "eval"):
-        raise ValueError(f"{type(optimizer).__name__} rewrites the weights to evaluate, which peers cannot share")
-    if "metrics" in inspect.signature(scheduler.step).parameters:
-        raise ValueError(
-            f"{type(scheduler).__name__} needs a metric that peers agree on; use a schedule that follows the steps"
-        )
+def check_optimizers(optimizers: Sequence[torch.optim.Optimizer], schedulers: Sequence[Any]) -> None:
+    for optimizer in optimizers:
+        if hasattr(optimizer, "eval") and not schedule_free.members_in(optimizer):
+            raise ValueError(f"{type(optimizer).__name__} rewrites the weights to evaluate, which peers cannot share")
+    for scheduler in schedulers:
+        is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if "metrics" in inspect.signature(scheduler.step).parameters and not is_plateau:
+            raise ValueError(f"{type(scheduler).__name__} follows one peer's metric; use ReduceLROnPlateau")
 
 
 def _in_parallelism(trainer: Trainer) -> Iterator[str]:
-    args, kind = trainer.args, trainer.accelerator.distributed_type.value
-    advice = "start several devices as plain DDP, with `covey run` or torchrun"
+    args, kind = trainer.args, unfit_parallelism(trainer.accelerator)
+    advice = "start several devices as DDP or FSDP2, with `covey run` or torchrun"
     if args.deepspeed or kind == "DEEPSPEED":
         yield f"DeepSpeed, which takes the optimizer's steps itself: {advice}"
-    elif kind != "NO" and not kind.startswith("MULTI_"):
+    elif kind:
         yield f"{kind}: {advice}"
     elif args.parallelism_config or getattr(trainer, "is_distributed_loading_by_transformers", False):
         yield f"a model or sequences that are split over ranks: {advice}"
@@ -60,17 +64,16 @@ def _in_parallelism(trainer: Trainer) -> Iterator[str]:
 
 def _in_arguments(trainer: Trainer, inner_steps: int) -> Iterator[str]:
     args = trainer.args
-    if args.max_steps <= 0:
-        yield "num_train_epochs, since peers share steps and not passes over the data: set max_steps"
-    elif args.max_steps % inner_steps:
+    if args.max_steps <= 0 and args.num_train_epochs <= 0:
+        yield "num_train_epochs and max_steps both at 0 or less: set one of them"
+    if args.max_steps > 0 and args.max_steps % inner_steps:
         yield f"max_steps={args.max_steps}: make it a multiple of the strategy's {inner_steps} inner steps"
-    for name in ("logging_strategy", "eval_strategy", "save_strategy"):
-        if getattr(args, name) == IntervalStrategy.EPOCH:
-            yield f"{name}='epoch', since peers share steps and not passes over the data: use 'steps'"
     if any(word in args.optim for word in _UNFIT_OPTIMIZERS):
         yield f"optim={str.__str__(args.optim)!r}, whose steps peers cannot share: use another, such as 'adamw_torch'"
     if args.load_best_model_at_end:
         yield "load_best_model_at_end, after which peers would differ: load state.best_model_checkpoint yourself"
+    if getattr(args, "sync_ref_model", False):
+        yield "sync_ref_model, which would give each peer another reference model"
     if args.auto_find_batch_size:
         yield "auto_find_batch_size, which starts training again: set each peer's per_device_train_batch_size"
     if args.enable_jit_checkpoint:

@@ -2,20 +2,24 @@
 
 import contextlib
 import logging
+import math
+import sys
 from collections.abc import Callable
 
 from transformers import IntervalStrategy, Trainer
 
 from covey.errors import NonFiniteError
-from covey.integrations.transformers.feeding import Feeder, has_finite_weights, notify
+from covey.integrations.steps import current_step, has_finite_weights, last_step
+from covey.integrations.transformers.feeding import Feeder, notify
 from covey.optim import Left, Optimizer
 
 logger = logging.getLogger(__name__)
 
 
 class Loop:
-    """A step lasts until the swarm's epoch changes, by however much. The whole run is one of the Trainer's epochs.
+    """A step lasts until the swarm's epoch changes, by however much.
 
+    One of the Trainer's epochs has `steps_per_pass` steps, or without that is the whole run.
     `evaluate_and_save` does what the Trainer's `control` asks for. `roll_back` recovers from an error, or raises it.
     """
 
@@ -26,9 +30,11 @@ class Loop:
         feeder: Feeder,
         evaluate_and_save: Callable[[], None],
         roll_back: Callable[[NonFiniteError], None],
+        steps_per_pass: int | None,
     ) -> None:
         self._trainer, self._swarm, self._evaluate_and_save = trainer, swarm, evaluate_and_save
-        self._feeder = feeder
+        self._feeder, self._steps_per_pass = feeder, steps_per_pass
+        self._rate, self._pass, self._is_in_a_pass = float(swarm.param_groups[0]["lr"]), 0, True
         self._roll_back, self._reported_step = roll_back, trainer.state.global_step
 
     def run(self) -> float | None:
@@ -37,9 +43,11 @@ class Loop:
         try:
             self._swarm.load_state_from_peers()
             self._follow_swarm()
+            self._pass = self._passes()
             while not self._trainer.control.should_training_stop:
                 try:
                     self._step()
+                    self._end_pass_if_due()
                 except NonFiniteError as error:
                     self._roll_back(error)
                     self._follow_swarm()
@@ -49,14 +57,18 @@ class Loop:
             self._trainer.control.should_save = self._trainer.args.save_strategy != IntervalStrategy.NO
             self._report()
             raise
-        notify(self._trainer, "on_epoch_end")
-        self._report()
+        if self._is_in_a_pass:
+            self._end_pass()
+        self._swarm.eval()
         return self._feeder.whole_loss()
 
     def _step(self) -> None:
         trainer, swarm = self._trainer, self._swarm
+        if not self._is_in_a_pass:
+            self._is_in_a_pass = True
+            notify(trainer, "on_epoch_begin")
         notify(trainer, "on_step_begin")
-        start, rate = self._place(), float(swarm.param_groups[0]["lr"])
+        start, self._rate = self._place(), float(swarm.param_groups[0]["lr"])
         while not (swarm.finished or trainer.control.should_training_stop):
             self._feeder.feed()
             if self._place() != start:
@@ -68,15 +80,32 @@ class Loop:
             swarm.finish()  # The Trainer stops here, and peers must first take one state.
         self._ask_for_what_is_due()
         notify(trainer, "on_step_end")
+        self._do_what_is_asked()
 
+    def _end_pass_if_due(self) -> None:
+        previous, self._pass = self._pass, self._passes()
+        if self._pass > previous and not self._trainer.control.should_training_stop:
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        self._is_in_a_pass = False
+        notify(self._trainer, "on_epoch_end")
+        self._do_what_is_asked()
+
+    def _passes(self) -> int:
+        return self._trainer.state.global_step // self._steps_per_pass if self._steps_per_pass else 0
+
+    def _do_what_is_asked(self) -> None:
+        trainer, swarm = self._trainer, self._swarm
         if trainer.control.should_log:
             loss = self._feeder.take_recent_loss()
             trainer.store_flos()
-            trainer.log(({} if loss is None else {"loss": loss}) | {"learning_rate": rate})
+            trainer.log(({} if loss is None else {"loss": loss}) | {"learning_rate": self._rate})
         if trainer.control.should_evaluate or trainer.control.should_save:
             # One pause covers both, so that a best checkpoint has the weights that were evaluated.
             with swarm.paused() if trainer.control.should_evaluate else contextlib.nullcontext():
                 swarm.wait_for_delayed_updates()
+                swarm.eval()
                 self._report()
 
     def _ask_for_what_is_due(self) -> None:
@@ -99,7 +128,7 @@ class Loop:
     def _report(self) -> None:
         control = self._trainer.control
         self._follow_swarm()
-        if control.should_save and not has_finite_weights(self._swarm):
+        if control.should_save and not has_finite_weights(self._swarm, self._feeder.ranks):
             logger.warning("The weights hold NaN or infinity, so step %d is not saved", self._trainer.state.global_step)
             control.should_save = False
         control.should_log = False
@@ -107,8 +136,10 @@ class Loop:
 
     def _follow_swarm(self) -> None:
         state = self._trainer.state
-        state.global_step = self._swarm.local_epoch * (self._swarm.strategy.inner_steps or 1)
-        state.epoch = state.global_step / state.max_steps
+        state.global_step = current_step(self._swarm)
+        state.max_steps = last_step(self._swarm) or sys.maxsize
+        state.epoch = state.global_step / (self._steps_per_pass or state.max_steps)
+        state.num_train_epochs = math.ceil(state.max_steps / (self._steps_per_pass or state.max_steps))
 
     def _place(self) -> tuple[int, int]:
         return self._swarm.generation, self._swarm.local_epoch

@@ -1,11 +1,13 @@
 """All that covey uses of the Trainer beyond its documented hooks, and the checks that a release still has it."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import save_fsdp_model  # type: ignore[import-untyped]
 
 from covey.integrations.releases import Method, Releases
 
@@ -18,7 +20,7 @@ METHODS = [
         is_overridden=True,
     ),
     Method("transformers:Trainer._save_optimizer_and_scheduler", ("output_dir",), is_overridden=True),
-    Method("transformers:Trainer.set_initial_training_values", by_keyword=True, is_overridden=True),
+    Method("transformers:Trainer.set_initial_training_values", ("args", "dataloader"), is_overridden=True),
     Method(
         "transformers:Trainer._maybe_log_save_evaluate",
         ("tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval", "start_time"),
@@ -30,6 +32,12 @@ METHODS = [
 
 class HookedTrainer(transformers.Trainer):
     """A Trainer with hooks for its inner loop and for its optimizer's files, which callbacks cannot replace."""
+
+    _planned_steps = 0
+
+    def _plan_steps(self, loader: Any) -> int:
+        """Return how many steps the run is to have."""
+        raise NotImplementedError
 
     def _train_on(self, loader: Iterable[Any], checkpoint: str | None, evaluate_and_save: Callable[[], None]) -> None:
         """Take all the steps. The Trainer has prepared everything, and will wind up.
@@ -49,9 +57,11 @@ class HookedTrainer(transformers.Trainer):
         finally:
             self.remove_callback(_LoopGuard)
 
-    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
-        """The run is one epoch, whichever step it resumes from."""
-        _epochs, _steps_per_epoch, *rest = super().set_initial_training_values(*args, **kwargs)
+    def set_initial_training_values(self, args: transformers.TrainingArguments, dataloader: Any) -> Any:
+        """The Trainer is to enter our loop once, whichever step it resumes from."""
+        args = copy.copy(args)
+        args.max_steps = self._planned_steps = self._plan_steps(dataloader)
+        _epochs, _steps_per_epoch, *rest = super().set_initial_training_values(args, dataloader)
         return 1, sys.maxsize, *rest
 
     def _run_epoch(  # type: ignore[override]
@@ -69,7 +79,7 @@ class HookedTrainer(transformers.Trainer):
             self._maybe_log_save_evaluate(no_loss, None, model, None, 0, ignore_keys_for_eval, start_time)
 
         self.remove_callback(_LoopGuard)
-        if (self.state.num_train_epochs, self.state.max_steps) != (1, self.args.max_steps):
+        if (self.state.num_train_epochs, self.state.max_steps) != (1, self._planned_steps):
             raise RELEASES.refusal("Trainer.set_initial_training_values returns other values")
         RELEASES.check_attributes(self, "current_flos")
         self.accelerator.gradient_accumulation_steps = 1  # Under Transformers 5.3, it would divide the loss again.
@@ -77,6 +87,9 @@ class HookedTrainer(transformers.Trainer):
         self._train_on(train_dataloader, resume_from_checkpoint, evaluate_and_save)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.is_fsdp_enabled:  # The Trainer writes the shards here, and needs them to resume.
+            plugin = self.accelerator.state.fsdp_plugin
+            save_fsdp_model(plugin, self.accelerator, self.model, output_dir, adapter_only=True)
         self._save_training_state(output_dir)
 
 

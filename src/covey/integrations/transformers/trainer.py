@@ -1,51 +1,56 @@
 """The Trainer that is a peer."""
 
 import contextlib
-import inspect
 import itertools
 import logging
+import math
 import os
 import random
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import transformers
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from covey.dht import DHT
 from covey.errors import CheckpointError, NonFiniteError, NotRunningError
+from covey.integrations.joining import OPTIMIZER_OPTIONS, SWARM_FILE, Entry
+from covey.integrations.proxies import SwarmPlateau
+from covey.integrations.ranks import Ranks
+from covey.integrations.steps import last_step
 from covey.integrations.transformers import limits
-from covey.integrations.transformers.batches import Batch, Counter, host_sum, warn_of_a_fixed_order
+from covey.integrations.transformers.batches import Batch, Counter, warn_of_a_fixed_order
 from covey.integrations.transformers.feeding import Feeder
 from covey.integrations.transformers.loop import Loop
+from covey.integrations.transformers.passes import steps_per_pass
 from covey.integrations.transformers.private import HookedTrainer
+from covey.integrations.transformers.schedules import make_scheduler
 from covey.optim import Optimizer
+from covey.optim.training.chain import OptimizerChain, members_of
 from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
-
-_SWARM_FILE = "swarm.safetensors"
-_OPTIMIZER_OPTIONS = inspect.signature(Optimizer).parameters.keys() - {"model"}
 
 
 class SwarmTrainer(HookedTrainer):
     """Trains one model together with every peer that has the same `run_id`. Its steps are the swarm's.
 
-    To combine it with another Trainer, list it first: `class Peer(SwarmTrainer, Seq2SeqTrainer)`.
+    To combine it with another Trainer, list it first: `class Peer(SwarmTrainer, SFTTrainer)`. For several optimizers,
+    pass `optimizers=([muon, adamw], None)`, or a list of schedulers in place of `None`.
 
     It refuses the following, with an error that says what to do instead:
 
-    - DeepSpeed, FSDP, tensor and context parallelism, XLA and `DataParallel`, because only DDP is supported.
-    - `num_train_epochs` without `max_steps`, and the `"epoch"` intervals, because peers share steps and not passes over
-      the data. `max_steps` must also be a multiple of the covey strategy's `inner_steps`.
-    - `ReduceLROnPlateau`, `GreedyLR`, `load_best_model_at_end` and `hyperparameter_search`, which would make the peers
-      differ.
-    - LOMO, GaLore, APOLLO and schedule-free optimizers, whose steps or state cannot be shared.
+    - DeepSpeed, FSDP1, tensor and context parallelism, XLA and `DataParallel`. Only DDP and FSDP2 are supported.
+    - A `max_steps` that is not a multiple of the covey strategy's `inner_steps`.
+    - `GreedyLR`, `load_best_model_at_end`, `hyperparameter_search` and TRL's `sync_ref_model`, which would make the
+      peers differ.
+    - LOMO, GaLore and APOLLO, whose steps or state cannot be shared.
     - `auto_find_batch_size`, `enable_jit_checkpoint` and a second `train()`, because a SwarmTrainer joins its run once
       and leaves it in its own way.
     - Resuming from a plain Trainer's checkpoint, or from one that was saved with `save_only_model`.
@@ -79,22 +84,19 @@ class SwarmTrainer(HookedTrainer):
         max_rollbacks: int = 0,
         **kwargs: Any,
     ) -> None:
-        if dht is not None and initial_peers:
-            raise ValueError("pass dht or initial_peers, not both")
         if weigh_by not in (None, "tokens", "samples"):
             raise ValueError(f"weigh_by must be 'tokens' or 'samples', not {weigh_by!r}")
-        self._options = {name: kwargs.pop(name) for name in _OPTIMIZER_OPTIONS & kwargs.keys()}
-        self._options["run_id"] = run_id
-        limits.check_options(self._options)
-        self._inner_steps: int = getattr(self._options.get("strategy"), "inner_steps", None) or 1
-        self._initial_peers, self._dht, self._leaves_on_signal = initial_peers, dht, leave_on_signal
+        options = {name: kwargs.pop(name) for name in OPTIMIZER_OPTIONS & kwargs.keys() - {"model"}}
+        limits.check_options(options)
+        self._entry, self._leaves_on_signal = Entry(dht, initial_peers, options | {"run_id": run_id}), leave_on_signal
+        self._steps_per_pass: int | None = None
         self._peer_seed = random.Random(peer_seed).getrandbits(31)  # None gives the system's entropy.
         self.max_rollbacks = check_count("max_rollbacks", max_rollbacks, 0)
         self._swarm: Optimizer | None = None
         self._mean_loss: float | None = None
         super().__init__(*args, **kwargs)
-        limits.check_arguments(self, self._inner_steps)
-        self._counter = Counter(self.model_wrapped, weigh_by)
+        limits.check_arguments(self, self._entry.steps_per_epoch)
+        self._counter = Counter(self, weigh_by)
 
     @property
     def swarm(self) -> Optimizer:
@@ -136,19 +138,36 @@ class SwarmTrainer(HookedTrainer):
 
     def roll_back(self, checkpoint: str | os.PathLike[str], hyperparameters: Mapping[str, Any] | None = None) -> None:
         """Take all peers back to a checkpoint's folder, as `Optimizer.roll_back` does. Call it from a callback."""
-        self.swarm.roll_back(Path(checkpoint, _SWARM_FILE), hyperparameters)
+        self.swarm.roll_back(Path(checkpoint, SWARM_FILE), hyperparameters)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._mean_loss is not None and self.is_in_train and "train_loss" in logs:  # The Trainer's last summary.
             logs["train_loss"] = self._mean_loss
         super().log(logs, *args, **kwargs)
 
-    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        self._unwrap_optimizer()
-        return super().create_scheduler(*args, **kwargs)
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        super().create_optimizer(*args, **kwargs)
+        return self._unwrap_optimizer()
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        optimizers, inherited = members_of(self._unwrap_optimizer()), cast("Any", super().create_scheduler)
+        is_plain = inherited.__func__ is transformers.Trainer.create_scheduler
+        if self.lr_scheduler is not None or not is_plain or not self._planned_steps:
+            return inherited(num_training_steps, *args, **kwargs)
+        made = [make_scheduler(self.args, optimizer, self._last_step) for optimizer in optimizers]
+        self.lr_scheduler = cast("Any", made if len(made) > 1 else made[0])
+        return self.lr_scheduler
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a SwarmTrainer cannot search hyperparameters, since all peers of a run must share them")
+
+    def _plan_steps(self, loader: Any) -> int:
+        args, multiple = self.args, self._entry.steps_per_epoch
+        if args.max_steps > 0 and "epoch" not in (args.logging_strategy, args.eval_strategy, args.save_strategy):
+            return args.max_steps
+        target = self._entry.options.get("target_batch_size")
+        self._steps_per_pass = steps = steps_per_pass(args, loader, self.count_items, target)
+        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps / multiple) * multiple
 
     def _train_on(self, loader: Iterable[Batch], checkpoint: str | None, evaluate_and_save: Callable[[], None]) -> None:
         rollbacks = itertools.count()
@@ -160,10 +179,10 @@ class SwarmTrainer(HookedTrainer):
             logger.warning("Rolling the run back to %s, since %s", last, error)
             self.roll_back(last)
 
-        saved = Path(checkpoint, _SWARM_FILE) if checkpoint else None
+        saved = Path(checkpoint, SWARM_FILE) if checkpoint else None
         if saved and not self._of_first_rank(saved.exists()):
             raise CheckpointError(
-                f"{saved.parent} has no {_SWARM_FILE}: a plain Trainer wrote it, or save_only_model was set. "
+                f"{saved.parent} has no {SWARM_FILE}: a plain Trainer wrote it, or save_only_model was set. "
                 "To start a run from its weights, load them with from_pretrained"
             )
         # The Trainer seeds all peers alike, which would give them the same batches, masks and dropout.
@@ -172,53 +191,45 @@ class SwarmTrainer(HookedTrainer):
         warn_of_a_fixed_order(self)
 
         with contextlib.ExitStack() as resources:
-            add_up = resources.enter_context(host_sum(self.args))
-            swarm = self._join(resources)
+            ranks = resources.enter_context(Ranks.connected(self.args.world_size, self.args.ddp_timeout_delta))
+            swarm = self._join(resources, ranks)
             if saved:
                 swarm.load_checkpoint(saved)
-            feeder = Feeder(self, swarm, loader, seed, self.count_items, add_up)
-            self._mean_loss = Loop(self, swarm, feeder, evaluate_and_save, roll_back).run()
+            feeder = Feeder(self, swarm, loader, seed, self.count_items, ranks)
+            self._mean_loss = Loop(self, swarm, feeder, evaluate_and_save, roll_back, self._steps_per_pass).run()
             swarm.zero_grad()
 
     def _save_training_state(self, folder: str) -> None:
-        self.swarm.save_checkpoint(Path(folder, _SWARM_FILE))
+        self.swarm.save_checkpoint(Path(folder, SWARM_FILE))
 
-    def _join(self, resources: contextlib.ExitStack) -> Optimizer:
-        inner = self._unwrap_optimizer()
-        scheduler: Any = self.lr_scheduler
-        limits.check_optimizer(inner, scheduler)
-        if isinstance(getattr(scheduler, "optimizer", None), AcceleratedOptimizer):  # A subclass has made it.
-            scheduler.optimizer = inner
-        dht = self._dht
-        if dht is None and self.is_world_process_zero():
-            client_mode = bool(self._options.get("client_mode"))
-            dht = resources.enter_context(DHT(self._initial_peers, client_mode=client_mode, start=True))
-            if not self._initial_peers:
-                logger.warning("Starting a new swarm. Others join with initial_peers=%s", _addresses(dht))
-        self._swarm = resources.enter_context(
-            Optimizer(
-                dht=dht,
-                model=self.model,
-                optimizer=lambda _: inner,  # Only a function's result may be moved to offloaded weights.
-                scheduler=lambda _: scheduler,
-                max_epochs=self.args.max_steps // self._inner_steps,
-                max_grad_norm=self.args.max_grad_norm if self.args.max_grad_norm > 0 else None,
-                process_group=torch.distributed.group.WORLD if self.args.world_size > 1 else None,
-                **self._options,
-            )
+    def _join(self, resources: contextlib.ExitStack, ranks: Ranks) -> Optimizer:
+        optimizers, schedulers = members_of(self._unwrap_optimizer()), _listed(self.lr_scheduler)
+        limits.check_optimizers(optimizers, schedulers)
+        for scheduler in schedulers:
+            if isinstance(getattr(scheduler, "optimizer", None), AcceleratedOptimizer):  # A subclass has made it.
+                scheduler.optimizer = scheduler.optimizer.optimizer
+        limit, model = self.args.max_grad_norm if self.args.max_grad_norm > 0 else None, cast("Any", self.model)
+        swarm = self._entry.join(
+            resources, ranks, model, optimizers, schedulers, self._planned_steps, max_grad_norm=limit
         )
-        self.optimizer = self.callback_handler.optimizer = self._swarm
+        self.optimizer = self.callback_handler.optimizer = self._swarm = swarm
+        for scheduler in schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):  # The Trainer steps it after each evaluation.
+                self.lr_scheduler = cast("Any", SwarmPlateau(scheduler, swarm))
         if self._leaves_on_signal:
             resources.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-            self._swarm.leave_on_signal()
-        return self._swarm
+            swarm.leave_on_signal()
+        return swarm
+
+    def _last_step(self) -> int:
+        return (self._swarm and last_step(self._swarm)) or self._planned_steps
 
     def _unwrap_optimizer(self) -> torch.optim.Optimizer:
         """Accelerate's wrapper would scale and skip the swarm's steps as if they were batches."""
         optimizer: Any = self.optimizer
-        inner: torch.optim.Optimizer = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        self.optimizer = inner
-        return inner
+        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self.optimizer = one = OptimizerChain(inner) if isinstance(inner, list | tuple) else inner
+        return one
 
     def _of_first_rank(self, value: Any) -> Any:
         values = [value]
@@ -227,5 +238,6 @@ class SwarmTrainer(HookedTrainer):
         return values[0]
 
 
-def _addresses(dht: DHT) -> list[str]:
-    return [str(address) for address in dht.get_visible_maddrs()]
+def _listed(schedulers: Any) -> list[Any]:
+    given = schedulers if isinstance(schedulers, list | tuple) else [schedulers]
+    return [scheduler for scheduler in given if scheduler is not None]
