@@ -84,6 +84,22 @@ def test_trl_peers_equal_one_of_its_trainers(kit):
         close(weights, train(kind, rows)[0])
         assert not torch.allclose(weights["lm_head.weight"], kit.make_model().lm_head.weight, atol=1e-3)
 
+    def prompts_of_grpo(run_id):
+        def reward(prompts, completions, **_):
+            seen.extend(prompts)
+            return [float(len(completion)) for completion in completions]
+
+        sizes, seen = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}, []
+        arguments = trl.GRPOConfig(**common, **sizes, num_generations=2, max_completion_length=2)
+        data = datasets.Dataset.from_list([{"prompt": str(n)} for n in range(2, 30)])
+        options = {"train_dataset": data, "processing_class": tokenizer, "run_id": run_id, "target_batch_size": 8}
+        trainer = type("Peer", (kit.SwarmTrainer, trl.GRPOTrainer), {})(kit.make_model(), reward, arguments, **options)
+        trainer.train()
+        assert (len(seen), list(trainer.swarm.last_round.values())) == (16, [8])
+        return seen
+
+    assert prompts_of_grpo("a") != prompts_of_grpo("b")
+
 
 @forked
 def test_the_ranks_of_fsdp_are_one_peer_and_resume(kit):

@@ -1,5 +1,6 @@
 """A framework's steps and batches, in the swarm's terms."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,12 +49,19 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def passes_over(loader: Any, seed: int) -> Iterator[None]:
-    """Samplers and streams shuffle by their seed plus the pass's number, so each peer counts from another one."""
-    while True:
+    """Samplers and streams shuffle by their seed plus the pass's number, so each peer counts from another one.
+
+    A sampler that shows its seed gets ours instead, since TRL's replays all the passes before the one that is set.
+    """
+    sampler = loader
+    while (inner := getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))) is not None:
+        sampler = inner
+    if sampler is not loader and isinstance(getattr(sampler, "seed", None), int):
+        sampler.seed, seed = seed, 0
+    for number in itertools.count(seed):
         if hasattr(loader, "set_epoch"):
-            loader.set_epoch(seed)
+            loader.set_epoch(number)
         yield
-        seed += 1
 
 
 class Window:

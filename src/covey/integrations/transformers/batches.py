@@ -86,6 +86,7 @@ class Counter:
 
     def __init__(self, trainer: Trainer, unit: str | None) -> None:
         model: Any = trainer.model_wrapped
+        self._batch_size = trainer.args.per_device_train_batch_size
         kinds = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
         self._rows_per_sample = 2 if kinds & _TRAINERS_OF_PAIRS else 1
         # PEFT and torch.compile wrap the model that computes the loss.
@@ -94,8 +95,8 @@ class Counter:
         self.unit = unit
 
     def __call__(self, batch: Batch) -> int:
-        if isinstance(batch, list):  # Of prompts, whose completions the Trainer has yet to generate.
-            return len(batch)
+        if isinstance(batch, list):  # TRL draws the prompts of several batches at once, to generate their completions.
+            return min(len(batch), self._batch_size)
         labels = batch.get("shift_labels", batch.get("labels"))
         if self.unit is None:
             has_tokens = isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()

@@ -30,4 +30,5 @@ def steps_per_pass(args: TrainingArguments, loader: Any, count: Callable[[Batch]
         items = sum(count(loader.collate_fn([dataset[row]])) for row in rows)
     finally:
         own.install()
+    items *= getattr(args, "num_generations", 1) * getattr(args, "num_iterations", 1)  # TRL's uses of each prompt.
     return max(math.ceil(items * length / max(len(rows), 1) / target), 1)
