@@ -15,6 +15,8 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # From Debian's datas
 class Language:
     """The demo's transformer, on Python's help topics."""
 
+    batch_size = 64  # Of all peers together.
+
     def __init__(self):
         self._corpus = load_corpus(None)
         self._windows = windows_of(self._corpus.training)
@@ -28,9 +30,14 @@ class Language:
     def held_out_loss(self, model):
         return model.held_out_loss(self._corpus.held_out)
 
+    def is_hidden_matrix(self, name, weight):
+        return name.startswith("blocks.") and weight.dim() == 2
+
 
 class Images:
     """A small convolutional net, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+
+    batch_size = 64
 
     def __init__(self, hidden=128):
         self._training, self._held_out, self._hidden = read_images("train"), read_images("t10k"), hidden
@@ -53,6 +60,9 @@ class Images:
     def held_out_accuracy(self, model):
         images, labels = self._held_out
         return (_logits(model, images).argmax(1) == labels).float().mean().item()
+
+    def is_hidden_matrix(self, name, weight):
+        return name == "5.weight"
 
 
 TASKS = {"language": Language, "images": Images}

@@ -7,6 +7,7 @@ weights that each batch saw. Each function returns the weights that the members 
 import copy
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
@@ -168,22 +169,53 @@ def local_sgd(weights, every=1):
     return end_round
 
 
-def diloco(weights, fragments=None, mixing=0.0):
-    """Douillard et al., 2023, algorithm 1; with `fragments` of indices and `mixing`, 2025, algorithm 2."""
-    optimizer = torch.optim.SGD(weights, lr=0.7, momentum=0.9, nesterov=True)
+def default_outer_step(shares, earlier_steps):
+    """The manual's rate and momentum."""
+    peers = 1 / sum(share**2 for share in shares)
+    ends = 1 - 0.3 / peers**0.5, min(1 - 0.5 / peers**0.5, 0.9)
+    return [float(np.interp(earlier_steps, [1, 11], pair)) for pair in zip((1, 0), ends, strict=True)]
+
+
+def diloco(weights, fragments=None, mixing=0.0, outer_step=default_outer_step, combine=None):
+    """Douillard et al., 2023, algorithm 1; with `fragments` of indices and `mixing`, 2025, algorithm 2.
+
+    If `mixing` is None, a worker keeps half of what it has learnt since it sent.
+    `combine(index, workers, shares)` makes a weight's outer gradient.
+    """
+    optimizer = torch.optim.SGD(weights, momentum=0.9, nesterov=True)
     fragments = fragments or [range(len(weights))]
+    combine = combine or (lambda i, workers, shares: mean([weights[i] - worker.sent[i] for worker in workers], shares))
+
+    def new_weight(i, own, sent):
+        return weights[i] + (own - sent) / 2 if mixing is None else mixing * own + (1 - mixing) * weights[i]
 
     def end_round(number, workers, shares):
         fragment = fragments[number % len(fragments)]
         for i, weight in enumerate(weights):
-            weight.grad = mean([weight - worker.sent[i] for worker in workers], shares) if i in fragment else None
+            weight.grad = combine(i, workers, shares) if i in fragment else None
+        rate, momentum = outer_step(shares, number // len(fragments))
+        optimizer.param_groups[0].update(lr=rate, momentum=momentum or 1e-300)  # With zero, torch keeps no buffer.
         optimizer.step()
         return lambda worker: [
-            mixing * own + (1 - mixing) * weights[i] if i in fragment else own
-            for i, own in enumerate(values(worker.model))
+            new_weight(i, own, worker.sent[i]) if i in fragment else own for i, own in enumerate(values(worker.model))
         ]
 
     return end_round
+
+
+def muloco(weights):
+    """DiLoCo with fading error feedback around a quantiser (Thérien et al., 2025). A mean that travels is quantised."""
+    errors = {}
+
+    def combine(i, workers, shares):
+        messages = []
+        for worker in workers:
+            error = 0.9 * errors.get((worker, i), 0) + weights[i] - worker.sent[i]
+            messages.append(two_bits(error))
+            errors[worker, i] = error - messages[-1]
+        return two_bits(mean(messages, shares))
+
+    return diloco(weights, combine=combine)
 
 
 def sparse_loco(weights, k, head_start=0.0):
@@ -207,13 +239,26 @@ def sparse_loco(weights, k, head_start=0.0):
 
 
 def two_bit_top_k(block, k):
-    """Keep the k largest, each as a sign and the mean magnitude of its cluster, after three rounds of 2-means."""
+    """Keep the k largest, each as a sign and a magnitude in bf16."""
     kept = block.abs().argsort(descending=True)[:k]
-    sizes = block[kept].abs().double()
+    result = torch.zeros_like(block)
+    result[kept] = block[kept].sign() * cluster_means(block[kept].abs().double()).bfloat16()
+    return result
+
+
+def two_bits(tensor):
+    """Each value as a sign and a magnitude, in blocks of 256. Up to two values travel as they are."""
+    if tensor.numel() <= 2:
+        return tensor
+    sizes = torch.cat([cluster_means(block) for block in tensor.abs().flatten().split(256)]).view_as(tensor)
+    return torch.where(tensor < 0, -sizes, sizes)
+
+
+def cluster_means(sizes):
+    """For each, the mean of its cluster after three rounds of 2-means."""
     is_large = sizes > sizes.mean()
+    if is_large.all() or not is_large.any():
+        return sizes
     for _ in range(3):
         is_large = sizes > (sizes[is_large].mean() + sizes[~is_large].mean()) / 2
-    result = torch.zeros_like(block)
-    levels = torch.where(is_large, sizes[is_large].mean(), sizes[~is_large].mean())
-    result[kept] = block[kept].sign() * levels.bfloat16()
-    return result
+    return torch.where(is_large, sizes[is_large].mean(), sizes[~is_large].mean())

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import covey
-from covey.optim import DiLoCo, PowerSGD, PowerSGDGradientAverager, SparseLoCo, StreamingDiLoCo
+from covey.optim import DiLoCo, MuLoCo, PowerSGD, PowerSGDGradientAverager, SparseLoCo, StreamingDiLoCo
 from tests.accelerator.devices import accelerator
 from tests.optim import references
 from tests.optim.helpers import PATIENCE, await_news, loss_of
-from tests.optim.references import Step, diloco, gradient_descent, local_sgd, local_steps, sparse_loco
+from tests.optim.references import Step, diloco, gradient_descent, local_sgd, local_steps, muloco, sparse_loco
 from tests.support import eventually, together
 
 # With the usual epsilon, Adam's first step moves all weights equally far. Any k of them would then be the top k.
@@ -34,6 +34,7 @@ def by_steps(strategy, outer, **options):
 
 low_rank = partial(gradient_descent, rank=2)
 averaged = partial(local_steps, outer=local_sgd)
+FRAGMENTS = [[2], [0, 1, 3, 4, 5]]  # The 12 x 12 matrix outweighs the rest of `net`.
 METHODS = {
     "default": by_samples(),
     "offloaded": by_samples(offload_optimizer=True),
@@ -56,10 +57,8 @@ METHODS = {
     "PowerSGD, delayed": by_samples(low_rank, strategy=PowerSGD(2), delay_grad_averaging=True),
     "DiLoCo": by_steps(DiLoCo(3), diloco),
     "DiLoCo, offloaded": by_steps(DiLoCo(3), diloco, offload_optimizer=True),
-    # The 12 x 12 matrix outweighs the rest of `net`.
-    "streaming": by_steps(
-        StreamingDiLoCo(3, fragments=2), partial(diloco, fragments=[[2], [0, 1, 3, 4, 5]], mixing=0.5)
-    ),
+    "streaming": by_steps(StreamingDiLoCo(3, fragments=2), partial(diloco, fragments=FRAGMENTS, mixing=None)),
+    "MuLoCo": by_steps(MuLoCo(3), muloco),
     "sparse": by_steps(SparseLoCo(3, top_k=32), partial(sparse_loco, k=32)),
     "sparse, head start": by_steps(SparseLoCo(3, top_k=32, head_start=0.5), partial(sparse_loco, k=32, head_start=0.5)),
 }

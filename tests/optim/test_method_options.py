@@ -187,7 +187,7 @@ def test_a_download_takes_its_own_codec_and_keeps_small_moments(swarm):
     assert donor.opt.fingerprint == joiner.opt.fingerprint
 
 
-@pytest.mark.parametrize("name", ["default", "PowerSGD", "streaming", "sparse"])
+@pytest.mark.parametrize("name", ["default", "PowerSGD", "streaming", "MuLoCo", "sparse"])
 def test_a_client_and_an_auxiliary(swarm, name):
     method = METHODS[name]
     server, auxiliary = Member(swarm(), method), Member(swarm(), method, net(1), auxiliary=True)
@@ -309,5 +309,5 @@ def test_a_conflict_names_both_options(swarm, options, one, other):
 @pytest.mark.parametrize("other", [DEFAULT, METHODS["streaming"], Method({"strategy": DiLoCo(3, outer_lr=0.5)})])
 def test_a_joiner_with_another_strategy_is_refused(swarm, other):
     Member(swarm(), DILOCO).train_until(1)
-    with pytest.raises(covey.errors.MismatchError, match=r"strategy.*DiLoCo\(inner_steps=3, outer_lr=0.7"):
+    with pytest.raises(covey.errors.MismatchError, match=r"strategy.*DiLoCo\(inner_steps=3, outer_lr=None"):
         Member(swarm(), other)

@@ -27,6 +27,18 @@ async def straggler(world, slowdown, overlaps=False):
     return round(min(shares), 3), round((fast[0].batches - batches[0]) / (slow.batches - batches[1]), 1)
 
 
+async def unequal_speeds(world, mode, slow_peers):
+    """Of four peers, some take four times as long for a batch. Return the least share of time that any computes."""
+    run = Run(world, step_seconds=0.1, **MODES[mode] | {"inner_steps": 30})
+    await run.add(4 - slow_peers)
+    await run.add(slow_peers, step_seconds=0.4)
+    await run.unite(100)
+    first = run.epoch
+    shares = await _computing_shares(run, run.live, 8)
+    check(all(len(r.members) == 4 for r in run.ledger.rounds.values() if r.epoch >= first), "a peer was left out")
+    return round(min(shares), 3)
+
+
 async def slow_links(world, mode):
     """A round takes over half as long as an epoch's batches. Return the least share of time that a peer computes."""
     shape = (2, 8 * 4096) if "power_sgd" in mode else (8, 4096)  # It sends the equivalent of one row.

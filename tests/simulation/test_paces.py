@@ -18,6 +18,11 @@ def test_fast_peers_take_more_inner_steps_and_do_not_wait_for_a_straggler(slowdo
     assert steps_for_each_of_its > 0.9 * slowdown
 
 
+@pytest.mark.parametrize("slow_peers", [1, 2, 3])
+def test_peers_whose_speeds_differ_by_four_times_all_keep_computing(slow_peers):
+    assert simulate(paces.unequal_speeds, 0, mode="diloco", slow_peers=slow_peers) > 0.95
+
+
 @pytest.mark.parametrize("mode", ["delayed_round", "delayed_power_sgd"])
 def test_a_delayed_round_that_is_shorter_than_an_epoch_is_hidden(mode):
     assert simulate(paces.slow_links, 0, mode=mode) > 0.95

@@ -8,20 +8,18 @@ its position, and the high bits in unary. That is Elias and Fano's code for a so
 import numpy as np
 import torch
 
+from covey.compression.two_bit import two_levels
+
 BLOCK = 4096
 
-_REFINEMENTS = 3
 _LEVEL_BYTES = 4
 
 
 def encode(blocks: torch.Tensor, k: int) -> torch.Tensor:
     positions = blocks.abs().topk(k, sorted=False).indices.sort().values
     values = blocks.gather(1, positions)
-    magnitudes = values.abs().double()
-    is_large = magnitudes > magnitudes.mean(1, keepdim=True)
-    for _ in range(_REFINEMENTS):  # Lloyd's algorithm, for two levels.
-        is_large = magnitudes > _levels(magnitudes, is_large).mean(1, keepdim=True)
-    levels = _levels(magnitudes, is_large).to(torch.bfloat16)
+    levels, is_large = two_levels(values.abs().double())
+    levels = levels.to(torch.bfloat16)
 
     low_bits, unary_bits = _widths(k)
     unary = blocks.new_zeros(len(blocks), unary_bits, dtype=torch.uint8)
@@ -50,13 +48,6 @@ def is_finite(message: torch.Tensor, blocks: int) -> bool:
 
 def _levels_in(rows: torch.Tensor) -> torch.Tensor:
     return rows[:, :_LEVEL_BYTES].flatten().clone().view(torch.bfloat16).view(-1, 2).float()
-
-
-def _levels(magnitudes: torch.Tensor, is_large: torch.Tensor) -> torch.Tensor:
-    """The mean of each half. An empty half takes the other's."""
-    halves = torch.stack([~is_large, is_large], 1)
-    means = (magnitudes.unsqueeze(1) * halves).sum(2) / halves.sum(2).clamp(min=1)
-    return torch.where(halves.any(2), means, means.flip(1))
 
 
 def _widths(k: int) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.optim.strategies.diloco import DiLoCo
 from covey.optim.strategies.gradients import AverageGradients
 from covey.optim.strategies.local_updates import LocalUpdates
+from covey.optim.strategies.muloco import MuLoCo
 from covey.optim.strategies.power_sgd import PowerSGD
 from covey.optim.strategies.sparse import SparseLoCo
 from covey.optim.strategies.streaming import StreamingDiLoCo
@@ -13,6 +14,7 @@ __all__ = [
     "DiLoCo",
     "Exchange",
     "LocalUpdates",
+    "MuLoCo",
     "PowerSGD",
     "Replica",
     "Result",

@@ -1,5 +1,6 @@
 """DiLoCo (Douillard et al., 2023): many local steps, then one outer step on their mean."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -9,11 +10,19 @@ from covey.compression.registry import check_is_codec
 from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.utils.checks import check_amount, check_count, check_fraction
 
+_PUBLISHED_RATE, _PUBLISHED_MOMENTUM = 0.7, 0.9
+_LONE_RATE, _LONE_MOMENTUM, _MOST_MOMENTUM = 0.7, 0.5, 0.9
+_WARM_UP_STEPS = 10
+
 
 class DiLoCo(Strategy):
     """Peers take `inner_steps` local steps each, and then one outer step on the mean of their progress.
 
-    The outer optimizer is Nesterov's SGD, with `outer_lr` and `outer_momentum`. `compression` is the codec of a round.
+    The outer optimizer is Nesterov's SGD. By default it begins as a plain average, and over ten outer steps moves to a
+    rate and a momentum that follow the number of peers in each round. If you give `outer_lr` or `outer_momentum`, both
+    are constant, and the other one is the paper's: a rate of 0.7, or a momentum of 0.9.
+
+    `compression` is the codec of a round.
     """
 
     takes_local_steps = True
@@ -22,36 +31,62 @@ class DiLoCo(Strategy):
         self,
         inner_steps: int = 100,
         *,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         compression: CompressionBase | None = None,
     ) -> None:
         self.inner_steps = check_count("inner_steps", inner_steps)
-        self.outer_lr = check_amount("outer_lr", outer_lr, allow_zero=False)
-        self.outer_momentum = check_fraction("outer_momentum", outer_momentum)
+        self.outer_lr: float | None = None
+        self.outer_momentum: float | None = None
+        if outer_lr is not None or outer_momentum is not None:
+            rate = _PUBLISHED_RATE if outer_lr is None else outer_lr
+            momentum = _PUBLISHED_MOMENTUM if outer_momentum is None else outer_momentum
+            self.outer_lr = check_amount("outer_lr", rate, allow_zero=False)
+            self.outer_momentum = check_fraction("outer_momentum", momentum)
         self.compression = None if compression is None else check_is_codec("compression", compression)
 
     def start(self, replica: Replica) -> Sequence[Exchange]:
         self._replica = replica
         self._outer_gradients, self._momenta = replica.zeros(), replica.zeros()
+        # Each weight counts its own, since fragments take turns, and weights may be unfrozen later.
+        self._outer_steps = torch.zeros(len(self._momenta), dtype=torch.float32, device="cpu")
+        self._places = {name: place for place, name in enumerate(self._momenta)}
         return [Exchange(self._outer_gradients, self.compression)]
 
     def contribute(self, turn: int) -> None:
         self._read_displacements(self._outer_gradients)
 
     def update(self, turn: int, result: Result) -> None:
+        self._shares = result.shares
         for name in self._outer_gradients:
             self._take_outer_step(name)
             self._replica.restart(name)
 
     def shared_state(self) -> dict[str, torch.Tensor]:
-        return {f"{name}/momentum": momentum for name, momentum in self._momenta.items()}
+        state = {f"{name}/momentum": momentum for name, momentum in self._momenta.items()}
+        return state | {"outer steps": self._outer_steps} if self.outer_lr is None else state
 
     def _read_displacements(self, names: Collection[str]) -> None:
         for name, displacement in zip(names, self._replica.displacements(names), strict=True):
             self._outer_gradients[name].copy_(displacement)
 
     def _take_outer_step(self, name: str) -> None:
+        rate, decay = self.outer_lr, self.outer_momentum
+        if rate is None or decay is None:
+            steps = self._outer_steps[self._places[name]]
+            rate, decay = _default_outer_step(self._shares, steps.item())
+            steps.add_(1)
         gradient = self._outer_gradients[name]
-        momentum = self._momenta[name].mul_(self.outer_momentum).add_(gradient)
-        self._replica.shared_weights[name].sub_(gradient.add_(momentum, alpha=self.outer_momentum), alpha=self.outer_lr)
+        momentum = self._momenta[name].mul_(decay).add_(gradient)
+        self._replica.shared_weights[name].sub_(gradient.add_(momentum, alpha=decay), alpha=rate)
+
+
+def _default_outer_step(shares: Sequence[float], earlier_steps: float) -> tuple[float, float]:
+    """The rate and the momentum. The less noise the mean has, the further it can be followed.
+
+    A run's first updates are by far its largest, and momentum would repeat them long after they have done their work.
+    """
+    noise = math.sqrt(math.fsum(share * share for share in shares))  # For equal shares, 1 / sqrt(peers).
+    warmth = min(max(earlier_steps - 1, 0) / _WARM_UP_STEPS, 1)
+    momentum = min(1 - (1 - _LONE_MOMENTUM) * noise, _MOST_MOMENTUM)
+    return 1 - warmth * (1 - _LONE_RATE) * noise, warmth * momentum

@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from covey.compression import CompressionBase
 from covey.optim.strategies.base import Exchange, Replica, Result
 from covey.optim.strategies.diloco import DiLoCo
 from covey.utils.checks import check_count, check_fraction
 
+# Part of a peer's later progress only undoes its own earlier noise, which the mean has removed already.
+_KEPT_PROGRESS = 0.5
+
 
 class StreamingDiLoCo(DiLoCo):
     """Each epoch is the outer step of one fragment, which so has one every `fragments * inner_steps` steps.
 
-    A result is used at the first step after it arrives. The local weights then keep the share `mixing` of their
-    distance from the new outer weights, since they have trained on meanwhile.
+    A result is used at the first step after it arrives. The local weights then become the new outer weights, plus half
+    of the progress that they have made meanwhile. With `mixing`, they follow the paper instead, and keep that share of
+    their whole distance from the new outer weights. The other arguments are DiLoCo's.
     """
 
     overlaps = True
@@ -22,18 +28,19 @@ class StreamingDiLoCo(DiLoCo):
         inner_steps: int = 25,
         *,
         fragments: int = 4,
-        mixing: float = 0.5,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        mixing: float | None = None,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         compression: CompressionBase | None = None,
     ) -> None:
         super().__init__(inner_steps, outer_lr=outer_lr, outer_momentum=outer_momentum, compression=compression)
         self.fragments = check_count("fragments", fragments)
-        self.mixing = check_fraction("mixing", mixing)
+        self.mixing = None if mixing is None else check_fraction("mixing", mixing)
 
     def start(self, replica: Replica) -> Sequence[Exchange]:
         super().start(replica)
         gradients = self._outer_gradients
+        self._sent: dict[str, torch.Tensor] = {}
         if self.fragments > len(gradients):
             raise ValueError(f"fragments={self.fragments} is more than the model's {len(gradients)} trained tensors")
         # The largest first, each to the lightest fragment, so that all take about as long to send.
@@ -47,9 +54,20 @@ class StreamingDiLoCo(DiLoCo):
 
     def contribute(self, turn: int) -> None:
         self._read_displacements(self._names[turn])
+        if self.mixing is None:
+            self._sent = {name: self._outer_gradients[name].clone() for name in self._names[turn]}
 
     def update(self, turn: int, result: Result) -> None:
-        replica = self._replica
+        replica, self._shares = self._replica, result.shares
         for name in self._names[turn]:
-            self._take_outer_step(name)
-            replica.move(name, replica.shared_weights[name] - self.mixing * replica.rounded(name), keep=self.mixing)
+            shared = replica.shared_weights[name]
+            if self.mixing is not None:
+                self._take_outer_step(name)
+                replica.move(name, shared - self.mixing * replica.rounded(name), keep=self.mixing)
+            elif result.is_ours:
+                sent_weight = replica.rounded(name) - self._sent[name]
+                self._take_outer_step(name)
+                replica.move(name, shared - _KEPT_PROGRESS * sent_weight, keep=_KEPT_PROGRESS)
+            else:
+                self._take_outer_step(name)
+                replica.restart(name)
