@@ -50,13 +50,26 @@ def mean(tensors, shares):
     return sum(share * tensor for tensor, share in zip(tensors, shares, strict=True))
 
 
-def mean_gradient(model, steps, versions):
+def mean_gradient(model, steps, versions, predicted=None):
     """Over all samples, each at the weights that it saw. None for a parameter that none of them used."""
     model.zero_grad()
     for step in steps:
-        assign(model, versions[step.applied])
+        assign(model, predicted if predicted and step.applied < step.sent else versions[step.applied])
         (checked_loss(model, step) * len(step.batch) / sum(len(step.batch) for step in steps)).backward()
     return [parameter.grad for parameter in trainable(model)]
+
+
+def predict(model, optimizer, gradients, max_grad_norm):
+    """One and a half steps on a peer's own gradients, which is where it trains while its round is under way."""
+    model, optimizer = copy.deepcopy((model, optimizer))
+    optimizer.__dict__.pop("step", None)  # A scheduler's wrapper, which would step the original.
+    before = values(model)
+    for weight, gradient in zip(trainable(model), gradients, strict=True):
+        weight.grad = None if gradient is None else gradient.clone()
+    if max_grad_norm:
+        clip_grad_norm_(trainable(model), max_grad_norm)
+    optimizer.step()
+    return [old + 1.5 * (new - old) for old, new in zip(before, values(model), strict=True)]
 
 
 def gradient_descent(rounds, model, optimizer, scheduler=None, max_grad_norm=None, *, rank=None, leavers=None):
@@ -66,11 +79,12 @@ def gradient_descent(rounds, model, optimizer, scheduler=None, max_grad_norm=Non
     """
     optimizer, probe, versions = optimizer(trainable(model)), copy.deepcopy(model), [values(model)]
     scheduler = scheduler and scheduler(optimizer)
-    qs, errors = {}, {}
+    qs, errors, predicted = {}, {}, {}
     for number, members in enumerate(rounds):
         starters = [*members, *(leavers or {}).get(number, ())]
         names, shares, stayers = [name for name, _ in starters], shares_of(members), slice(len(members))
-        gradients = [mean_gradient(probe, steps, versions) for _, steps in starters]
+        gradients = [mean_gradient(probe, steps, versions, predicted.get(name)) for name, steps in starters]
+        predicted = {n: predict(model, optimizer, own, max_grad_norm) for n, own in zip(names, gradients, strict=True)}
         for index, (weight, *own) in enumerate(zip(trainable(model), *gradients, strict=True)):
             is_used = any(gradient is not None for gradient in own)
             own = [torch.zeros_like(weight) if gradient is None else gradient for gradient in own]
