@@ -52,7 +52,7 @@ docs: .venv/installed-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/site
 
 simulate: MODES := default delayed_round delayed_update delayed_both power_sgd delayed_power_sgd diloco \
-	streaming_diloco sparse_loco local_updates delayed_local_updates
+	streaming_diloco sparse_loco local_updates rare_local_updates delayed_local_updates
 simulate: .venv/installed-dev
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000

@@ -68,7 +68,7 @@ class Packed(torch.Tensor):
 
 class PackedMomentum(torch.optim.Optimizer):
     def __init__(self, parameters, lr=0.05):
-        super().__init__(parameters, {"lr": torch.tensor(lr, dtype=torch.float64)})
+        super().__init__(parameters, {"lr": torch.as_tensor(lr, dtype=torch.float64)})
 
     @torch.no_grad()
     def step(self):

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import covey
 from covey.errors import ChangeError, CheckpointError, LimitError
-from tests.optim.helpers import Peer, adam, assert_identical, await_news, mlp, sgd, train, weights_of
+from tests.optim.helpers import Peer, adam, assert_identical, await_news, mlp, rejoin, sgd, train, weights_of
 from tests.optim.recipes import Story, half_frozen, muon_and_adamw
 from tests.optim.runs import METHODS, Member, assert_agree, net, start
 from tests.optim.runs import train as train_members
@@ -110,6 +111,8 @@ def test_the_target_changes_for_trainers_joiners_and_monitors(swarm):
         ({"max_epochs": 30}, "scheduler ends after 20 steps"),
         ({"max_grad_norm": 1.0}, "cannot be changed"),
         ({"lr": {0: 0.1}, "at_epoch": 1}, "has passed"),
+        ({"lr": {0: 0.1}, "at_epoch": 1 << 70}, "below"),
+        ({"adjust_lr_fn": "sometimes"}, "Muon cannot go on"),
     ],
     ids=str,
 )
@@ -376,3 +379,104 @@ def test_an_automatic_run_chooses_once_for_all(swarm, tmp_path, monkeypatch, cap
     assert {member.opt.config.delay_grad_averaging for member in members} == {ratio in (0.9, 3)}
     with pytest.raises(ValueError, match='delay_grad_averaging conflicts with strategy="auto"'):
         make(swarm(), delay_grad_averaging=True)
+
+
+class LazyMomentum(torch.optim.Optimizer):
+    """It makes its buffer only at the first step, and only if it has a momentum then."""
+
+    def __init__(self, parameters, lr=0.01, momentum=0.0):
+        super().__init__(parameters, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state = self.state[weight] = self.state[weight] or {"buffer": group["momentum"] and weight * 0}
+                update = state["buffer"].mul_(group["momentum"]).add_(weight.grad) if group["momentum"] else weight.grad
+                weight.sub_(update, alpha=group["lr"])
+
+
+def test_a_value_that_any_optimizer_could_not_step_with_is_refused(swarm):
+    peer = Peer(swarm(), optimizer=LazyMomentum)
+    peer.train_until(1)
+    with pytest.raises(ChangeError, match=r"LazyMomentum cannot go on with momentum=0\.9"):
+        peer.opt.change(momentum=0.9)
+    peer.opt.change(lr=0.1)
+    peer.train_until(2)
+    assert list(map(str, peer.opt.changes)) == ["lr=0.1"]
+
+
+def test_a_plan_can_return_to_its_first_value_and_be_made_again_after_a_rollback(swarm, tmp_path):
+    peer = Peer(swarm())
+    peer.train_until(1)
+    peer.opt.save_checkpoint(tmp_path / "saved")
+    for rate in (0.1, 0.2, 0.1):
+        peer.opt.change(lr=rate, at_epoch=3)
+    for _ in range(2):
+        peer.train_until(4)
+        assert peer.opt.param_groups[0]["lr"] == 0.1
+        peer.opt.roll_back(tmp_path / "saved")
+        assert peer.opt.param_groups[0]["lr"] == 0.01
+        peer.opt.change(lr=0.1, at_epoch=3)
+
+
+def test_a_plan_that_the_log_has_forgotten_is_not_applied_again(swarm, monkeypatch):
+    monkeypatch.setattr("covey.run.changes._REMEMBERED", 2)
+    first = Peer(swarm())
+    for epoch in (1, 2, 3):
+        first.opt.change(lr=epoch / 10, at_epoch=epoch)
+    first.train_until(5)
+    joiner = Peer(swarm())
+    joiner.opt.change(lr=0.1, at_epoch=1)
+    rejoin(joiner, first)
+    joiner.opt.change(lr=0.1, at_epoch=1)
+    train([first, joiner], 7)
+    assert first.opt.param_groups[0]["lr"] == 0.3
+
+
+def test_an_added_group_keeps_its_rate_when_the_program_restarts_with_another(swarm, tmp_path):
+    first = Peer(swarm(), half_frozen(), scheduler=decay)
+    first.opt.add_param_group({"params": first.model[2].parameters()})
+    first.train_until(3)
+    first.opt.save_checkpoint(tmp_path / "saved")
+    other = Peer(swarm(), half_frozen(), scheduler=decay, optimizer=functools.partial(adam, lr=0.5), run_id="other")
+    other.opt.load_checkpoint(tmp_path / "saved")
+    other.train_until(4)
+    assert [group["lr"] for group in other.opt.param_groups] == pytest.approx([0.01 * 0.9**4] * 2)
+    other.opt.change(lr=0.02)
+    other.train_until(5)
+    assert [group["lr"] for group in other.opt.param_groups] == pytest.approx([0.02 * 0.9**5] * 2)
+
+
+def test_a_restart_with_a_longer_schedule_follows_that(swarm, tmp_path):
+    for last in (4, 8):
+        peer = Peer(swarm(), max_epochs=last, scheduler=functools.partial(lr_scheduler.CosineAnnealingLR, T_max=last))
+        peer.opt.resume(tmp_path)
+        peer.train_until(last - 2)
+        assert peer.opt.param_groups[0]["lr"] == pytest.approx(0.005 * (1 + math.cos(math.pi * (last - 2) / last)))
+        to_the_end(peer)
+        peer.opt.shutdown()
+
+
+def test_a_program_without_an_end_does_not_reopen_a_finished_run(swarm, tmp_path):
+    for options in ({"max_epochs": 2}, {}):
+        peer = Peer(swarm(), **options)
+        peer.opt.resume(tmp_path)
+        to_the_end(peer)
+        assert (peer.opt.local_epoch, peer.opt.generation) == (2, 0)
+        peer.opt.shutdown()
+
+
+@pytest.mark.parametrize("way", ["stop", "max_epochs"])
+def test_a_run_that_ends_between_two_exchanges_keeps_its_local_steps(swarm, way):
+    options = {"strategy": covey.optim.LocalUpdates(every=5), "max_epochs": 2 if way == "max_epochs" else None}
+    peers = [Peer(swarm(), **options) for _ in range(2)]
+    local = {}
+    for peer in peers:
+        peer.opt.opt.register_step_post_hook(lambda *_, peer=peer: local.update({peer: weights_of(peer.model)}))
+    train(peers, 2)
+    together(lambda peer: peer.opt.finish(), peers)
+    for peer in peers:
+        mean = {name: (local[peers[0]][name] + own) / 2 for name, own in local[peers[1]].items()}
+        torch.testing.assert_close(weights_of(peer.model), mean)
+        assert peer.opt.local_epoch == 5

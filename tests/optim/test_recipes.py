@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
@@ -318,8 +319,8 @@ def test_diloco_averages_a_schedule_free_optimizers_second_weights(swarm, tmp_pa
     train_members(members, 3)
     models = {member.name: net() for member in members}
     optimizers = {key: schedule_free(model.parameters()) for key, model in models.items()}
-    outer = torch.optim.SGD((shared := net()).parameters(), members[0].opt.strategy.outer_lr, 0.9, nesterov=True)
-    for contributions in rounds_of(members):
+    outer = torch.optim.SGD((shared := net()).parameters(), momentum=0.9, nesterov=True)
+    for number, contributions in enumerate(rounds_of(members)):
         for key, steps in contributions:
             optimizers[key].train()
             for step in steps:
@@ -333,6 +334,8 @@ def test_diloco_averages_a_schedule_free_optimizers_second_weights(swarm, tmp_pa
             iterates = [optimizers[key].state[local]["z"] for key, local in zip(keys, copies, strict=True)]
             for iterate, mean in zip(iterates, [references.mean(iterates, shares)] * len(keys), strict=True):
                 iterate.copy_(mean)
+        rate, momentum = references.default_outer_step(shares, number)
+        outer.param_groups[0].update(lr=rate, momentum=momentum or 1e-300)
         outer.step()
         for model in models.values():
             references.assign(model, references.values(shared))
@@ -383,3 +386,36 @@ def test_a_delayed_peer_computes_beyond_its_own_step_and_shares_the_true_weights
     peer.opt.wait_for_delayed_updates()
     torch.testing.assert_close(weights_of(peer.model), model.state_dict())
     assert len(hooks) == 4
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_callbacks_and_a_peer_that_has_shut_down_have_the_true_weights(swarm, offloads):
+    def run(run_id, callback):
+        options = {"delay_grad_averaging": True, "offload_optimizer": offloads, "delay_optimizer_step": False}
+        member = Member(swarm(), METHODS["default"], run_id=run_id, target_batch_size=4, **options)
+        if callback:
+            member.opt.add_epoch_callback(lambda *_: callback(member))
+        for _ in range(4):
+            member.step()
+        member.opt.shutdown()
+        check(member)
+        return [step.loss for step in member.steps]
+
+    def check(member):
+        checked.append(member.opt.local_epoch)
+        assert_identical(weights_of(member.model), dict(member.opt._peer.learner.agreed.weights))
+
+    checked = []
+    assert run("watched", check) == run("unwatched", None)
+    assert checked == [1, 2, 3, 3, 3]
+
+
+def test_buffers_within_a_recomputing_wrapper_are_shared_and_saved(swarm, tmp_path):
+    peers = [Peer(swarm(), mlp(norm=True)), Peer(swarm(), checkpoint_wrapper(mlp(norm=True)))]
+    train(peers, 2)
+    assert_identical(*(weights_of(peer.model) for peer in peers))
+    peers[1].opt.save_checkpoint(tmp_path / "saved")
+    saved = checkpoint_format.read(tmp_path / "saved")
+    assert_identical(weights_of(peers[0].model), dict(saved["model"]))
+    saved["model"] = {name: saved["model"][name] for name, _ in peers[0].model.named_parameters()}
+    peers[1].opt._peer._saver.restore(saved, None)

@@ -50,6 +50,9 @@ class Summer:
     def set_version(self, version):
         self.version = version
 
+    def has_unshared_epochs(self, version):
+        return False
+
     def conclude(self):
         return self.fingerprint
 

@@ -25,6 +25,7 @@ MODES = {  # Options of `Trainer`.
     "streaming_diloco": {"strategy": functools.partial(StreamingDiLoCo, fragments=2, **_OUTER_STEP), "inner_steps": 4},
     "sparse_loco": {"strategy": functools.partial(SparseLoCo, top_k=4), "inner_steps": 4},
     "local_updates": {"strategy": LocalUpdates},
+    "rare_local_updates": {"strategy": functools.partial(LocalUpdates, every=5)},
     "delayed_local_updates": {"strategy": functools.partial(LocalUpdates, delayed=True)},
 }
 CLIENT, AUXILIARY = {"link": {"client_mode": True}}, {"auxiliary": True}
@@ -157,7 +158,9 @@ async def ending_under_faults(world, mode="default", faults=("kill", "vanish", "
         trainer.task.add_done_callback(lambda _, machine=trainer.machine: machine.crash())
     await world.until(lambda: not run.live, 120, "the end")
     check(len({trainer.model.tobytes() for trainer in survivors}) == 1, "the run ended with different weights")
-    check(finisher.version.epoch >= reached and last in (None, finisher.version.epoch), "it ended at the wrong epoch")
+    every = getattr(finisher.learner.strategy, "every", 1)
+    end = -(-(last or finisher.version.epoch) // every) * every
+    check(reached <= finisher.version.epoch == end, "it ended at the wrong epoch")
 
 
 async def reset_while_the_end_is_awaited(world):

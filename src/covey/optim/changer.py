@@ -5,7 +5,7 @@ import logging
 from covey.errors import ChangeError, LimitError
 from covey.optim.training.learner import TorchLearner
 from covey.run.background.changing import read_extensions, record_extension
-from covey.run.changes import Change, Reading
+from covey.run.changes import Change, Reading, Setting
 from covey.run.foreground.participant import Participant
 from covey.run.metrics import Mean
 from covey.run.service import RunService
@@ -24,10 +24,12 @@ class Changer:
         if change.changes_layout and self._run.membership.rotates():
             raise LimitError("what trains can change only while the run fits one group; raise target_group_size")
         change, epoch = self._run.requests.name(change, self._state.epoch), self._state.epoch
-        if self._state.amendments.log.find(change.id):
+        if self._state.amendments.log.may_have(change):
             return
         if 0 < change.epoch < epoch:
             raise ChangeError(f"at_epoch={change.epoch} has passed: this peer is at epoch {epoch}")
+        if change.epoch > (last := self._run.config.max_epochs or change.epoch):
+            logger.warning("A change is planned for epoch %d, but the run is to end at epoch %d", change.epoch, last)
         if self._participant.termination.is_over and not change.unfreezing:
             if not (ends := [setting.value for setting in change.settings if setting.name == "max_epochs"]):
                 raise ChangeError("the run has finished; pass a larger max_epochs too, which extends it")
@@ -51,10 +53,15 @@ class Changer:
         if not any(final.epoch == version.epoch and final.origin == version.origin for final in finals):
             return
         if version.generation in (extensions := self._read_extensions()):
-            self._extend(extensions[version.generation], is_change=extensions[version.generation] != last)
+            asked = extensions[version.generation]
+            try:  # There may have been no peer left to check it.
+                self._learner.check_change(Change((Setting("max_epochs", asked),)))
+                self._extend(asked, is_change=asked != last)
+            except ChangeError as error:
+                logger.warning("The run was extended, but this peer cannot go on with it: %s", error)
             return
         has_reached_it = end == (version.generation, version.epoch) and not any(final.is_stopped for final in finals)
-        if has_reached_it and (last is None or last > version.epoch):
+        if has_reached_it and last is not None and last > version.epoch:
             self._extend(last, is_change=False)
 
     def _extend(self, max_epochs: int | None, *, is_change: bool) -> None:

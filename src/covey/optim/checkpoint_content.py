@@ -15,13 +15,14 @@ from covey.compression.raw import hash_tensors
 from covey.errors import CheckpointError
 from covey.optim.config import Config
 from covey.optim.strategies import AverageGradients
+from covey.optim.strategies.diloco import OUTER_STEPS
 from covey.optim.training import schedule_free
 from covey.optim.training.hyperparameters import Overrides, arguments_of, merged
 from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, class_names, show
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.packed import unpacked
 from covey.optim.training.state import RunPart
-from covey.optim.training.weights import plain_name
+from covey.optim.training.weights import RECOMPUTED, plain_name
 from covey.run.foreground.participant import Participant, Provenance
 from covey.run.version import Version
 from covey.tensors.nested import is_plain
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _OWN_PART, _RUN_PART = "covey", "covey_run"
 # Tensors that only one side may have. Offloading is each peer's own choice, and the others can begin as zeros.
-_OPTIONAL = ("offloaded/", f"shared/{EMA}", f"shared/{HAS_EMA}", f"shared/{schedule_free.OFFSET}")
+_OPTIONAL = ("offloaded/", *(f"shared/{name}" for name in (EMA, HAS_EMA, schedule_free.OFFSET, OUTER_STEPS)))
 
 
 class Rollback(NamedTuple):
@@ -123,7 +124,7 @@ class Saver:
         unmatched = {name for name in own_tensors.keys() ^ saved.keys() if name.startswith(_OPTIONAL)}
         targets, saved = ({n: t for n, t in side.items() if n not in unmatched} for side in (own_tensors, saved))
         own_pairs = _matched(targets, saved, "strategy") if saved else {}
-        model_pairs = _matched(self._model_tensors(weights), weights, "model") if weights is not None else {}
+        model_pairs = self._model_pairs(weights) if weights is not None else {}
         stored = state_dict.get(_RUN_PART, {})
         generation = check_count("generation", stored.get("generation", 0), 0)
         provenance = msgspec.convert(stored.get("provenance"), Provenance | None)
@@ -133,6 +134,8 @@ class Saver:
 
         with torch.no_grad():
             state.restore_optimizer(inner, epoch, run)
+            if self._has_other_schedule(stored):
+                state.take_scheduled_rates()
             if rollback and any(changes := rollback.changes[: len(state.groups)]):
                 state.override(changes + [{}] * (len(state.groups) - len(changes)))
             self._restore_position(stored.get("data", {}))
@@ -182,6 +185,13 @@ class Saver:
                 "This program's arguments replace some that the saved run had, so all its peers must now pass them: %s",
                 printable(changes, 1000),
             )
+
+    def _has_other_schedule(self, stored: Mapping[str, Any]) -> bool:
+        """Many schedulers build each rate on the last, which the saved run's may have brought to zero."""
+        if "terms" not in stored:
+            return not all(group.get("lr") for group in self._state.groups)
+        ours = self._own_terms()
+        return any(stored["terms"].get(name) != ours.get(name) for name, _ in self._first_schedule)
 
     def _own_terms(self) -> dict[str, str]:
         terms = [*self._config.terms(), *self._first_schedule]
@@ -272,7 +282,7 @@ class Saver:
             raise ValueError(f"it was saved with {content['method']}, and this Optimizer has {self._method()}")
         unfreezings = _run_part_of(content["optimizer"]).amendments.layout.unfreezings
         if unfreezings == self._state.unfreezings:
-            _matched(self._model_tensors(content["model"]), content["model"], "model")
+            self._model_pairs(content["model"])
         frozen, first = self._state.frozen_terms(unfreezings), len(self._state.arguments)
         for name in [*frozen, *content.get("frozen", ())]:
             here, there = frozen.get(name, "absent"), content.get("frozen", {}).get(name, "absent")
@@ -341,6 +351,11 @@ class Saver:
         state = self._state
         frozen = {name: weight for name, weight in state.frozen.items() if plain_name(name) in wanted_frozen}
         return {plain_name(name): t.detach() for name, t in (state.parameters | frozen | state.buffers).items()}
+
+    def _model_pairs(self, saved: Mapping[str, torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+        """Some checkpoints lack the buffers within a wrapper for activation checkpointing."""
+        lacking = {plain_name(name) for name in self._state.buffers if RECOMPUTED in name} - saved.keys()
+        return _matched({n: t for n, t in self._model_tensors(saved).items() if n not in lacking}, saved, "model")
 
     def _run_part(self) -> dict[str, Any]:
         position = self._state.position

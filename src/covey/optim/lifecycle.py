@@ -18,6 +18,7 @@ from covey.optim.strategies import Strategy
 from covey.optim.training.display import Average
 from covey.optim.training.hyperparameters import GivenOverrides
 from covey.optim.training.inner_optimizer import model_groups
+from covey.optim.training.prediction import Prediction
 from covey.utils.checks import check_count
 from covey.utils.signals import TERMINATION
 
@@ -259,6 +260,8 @@ class Lifecycle:
         try:
             with contextlib.suppress(Left):
                 self._leave_if_asked()  # The signal may have ended the loop by killing its workers.
+            if isinstance(self._peer, Peer):  # A site's ranks need not shut down together.
+                self._peer.learner.withdraw_prediction()
         finally:
             self._guard.close()
             self._peer.shutdown()
@@ -277,11 +280,31 @@ class Lifecycle:
         """A pause that takes longer than its period must not keep this peer from ever training."""
         (generation, previous), self._reported = self._reported, self._place()
         new_generation, epoch = self._reported
-        for callback, every in list(self._callbacks):
-            if new_generation != generation or epoch // every != previous // every:
+        due = [
+            callback
+            for callback, every in self._callbacks
+            if new_generation != generation or epoch // every != previous // every
+        ]
+        with self._true_weights() if due else contextlib.nullcontext():
+            for callback in due:
                 callback(previous, epoch)
         if self._callbacks and self.finished and self._reported != self._place():  # No later step would report this.
             self._report_epochs()
+
+    @contextlib.contextmanager
+    def _true_weights(self) -> Iterator[None]:
+        """In place of predicted ones."""
+        if not self._peer.status.local_progress.has_offered:
+            yield
+            return
+        self._change_prediction(Prediction.hide)
+        yield
+        if self._peer.is_alive():
+            self._change_prediction(Prediction.show)
+
+    def _change_prediction(self, change: Callable[[Prediction], bool]) -> None:
+        with self._changing_state():
+            self._peer.run("eval", lambda peer: peer.learner.change_prediction(change))
 
     def _place(self) -> tuple[int, int]:
         status = self._peer.status

@@ -23,7 +23,7 @@ from covey.optim.peer import Peer
 from covey.optim.scaler import GradScaler, ScaledOptimizer
 from covey.optim.strategies import Strategy
 from covey.optim.training import schedule_free
-from covey.optim.training.change_checks import settings_from, unfreezing_for
+from covey.optim.training.change_checks import check_number_of, settings_from, unfreezing_for
 from covey.optim.training.display import Average
 from covey.optim.training.inner_optimizer import OptimizerSpec, Params, listed
 from covey.optim.training.learner import TorchLearner
@@ -374,7 +374,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
 
     def _request(self, change: Change, at_epoch: int | None) -> None:
         if at_epoch is not None:
-            change = msgspec.structs.replace(change, epoch=check_count("at_epoch", at_epoch, 0))
+            change = msgspec.structs.replace(change, epoch=check_number_of("at_epoch", at_epoch, 0))
         with self._changing_state():
             self._peer.run("change", lambda peer: peer.change(change))
         self._conclude_call()

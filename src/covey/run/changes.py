@@ -95,11 +95,10 @@ class Change(msgspec.Struct, array_like=True, frozen=True):
         """A new group comes last, so that it keeps its own values."""
         return self.epoch, self.changes_layout, self.order, self.id, encode(self)
 
-    def named(self, epoch: int, serial: int) -> Self:
+    def named(self, order: tuple[int, int], revision: int) -> Self:
         """Peers whose programs make the same request give it the same name, so that it counts once."""
-        order = (epoch, serial)
         # One for a given epoch is the same whenever it is made, as by a program that has restarted.
-        id_ = hashlib.blake2b(encode([self, None if self.epoch else order]), digest_size=8).digest()
+        id_ = hashlib.blake2b(encode([self, revision if self.epoch else order]), digest_size=8).digest()
         return msgspec.structs.replace(self, order=order, id=id_)
 
 
@@ -117,6 +116,11 @@ class ChangeLog(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def find(self, id_: bytes) -> Change | None:
         return next((change for change in (*self.pending, *self.applied) if change.id == id_), None)
+
+    def may_have(self, request: Change) -> bool:
+        """Whether it has this one, or would have forgotten it."""
+        is_old = len(self.applied) == _REMEMBERED and 0 < request.epoch <= self.applied[0].epoch
+        return is_old or self.find(request.id) is not None
 
     def with_changes(self, changes: Iterable[Change], epoch: int, groups: int, *, has_stepped: bool) -> "ChangeLog":
         """Those that the last round of an epoch carried, in one of this many groups.
@@ -190,12 +194,23 @@ class Requests:
         self._agreed_in: dict[bytes, int] = {}  # The generation in whose log each was seen.
         self._reading: tuple[int, Reading] | None = None  # With its generation.
         self._last_order = 0, -1
+        self._plans: dict[tuple[int, str], tuple[list[Setting], int]] = {}  # By epoch and name, with their revisions.
 
     def name(self, change: Change, epoch: int) -> Change:
         with self._lock:
             last_epoch, serial = self._last_order
             self._last_order = epoch, serial + 1 if epoch == last_epoch else 0
-            return change.named(*self._last_order)
+            names = {setting.name for setting in change.settings} if change.epoch else ()
+            return change.named(self._last_order, sum(self._revise_plan(change, name) for name in names))
+
+    def _revise_plan(self, change: Change, name: str) -> int:
+        """A plan that returns to an earlier value must not pass for a repetition of that request."""
+        settings, revision = [each for each in change.settings if each.name == name], 0
+        if earlier := self._plans.get((change.epoch, name)):
+            is_contradicted = any(a != b and a.group == b.group for a in earlier[0] for b in settings)
+            revision = earlier[1] + is_contradicted
+        self._plans[change.epoch, name] = settings, revision
+        return revision
 
     def has(self, id_: bytes) -> bool:
         return id_ in self._changes
@@ -207,6 +222,7 @@ class Requests:
             if len(self._changes) >= _MOST_PENDING:
                 raise LimitError(f"this peer has {_MOST_PENDING} changes that no round has carried yet")
             self._changes[change.id] = change
+            self._agreed_in.pop(change.id, None)  # It may be asked for again after a rollback.
 
     def report(self, reading: Reading, generation: int) -> None:
         if self._reading and (self._reading[0], self._reading[1].epoch) == (generation, reading.epoch):
@@ -230,6 +246,8 @@ class Requests:
                     self._agreed_in.pop(id_, None)
                 elif log.find(id_):
                     self._agreed_in[id_] = generation
+                elif log.may_have(self._changes[id_]):
+                    del self._changes[id_]
             return [change for change in self._changes.values() if not log.find(change.id)]
 
 

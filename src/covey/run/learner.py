@@ -44,6 +44,9 @@ class Learner(Protocol):
     def comparable_fingerprint(self) -> bytes:
         """For monitors, at once and on any thread. It is empty if it is not known yet, or is bound to differ."""
 
+    def has_unshared_epochs(self, version: Version) -> bool:
+        """Whether the last round before `version` left the peers' local steps out, for a later one to carry."""
+
     def check_change(self, change: Change) -> Change:
         """On any thread: return the settings as they are to travel, or raise `ChangeError`."""
 

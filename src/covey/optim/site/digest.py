@@ -43,5 +43,6 @@ def are_unequal(digests: Iterable[int]) -> bool:
 def mismatch() -> RankMismatchError:
     return RankMismatchError(
         "the ranks of this site have different gradients. Wrap the model in DistributedDataParallel, with an "
-        "algorithm that averages gradients, or shard all of it; and call step() only outside no_sync()"
+        "algorithm that averages gradients, or shard all of it; call step() only outside no_sync(); and once "
+        "layers have been unfrozen, clip with max_grad_norm, since their gradients are averaged only within step()"
     )

@@ -10,6 +10,8 @@ from covey.compression.registry import check_is_codec
 from covey.optim.strategies.base import Exchange, Replica, Result, Strategy
 from covey.utils.checks import check_amount, check_count, check_fraction
 
+OUTER_STEPS = "outer steps"  # Within the shared state.
+
 _PUBLISHED_RATE, _PUBLISHED_MOMENTUM = 0.7, 0.9
 _LONE_RATE, _LONE_MOMENTUM, _MOST_MOMENTUM = 0.7, 0.5, 0.9
 _WARM_UP_STEPS = 10
@@ -64,7 +66,7 @@ class DiLoCo(Strategy):
 
     def shared_state(self) -> dict[str, torch.Tensor]:
         state = {f"{name}/momentum": momentum for name, momentum in self._momenta.items()}
-        return state | {"outer steps": self._outer_steps} if self.outer_lr is None else state
+        return state | {OUTER_STEPS: self._outer_steps} if self.outer_lr is None else state
 
     def _read_displacements(self, names: Collection[str]) -> None:
         for name, displacement in zip(names, self._replica.displacements(names), strict=True):

@@ -9,7 +9,7 @@ import torch
 from covey.errors import ChangeError
 from covey.optim.config import SETTINGS
 from covey.optim.training.chain import members_of
-from covey.optim.training.hyperparameters import Overrides, check_value, try_overrides, try_values
+from covey.optim.training.hyperparameters import Overrides, arguments_of, check_value, try_overrides, try_values
 from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, listed, show
 from covey.optim.training.state import TrainingState
 from covey.run.changes import RUN_SETTINGS, Change, Setting, Unfreezing
@@ -59,16 +59,22 @@ def _check_setting(state: TrainingState, setting: Setting, at_epoch: int, groups
 def _check_run_setting(state: TrainingState, name: str, value: Any, at_epoch: int) -> int | None:
     if name == "target_batch_size" and state.inner_steps:
         raise ChangeError("this run has no target_batch_size, since its epochs end after inner_steps")
-    try:
-        least = max(state.epoch + 1, at_epoch) if name == "max_epochs" else 1
-        count = None if value is None and name == "max_epochs" else check_count(name, value, least)
-    except ValueError as error:
-        raise ChangeError(printable(str(error), 200)) from None
-    if count is not None and count >= 1 << 62:
-        raise ChangeError(f"{name} must be below 2**62")
+    least = max(state.epoch + 1, at_epoch) if name == "max_epochs" else 1
+    count = None if value is None and name == "max_epochs" else check_number_of(name, value, least)
     last = state.schedule.last_position if state.schedule and name == "max_epochs" else None
     if last is not None and (count is None or count * (state.inner_steps or 1) > last):
         raise ChangeError(f"the scheduler ends after {last} steps; restart with a longer one, and a larger max_epochs")
+    return count
+
+
+def check_number_of(name: str, value: Any, least: int) -> int:
+    """Of epochs or samples."""
+    try:
+        count = check_count(name, value, least)
+    except ValueError as error:
+        raise ChangeError(printable(str(error), 200)) from None
+    if count >= 1 << 62:
+        raise ChangeError(f"{name} must be below 2**62")
     return count
 
 
@@ -108,6 +114,7 @@ def unfreezing_for(state: TrainingState, group: Any, optimizer: int | None) -> U
         for name, value in group.items()
         if name in member.defaults and name not in LOCAL_OPTIONS
     }
+    options = arguments_of([member.defaults])[0] | options  # A program that restarts may have other defaults.
     try_values(member, member.defaults, options, {parameter.dim() for parameter in added.values()})
     labels = {name: value for name, value in group.items() if name not in {*member.defaults, *LOCAL_OPTIONS}}
     try:

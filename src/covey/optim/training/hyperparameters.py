@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 
 from covey.errors import ChangeError
 from covey.optim.training.chain import members_of, places_of
-from covey.optim.training.inner_optimizer import LOCAL_OPTIONS
+from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, twin_of
+from covey.tensors.nested import map_tensors
 from covey.utils.checks import check_amount, check_count
 from covey.utils.text import describe, printable
 
@@ -94,34 +95,45 @@ def try_overrides(optimizer: torch.optim.Optimizer, changes: Overrides) -> None:
 
 
 def try_values(
-    member: torch.optim.Optimizer, old: Mapping[str, Any], new: Mapping[str, Any], dims: Iterable[int] = (2,)
+    member: torch.optim.Optimizer, old: Mapping[str, Any], new: Mapping[str, Any], dims: Collection[int] = (2,)
 ) -> None:
-    """For parameters of these many dimensions. torch's own optimizers also take a step with the old values and one
-    with the new, since they may lack a statistic that only the new ones need.
+    """For parameters of these many dimensions. Its class judges them, and then a twin takes a step with the old values
+    and one with the new, since it may lack a statistic that only the new ones need.
     """
     kind = type(member)
     known = inspect.signature(kind).parameters.keys() - LOCAL_OPTIONS
 
-    def run(dim: int, first: Mapping[str, Any], then: Mapping[str, Any]) -> None:
-        weight = torch.nn.Parameter(torch.ones([2] * dim, device="cpu"))
-        trial = kind([weight], **{name: value for name, value in first.items() if name in known})
-        for values in ({}, then) if kind.__module__.startswith("torch.optim") else ():
+    def construct(weight: torch.Tensor, values: Mapping[str, Any]) -> None:
+        kind([weight], **{name: value for name, value in {**old, **values}.items() if name in known})
+
+    def step(weight: torch.Tensor, values: Mapping[str, Any]) -> None:
+        twin, group = twin_of(member), {key: value for key, value in old.items() if key != "params"}
+        group = map_tensors(lambda tensor: tensor.to("cpu", copy=True), group)
+        group |= {key: False for key in ("fused", "capturable") if key in group}
+        group |= {"params": [weight]} | ({"train_mode": True} if "train_mode" in group else {})
+        twin.param_groups = [group]
+        for own in ({}, values):
             weight.grad = torch.ones_like(weight)
             weight.grad = weight.grad.to_sparse() if isinstance(member, torch.optim.SparseAdam) else weight.grad
-            trial.param_groups[0].update(values)
-            trial.step()
+            group.update({name: like(group.get(name), value) for name, value in own.items()})
+            twin.step()
 
-    try:
-        run(2, old, {})
-    except Exception:  # It takes other arguments than its groups show, so it cannot be asked.
-        return
-    try:
-        for dim in dims:
-            run(dim, {**old, **new}, {})
-            run(dim, old, new)
-    except Exception as error:
-        values = ", ".join(f"{name}={value!r}" for name, value in new.items()) or "these parameters"
-        raise ChangeError(printable(f"{kind.__name__} cannot go on with {values}: {describe(error)}", 400)) from None
+    for trial in (construct, step):
+        try:
+            trial(_weight(2), {})
+        except Exception:  # It needs more than its groups show, so it cannot be asked in this way.
+            continue
+        try:
+            for dim in dims:
+                trial(_weight(dim), new)
+        except Exception as error:
+            values = ", ".join(f"{name}={value!r}" for name, value in new.items()) or "these parameters"
+            message = f"{kind.__name__} cannot go on with {values}: {describe(error)}"
+            raise ChangeError(printable(message, 400)) from None
+
+
+def _weight(dim: int) -> torch.Tensor:
+    return torch.nn.Parameter(torch.ones([2] * dim, device="cpu"))
 
 
 def _is_numeric(value: object) -> bool:

@@ -191,22 +191,30 @@ class TorchLearner:
         return msgspec.structs.replace(self._measures, update=_floored(exchanges.distance(turn), plausible))
 
     def _predict(self) -> None:
-        would_undo_edits = self.agreed.is_copy and self._recovery.offered_edit
-        if self._prediction and math.isfinite(self._gradient_norm) and not would_undo_edits:
-            with self.locked():
-                self._prediction.make(min((self.config.max_grad_norm or math.inf) / (self._gradient_norm + 1e-6), 1))
-            self.note_model()
+        if self._prediction and self.agreed.is_copy and self._recovery.offered_edit:
+            self._prediction.give_way_to_edits()
+        elif self._prediction and math.isfinite(self._gradient_norm):
+            scale = min((self.config.max_grad_norm or math.inf) / (self._gradient_norm + 1e-6), 1)
+            self.change_prediction(lambda prediction: prediction.make(scale))
 
     def withdraw_prediction(self) -> None:
+        self.change_prediction(Prediction.withdraw)
+
+    def change_prediction(self, change: Callable[[Prediction], bool]) -> None:
+        """`change` returns whether it has changed the model."""
         if self._prediction:
             with self.locked():
-                if self._prediction.withdraw():
+                if change(self._prediction):
                     self.note_model()
 
     def expect_result(self, version: Version) -> None:
         source = self.source(version)
         source.skips_lone_means = False
         source.follow_caller()
+
+    def has_unshared_epochs(self, version: Version) -> bool:
+        last = self._exchanges.exchanges[self._exchanges.turn(version) - 1]
+        return self.strategy.takes_local_steps and version.samples > 0 and not last.tensors
 
     def source(self, version: Version) -> TensorSource:
         return self._exchanges.sources[self._exchanges.turn(version)]

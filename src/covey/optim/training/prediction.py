@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from covey.averaging.state.snapshots import spooled_copies
 from covey.optim.training.agreed import AgreedState
 from covey.optim.training.chain import members_of
 from covey.optim.training.gradients import Gradients
@@ -28,17 +29,20 @@ REACH = 1.5
 
 
 class Prediction:
+    """The methods that return a flag say by it whether they have changed the model."""
+
     def __init__(self, state: TrainingState, agreed: AgreedState, gradients: Gradients) -> None:
         self._state, self._agreed, self._gradients = state, agreed, gradients
-        self._is_made, self._is_possible = False, True
+        self._is_made, self._was_made, self._is_possible = False, False, True
+        self._hidden: list[torch.Tensor] = []
 
     @torch.no_grad()
-    def make(self, gradient_scale: float) -> None:
+    def make(self, gradient_scale: float) -> bool:
         """From the gradients that are set aside, before a round replaces them."""
         state = self._state
         if self._is_made or not self._is_possible:
-            return
-        self._is_made = True
+            return False
+        self._is_made = self._was_made = True
         originals = {id(weight): state.parameters[name] for name, weight in state.trained.items()}
         try:
             with self._gradients.installed(list(state.trained.values())):
@@ -49,18 +53,44 @@ class Prediction:
             self.withdraw()
             self._is_possible = is_out_of_memory(error)
             logger.warning("Gradients will be a step old, since a trial step has failed: %s", describe(error))
-        state.edits.note_own_change()
+        return True
+
+    def give_way_to_edits(self) -> None:
+        """In place of `make`, for a program that edits its weights. Withdrawing a prediction would undo that."""
+        if self._was_made:
+            self._was_made = False
+            logger.warning(
+                "This program changed the model's weights, and if those were predicted, the change is lost. Call "
+                "wait_for_delayed_updates() before such a change, or pass predict_weights=False"
+            )
 
     def withdraw(self) -> bool:
-        """Give the model the true weights, and return whether it lacked them."""
-        was_made, self._is_made = self._is_made, False
-        if was_made:
-            self._agreed.restore_weights()
-            self._state.update_model()
-        return was_made
+        """Give the model the true weights."""
+        is_shown = self._is_made and not self._hidden
+        self.note_overwritten()
+        if is_shown:
+            self._show_true_weights()
+        return is_shown
+
+    def hide(self) -> bool:
+        """Give the model the true weights, until `show`."""
+        if is_shown := self._is_made and not self._hidden:
+            self._hidden = spooled_copies(list(self._state.parameters.values()))
+            self._show_true_weights()
+        return is_shown
+
+    def show(self) -> bool:
+        if hidden := self._hidden:
+            self._hidden = []
+            copy_all(self._state.parameters.values(), hidden)
+        return bool(hidden)
 
     def note_overwritten(self) -> None:
-        self._is_made = False
+        self._is_made, self._hidden = False, []
+
+    def _show_true_weights(self) -> None:
+        self._agreed.restore_weights()
+        self._state.update_model()
 
 
 def _trial_steps(

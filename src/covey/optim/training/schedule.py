@@ -76,14 +76,14 @@ class Schedules:
     def check_untouched(self) -> None:
         for schedule in self._schedules:
             schedule.check_untouched()
-        if any(
-            plateau.last_epoch != seen["last_epoch"] for plateau, seen in zip(self.plateaus, self._seen, strict=True)
-        ):
+        with self.lock:
+            if [plateau.last_epoch for plateau in self.plateaus] == [seen["last_epoch"] for seen in self._seen]:
+                return
             self.restore_plateaus(msgspec.convert(self._seen, list[Plateau]))
-            raise RuntimeError(
-                "ReduceLROnPlateau was stepped by hand, on a value that only this peer has; call "
-                "report_metric(value) on the Optimizer in place of scheduler.step(value)"
-            )
+        raise RuntimeError(
+            "ReduceLROnPlateau was stepped by hand, on a value that only this peer has; call "
+            "report_metric(value) on the Optimizer in place of scheduler.step(value)"
+        )
 
     def step(self) -> None:
         for schedule in self._schedules:
@@ -101,9 +101,10 @@ class Schedules:
         self.position = position
 
     def observe(self, metric: float) -> None:
-        for plateau in self.plateaus:
-            plateau.step(metric)
-        self._seen = self.plateau_states()
+        with self.lock:
+            for plateau in self.plateaus:
+                plateau.step(metric)
+            self._seen = self.plateau_states()
 
     def plateau_states(self) -> list[dict[str, Any]]:
         return [{name: getattr(plateau, name) for name in Plateau.__struct_fields__} for plateau in self.plateaus]
@@ -201,12 +202,13 @@ class _Schedule:
 
     def jump_to(self, position: int) -> None:
         """Replay from the start, since many schedulers build each rate on the last."""
-        self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
-        for group, first, new in self._own_groups():
-            group.update(copy.deepcopy(first | {key: value for key, value in new.items() if key != "lr"}))
-        self._replay(position)
-        self._scale(1)
-        self.position = position
+        with self._lock:
+            self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
+            for group, first, new in self._own_groups():
+                group.update(copy.deepcopy(first | {key: value for key, value in new.items() if key != "lr"}))
+            self._replay(position)
+            self._scale(1)
+            self.position = position
 
     def _replay(self, steps: int) -> None:
         with self._moving(), warnings.catch_warnings():
@@ -232,9 +234,10 @@ class _Schedule:
 
     @contextlib.contextmanager
     def _unscaled(self) -> Iterator[None]:
-        self._scale(-1)
-        yield
-        self._scale(1)
+        with self._lock:
+            self._scale(-1)
+            yield
+            self._scale(1)
 
     def _scale(self, power: int) -> None:
         groups, count = self.optimizer.param_groups, len(self._first_groups)

@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -108,6 +108,7 @@ class TrainingState(Weights):
         self.position: Position | None = None
         self.delayed_step: Future[None] | None = None
         self.arguments = arguments_of(self.hyperparameters())
+        self._added_arguments: Overrides = []
         self.amendments = Amendments()
         self.overrides: Overrides = []  # The hyperparameters that have been replaced, for each group.
         self._begins_empty = {id(member): not member.state for member in members_of(optimizer)}
@@ -119,8 +120,12 @@ class TrainingState(Weights):
     @property
     def groups(self) -> list[dict[str, Any]]:
         """The optimizer's, on any thread."""
-        with self.schedule.lock if self.schedule else contextlib.nullcontext():
+        with self._schedule_lock:
             return self.optimizer.param_groups
+
+    @property
+    def _schedule_lock(self) -> contextlib.AbstractContextManager[object]:
+        return self.schedule.lock if self.schedule else contextlib.nullcontext()
 
     @property
     def nbytes(self) -> int:
@@ -132,12 +137,12 @@ class TrainingState(Weights):
 
     def count_groups(self) -> int:
         """With any that the program has given to an inner optimizer behind our back."""
-        with self.schedule.lock if self.schedule else contextlib.nullcontext():
+        with self._schedule_lock:
             return sum(len(member.param_groups) for member in members_of(self.optimizer))
 
     def arguments_in_force(self) -> Overrides:
-        """Of each group. Those that were added have no `arguments`, and show their present values."""
-        first = [*self.arguments, *arguments_of(self.hyperparameters()[len(self.arguments) :])]
+        """Of each group, also of those that were added."""
+        first = [*self.arguments, *self._added_arguments]
         return merged(first, self.overrides[: len(first)])
 
     def hyperparameters(self) -> list[dict[str, Any]]:
@@ -259,7 +264,8 @@ class TrainingState(Weights):
         self.check_can_refreeze(common)
         while len(self.unfreezings) > common:
             self.refreeze()
-        self.overrides = self.overrides[: len(self.optimizer.param_groups)]
+        self.overrides = self.overrides[: len(self.groups)]
+        self._added_arguments = self._added_arguments[: len(self.groups) - len(self.arguments)]
         if self.schedule:
             self.schedule.note_groups(self.overrides)
         for unfreezing in wanted[common:]:
@@ -269,7 +275,9 @@ class TrainingState(Weights):
         member = members_of(self.optimizer)[number]
         has_names = "param_names" in member.param_groups[0]
         params = [(name, self.frozen[name]) if has_names else self.frozen[name] for name in names]
-        member.add_param_group({"params": params} | {option.name: option.value for option in unfreezing.options})
+        options = {each.name: like(member.defaults.get(each.name), each.value) for each in unfreezing.options}
+        member.add_param_group({"params": params} | options)
+        self._added_arguments = [*self._added_arguments, *arguments_of(member.param_groups[-1:])]
         note_groups(self.optimizer)
         schedule_free.train(member)
         if self.schedule:
@@ -301,18 +309,20 @@ class TrainingState(Weights):
 
     def override(self, changes: Overrides) -> None:
         """Replace hyperparameters, as if the optimizer had been made with the new ones."""
-        self.overrides = merged(self.overrides, changes)
-        kept = copy.deepcopy(self.hyperparameters())
-        changes = [
-            {name: like(old.get(name), new[name]) for name in new} for old, new in zip(kept, changes, strict=True)
-        ]
-        for group, new in zip(self.optimizer.param_groups, changes, strict=True):
-            group.update(new)
+        with self._schedule_lock:
+            self.overrides = merged(self.overrides, changes)
+            for group, new in zip(self.groups, changes, strict=True):
+                group.update({name: like(group.get(name), value) for name, value in new.items()})
+            self.take_scheduled_rates([place for place, new in enumerate(changes) if "lr" in new])
+
+    def take_scheduled_rates(self, places: Container[int] | None = None) -> None:
+        """For all groups, or for these. Whatever else replaying the schedule would reset stays as it is."""
         if self.schedule:
+            kept = copy.deepcopy(self.hyperparameters())
             self.schedule.note_groups(self.overrides)
             self.schedule.jump_to(self.schedule.position)
-        for group, old, new in zip(self.optimizer.param_groups, kept, changes, strict=True):
-            group.update(old | new | ({"lr": group["lr"]} if "lr" in new else {}))
+            for place, (group, old) in enumerate(zip(self.groups, kept, strict=True)):
+                group.update(old | ({"lr": group["lr"]} if places is None or place in places else {}))
 
     def keep_precision(self, state_dict: dict[str, Any], precision: object) -> None:
         """torch casts statistics to their parameter's dtype, so we would step unlike a donor of our `precision`."""

@@ -21,12 +21,14 @@ from covey.tensors.kinds import is_sharded
 from covey.tensors.transfer import copy_all, fetch
 from covey.utils.progress_bar import with_progress
 
+RECOMPUTED = "_checkpoint_wrapped_module."  # In the names of a model's tensors, but not in its state dict.
+
 _EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
 
 
 def plain_name(name: str) -> str:
     """Without what `torch.compile` and activation checkpointing add, since only some peers may use them."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+    return name.replace("_orig_mod.", "").replace(RECOMPUTED, "")
 
 
 class _Unfrozen(NamedTuple):
@@ -76,11 +78,11 @@ class Weights:
 
         # Buffers outside the state dict are caches, which may change size or differ between peers.
         # Sparse and expanded ones cannot be written in place, so they are taken for constants.
-        saved = model.state_dict(keep_vars=True)
+        saved = set(map(plain_name, model.state_dict(keep_vars=True)))
         self._buffer_names = [
             name
             for name, buffer in model.named_buffers()
-            if name in saved and buffer.layout == torch.strided and not is_expanded(buffer)
+            if plain_name(name) in saved and buffer.layout == torch.strided and not is_expanded(buffer)
         ]
 
     @property

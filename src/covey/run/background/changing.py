@@ -77,14 +77,15 @@ async def change_run(node: DHTNode, run_id: str, change: Change, say: Callable[[
     has_asked = False
     while True:
         overview, milestone = await look_up(node, run_id)
+        last = _later_end_in(change, run_id, milestone) if milestone.is_end else None
         if overview and (answer := await _ask(node.host, run_id, overview, change)):
             if answer.epoch is not None:
                 say(f"Run '{run_id}' has {change} from epoch {answer.epoch} on")
                 return
-            if answer.refusal is not None and not milestone.is_end:
+            if answer.refusal is not None:
                 raise ChangeError(printable(answer.refusal, 500))
-        if milestone.is_end:
-            await _extend(node, run_id, milestone, change)
+        if last is not None:
+            await record_extension(node, run_id, milestone.generation, last)
             say(f"Run '{run_id}' had finished. It goes on with {change} when its peers resume from their checkpoints")
             return
         if not has_asked:
@@ -102,7 +103,7 @@ async def _ask(host: Host, run_id: str, overview: Overview, change: Change) -> _
     return None
 
 
-async def _extend(node: DHTNode, run_id: str, end: Milestone, change: Change) -> None:
+def _later_end_in(change: Change, run_id: str, end: Milestone) -> int:
     """No peer may be left to check any other setting."""
     settings = {setting.name: setting.value for setting in change.settings}
     last = settings.pop("max_epochs", None)
@@ -110,7 +111,7 @@ async def _extend(node: DHTNode, run_id: str, end: Milestone, change: Change) ->
         raise ChangeError(
             f"run '{run_id}' finished at epoch {end.epoch}; first extend it, with a larger max_epochs and nothing else"
         )
-    await record_extension(node, run_id, end.generation, last)
+    return last
 
 
 async def record_extension(node: DHTNode, run_id: str, generation: int, max_epochs: int | None) -> None:

@@ -112,6 +112,9 @@ class ControlServer:
         members = [entry.member for entry in self._roster.members.values()]
         await announce(self._node, self._run_id, version if version.is_final else start, members)
 
+    async def tell_of_stop(self, generation: int) -> None:
+        await _tell_of_stop(self._node, self._run_id, generation, [e.member for e in self._roster.members.values()])
+
     async def _describe(self, request: None, caller: PeerID) -> Overview:
         roster = self._roster
         others = [(entry.member, entry.status) for entry in roster.members.values()]
@@ -141,18 +144,22 @@ async def read_milestones(node: DHTNode, run_id: str) -> Milestones:
 
 async def announce(node: DHTNode, run_id: str, news: Milestone | Version, members: list[Member]) -> None:
     """Record a milestone, or a final state. `members` are told of a stop."""
-
-    async def tell(member: Member) -> None:
-        with contextlib.suppress(PeerError, TimeoutError):
-            async with asyncio.timeout(ANSWER_SECONDS):
-                await (await member.connect(node.host)).call(_end(run_id, member), news.generation)
-
     subkey: bytes | tuple[int, int]
     if isinstance(news, Version):
         value, subkey, is_stop = encode(news), encode([news.generation, news.samples, news.is_stopped]), news.is_stopped
     else:
         value, subkey, is_stop = None, (news.generation, news.epoch), news.is_end
-    await asyncio.gather(record(node, f"{run_id}.milestones", subkey, value), *map(tell, members if is_stop else ()))
+    telling = _tell_of_stop(node, run_id, news.generation, members if is_stop else [])
+    await asyncio.gather(record(node, f"{run_id}.milestones", subkey, value), telling)
+
+
+async def _tell_of_stop(node: DHTNode, run_id: str, generation: int, members: list[Member]) -> None:
+    async def tell(member: Member) -> None:
+        with contextlib.suppress(PeerError, TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await (await member.connect(node.host)).call(_end(run_id, member), generation)
+
+    await asyncio.gather(*map(tell, members))
 
 
 async def record(node: DHTNode, key: str, subkey: Any, value: Any) -> None:

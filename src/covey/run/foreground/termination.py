@@ -10,6 +10,7 @@ A stop ends the run on every side of a fork. Reaching the last epoch ends it onl
 import logging
 import math
 
+from covey.errors import AveragingError
 from covey.net import PeerID
 from covey.run.foreground.catch_up import CatchUp
 from covey.run.foreground.epochs import EpochState
@@ -28,6 +29,8 @@ class Termination:
         self._epochs, self._catch_up = epochs, catch_up
         self._stopped = self._concluded = -1  # The latest generation that was stopped, and that this peer has ended.
         self._reached: list[Version] = []  # Final states that nobody asked for.
+        self._told = -1  # The latest generation of whose stop we have told the others.
+        self._stuck_at: Version | None = None  # If our state is still this one, an empty epoch has failed.
 
     def stop(self, generation: int) -> None:
         self._stopped = max(self._stopped, generation)
@@ -61,6 +64,10 @@ class Termination:
         """Return with `is_over`, unless a rollback or a larger side has reopened the run meanwhile."""
         membership, before = self._membership, self._membership.version
         while self.is_due:
+            if self._has_steps_to_share() and not membership.is_behind():
+                self._share_local_steps()
+                before = membership.version
+                continue
             self._mark_unless_behind()
             if membership.is_behind():
                 self._catch_up.run(self._mark_unless_behind)
@@ -76,9 +83,29 @@ class Termination:
                 )
                 return
 
+    def _has_steps_to_share(self) -> bool:
+        version = self._membership.version
+        return not version.is_final and version != self._stuck_at and self._run.learner.has_unshared_epochs(version)
+
+    def _share_local_steps(self) -> None:
+        """Where only some epochs exchange weights, we close empty ones up to the next that does."""
+        run, version = self._run, self._membership.version
+        if self._told < version.generation <= self._stopped:  # They would otherwise learn it from our final state.
+            self._told = version.generation
+            run.wait(lambda: run.control.tell_of_stop(version.generation))
+        samples = max(self._membership.status.samples_accumulated, 1)
+        self._membership.publish(activity=Activity.TRAINING, samples_accumulated=samples)
+        try:
+            self._epochs.send()
+            self._epochs.flush()
+        except AveragingError as error:
+            logger.warning("The run ends without this peer's latest local steps: %s", error)
+        self._epochs.abandon()
+        self._stuck_at = version
+
     def _mark_unless_behind(self) -> None:
         """Behind by whole epochs, it may still apply kept results, which go by the history that it has now."""
-        if self._membership.lag() <= 0:
+        if self._membership.lag() <= 0 and not self._has_steps_to_share():
             self._mark()
 
     def _mark(self) -> None:
