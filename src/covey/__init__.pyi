@@ -9,6 +9,7 @@ from . import errors as errors
 from . import moe as moe
 from . import net as net
 from . import optim as optim
+from . import pipeline as pipeline
 from . import utils as utils
 from .averaging.averager import DecentralizedAverager as DecentralizedAverager
 from .compression import AdaptiveCompressionBase as AdaptiveCompressionBase
@@ -45,6 +46,7 @@ from .net import Multiaddr as Multiaddr
 from .net import PeerID as PeerID
 from .optim.optimizer import Optimizer as Optimizer
 from .optim.scaler import GradScaler as GradScaler
+from .pipeline import Pipeline as Pipeline
 from .utils import Future as Future
 from .utils import PerformanceEMA as PerformanceEMA
 from .utils import ValueWithExpiration as ValueWithExpiration
@@ -77,6 +79,7 @@ __all__ = [
     "PeerID",
     "PerTensorCompression",
     "PerformanceEMA",
+    "Pipeline",
     "Quantile8BitQuantization",
     "RemoteExpert",
     "RemoteMixtureOfExperts",

@@ -26,6 +26,7 @@ __all__ = [
     "RankError",
     "RankMismatchError",
     "RemoteError",
+    "StageError",
     "StateError",
     "TooFewExpertsError",
     "TooSlowError",
@@ -156,6 +157,10 @@ class NonFiniteError(AveragingError, ValueError):
 
 class ZeroWeightError(AveragingError, ValueError):
     """All members of a round had a weight of zero, so there is no mean."""
+
+
+class StageError(CoveyError, RuntimeError):
+    """A stage of a pipeline fails on its batches, or is not there to evaluate them."""
 
 
 class ClusterError(CoveyError, RuntimeError):

@@ -9,12 +9,24 @@ import sys
 
 import torch
 
-from tests.simulation import accidents, changes, clients, crowds, paces, rounds, silences, swarms, training, turnover
+from tests.simulation import (
+    accidents,
+    changes,
+    clients,
+    crowds,
+    paces,
+    pipelines,
+    rounds,
+    silences,
+    swarms,
+    training,
+    turnover,
+)
 from tests.simulation.interleavings import interleaving
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 
-MODULES = [rounds, training, paces, crowds, swarms, clients, accidents, turnover, silences, changes]
+MODULES = [rounds, training, paces, crowds, swarms, clients, accidents, turnover, silences, changes, pipelines]
 
 
 def find(name):

@@ -1,10 +1,11 @@
 """A run's weights or its checkpoint, from a file or from a live peer, for someone who lacks the model's code."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +18,8 @@ from covey.averaging.membership.member import Member
 from covey.averaging.state.snapshots import CopiedState, decode_state, encode_state, spooled_copies
 from covey.averaging.state.transfer import Download, Snapshot
 from covey.checkpoint.folder import read_any
-from covey.checkpoint.format import EMA, EXTRA_TENSOR, HAS_EMA, storable
+from covey.checkpoint.format import EMA, EXTRA_TENSOR, HAS_EMA, read, read_label, storable
+from covey.checkpoint.stages import files_in, joined, read_stages
 from covey.compression import NoCompression
 from covey.compression.raw import to_bytes
 from covey.dht import DHTNode
@@ -25,6 +27,7 @@ from covey.errors import CheckpointError, ProtocolError, StateError
 from covey.net.frames import Count
 from covey.run.background.control import look_up
 from covey.run.background.transfer import export_prefix
+from covey.run.progress import Progress, furthest_first, stages_of
 from covey.tensors.nested import flatten, unflatten
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.files import creating
@@ -35,7 +38,9 @@ CHECKPOINT = b"checkpoint"  # The subject of a download. Any other is weights, w
 WITH_FROZEN, WITH_EMA = b"with frozen weights", b"as a moving average"
 NO_EMA = "the run keeps no moving average; that needs ema_decay"
 
+_AT = b"@"
 _STALL_SECONDS = 600.0
+_TRIES_FOR_ONE_VERSION = 5
 
 
 class Packaging(msgspec.Struct):
@@ -62,7 +67,15 @@ class Export(NamedTuple):
 
     @classmethod
     def of_checkpoint(cls, path: Path, *, frozen: bool, ema: bool = False) -> Self:
-        return cls.of_content(read_any(path), str(path), frozen=frozen, ema=ema)
+        if path.is_dir() and files_in(path, None):
+            content = read_stages(path)
+        elif (label := read_label(path)).history:
+            if len(label.stages) < label.stage_count:
+                raise CheckpointError(f"{path} holds one stage of a pipeline; name the folder that has them all")
+            content = joined([read(path, lazily=True)])
+        else:
+            content = read_any(path)
+        return cls.of_content(content, str(path), frozen=frozen, ema=ema)
 
     @classmethod
     def of_content(cls, content: dict[str, Any], source: str, *, frozen: bool, ema: bool = False) -> Self:
@@ -87,6 +100,8 @@ class Export(NamedTuple):
     @classmethod
     async def of_run(cls, node: DHTNode, run_id: str, *, frozen: bool, ema: bool = False) -> Self:
         found = await fetch(node, run_id, WITH_FROZEN * frozen + WITH_EMA * ema)
+        if isinstance(found, dict):  # A pipeline's.
+            return cls.of_content(found, "the run", frozen=frozen)
         try:
             return cls(*msgspec.convert(found, tuple[dict[str, torch.Tensor], int, int, Packaging]))
         except msgspec.ValidationError as error:
@@ -139,16 +154,27 @@ def position_of(checkpoint: Any) -> Position:
         raise ProtocolError(f"the peer's checkpoint is malformed: {error}") from None
 
 
-def snapshot_of(content: Any) -> Snapshot:
-    """It copies the tensors in a nested value."""
+def snapshot_of(content: Any, *, is_copy: bool = False) -> Snapshot:
+    """It copies the tensors in a nested value, unless nobody else holds them."""
     tensors: list[Any] = []
     tree = flatten(content, tensors)
-    return encode_state(CopiedState(tree, spooled_copies(tensors), ()), NoCompression())
+    return encode_state(CopiedState(tree, tensors if is_copy else spooled_copies(tensors), ()), NoCompression())
+
+
+def value_of(snapshot: Snapshot, max_bytes: int) -> Any:
+    """Undo `snapshot_of`."""
+    tree, tensors = decode_state(snapshot, NoCompression(), max_bytes)
+    try:
+        return unflatten(tree, tensors)
+    except (ValueError, TypeError, LookupError) as error:
+        raise ProtocolError(f"the peer's state is malformed: {error}") from None
 
 
 async def fetch(node: DHTNode, run_id: str, subject: bytes) -> Any:
     """Return the nested value that the peers who are furthest on give for a subject."""
     overview, milestone = await look_up(node, run_id)
+    if overview and any(peer.place for _, peer in overview.peers):
+        return await fetch_stages(node, run_id, overview.peers, subject, overview.furthest_first()[0][1].epoch)
     least = milestone if milestone.is_end else (milestone.generation, 0)
     tiers: dict[bytes, list[Member]] = {}
     for member, peer in overview.furthest_first() if overview else ():
@@ -159,11 +185,51 @@ async def fetch(node: DHTNode, run_id: str, subject: bytes) -> Any:
     )
     if (snapshot := await download.run()) is None:
         raise StateError(f"no peer that can be dialled has the latest weights of run '{run_id}'; export a checkpoint")
-    tree, tensors = await in_worker(decode_state, snapshot, NoCompression(), node.host.limits.state_bytes)
-    try:
-        return unflatten(tree, tensors)
-    except (ValueError, TypeError, LookupError) as error:
-        raise ProtocolError(f"the peer's state is malformed: {error}") from None
+    return await in_worker(value_of, snapshot, node.host.limits.state_bytes)
+
+
+async def fetch_stages(
+    node: DHTNode, run_id: str, peers: Sequence[tuple[Member, Progress]], subject: bytes, epoch: int
+) -> dict[str, Any]:
+    """Join one version of all of a pipeline's stages. If the run is quicker than we are, we ask for a later epoch."""
+
+    async def download(stage: int, epoch: int) -> Snapshot:
+        donors = [[member] for member, own in furthest_first(peers, lambda peer: peer[1]) if _holds_stage(own, stage)]
+        asked, prefix = subject + _AT + epoch.to_bytes(8), export_prefix(run_id)
+        if snapshot := await Download(node.host, prefix, donors, subject=asked, stall_timeout=_STALL_SECONDS).run():
+            return snapshot
+        raise StateError(f"no peer has stage {stage} of run '{run_id}'; export a folder with all stages' checkpoints")
+
+    def parts(snapshots: list[Snapshot]) -> Iterator[dict[str, Any]]:
+        while snapshots:
+            part = value_of(snapshots.pop(0), node.host.limits.state_bytes)
+            versions[part["pipeline"]["history"]] = position_of(part).epoch
+            yield part
+
+    for tries in range(_TRIES_FOR_ONE_VERSION):
+        versions: dict[bytes, int] = {}
+        downloads = [asyncio.ensure_future(download(each.stage, epoch)) for each in stages_of(own for _, own in peers)]
+        try:
+            whole = await in_worker(joined, parts(list(await asyncio.gather(*downloads))))
+        except (LookupError, TypeError) as error:
+            raise ProtocolError(f"a peer's stage is malformed: {error}") from None
+        finally:
+            for task in downloads:
+                task.cancel()
+        if len(versions) == 1:
+            return whole
+        epoch = max(versions.values()) + 4**tries
+    raise StateError(f"the stages of run '{run_id}' are at different epochs, {sorted(versions.values())}")
+
+
+def _holds_stage(peer: Progress, stage: int) -> bool:
+    return peer.place is not None and peer.place.stage == stage
+
+
+def split_epoch(subject: bytes) -> tuple[bytes, int]:
+    """Of a request to a pipeline's peer: what is wanted, and the earliest epoch that will do."""
+    subject, _, epoch = subject.partition(_AT)
+    return subject, int.from_bytes(epoch)
 
 
 def files_for(output: Path, packaging: Packaging) -> list[Path]:

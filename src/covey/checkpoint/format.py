@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import safetensors
 import safetensors.torch
 import torch
@@ -43,6 +44,9 @@ class Label(NamedTuple):
 
     run: str | None = None
     samples: int | None = None
+    history: bytes | None = None  # This and the rest only for a pipeline, and `write` takes them from the content.
+    stages: tuple[int, ...] = ()  # Those that it holds.
+    stage_count: int = 0
 
 
 class DamagedError(CheckpointError):
@@ -64,6 +68,10 @@ def write(path: Path, content: dict[str, Any], label: Label = UNLABELLED, opener
         )
     stored = _to_stored(content)
     metadata = {"format": _FORMAT, "version": str(_VERSION), "checksum": _checksum(stored)} | _as_metadata(label)
+    if pipeline := content.get("pipeline"):
+        metadata["pipeline"] = msgspec.json.encode(
+            [pipeline["history"], [*content["stages"]], pipeline["count"]]
+        ).decode()
     try:
         with opener(path) as draft:
             safetensors.torch.save_file(stored, draft, metadata)
@@ -73,13 +81,16 @@ def write(path: Path, content: dict[str, Any], label: Label = UNLABELLED, opener
         raise CheckpointError(f"could not write {path}: {error}; earlier checkpoints are as they were") from error
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+    """`lazily` leaves the tensors in the file, and is for a caller that copies what it keeps."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
         metadata, keys = file.metadata() or {}, file.keys()
         _check_format(path, metadata)
         _label_in(metadata)
         views = {key: file.get_tensor(key) for key in keys}
-        stored = {key: view.clone() for key, view in with_progress("Reading the checkpoint", views)}
+        stored = (
+            views if lazily else {key: view.clone() for key, view in with_progress("Reading the checkpoint", views)}
+        )
         if _checksum(stored) != metadata["checksum"]:
             raise ValueError("its content does not match its checksum")
         return _from_stored(stored)
@@ -94,7 +105,14 @@ def _reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"could not read {path}: {reason_for(error)}") from None
     except RuntimeError as error:  # From torch, which opens the file once more.
         raise CheckpointError(f"could not read {path}: {printable(str(error), 200)}") from None
-    except (safetensors.SafetensorError, ProtocolError, ValueError, LookupError, TypeError) as error:
+    except (
+        safetensors.SafetensorError,
+        ProtocolError,
+        ValueError,
+        LookupError,
+        TypeError,
+        msgspec.DecodeError,
+    ) as error:
         raise DamagedError(f"{path} is damaged, or not a covey checkpoint: {printable(str(error), 200)}") from None
 
 
@@ -108,11 +126,13 @@ def _label_in(metadata: Mapping[str, str]) -> Label:
     label = Label(metadata.get("run"), int(metadata["samples"]) if "samples" in metadata else None)
     if _as_metadata(label).get("label_checksum") != metadata.get("label_checksum"):
         raise ValueError("its run and samples do not match their checksum")
+    if "pipeline" in metadata:
+        return Label(*label[:2], *msgspec.json.decode(metadata["pipeline"], type=tuple[bytes, tuple[int, ...], int]))
     return label
 
 
 def _as_metadata(label: Label) -> dict[str, str]:
-    metadata = {key: str(value) for key, value in label._asdict().items() if value is not None}
+    metadata = {key: str(value) for key, value in [("run", label.run), ("samples", label.samples)] if value is not None}
     text = f"{metadata.get('samples', '')}:{metadata.get('run', '')}"
     return metadata and metadata | {"label_checksum": xxhash.xxh3_64_hexdigest(text.encode())}
 

@@ -155,6 +155,8 @@ def _visit(
 
 
 def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, Any]:
+    from covey.run.progress import stages_of
+
     peers = [
         {
             "peer_id": str(member.id),
@@ -165,6 +167,7 @@ def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, A
             "epoch": own.epoch,
             "samples": own.samples_accumulated,
             "samples_per_second": own.samples_per_second,
+            **({"stage": own.place.stage} if own.place else {}),
         }
         for member, own in (overview.furthest_first() if overview else ())
     ]
@@ -172,17 +175,22 @@ def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, A
         [(milestone.generation, max(milestone.epoch, 0)), *((p["generation"], p["epoch"]) for p in peers[:1])]
     )
     working = [peer for peer in peers if peer["activity"] in ("training", "closing", "averaging")]
+    stages = stages_of(own for _, own in (overview.peers if overview else ()))
+    speed = min((stage.samples_per_second for stage in stages), default=sum(p["samples_per_second"] for p in working))
     return {
         "finished": milestone.is_end and milestone.generation == generation,
         "generation": generation,
         "epoch": epoch,
         "max_epochs": overview and overview.max_epochs,
-        "samples_per_second": sum(peer["samples_per_second"] for peer in working),
+        "samples_per_second": speed,
         "peers": peers,
+        **({"stages": [stage._asdict() for stage in stages]} if stages else {}),
     }
 
 
 def _table(summary: dict[str, Any]) -> str:
+    from covey.run.progress import StageSummary, describe_stages
+
     facts = [
         f"epoch {summary['epoch']}" + (f" of {summary['max_epochs']}" if summary["max_epochs"] else ""),
         *[f"generation {summary['generation']}"] * bool(summary["generation"]),
@@ -192,9 +200,11 @@ def _table(summary: dict[str, Any]) -> str:
     rows = [
         f"{peer['peer_id']:53} {peer['activity']:12} {peer['epoch']:7} {peer['samples']:9,} "
         f"{peer['samples_per_second']:11,.1f}"
+        + (f"  stage {peer['stage']}" if "stage" in peer else "")
         + "  client" * peer["client_mode"]
         + (f"  {peer['left_out_because']}" if peer["left_out_because"] else "")
         for peer in summary["peers"]
     ]
     header = [f"{'peer':53} {'activity':12} {'epoch':>7} {'samples':>9} {'samples/s':>11}"] * bool(rows)
-    return "\n".join([f"{summary['run_id']}: {', '.join(facts)}", *header, *rows, *filter(None, [summary["remark"]])])
+    remarks = [describe_stages([StageSummary(**stage) for stage in summary.get("stages", ())]), summary["remark"]]
+    return "\n".join([f"{summary['run_id']}: {', '.join(facts)}", *header, *rows, *filter(None, remarks)])

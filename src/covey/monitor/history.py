@@ -13,7 +13,7 @@ from covey.run.background.control import Milestone, Milestones
 from covey.run.background.discovery import mention, remark_on
 from covey.run.background.telemetry import StatusReport
 from covey.run.metrics import MAX_METRICS, LogEntry, Mean, add_means
-from covey.run.progress import Activity, furthest_first
+from covey.run.progress import Activity, describe_stages, furthest_first, stages_of
 from covey.run.version import Version
 from covey.utils.text import printable
 
@@ -110,6 +110,7 @@ class RunHistory:
             rounds=self._rounds.views(self.name_of),
             events=list(self._events),
             series=self._series.points(),
+            stages="" if self._is_finished() else describe_stages(stages_of(p.progress for p in self._peers.values())),
         )
 
     @property

@@ -62,4 +62,5 @@ class WatchedPeer:
             differs=differs,
             held_up_seconds=max(self.held_up_seconds, 0.0),
             metrics=dict(self.metrics),
+            stage=progress.place.stage if progress.place else None,
         )

@@ -39,11 +39,11 @@ class Terminal:
         place = run.state, run.epoch, len(run.peers)
         if self._live:
             self._live.start()
-            remark = [Text(run.remark, _STYLES["warning"])] * bool(run.remark)
+            remark = [Text(run.remark, _STYLES["warning"])] * bool(run.remark) + [Text(run.stages)] * bool(run.stages)
             self._live.update(Group(Text(f"\n{_summary(run)}", "bold"), *remark, self._table(run)), refresh=True)
         elif place != self._printed and (run.state != self._printed[0] or run.time >= self._printed_at + _LINE_SECONDS):
             self._printed_at, self._printed = run.time, place
-            self._print(run.time, _summary(run), "")
+            self._print(run.time, ". ".join(filter(None, [_summary(run), run.stages])), "")
 
     def _print(self, moment: float, text: str, style: str) -> None:
         self._console.print(Text(f"{time.strftime('%H:%M:%S', time.localtime(moment))} {text}", style), soft_wrap=True)
@@ -56,7 +56,8 @@ class Terminal:
             table.caption = f"and {len(peers) - room} more"
             peers = sorted(peers, key=lambda peer: -peer.held_up_seconds)[:room]
         for peer in peers:
-            cells = [peer.name, peer.activity, str(peer.epoch), f"{peer.samples_per_second:,.1f}"]
+            activity = peer.activity + ("" if peer.stage is None else f", stage {peer.stage}")
+            cells = [peer.name, activity, str(peer.epoch), f"{peer.samples_per_second:,.1f}"]
             cells += [filesize.decimal(round(rate)) for rate in (peer.sent_per_second, peer.received_per_second)]
             cells += [peer.reachability, peer.fingerprint + "!" * peer.differs, f"{peer.held_up_seconds:.1f} s"]
             table.add_row(*(Text(cell, no_wrap=True) for cell in cells))

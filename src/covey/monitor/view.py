@@ -24,6 +24,7 @@ class PeerView(msgspec.Struct):
     differs: bool  # From the most common fingerprint of its epoch.
     held_up_seconds: float
     metrics: dict[str, float]
+    stage: int | None = None  # In a pipeline.
 
 
 class RoundView(msgspec.Struct):
@@ -67,3 +68,4 @@ class RunView(msgspec.Struct):
     rounds: list[RoundView]
     events: list[Event]
     series: list[Point]
+    stages: str = ""  # A pipeline's replicas, and the stage that limits it.

@@ -5,17 +5,20 @@ import collections
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
 from covey.averaging.membership.roster import Roster
-from covey.net.frames import Amount, Count
+from covey.net.frames import Amount, Count, Token
 from covey.run.version import Version
 from covey.utils.clock import get_dht_time
 
 T = TypeVar("T")
+
+MAX_STAGES = 256
 
 
 class Fault(enum.IntEnum):
@@ -49,6 +52,16 @@ class Activity(enum.IntEnum):
     PAUSED = 6  # Nobody waits for it, or counts its samples. It will want the results that it has missed.
 
 
+class Place(msgspec.Struct, array_like=True, frozen=True):
+    """Where a peer of a pipeline is."""
+
+    stage: Annotated[int, msgspec.Meta(ge=0, lt=MAX_STAGES)]
+    stages: Annotated[int, msgspec.Meta(ge=1, le=MAX_STAGES)]
+    serial: Count = 0  # Of its last report.
+    failed: Count = 0  # The serial of the last report after which it gave an attempt up.
+    done: Token = b""  # The last attempt whose microbatches it has all done.
+
+
 class Progress(msgspec.Struct, array_like=True, frozen=True):
     version: Version = Version()
     activity: Activity = Activity.TRAINING
@@ -64,6 +77,7 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     batch_size: Count = 0  # Of its last batch, and so probably of the one under way.
     max_epochs: Count | None = None  # As its state has it, which a peer that is behind may not know yet.
     layout: Count = 0  # The name of its state's `Layout`.
+    place: Place | None = None
 
     @property
     def epoch(self) -> int:
@@ -86,6 +100,34 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
         is_one_run = self.version.history == other.version.history or self.has_offered != other.has_offered
         is_one_run &= self.version.generation == other.version.generation and self.activity is not Activity.PAUSED
         return is_one_run and self.epoch + self.has_offered == other.epoch + other.has_offered
+
+
+class StageSummary(NamedTuple):
+    stage: int
+    replicas: int
+    samples_per_second: float  # Of all its replicas, while they compute.
+
+
+def stages_of(peers: Iterable[Progress]) -> list[StageSummary]:
+    """None unless the run is a pipeline. A replica that has not been measured counts as average."""
+    placed = [(peer.place, min(peer.samples_per_second, 1e15)) for peer in peers if peer.place]
+    summaries = []
+    for stage in range(max((place.stages for place, _ in placed), default=0)):
+        speeds = [speed for place, speed in placed if place.stage == stage]
+        usual = statistics.fmean(list(filter(None, speeds)) or [0.0])
+        summaries.append(StageSummary(stage, len(speeds), usual * len(speeds)))
+    return summaries
+
+
+def describe_stages(stages: Sequence[StageSummary]) -> str:
+    if not stages:
+        return ""
+    text = f"Replicas of each stage: {', '.join(str(stage.replicas) for stage in stages)}. "
+    if missing := [str(stage.stage) for stage in stages if not stage.replicas]:
+        return f"{text}The run waits for stage {', '.join(missing)}"
+    slowest = min(stages, key=lambda stage: stage.samples_per_second)
+    limit = f"Stage {slowest.stage} limits the run to {slowest.samples_per_second:,.1f} samples/s"
+    return text + limit if slowest.samples_per_second else text[:-2]
 
 
 class Side(NamedTuple):

@@ -62,22 +62,15 @@ class LoopThread(Service):
         await self.resources.aclose()
 
 
-class RunService:
-    """Making one connects to the run's peers. `terms` are what they must have in common with us.
+class Waiter:
+    """How the training thread waits for the loop."""
 
-    The training thread may use `membership`, `timing`, `screener`, `ancestry`, `results`, `requests` and `log`
-    directly. It runs the coroutines of the other parts, such as `rounds`, through `wait` or `call`.
-    """
+    membership: Membership
 
-    def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, learner: Learner) -> None:
-        self.learner, self.now, self.call, self.node = learner, thread.loop.time, thread.call, thread.node
-        self.ancestry, self.log, self.requests = Ancestry(), MetricsLog(), Requests()
-        self.results: dict[bytes, Outcome] = {}  # Of recent rounds, each under the key of the version that it follows.
-        self._loop = thread.loop
+    def __init__(self, thread: LoopThread) -> None:
+        self.now, self.call, self.node, self._loop = thread.loop.time, thread.call, thread.node, thread.loop
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
-        thread.run_in_background()
-        thread.call(lambda: self._start(config, terms, thread.resources))
 
     @property
     def config(self) -> RunConfig:
@@ -105,6 +98,38 @@ class RunService:
         """Make waits raise `Overdue` once `now()` has reached this. It is safe in a signal handler."""
         self._deadline = deadline
         self._loop.call_soon_threadsafe(self._reschedule)
+
+    async def _until_the_deadline(self, work: Callable[[], Awaitable[T]]) -> T:
+        self._timeout = timeout = asyncio.timeout_at(self._deadline)
+        try:
+            async with timeout:
+                return await work()
+        except TimeoutError:
+            if timeout.expired():
+                raise Overdue from None
+            raise
+        finally:
+            self._timeout = None
+
+    def _reschedule(self) -> None:
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(self._deadline)
+
+
+class RunService(Waiter):
+    """Making one connects to the run's peers. `terms` are what they must have in common with us.
+
+    The training thread may use `membership`, `timing`, `screener`, `ancestry`, `results`, `requests` and `log`
+    directly. It runs the coroutines of the other parts, such as `rounds`, through `wait` or `call`.
+    """
+
+    def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, learner: Learner) -> None:
+        super().__init__(thread)
+        self.learner = learner
+        self.ancestry, self.log, self.requests = Ancestry(), MetricsLog(), Requests()
+        self.results: dict[bytes, Outcome] = {}  # Of recent rounds, each under the key of the version that it follows.
+        thread.run_in_background()
+        thread.call(lambda: self._start(config, terms, thread.resources))
 
     async def _start(self, config: RunConfig, terms: Terms, resources: contextlib.AsyncExitStack) -> None:
         node, learner, host = self.node, self.learner, self.node.host
@@ -138,19 +163,3 @@ class RunService:
             self.rounds.follow(fallback)
         await keep(RunListing(node, roster, config.run_id, lambda: fallback and fallback.obstacle())).start()
         await self.transfer.start()
-
-    async def _until_the_deadline(self, work: Callable[[], Awaitable[T]]) -> T:
-        self._timeout = timeout = asyncio.timeout_at(self._deadline)
-        try:
-            async with timeout:
-                return await work()
-        except TimeoutError:
-            if timeout.expired():
-                raise Overdue from None
-            raise
-        finally:
-            self._timeout = None
-
-    def _reschedule(self) -> None:
-        if self._timeout and not self._timeout.expired():
-            self._timeout.reschedule(self._deadline)

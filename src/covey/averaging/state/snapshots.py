@@ -45,9 +45,12 @@ class _Header(msgspec.Struct, array_like=True):
     tensors: list[_TensorHeader]
 
 
-def spooled_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies on the CPU. If they are large they lie in temporary files, so that they take no memory from training."""
-    spool = Spool(sum(tensor.nbytes for tensor in tensors))
+def spooled_copies(tensors: Sequence[torch.Tensor], *, among: int = 1) -> list[torch.Tensor]:
+    """Copies on the CPU. If they are large they lie in temporary files, so that they take no memory from training.
+
+    They count as large if they would be with as many others as they are `among`.
+    """
+    spool = Spool(among * sum(tensor.nbytes for tensor in tensors))
     return [
         torch.frombuffer(spool.allocate(t.nbytes), dtype=t.dtype).view(t.shape).copy_(t.detach())
         if spool.uses_disk and t.numel()

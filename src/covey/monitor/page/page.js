@@ -10,7 +10,7 @@ const perSecond = (value) => `${bytes(value)}/s`;
 
 const COLUMNS = [
   { title: "Peer", of: (peer) => peer.name },
-  { title: "Activity", of: (peer) => peer.activity },
+  { title: "Activity", of: (peer) => peer.activity + (peer.stage === null ? "" : `, stage ${peer.stage}`) },
   { title: "Reachable", of: (peer) => peer.reachability },
   { title: "Epoch", of: (peer) => peer.epoch },
   { title: "Metric", of: metricOf, format: number },
@@ -44,6 +44,7 @@ function showFigures() {
   const absence = run.state === "waiting" ? `No peer is in a run named '${run.run_id}'. Waiting for one.` : "";
   const delay = run.waiting_for.length ? `The epoch is waiting for ${run.waiting_for.slice(0, 5).join(", ")}.` : "";
   write($("notice"), [delay, absence, run.remark].filter(Boolean).join(" "));
+  write($("stages"), run.stages);
   write($("epoch"), run.epoch.toLocaleString("en"));
   const limit = run.max_epochs && `of ${run.max_epochs.toLocaleString("en")}`;
   write($("last-epoch"), [limit, run.generation && `generation ${run.generation}`].filter(Boolean).join(", "));

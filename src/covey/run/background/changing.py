@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 
@@ -12,8 +13,7 @@ from covey.errors import ChangeError, LimitError, PeerError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message
 from covey.run.background.control import ANSWER_SECONDS, Milestone, Overview, look_up, record
-from covey.run.changes import Change, Layout, Requests
-from covey.run.learner import Learner
+from covey.run.changes import Amendments, Change, Layout, Requests
 from covey.run.membership import Membership
 from covey.run.progress import Activity
 from covey.utils.concurrency.runtime import in_worker
@@ -35,10 +35,19 @@ def _layout(run_id: str, member: Member) -> Method[None, Layout]:
     return Method(f"{run_id}/layout/{member.index}", type(None), Layout)
 
 
+class Amendable(Protocol):
+    """The part of a `Learner` that takes changes."""
+
+    @property
+    def amendments(self) -> Amendments: ...
+
+    def check_change(self, change: Change) -> Change: ...
+
+
 class ChangeServer:
     """One peer's end of `change_run`. It also tells auxiliary peers what the run's rounds carry."""
 
-    def __init__(self, host: Host, membership: Membership, learner: Learner, requests: Requests) -> None:
+    def __init__(self, host: Host, membership: Membership, learner: Amendable, requests: Requests) -> None:
         self._host, self._membership, self._learner, self._requests = host, membership, learner, requests
         self._run_id = membership.config.run_id
         host.serve(_change(self._run_id, membership.roster.me), self._take)

@@ -1,0 +1,360 @@
+"""One process as a peer of a pipeline. It pools reports with the others, and does its part of the plan, in turns."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+
+from covey.errors import AveragingError, CheckpointError, NonFiniteError, StageError
+from covey.net import PeerID
+from covey.net.frames import decode
+from covey.optim.training.change_checks import check_change
+from covey.pipeline import balance
+from covey.pipeline.attempt import Attempt, Rules
+from covey.pipeline.failures import Failures
+from covey.pipeline.feeder import Batch, Feeder, Sizer
+from covey.pipeline.packets import Header
+from covey.pipeline.plan import Plan, plain
+from covey.pipeline.replica import Replica
+from covey.pipeline.reports import Commit, Report, Staged, Tally, Work
+from covey.pipeline.service import PipelineService
+from covey.pipeline.stage import Recipe
+from covey.run.changes import Amendments, Change, fitting_a_claim
+from covey.run.progress import Activity, stages_of
+from covey.run.service import LoopThread, Overdue
+from covey.run.version import Version
+
+logger = logging.getLogger(__name__)
+
+_EPOCHS_BETWEEN_COMPARISONS = 100  # Replicas on unlike hardware then become identical again.
+_IDLE_SECONDS, _WARNING_SECONDS = 1.0, 30.0
+_SPEED_SMOOTHING = 0.5
+# After a request to leave. Clouds give 30 s, and shutting down may take 5.
+_LAST_ATTEMPT_SECONDS, _HAND_OVER_SECONDS = 10.0, 17.0
+
+
+class Peer:
+    """Making one joins the run. `on_version` is called with the last version whenever the stage has a new one."""
+
+    def __init__(
+        self, thread: LoopThread, recipe: Recipe, rules: Rules, stage: int | None, size_of: Sizer | None
+    ) -> None:
+        self._rules, self._may_move, config = rules, stage is None, recipe.config
+        self._split, self.feeder, self._failures = recipe.split, Feeder(size_of), Failures()
+        self.on_version: Callable[[Version], None] = lambda before: None
+        self.is_finished = self.has_left = self._is_spoilt = False
+        self._plan: Plan | None = None
+        self._serial, self._speed, self._stopped, self._warned_at = 0, 0.0, -1, math.inf
+        self._asked_to_leave_at: float | None = None
+        self._evaluated: Sequence[Batch] = ()
+        self._results: list[Header] | None = None
+        self._rollback: Version | None = None
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(thread.shutdown)
+            terms = [*recipe.split.terms(), *config.terms()]
+            self.service = PipelineService(thread, config, terms, len(recipe.split), self)
+            self._membership, self.id = self.service.membership, self.service.membership.roster.me.id
+            self._membership.check_settings()
+            self.replica = Replica(self.service, recipe, self._slowest_stage() if stage is None else stage)
+            on_failure.pop_all()
+
+    @property
+    def amendments(self) -> Amendments:
+        return self.replica.stage.state.amendments
+
+    def check_change(self, change: Change) -> Change:
+        with self.replica.stage.lock:
+            return check_change(self.replica.stage.state, change)
+
+    def follow_checkpoints(self) -> None:
+        """Before any training: a peer that may go anywhere goes where its folder can bring a stage back."""
+        saved, replica = self.replica.checkpoints.saved(), self.replica
+        if self._may_move and saved and not replica.version.epoch and replica.stage.index not in saved[0].stages:
+            replica.become(self._split.index_of(saved[0].stages[0]))
+
+    def fit(self) -> None:
+        self.is_finished = False
+        self._run(lambda: self.is_finished)
+
+    def finish(self) -> None:
+        self._stopped = max(version.generation for version in self._membership.versions())
+        self._run(lambda: self.is_finished)
+
+    def evaluate(self, batches: Sequence[Batch]) -> list[Header]:
+        self._evaluated, self._results = batches, None
+        try:
+            self._run(lambda: self._results is not None, may_wait=False)
+        finally:
+            self._evaluated = ()
+        return self._results or []
+
+    def roll_back(self, epoch: int) -> None:
+        self.replica.checkpoints.refresh()
+        saved = [each.version for each in self.replica.checkpoints.saved()]
+        if not (version := next((version for version in saved if version.epoch == epoch), None)):
+            epochs = sorted({version.epoch for version in saved})
+            raise CheckpointError(f"this peer's folder has no checkpoint of epoch {epoch}, only of {epochs}")
+        known = [*saved, *self._membership.versions(), self.service.control.milestone]
+        self._rollback = msgspec.structs.replace(version, generation=max(each.generation for each in known) + 1)
+        try:
+            self._run(lambda: self._rollback is None)
+        finally:
+            self._rollback = None
+
+    def request_leave(self) -> None:
+        """Safe in a signal handler."""
+        if self._asked_to_leave_at is None:
+            self._asked_to_leave_at = self.service.now()
+            self.service.set_deadline(self._asked_to_leave_at + _LAST_ATTEMPT_SECONDS)
+
+    def _slowest_stage(self) -> int:
+        stages = stages_of(self._membership.others())
+        return min(stages, key=lambda stage: (stage.samples_per_second, stage.replicas)).stage if stages else 0
+
+    def _run(self, is_done: Callable[[], bool], *, may_wait: bool = True) -> None:
+        """A callback may call this again, and so take the outer call's plan away."""
+        if not self.replica.version.epoch and self._plan is None:
+            self.replica.stage.note_start()
+        with self._taking_part():
+            waits_until = math.inf if may_wait else self.service.now() + self.service.config.averaging_timeout
+            while not (is_done() or self.has_left):
+                try:
+                    self._take_turn(waits_until)
+                except Overdue:
+                    self._hurry_to_leave()
+
+    @contextlib.contextmanager
+    def _taking_part(self) -> Iterator[None]:
+        """Those who evaluate after the end wait for a finished peer, which may be about to do so too."""
+        was_paused = self._membership.status.activity is Activity.PAUSED
+        self._membership.publish(activity=Activity.TRAINING)
+        try:
+            yield
+        finally:
+            self.replica.stage.restore_buffers()
+            if was_paused and not self.is_finished:
+                self._membership.publish(activity=Activity.PAUSED)
+
+    def _take_turn(self, waits_until: float) -> None:
+        service, replica = self.service, self.replica
+        self._membership.check_settings()
+        report = self._report()
+        if (plan := service.wait(lambda: service.plan(report))) is None:
+            return
+        self._plan, self._is_spoilt = plan, False
+        self.feeder.end_attempt(drops=plan.drops_batches)
+        self._failures.check(is_spoilt=plan.drops_batches and report.stage == 0, stage=report.stage)
+        has_reached_it = self._reach(plan)
+        if plan is not self._plan:
+            return
+        if report.is_leaving:
+            self._leave_unless_needed(plan)
+        elif plan.is_over and not (self._evaluated and self.service.now() < waits_until):
+            self._conclude(plan, waits_until)
+        elif (move := balance.choose_move(plan)) and move[0] == self.id:
+            self._move(move[1])
+        elif plan.missing:
+            self._await_missing(plan, waits_until, is_moving=move is not None)
+        elif not has_reached_it:
+            service.wait(lambda: service.idle(_IDLE_SECONDS))
+        else:
+            self._warned_at, mover = math.inf, move[0] if move else None
+            workers = [[id_ for id_ in own if id_ != mover] for own in plan.workers]
+            if plan.evaluates:
+                self._evaluate(plan, workers)
+            elif not (plan.is_ending or self._is_at_the_end()):
+                members = [[id_ for id_ in own if id_ != mover] for own in plan.members]
+                replica.staged = self._train(plan, workers, members)
+
+    def _report(self) -> Report:
+        replica, service, stage = self.replica, self.service, self.replica.stage
+        version, self._serial = replica.version, self._serial + 1
+        stopped = max([self._stopped, service.control.stopped, *(v.generation for v in self._finals() if v.is_stopped)])
+        is_ending = self._is_at_the_end() or (self._plan is not None and self._plan.is_ending)
+        with service.busy():
+            compares = is_ending or version.epoch % _EPOCHS_BETWEEN_COMPARISONS == 0
+            fingerprint, tied = stage.fingerprints() if compares else (b"", {})
+        size = self.feeder.usual_size() if stage.index == 0 and not is_ending else 0.0
+        return Report(
+            stage.index, self._serial, version, stage.terms_digest, fingerprint, tied, replica.staged, replica.commit,
+            saved=replica.checkpoints.saved(),
+            is_spoilt=self._is_spoilt,
+            speed=self._speed,
+            batch_size=size,
+            is_exhausted=stage.index == 0 and self.feeder.is_exhausted,
+            evaluations=len(self._evaluated),
+            rollback=self._rollback,
+            changes=fitting_a_claim(service.requests.open(self.amendments.log, version.generation)),
+            may_move=self._may_move,
+            is_leaving=self._asked_to_leave_at is not None,
+            is_at_the_end=self._is_at_the_end(),
+            stopped=stopped,
+        )  # fmt: skip
+
+    def _is_at_the_end(self) -> bool:
+        return self.replica.version.epoch >= (self.service.config.max_epochs or math.inf)
+
+    def _finals(self) -> list[Version]:
+        return [final for final in self.service.control.known.finals if final.origin == self.replica.version.origin]
+
+    def _reach(self, plan: Plan) -> bool:
+        replica, before = self.replica, self.replica.version
+        with self.service.reaching():
+            has_reached_it = replica.reach(plan)
+        if (version := replica.version).history != before.history:
+            self._settle_batches(plan.commit if plan.commit and plan.commit.before.history == before.history else None)
+        if version != before and replica.checkpoints.is_due(before, version):
+            replica.try_to_save()
+        if self._rollback and not plan.missing:
+            wanted, self._rollback = self._rollback, None
+            if plan.target != plain(wanted):
+                raise CheckpointError(f"no peer of stage {plan.stages_without(wanted)} has saved epoch {wanted.epoch}")
+            self.service.call(lambda: self.service.control.announce(version))
+        if version != before:
+            self.on_version(before)
+        return has_reached_it
+
+    def _settle_batches(self, commit: Commit | None) -> None:
+        """Unless the new version is one `commit` after ours, it may hold any batch that we have sent."""
+        if commit is None:
+            self.feeder.note_new_version(bool)
+            return
+        samples = dict(commit.shares).get(self.id.to_bytes(), 0)
+        self.feeder.note_new_version(lambda attempts: samples > 0 and commit.attempt in attempts)
+        if samples:
+            self.service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
+
+    # An attempt.
+
+    def _train(self, plan: Plan, workers: list[list[PeerID]], members: list[list[PeerID]]) -> Staged | None:
+        service, stage = self.service, self.replica.stage
+        if not (routes := balance.training_routes(plan, workers, service.config.target_batch_size or 1)):
+            self._warn("no peer of stage 0 has batches; pass them to fit()")
+            service.wait(lambda: service.idle(_IDLE_SECONDS))
+            return self.replica.staged
+        self.replica.staged = None
+        stage.begin()
+        attempt = Attempt(service, stage, self._rules, plan.name, routes)
+        is_done = attempt.train(self.feeder, balance.in_flight_for(stage.index, workers))
+        service.call(lambda: service.end(is_done=is_done))
+        self._note_speed(attempt)
+        self._failures.note(attempt.work.tally.samples, attempt.failures, attempt.refusals)
+        if not is_done:
+            return None
+        stage.set_aside()
+        try:
+            return self._average(plan, attempt.work, members)
+        except NonFiniteError:
+            logger.warning("Stage %d has a gradient with NaN or infinity, so this epoch's batches go", stage.index)
+            self._is_spoilt = True
+        except AveragingError as error:
+            logger.debug("This replica has no gradient for epoch %d: %s", self.replica.version.epoch, error)
+        return None
+
+    def _average(self, plan: Plan, work: Work, members: list[list[PeerID]]) -> Staged | None:
+        """A tied parameter has a round of its own, which must count what each of its stages' rounds has."""
+        service, stage = self.service, self.replica.stage
+        rounds = [(b"stage %d" % stage.index, stage.source, [stage.index])]
+        rounds += [(b"tie %d" % n, source, list(self._split.tied[n])) for n, source in stage.tie_sources.items()]
+        works, tallies = {self.id: work}, set()
+        for tag, source, stages in rounds:
+            found, replicas = {self.id: work}, [id_ for each in stages for id_ in members[each] if id_ != self.id]
+            if replicas:
+                outcome = service.wait(lambda: service.average(tag, source, work, replicas))  # noqa: B023
+                found = {seat.member.id: decode(seat.gather, Work) for seat in outcome.seats}
+            works = found if source is stage.source else works
+            tallies |= {sum((own.tally for own in found.values() if own.stage == each), Tally()) for each in stages}
+        if len(tallies) > 1 or not (tally := tallies.pop()).samples:
+            return None
+        if not math.isfinite(squared_norm := stage.squared_norm()):
+            raise NonFiniteError
+        shares = tuple((id_.to_bytes(), own.tally.samples) for id_, own in works.items() if stage.index == 0)
+        return Staged(plan.name, tally, squared_norm, math.fsum(own.loss for own in works.values()), shares)
+
+    def _note_speed(self, attempt: Attempt) -> None:
+        if samples := attempt.work.tally.samples:
+            speed = samples / max(attempt.seconds, 1e-6)
+            self._speed += (speed - self._speed) * (_SPEED_SMOOTHING if self._speed else 1)
+        pace = attempt.longest_seconds or self._membership.status.batch_seconds
+        self._membership.publish(samples_per_second=self._speed, batch_seconds=pace, samples_accumulated=0, steps=0)
+
+    def _evaluate(self, plan: Plan, workers: list[list[PeerID]]) -> None:
+        routes = balance.evaluation_routes(plan, workers)
+        self.replica.stage.restore_buffers()
+        results = Attempt(self.service, self.replica.stage, self._rules, plan.name, routes).evaluate(self._evaluated)
+        self.service.call(lambda: self.service.end(is_done=results is not None))
+        if self._evaluated:
+            self._results = results
+
+    # When there is no attempt.
+
+    def _move(self, stage: int) -> None:
+        logger.info("This peer moves from stage %d to stage %d, which needs it more", self.replica.stage.index, stage)
+        self._speed, self._failures = 0.0, Failures()
+        self.feeder.note_new_version(bool)
+        with self.service.busy():
+            self.replica.become(stage)
+
+    def _await_missing(self, plan: Plan, waits_until: float, *, is_moving: bool) -> None:
+        """We save, since a stage that comes back from a checkpoint of this epoch then costs the run nothing."""
+        service, names = self.service, ", ".join(map(str, plan.missing))
+        self.replica.try_to_save()
+        self.replica.checkpoints.refresh()
+        if is_moving:
+            return
+        problem = f"no peer has stage {names}" + (f" as of epoch {plan.best.epoch}" if plan.best.epoch else "")
+        if service.now() >= waits_until:
+            raise StageError(f"the pipeline cannot evaluate: {problem}, or is in fit() or evaluate() to serve it")
+        end = service.wait(service.control.read)
+        if end.is_end and end >= (plan.best.generation, service.config.max_epochs or 0) and not self._evaluated:
+            self._conclude(plan, waits_until)
+            return
+        self._warn(problem + ". Start a peer for it" + ", and let it resume from a checkpoint" * (plan.best.epoch > 0))
+        service.wait(lambda: service.idle(_IDLE_SECONDS))
+
+    def _warn(self, problem: str) -> None:
+        """Peers that start together need a moment."""
+        now = self.service.now()
+        if self._warned_at == math.inf:
+            self._warned_at = now - _WARNING_SECONDS + 3 * _IDLE_SECONDS * (not self.replica.version.epoch)
+        if now >= self._warned_at + _WARNING_SECONDS:
+            self._warned_at = now
+            logger.warning("Run '%s' waits, because %s", self.service.config.run_id, problem)
+
+    def _conclude(self, plan: Plan, waits_until: float) -> None:
+        service = self.service
+        if self._evaluated:
+            self._await_missing(plan, waits_until, is_moving=False)
+            return
+        self.is_finished = True
+        final = msgspec.structs.replace(self.replica.version, is_final=True, is_stopped=plan.is_stopped)
+        self._membership.publish(version=final)
+        if plan.target:
+            service.wait(lambda: service.control.announce(final))
+        logger.info("Run '%s' has finished, and this peer has epoch %d", service.config.run_id, final.epoch)
+        self.replica.save()
+        service.wait(service.telemetry.await_savers)
+
+    def _leave_unless_needed(self, plan: Plan) -> None:
+        """We stay while our stage's other members still download it from us."""
+        stage = self.replica.stage.index
+        if plan.members[stage] and not plan.workers[stage] and self.id in plan.holders[stage]:
+            self.replica.try_to_save()
+        else:
+            self._leave()
+
+    def _hurry_to_leave(self) -> None:
+        deadline = (self._asked_to_leave_at or 0.0) + _HAND_OVER_SECONDS
+        if self.service.now() >= deadline:
+            self._leave()
+        else:
+            self.service.set_deadline(deadline)
+
+    def _leave(self) -> None:
+        self.has_left = True
+        self.service.set_deadline(None)
+        self._membership.publish(activity=Activity.AWAY)
+        logger.info("Leaving run '%s' at epoch %d", self.service.config.run_id, self.replica.version.epoch)
+        self.replica.save()

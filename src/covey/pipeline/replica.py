@@ -1,0 +1,198 @@
+"""This peer's stage under the name of its version, and how it comes to the version that a plan aims at."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from covey.averaging.state.transfer import Snapshot
+from covey.checkpoint import export
+from covey.checkpoint.folder import save_abandoned
+from covey.checkpoint.stages import about
+from covey.errors import CheckpointError, PeerError, StateError
+from covey.net import PeerID
+from covey.pipeline.checkpoints import Checkpoints
+from covey.pipeline.plan import Plan, is_staged_in, plain
+from covey.pipeline.reports import Commit, Staged
+from covey.pipeline.service import PipelineService
+from covey.pipeline.stage import Recipe, Stage
+from covey.run.background.transfer import export_prefix
+from covey.run.progress import Activity, Place
+from covey.run.version import Version, new_origin
+from covey.utils.concurrency.runtime import in_worker
+
+logger = logging.getLogger(__name__)
+
+_STATE, _TIED, _TERMS = b"s", b"t", b"?"  # A subject's first byte. A history follows, and then any tie's number.
+_HISTORY_BYTES = 16
+_DOWNLOAD_TRIES = 5
+
+
+class Replica:
+    """`staged` is a gradient for `version`. Others may commit it, so it stays until another attempt begins."""
+
+    stage: Stage
+
+    def __init__(self, service: PipelineService, recipe: Recipe, index: int) -> None:
+        self._service, self._recipe, self._membership = service, recipe, service.membership
+        run_id, self._me = recipe.config.run_id, service.membership.roster.me.id
+        origin = new_origin(run_id, b"pipeline")
+        arrivals = [other.version.arrival for other in self._membership.others() if other.version.arrival is not None]
+        self._start = Version(
+            history=origin.ljust(_HISTORY_BYTES), origin=origin, arrival=max(arrivals, default=-1) + 1
+        )
+        self.checkpoints, self._failed_downloads = Checkpoints(run_id, origin), 0
+        self._membership.publish(activity=Activity.PAUSED, place=Place(index, len(recipe.split)))
+        self.become(index)
+        service.call(lambda: service.serve(run_id, self._provide))
+        service.call(lambda: service.serve(export_prefix(run_id), self._provide_export))
+
+    def become(self, index: int) -> None:
+        """A replica of that stage, as it is at the start. The old one goes first, to make room."""
+        self.version, self.commit, self.staged = self._start, None, None
+        self._service.publish_place(stage=index)
+        self._membership.publish(version=self._start, samples_per_second=0.0)
+        self.__dict__.pop("stage", None)
+        self.stage = Stage(self._recipe, index)
+        self.stage.note_start()
+        self._name(self._start, None)
+
+    def reach(self, plan: Plan) -> bool:
+        """Return whether we have the plan's version now."""
+        aim, stage = plan.target or plan.best, self.stage
+        if self._me in plan.misfits:
+            terms = self._download([plan.misfits[self._me]], _TERMS + aim.history) or []
+            stage.check_terms([tuple(term) for term in terms or stage.terms], f"peer {plan.misfits[self._me]}")
+            return False
+        if not (holders := plan.holders[stage.index]):
+            return False
+        if self._me in holders and self.version.history == aim.history:
+            self._name(aim, self.commit)
+        elif self._me in holders and plan.commit and is_staged_in(plan.commit, self.staged):
+            with stage.lock:
+                self._name(
+                    Version(arrival=self._start.arrival), None, publishes=False
+                )  # In case the step is cut short.
+                stage.step(plan.commit)
+                self._name(aim, plan.commit)
+        elif not self._replace_state(plan, aim, holders):
+            return False
+        return not plan.target or self._copy_ties(plan, aim)
+
+    def save(self) -> None:
+        if self.version.history:
+            with self._service.busy():
+                self.checkpoints.save(self.stage.index, self.version, self.content)
+
+    def try_to_save(self) -> None:
+        try:
+            self.save()
+        except CheckpointError as error:
+            logger.error("Training goes on without a checkpoint of epoch %d: %s", self.version.epoch, error)
+
+    def content(self, *, resumable: bool = True, frozen: bool = False) -> dict[str, Any]:
+        """On any thread."""
+        with (stage := self.stage).lock:
+            return stage.content(resumable=resumable, frozen=frozen) | about(self.version, len(self._recipe.split))
+
+    def _name(self, version: Version, commit: Commit | None, *, publishes: bool = True) -> None:
+        is_same = version.history == self.version.history
+        self.staged: Staged | None = self.staged if is_same else None
+        self.version: Version = msgspec.structs.replace(plain(version), arrival=self._start.arrival)
+        self.commit: Commit | None = commit
+        if publishes:
+            self._membership.config = config = self.stage.amender.config
+            self._membership.publish(version=self.version, max_epochs=config.max_epochs)
+            self._service.announce_version()
+
+    def _replace_state(self, plan: Plan, aim: Version, holders: Sequence[PeerID]) -> bool:
+        def restore(content: dict[str, Any]) -> None:
+            with self.stage.lock:
+                before = self.version, self.commit
+                self._name(Version(), None, publishes=False)
+                try:
+                    self.stage.restore(content)
+                except StateError:  # It has changed nothing.
+                    self._name(*before)
+                    raise
+                self._name(aim, plan.commit)
+
+        self._save_if_given_up(aim)
+        if self._me in holders:
+            with self._service.busy():
+                return self.checkpoints.load(self.stage.index, aim, restore)
+        if (content := self._download(holders, _STATE + aim.history)) is None:
+            return False
+        with self._service.busy():
+            restore(content)
+        logger.info("Loaded stage %d of epoch %d from the swarm", self.stage.index, aim.epoch)
+        return True
+
+    def _save_if_given_up(self, aim: Version) -> None:
+        ours, run_id = self.version, self._recipe.config.run_id
+        is_given_up = ours.samples > aim.samples or (ours.epoch and ours.generation < aim.generation)
+        if is_given_up:
+            with self._service.busy():
+                is_saved = self.checkpoints.has(self.stage.index, ours) and ours.generation == aim.generation
+                name, folder = f"{run_id}-stage-{self.stage.index}", self.checkpoints.folder
+                place = folder if is_saved else save_abandoned(self.content, name, ours, folder)
+            logger.warning(
+                "The run returns from epoch %d to %d. This stage is saved in %s", ours.epoch, aim.epoch, place
+            )
+
+    def _copy_ties(self, plan: Plan, aim: Version) -> bool:
+        firsts = {number: min(self._recipe.split.tied[number]) for number in self.stage.ties}
+        for number in plan.stale_ties(self.stage.index, firsts):
+            subject = _TIED + aim.history + number.to_bytes(4)
+            if (content := self._download(plan.holders[firsts[number]][:1], subject)) is None:
+                return False
+            with self.stage.lock:
+                self.stage.restore_tied(number, content)
+        return True
+
+    def _download(self, donors: Sequence[PeerID], subject: bytes) -> Any:
+        """Return None if the donors have gone, or have gone on."""
+        service = self._service
+        try:
+            snapshot = service.wait(lambda: service.download(donors, subject))
+            with service.busy():
+                content = snapshot and export.value_of(snapshot, service.node.host.limits.state_bytes)
+        except PeerError as error:
+            self._failed_downloads += any(id_ in self._membership.roster.members for id_ in donors)
+            if self._failed_downloads >= _DOWNLOAD_TRIES:
+                raise StateError(f"could not download stage {self.stage.index}: {error}") from error
+            return None
+        self._failed_downloads = 0
+        return content
+
+    # On the event loop.
+
+    async def _provide(self, subject: bytes) -> Snapshot | None:
+        """The asker may have heard of a commit before we have applied it."""
+        kind, history, rest = subject[:1], subject[1 : 1 + _HISTORY_BYTES], subject[1 + _HISTORY_BYTES :]
+        if kind == _TERMS:
+            return export.snapshot_of(list(self.stage.terms))
+        await self._service.await_version(lambda version: version.history == history, self._service.is_reaching)
+
+        def take() -> Snapshot | None:
+            with self.stage.lock:
+                if self.version.history != history:
+                    return None
+                if kind == _TIED:
+                    return export.snapshot_of(self.stage.tied_content(int.from_bytes(rest)))
+                return export.snapshot_of(self.content(), is_copy=True)
+
+        return await in_worker(take)
+
+    async def _provide_export(self, subject: bytes) -> Snapshot | None:
+        subject, epoch = export.split_epoch(subject)
+        if export.WITH_EMA in subject:
+            raise CheckpointError(export.NO_EMA)
+        await self._service.await_version(lambda version: version.epoch >= epoch, self._service.is_training)
+
+        def take() -> Snapshot:
+            content = self.content(resumable=subject == export.CHECKPOINT, frozen=export.WITH_FROZEN in subject)
+            return export.snapshot_of(content, is_copy=True)
+
+        return await in_worker(take)
