@@ -1,7 +1,14 @@
 """Compare each mode's held-out loss with synchronous training's, on the same samples."""
 
+import argparse
 import functools
+import itertools
+import json
+import multiprocessing
+import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 

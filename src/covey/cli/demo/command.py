@@ -66,6 +66,9 @@ def demo(
         ),
     ] = None,
     monitor: Annotated[bool, typer.Option("--monitor", help="Show the run on a local web page too.")] = False,
+    pipeline: Annotated[
+        bool, typer.Option("--pipeline", help="Split the model into two stages, with two peers for each.")
+    ] = False,
 ) -> None:
     """Train a small transformer on four peers, kill one, add another, and compare their weights."""
     # Imported here, so that the other commands start without them.
@@ -76,6 +79,8 @@ def demo(
         raise DemoError(
             "--listen, --seconds and --strategy belong to the machine that starts the demo; leave them out with --join"
         )
+    if pipeline and (listen or monitor or save or join is not None or strategy is not None):
+        raise DemoError("--pipeline takes only --data and --seconds")
     if public and not listen:
         raise DemoError("--public goes with --listen")
     method = DEFAULT_METHOD if strategy is None else check_method(strategy)
@@ -89,7 +94,11 @@ def demo(
 
     for number in TERMINATION:
         signal.signal(number, lambda number, _: sys.exit(128 + number))  # Unwind, as Ctrl-C does.
-    if join is None:
+    if pipeline:
+        from covey.cli.demo.pipeline import pipeline_demo
+
+        are_identical = pipeline_demo(corpus, seconds)
+    elif join is None:
         listen_on = "0.0.0.0:0" if listen else "127.0.0.1:0"
         with choose_access([], {"host_maddrs": listen_on}, public=public, lasting=False) as access:
             are_identical = host_demo(corpus, method, seconds, listen_on, access.secret, save, monitor)

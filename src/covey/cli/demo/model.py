@@ -66,9 +66,25 @@ class ByteTransformer(nn.Module):
             tokens.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1)))
         return bytes(tokens[-length:]).decode(errors="replace")
 
-    def hash_weights(self) -> str:
-        """Hash the weights themselves, so that the verdict does not rest on the Optimizer's own account."""
-        return hashlib.sha256(b"".join(weight.detach().numpy().tobytes() for weight in self.parameters())).hexdigest()
+    def stages(self) -> tuple[nn.Module, nn.Module]:
+        """Its two halves."""
+        first, second = (_Biased(block, self._attention_bias) for block in self.blocks)
+        return nn.Sequential(self.embedding, first), nn.Sequential(second, self.head)
+
+
+class _Biased(nn.Module):
+    def __init__(self, block: nn.Module, bias: Tensor) -> None:
+        super().__init__()
+        self.block, self._bias = block, bias
+
+    def forward(self, states: Tensor) -> Tensor:
+        result: Tensor = self.block(states, self._bias)
+        return result
+
+
+def hash_weights(model: nn.Module) -> str:
+    """Hash the weights themselves, so that the verdict does not rest on covey's own account."""
+    return hashlib.sha256(b"".join(weight.detach().numpy().tobytes() for weight in model.parameters())).hexdigest()
 
 
 def windows_of(text: bytes) -> Tensor:

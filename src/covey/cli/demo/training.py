@@ -14,7 +14,7 @@ from covey.cli.demo import dht_records
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.messages import Assignment, Joined, Report, Result, Status
 from covey.cli.demo.methods import METHODS, TARGET_BATCH_SIZE, Method
-from covey.cli.demo.model import ByteTransformer, windows_of
+from covey.cli.demo.model import ByteTransformer, hash_weights, windows_of
 
 _BATCH_SIZE = 16
 _WARM_UP_STEPS, _HALVING_STEPS = 20, 200
@@ -67,7 +67,7 @@ class Trainer:
             self._train(opt, windows_of(corpus.training), method)
             bytes_sent = dht.node.host.bytes_sent
 
-            weights_hash = model.hash_weights()
+            weights_hash = hash_weights(model)
             swarm_hashes = _exchange_hashes(opt, weights_hash)
             if not is_guest:  # Guests read the hashes from us.
                 _wait_until(lambda: not opt.tracker.global_progress.num_clients)
