@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
+.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-quality bench-pipeline bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -32,7 +32,7 @@ test-oldest:
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal -k 'not (cluster or bagua or site or test_run.py or ranks)' $(ARGS)
 
 test-python: VERSION ?= 3.14
-test-python: SWARM := utils net dht averaging compression tensors data run optim moe monitor cli simulation systems
+test-python: SWARM := utils net dht averaging compression tensors data run optim pipeline moe monitor cli simulation systems
 test-python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-$(VERSION) --override-channels --channel conda-forge \
 		python=$(VERSION) pip 'pytorch=*=cpu*'
@@ -65,6 +65,8 @@ simulate: .venv/installed-dev
 	for kind in collection wifi; do $(SIMULATE) hiccup --seeds 200 --option "kind='$$kind'" --option in_round=True || exit; done
 	for mode in $(MODES); do $(SIMULATE) changes_under_faults --seeds 100 --option "mode='$$mode'" || exit; done
 	$(SIMULATE) change_in_rotating_groups --seeds 50
+	$(SIMULATE) random_pipeline_faults --seeds 10000
+	for how in kill vanish; do $(SIMULATE) replica_lost --seeds 50 --option "how='$$how'" || exit; done
 	$(SIMULATE) saturated --seed 0 --quiet
 	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
@@ -113,6 +115,13 @@ bench-training: .venv-bench/installed-peers
 	$(BENCH).training --steps 4800 --modes alone --tasks images --try '{"lr": 0.0025}'
 	$(BENCH).training --steps 4800 --modes diloco sparse --tasks images --try '{"lr": 0.005}'
 	$(BENCH).overlap
+
+bench-quality: .venv/installed-dev
+	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m benchmarks.automatic
+
+bench-pipeline: .venv/installed
+	$(BIN)/python -m benchmarks.pipeline
 
 bench-long-runs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.memory

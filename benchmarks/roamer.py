@@ -73,6 +73,16 @@ class Roamer:
                 fingerprints = fingerprints | {self.opt.local_epoch: self.opt.fingerprint} if is_full else {}
         return fingerprints
 
+    def train_stage(self, stages, epochs):
+        """In whichever stage is free. Return that, and the last epoch's loss."""
+        import torch
+
+        options = {"loss": torch.nn.functional.mse_loss, "optimizer": torch.optim.SGD, "target_batch_size": 8}
+        factories = [lambda: torch.nn.Linear(512, 512)] * stages
+        with covey.Pipeline(dht=self.dht, run_id="stages", stages=factories, max_epochs=epochs, **options) as pipeline:
+            pipeline.fit([torch.randn(2, 4, 512).unbind()])
+        return pipeline.stage, pipeline.last_loss
+
     def start_averager(self, key, megabytes, peers):
         import torch
 

@@ -83,6 +83,14 @@ def test_three_homes_train_given_only_the_invitation(world, randomises, way):
     assert (world.public.call("bytes_relayed") > 100_000) == randomises
 
 
+def test_three_homes_hold_the_stages_of_a_pipeline(world):
+    call_all(world.homes, "join", initial_peers=open_swarm(world, randomises=True))
+    stages, losses = zip(*call_all(world.homes, "train_stage", stages=3, epochs=2), strict=True)
+    assert sorted(stages) == [0, 1, 2]
+    assert losses[0] == losses[1] == losses[2] > 0
+    assert ways_of(world.homes) == {"relayed"}
+
+
 def test_a_public_peer_is_dialled_back_and_a_firewall_is_punched(world):
     invitation, home = open_swarm(world, randomises=True), world.homes[0]
     home.call("join", initial_peers=invitation)

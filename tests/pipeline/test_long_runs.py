@@ -67,6 +67,7 @@ def test_a_lost_stage_is_named_and_comes_back_from_the_newest_epoch_that_all_hav
         peer.pipeline.resume(tmp_path / str(peer.pipeline.stage), every=2)
 
     def die():
+        peers[1].pipeline._peer.replica.checkpoints.folder = None
         peers[1].dht.shutdown()
 
     peers[1].acts[5].append(die)

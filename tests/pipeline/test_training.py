@@ -89,9 +89,11 @@ def test_batches_count_by_their_tokens_and_the_run_ends_with_its_data(swarm):
             yield inputs, targets.index_fill(0, torch.arange(number % 4), torch.nan)
 
     peers = make_peers(swarm, batches=masked, loss=masked_loss, batch_size=tokens)
-    fit_all(peers)
-    epochs = list(counted_batches({peer.pipeline.peer_id: peer.batches() for peer in peers}, peers[0].rounds, tokens))
-    assert sum(map(len, epochs)) == 18
+    for _ in range(2):
+        fit_all(peers)
+    streams = {peer.pipeline.peer_id: itertools.chain(peer.batches(), peer.batches()) for peer in peers}
+    epochs = list(counted_batches(streams, peers[0].rounds, tokens))
+    assert sum(map(len, epochs)) == 36
     optimizer = torch.optim.Adam((model := whole()).parameters(), 0.01)
     for batches in epochs:
         inputs, targets = map(torch.cat, zip(*batches, strict=True))
@@ -221,6 +223,24 @@ def test_a_peer_whose_data_is_all_bad_raises_and_the_others_train_on(swarm):
     for fit in fits:
         fit.result()
     assert_equals_one_process(peers)
+
+
+@pytest.mark.parametrize("fault", ["output", "gradient"])
+def test_a_replica_that_computes_nan_raises_and_the_others_train_on(swarm, fault):
+    peers = make_peers(swarm, (0, 1, 2), target_batch_size=200)
+    fits = [peer.start() for peer in peers]
+    eventually(lambda: peers[0].pipeline.local_epoch)
+    broken = Peer(swarm(), 1, target_batch_size=200)
+    if fault == "output":
+        broken.pipeline.module.layers.register_forward_hook(lambda _, inputs, output: output * torch.nan)
+    else:
+        broken.pipeline.module.layers[1].bias.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(StageError, match=r"stage 1 .*NaN"):
+        broken.fit()
+    peers[0].finish_soon()
+    for fit in fits:
+        fit.result()
+    assert all(weight.isfinite().all() for peer in peers for weight in peer.pipeline.module.parameters())
 
 
 def test_stages_that_do_not_meet_raise_where_they_can_be_mended(swarm):

@@ -87,7 +87,7 @@ class Member:
 
     @property
     def stage(self):
-        return self.peer.replica.stage.index
+        return self.peer.replica.index
 
     @property
     def version(self):
@@ -122,7 +122,7 @@ class Member:
         settings = {"run_id": "run", "max_grad_norm": MOST_NORM} | run.settings
         recipe = Recipe(split, make_optimizer, None, configure(settings, can_offload=True, has_narrow_weights=False))
         self._thread = VirtualLoopThread(self.machine.node)
-        self.peer = Peer(self._thread, recipe, Rules(nn.functional.mse_loss, 0, None), self._stage, None)
+        self.peer = Peer(self._thread, recipe, Rules(nn.functional.mse_loss, None, None), self._stage, None)
         self.peer.on_version = self._on_version
         self.peer.feeder.feed_from(self._batches())
         if self.folder:
@@ -330,11 +330,11 @@ async def replica_lost(world, how):
 
 async def half_of_a_stage_leaves(world):
     """Return the throughput ten epochs later, as a share of what the best assignment of the remaining peers has."""
-    costs = [0.1, 0.4, 0.1]
-    async with Run(world, costs, target_batch_size=96) as run:
-        for _ in range(12):
+    costs = [0.1, 0.3]
+    async with Run(world, costs, target_batch_size=48) as run:
+        for _ in range(8):
             await run.add(None)
-        await run.train(12, 600)
+        await run.train(6, 600)
         heavy = run.in_stage(1)
         for member in heavy[: len(heavy) // 2]:
             member.kill()
@@ -344,5 +344,5 @@ async def half_of_a_stage_leaves(world):
             return min(count / cost for count, cost in zip(counts, costs, strict=True))
 
         everyone = len(run.live)
-        ways = [counts for counts in itertools.product(range(everyone), repeat=3) if sum(counts) == everyone]
-        return throughput([len(run.in_stage(stage)) for stage in range(3)]) / max(map(throughput, ways))
+        ways = [counts for counts in itertools.product(range(everyone), repeat=2) if sum(counts) == everyone]
+        return throughput([len(run.in_stage(stage)) for stage in range(2)]) / max(map(throughput, ways))

@@ -196,7 +196,8 @@ async def fetch_stages(
     async def download(stage: int, epoch: int) -> Snapshot:
         donors = [[member] for member, own in furthest_first(peers, lambda peer: peer[1]) if _holds_stage(own, stage)]
         asked, prefix = subject + _AT + epoch.to_bytes(8), export_prefix(run_id)
-        if snapshot := await Download(node.host, prefix, donors, subject=asked, stall_timeout=_STALL_SECONDS).run():
+        options: dict[str, Any] = {"subject": asked, "stall_timeout": _STALL_SECONDS, "among": len(stages)}
+        if snapshot := await Download(node.host, prefix, donors, **options).run():
             return snapshot
         raise StateError(f"no peer has stage {stage} of run '{run_id}'; export a folder with all stages' checkpoints")
 
@@ -206,9 +207,10 @@ async def fetch_stages(
             versions[part["pipeline"]["history"]] = position_of(part).epoch
             yield part
 
+    stages = stages_of(own for _, own in peers)
     for tries in range(_TRIES_FOR_ONE_VERSION):
         versions: dict[bytes, int] = {}
-        downloads = [asyncio.ensure_future(download(each.stage, epoch)) for each in stages_of(own for _, own in peers)]
+        downloads = [asyncio.ensure_future(download(each.stage, epoch)) for each in stages]
         try:
             whole = await in_worker(joined, parts(list(await asyncio.gather(*downloads))))
         except (LookupError, TypeError) as error:
@@ -216,10 +218,12 @@ async def fetch_stages(
         finally:
             for task in downloads:
                 task.cancel()
-        if len(versions) == 1:
+        if len(versions) == 1 and len(whole["stages"]) == len(stages):
             return whole
         epoch = max(versions.values()) + 4**tries
-    raise StateError(f"the stages of run '{run_id}' are at different epochs, {sorted(versions.values())}")
+    raise StateError(
+        f"the stages of run '{run_id}' kept moving, or are at different epochs: {sorted(versions.values())}"
+    )
 
 
 def _holds_stage(peer: Progress, stage: int) -> bool:

@@ -127,7 +127,8 @@ def _label_in(metadata: Mapping[str, str]) -> Label:
     if _as_metadata(label).get("label_checksum") != metadata.get("label_checksum"):
         raise ValueError("its run and samples do not match their checksum")
     if "pipeline" in metadata:
-        return Label(*label[:2], *msgspec.json.decode(metadata["pipeline"], type=tuple[bytes, tuple[int, ...], int]))
+        history, stages, count = msgspec.json.decode(metadata["pipeline"], type=tuple[bytes, tuple[int, ...], int])
+        return label._replace(history=history, stages=stages, stage_count=count)
     return label
 
 

@@ -33,7 +33,8 @@ def joined(parts: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """Only one part is in memory at a time. The tensors of a large whole lie in temporary files."""
     whole: dict[str, Any] = {}
     for part in parts:
-        tree, count = flatten(part, tensors := []), part["pipeline"]["count"]
+        tensors: list[Any] = []
+        tree, count = flatten(part, tensors), part["pipeline"]["count"]
         part = unflatten(tree, spooled_copies(tensors, among=count))
         del tensors
         packagings = [each["packaging"] for each in (whole, part) if each]

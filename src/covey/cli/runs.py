@@ -157,7 +157,7 @@ def _visit(
 def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, Any]:
     from covey.run.progress import stages_of
 
-    peers = [
+    peers: list[dict[str, Any]] = [
         {
             "peer_id": str(member.id),
             "activity": own.occupation,

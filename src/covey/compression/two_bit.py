@@ -27,7 +27,10 @@ class TwoBitQuantization(SpanCodec):
     def _pack_span(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count = values.shape[-1]
         whole, rest = values.abs().split_with_sizes([count - count % BLOCK, count % BLOCK], -1)
-        blocks = [whole.unflatten(-1, (-1, BLOCK)), rest.unsqueeze(-2)]  # Padding would pull the last block's levels.
+        blocks = [
+            torch.unflatten(whole, -1, (-1, BLOCK)),
+            rest.unsqueeze(-2),
+        ]  # Padding would pull the last block's levels.
         fits = [two_levels(part) for part in blocks if part.numel()]
         levels, is_large = (torch.cat([part.flatten(-2) for part in parts], -1) for parts in zip(*fits, strict=True))
         codes = is_large.to(torch.int8).add_(values < 0, alpha=2)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from covey.compression import CompressionBase
 from covey.net import PeerID
 from covey.pipeline.balance import Route
 from covey.pipeline.feeder import Batch, Feeder
@@ -24,7 +25,7 @@ Loss = Callable[[Any, Any], torch.Tensor]
 
 class Rules(NamedTuple):
     loss: Loss
-    codec: int
+    codec: CompressionBase | None
     in_flight: int | None
 
 
@@ -85,7 +86,7 @@ class Attempt:
         self._service.wait(lambda: self._service.begin(expected))
         arrived = self._mailbox.arrived
         for number, batch in zip(self._own, batches, strict=True):
-            packet, _ = packed(Header(Way.FORWARD, number, batch.size), (batch.inputs, batch.targets), 0)
+            packet, _ = packed(Header(Way.FORWARD, number, batch.size), (batch.inputs, batch.targets), None)
             self._mailbox.send(routes[number].hops[0], packet)
         with _evaluating(self._stage.module):
             for _ in self._through:
@@ -152,7 +153,7 @@ class Attempt:
             with self._timed(), torch.autocast(self._stage.device.type, enabled=False):
                 pairs = [(own, g) for own, g in zip(held.outputs, gradients, strict=True) if g is not None]
                 if pairs := [(own, gradient) for own, gradient in pairs if own.requires_grad]:
-                    torch.autograd.backward(*zip(*pairs, strict=True))
+                    torch.autograd.backward([own for own, _ in pairs], [gradient for _, gradient in pairs])
                 packet, _ = packed(Header(Way.BACKWARD, index), [leaf.grad for leaf in held.inputs], self._rules.codec)
         except Exception as error:  # Later stages have counted it, so the attempt will be made again without it.
             self._stage.discard_microbatch()
@@ -193,7 +194,7 @@ class Attempt:
                 if self._is_last:
                     result.loss = self._loss_of(self._call(inputs), targets).item()
                 else:
-                    packet_on, _ = packed(result, (self._call(inputs), targets), 0)
+                    packet_on, _ = packed(result, (self._call(inputs), targets), None)
         except Exception as error:
             result.error = self._blame(error)
         if self._is_last:

@@ -69,25 +69,26 @@ def choose_move(plan: Plan) -> tuple[PeerID, int] | None:
     if plan.is_ending or plan.evaluates:
         return None
     speeds = [speeds_of(plan, own) for own in plan.members]
+    speeds[0] = {id_: speed * plan.reports[id_].has_batches for id_, speed in speeds[0].items()}
     capacities = [math.fsum(own.values()) for own in speeds]
     is_measured = {any(plan.reports[id_].speed for id_ in own) for own in plan.members}
     if vacant := [stage for stage in plan.stages if _is_vacant(plan, stage)]:
-        moves = [(id_, stage) for stage in vacant for id_ in _movers(plan) if _could_fill(plan, id_, stage)]
+        moves = [(id_, stage) for stage in vacant for id_ in _movers(plan, stage) if _could_fill(plan, id_, stage)]
         return max(moves, key=lambda move: len(plan.members[plan.reports[move[0]].stage]), default=None)
     if plan.missing or len(is_measured) > 1:
         return None
     slowest = min(plan.stages, key=capacities.__getitem__)
-    left = {id_: capacities[s := plan.reports[id_].stage] - speeds[s][id_] for id_ in _movers(plan)}
+    left = {id_: capacities[s := plan.reports[id_].stage] - speeds[s][id_] for id_ in _movers(plan, slowest)}
     mover = max(left, key=left.__getitem__, default=None)
     return (mover, slowest) if mover and left[mover] > _WORTH_A_MOVE * capacities[slowest] else None
 
 
-def _movers(plan: Plan) -> list[PeerID]:
+def _movers(plan: Plan, to: int) -> list[PeerID]:
     return [
         id_
         for stage, own in enumerate(plan.members)
         for id_ in own
-        if plan.reports[id_].may_move and _others_with_state(plan, stage, id_)
+        if plan.reports[id_].may_move and (to or plan.reports[id_].has_batches) and _others_with_state(plan, stage, id_)
     ]
 
 

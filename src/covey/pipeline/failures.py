@@ -4,7 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from covey.errors import StageError
+from covey.net import PeerID
 from covey.pipeline.attempt import explain
+from covey.pipeline.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ class _Streak:
 class Failures:
     def __init__(self) -> None:
         self._of_stage, self._of_data, self._spoilt = _Streak(), _Streak(), 0
-        self._has_worked = False
+        self._has_worked, self._spoilt_here = False, 0
         self._error: Exception | None = None
         self._refusal = ""
 
@@ -43,9 +45,13 @@ class Failures:
         if samples:
             self._of_stage, self._of_data, self._has_worked = _Streak(), _Streak(), True
 
-    def check(self, *, stage: int, is_spoilt: bool) -> None:
-        """After a plan. `is_spoilt` says that our batches have been dropped, for a gradient that was not finite."""
-        self._spoilt = self._spoilt + 1 if is_spoilt else 0
+    def check(self, plan: Plan, me: PeerID) -> None:
+        report, stage = plan.reports[me], plan.reports[me].stage
+        is_alone_in_it = report.is_spoilt and not all(plan.reports[id_].is_spoilt for id_ in plan.workers[stage])
+        self._spoilt_here = self._spoilt_here + 1 if is_alone_in_it else 0
+        self._spoilt = self._spoilt + 1 if plan.drops_batches and stage == 0 else 0
+        if self._spoilt_here > _FOR_DATA[0]:
+            raise StageError(f"this replica of stage {stage} keeps getting NaN or infinity, and another does not")
         if self._error and self._of_stage.reaches(_FOR_A_PROVEN_STAGE if self._has_worked else _FOR_DATA):
             cause = "this peer's batches" if stage == 0 else f"what stage {stage - 1} returns"
             raise StageError(

@@ -49,6 +49,10 @@ class Feeder:
     def is_exhausted(self) -> bool:
         return self._has_run_out and not (self._batches or self._taken)
 
+    @property
+    def has_batches(self) -> bool:
+        return self._source is not None and not self.is_exhausted
+
     def usual_size(self) -> float:
         """Zero if there are no batches."""
         if not (self._batches or self._taken):

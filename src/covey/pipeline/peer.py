@@ -46,7 +46,7 @@ class Peer:
         self.on_version: Callable[[Version], None] = lambda before: None
         self.is_finished = self.has_left = self._is_spoilt = False
         self._plan: Plan | None = None
-        self._serial, self._speed, self._stopped, self._warned_at = 0, 0.0, -1, math.inf
+        self._speed, self._stopped, self._warned_at = 0.0, -1, math.inf
         self._asked_to_leave_at: float | None = None
         self._evaluated: Sequence[Batch] = ()
         self._results: list[Header] | None = None
@@ -75,7 +75,7 @@ class Peer:
             replica.become(self._split.index_of(saved[0].stages[0]))
 
     def fit(self) -> None:
-        self.is_finished = False
+        self.is_finished, self._plan = False, None
         self._run(lambda: self.is_finished)
 
     def finish(self) -> None:
@@ -96,8 +96,9 @@ class Peer:
         if not (version := next((version for version in saved if version.epoch == epoch), None)):
             epochs = sorted({version.epoch for version in saved})
             raise CheckpointError(f"this peer's folder has no checkpoint of epoch {epoch}, only of {epochs}")
-        known = [*saved, *self._membership.versions(), self.service.control.milestone]
-        self._rollback = msgspec.structs.replace(version, generation=max(each.generation for each in known) + 1)
+        known = [each.generation for each in (*saved, *self._membership.versions())]
+        generation = max([self.service.control.milestone.generation, *known]) + 1
+        self._rollback = msgspec.structs.replace(version, generation=generation)
         try:
             self._run(lambda: self._rollback is None)
         finally:
@@ -133,7 +134,7 @@ class Peer:
         try:
             yield
         finally:
-            self.replica.stage.restore_buffers()
+            self.replica.restore_buffers()
             if was_paused and not self.is_finished:
                 self._membership.publish(activity=Activity.PAUSED)
 
@@ -145,10 +146,10 @@ class Peer:
             return
         self._plan, self._is_spoilt = plan, False
         self.feeder.end_attempt(drops=plan.drops_batches)
-        self._failures.check(is_spoilt=plan.drops_batches and report.stage == 0, stage=report.stage)
         has_reached_it = self._reach(plan)
         if plan is not self._plan:
             return
+        self._failures.check(plan, self.id)
         if report.is_leaving:
             self._leave_unless_needed(plan)
         elif plan.is_over and not (self._evaluated and self.service.now() < waits_until):
@@ -170,7 +171,7 @@ class Peer:
 
     def _report(self) -> Report:
         replica, service, stage = self.replica, self.service, self.replica.stage
-        version, self._serial = replica.version, self._serial + 1
+        version = replica.version
         stopped = max([self._stopped, service.control.stopped, *(v.generation for v in self._finals() if v.is_stopped)])
         is_ending = self._is_at_the_end() or (self._plan is not None and self._plan.is_ending)
         with service.busy():
@@ -178,11 +179,12 @@ class Peer:
             fingerprint, tied = stage.fingerprints() if compares else (b"", {})
         size = self.feeder.usual_size() if stage.index == 0 and not is_ending else 0.0
         return Report(
-            stage.index, self._serial, version, stage.terms_digest, fingerprint, tied, replica.staged, replica.commit,
+            stage.index, version, stage.terms_digest, fingerprint, tied, replica.staged, replica.commit,
             saved=replica.checkpoints.saved(),
             is_spoilt=self._is_spoilt,
             speed=self._speed,
             batch_size=size,
+            has_batches=self.feeder.has_batches,
             is_exhausted=stage.index == 0 and self.feeder.is_exhausted,
             evaluations=len(self._evaluated),
             rollback=self._rollback,

@@ -13,7 +13,8 @@ import torch
 
 from covey.checkpoint import export
 from covey.checkpoint.stages import read_stages
-from covey.compression import CompressionBase, NoCompression
+from covey.compression import CompressionBase
+from covey.compression.adaptive import concrete_codecs
 from covey.compression.registry import check_is_codec, known_codecs
 from covey.dht import DHT
 from covey.errors import CheckpointError, NotRunningError, StageError
@@ -93,7 +94,7 @@ class Pipeline:
         settings |= {"run_id": run_id, "target_batch_size": target_batch_size}
         config = configure(settings, can_offload=True, has_narrow_weights=False)
         in_flight = None if max_in_flight is None else check_count("max_in_flight", max_in_flight)
-        rules = Rules(loss, _number_of(activation_compression or NoCompression()), in_flight)
+        rules = Rules(loss, activation_compression and _check_known(activation_compression), in_flight)
         index = None if stage is None else split.index_of(stage)
 
         self.run_id, self._size_of, self._thread = run_id, batch_size, LoopThread(dht, config.shutdown_timeout)
@@ -101,6 +102,7 @@ class Pipeline:
         self._peer = Peer(self._thread, Recipe(split, optimizer, scheduler, config), rules, index, batch_size)
         self._peer.on_version = self._report_epoch
         atexit.register(self.shutdown)
+        self._thread.resources.callback(atexit.unregister, self.shutdown)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -109,7 +111,7 @@ class Pipeline:
 
     @property
     def stage(self) -> int:
-        return self._peer.replica.stage.index
+        return self._peer.replica.index
 
     @property
     def local_epoch(self) -> int:
@@ -255,7 +257,6 @@ class Pipeline:
 
     def shutdown(self) -> None:
         """Save if there is a folder, and leave. After the run's end, stay for peers that export. Safe to repeat."""
-        atexit.unregister(self.shutdown)
         peer = self._peer
         try:
             if self.is_alive():
@@ -280,7 +281,10 @@ class Pipeline:
     def _taking_part(self) -> Iterator[None]:
         self._check_alive()
         try:
-            yield
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self._peer.replica.try_to_save)  # No other peer may have this stage.
+                yield
+                on_failure.pop_all()
         finally:
             if self._peer.has_left:
                 self.shutdown()
@@ -298,8 +302,9 @@ class Pipeline:
                 callback(before.epoch, now.epoch)
 
 
-def _number_of(codec: CompressionBase) -> int:
+def _check_known(codec: CompressionBase) -> CompressionBase:
     """A receiver knows a codec by its number alone."""
-    if repr(check_is_codec("activation_compression", codec)) not in map(repr, known_codecs()):
+    chosen = concrete_codecs(check_is_codec("activation_compression", codec))
+    if not set(map(repr, chosen)) <= set(map(repr, known_codecs())):
         raise ValueError(f"activation_compression must be built in, or registered on all peers, unlike {codec!r}")
-    return int(codec.compression_type)
+    return codec

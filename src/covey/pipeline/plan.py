@@ -62,13 +62,15 @@ class Plan:
 
     @property
     def is_stopped(self) -> bool:
-        sources = [self.reports[id_] for id_ in self.members[0]]
-        is_exhausted = any(each.is_exhausted for each in sources) and not any(each.batch_size for each in sources)
-        generation = (self.target or self.best).generation
-        return (is_exhausted and not self.missing) or any(r.stopped >= generation for r in self.reports.values())
+        return any(report.stopped >= (self.target or self.best).generation for report in self.reports.values())
 
     @property
     def is_ending(self) -> bool:
+        sources = [self.reports[id_] for id_ in self.members[0]]
+        if any(each.is_exhausted for each in sources) and not (
+            any(each.has_batches for each in sources) or self.missing
+        ):
+            return True
         at_the_end = (report.version.history for report in self.reports.values() if report.is_at_the_end)
         return self.is_stopped or (self.target is not None and self.target.history in at_the_end)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -10,8 +10,9 @@ from covey.averaging.state.transfer import Snapshot
 from covey.checkpoint import export
 from covey.checkpoint.folder import save_abandoned
 from covey.checkpoint.stages import about
-from covey.errors import CheckpointError, PeerError, StateError
+from covey.errors import CheckpointError, MismatchError, NotRunningError, PeerError, StateError
 from covey.net import PeerID
+from covey.net.frames import decode, encode
 from covey.pipeline.checkpoints import Checkpoints
 from covey.pipeline.plan import Plan, is_staged_in, plain
 from covey.pipeline.reports import Commit, Staged
@@ -24,15 +25,26 @@ from covey.utils.concurrency.runtime import in_worker
 
 logger = logging.getLogger(__name__)
 
-_STATE, _TIED, _TERMS = b"s", b"t", b"?"  # A subject's first byte. A history follows, and then any tie's number.
 _HISTORY_BYTES = 16
 _DOWNLOAD_TRIES = 5
+
+
+class _Subject(msgspec.Struct, array_like=True):
+    """Of a download."""
+
+    kind: Literal["state", "tied", "terms"]
+    stage: int  # The donor may have moved to another.
+    history: bytes
+    tie: int = 0
 
 
 class Replica:
     """`staged` is a gradient for `version`. Others may commit it, so it stays until another attempt begins."""
 
-    stage: Stage
+    version: Version
+    commit: Commit | None  # That led to the version.
+    staged: Staged | None
+    _stage: Stage | None
 
     def __init__(self, service: PipelineService, recipe: Recipe, index: int) -> None:
         self._service, self._recipe, self._membership = service, recipe, service.membership
@@ -48,22 +60,28 @@ class Replica:
         service.call(lambda: service.serve(run_id, self._provide))
         service.call(lambda: service.serve(export_prefix(run_id), self._provide_export))
 
+    @property
+    def stage(self) -> Stage:
+        if (stage := self._stage) is None:
+            raise NotRunningError(f"this peer has not built stage {self.index} yet")
+        return stage
+
     def become(self, index: int) -> None:
         """A replica of that stage, as it is at the start. The old one goes first, to make room."""
+        self._stage, self.index = None, index
         self.version, self.commit, self.staged = self._start, None, None
         self._service.publish_place(stage=index)
         self._membership.publish(version=self._start, samples_per_second=0.0)
-        self.__dict__.pop("stage", None)
-        self.stage = Stage(self._recipe, index)
-        self.stage.note_start()
+        (stage := Stage(self._recipe, index)).note_start()
+        self._stage = stage
         self._name(self._start, None)
 
     def reach(self, plan: Plan) -> bool:
         """Return whether we have the plan's version now."""
         aim, stage = plan.target or plan.best, self.stage
         if self._me in plan.misfits:
-            terms = self._download([plan.misfits[self._me]], _TERMS + aim.history) or []
-            stage.check_terms([tuple(term) for term in terms or stage.terms], f"peer {plan.misfits[self._me]}")
+            terms = self._download([plan.misfits[self._me]], _Subject("terms", stage.index, aim.history))
+            stage.check_terms([(name, text) for name, text in terms or stage.terms], f"peer {plan.misfits[self._me]}")
             return False
         if not (holders := plan.holders[stage.index]):
             return False
@@ -80,8 +98,13 @@ class Replica:
             return False
         return not plan.target or self._copy_ties(plan, aim)
 
+    def restore_buffers(self) -> None:
+        """Forward passes that no epoch has counted may have changed them."""
+        if self._stage:
+            self._stage.restore_buffers()
+
     def save(self) -> None:
-        if self.version.history:
+        if self.version.epoch:
             with self._service.busy():
                 self.checkpoints.save(self.stage.index, self.version, self.content)
 
@@ -98,9 +121,9 @@ class Replica:
 
     def _name(self, version: Version, commit: Commit | None, *, publishes: bool = True) -> None:
         is_same = version.history == self.version.history
-        self.staged: Staged | None = self.staged if is_same else None
-        self.version: Version = msgspec.structs.replace(plain(version), arrival=self._start.arrival)
-        self.commit: Commit | None = commit
+        self.staged = self.staged if is_same else None
+        self.version = msgspec.structs.replace(plain(version), arrival=self._start.arrival)
+        self.commit = commit
         if publishes:
             self._membership.config = config = self.stage.amender.config
             self._membership.publish(version=self.version, max_epochs=config.max_epochs)
@@ -113,7 +136,7 @@ class Replica:
                 self._name(Version(), None, publishes=False)
                 try:
                     self.stage.restore(content)
-                except StateError:  # It has changed nothing.
+                except (StateError, MismatchError):  # It has changed nothing.
                     self._name(*before)
                     raise
                 self._name(aim, plan.commit)
@@ -122,7 +145,7 @@ class Replica:
         if self._me in holders:
             with self._service.busy():
                 return self.checkpoints.load(self.stage.index, aim, restore)
-        if (content := self._download(holders, _STATE + aim.history)) is None:
+        if (content := self._download(holders, _Subject("state", self.index, aim.history))) is None:
             return False
         with self._service.busy():
             restore(content)
@@ -144,18 +167,18 @@ class Replica:
     def _copy_ties(self, plan: Plan, aim: Version) -> bool:
         firsts = {number: min(self._recipe.split.tied[number]) for number in self.stage.ties}
         for number in plan.stale_ties(self.stage.index, firsts):
-            subject = _TIED + aim.history + number.to_bytes(4)
+            subject = _Subject("tied", firsts[number], aim.history, number)
             if (content := self._download(plan.holders[firsts[number]][:1], subject)) is None:
                 return False
             with self.stage.lock:
                 self.stage.restore_tied(number, content)
         return True
 
-    def _download(self, donors: Sequence[PeerID], subject: bytes) -> Any:
+    def _download(self, donors: Sequence[PeerID], subject: _Subject) -> Any:
         """Return None if the donors have gone, or have gone on."""
         service = self._service
         try:
-            snapshot = service.wait(lambda: service.download(donors, subject))
+            snapshot = service.wait(lambda: service.download(donors, encode(subject)))
             with service.busy():
                 content = snapshot and export.value_of(snapshot, service.node.host.limits.state_bytes)
         except PeerError as error:
@@ -168,19 +191,21 @@ class Replica:
 
     # On the event loop.
 
-    async def _provide(self, subject: bytes) -> Snapshot | None:
+    async def _provide(self, encoded: bytes) -> Snapshot | None:
         """The asker may have heard of a commit before we have applied it."""
-        kind, history, rest = subject[:1], subject[1 : 1 + _HISTORY_BYTES], subject[1 + _HISTORY_BYTES :]
-        if kind == _TERMS:
-            return export.snapshot_of(list(self.stage.terms))
-        await self._service.await_version(lambda version: version.history == history, self._service.is_reaching)
+        subject: _Subject = decode(encoded, _Subject)
+        if (stage := self._stage) is None or stage.index != subject.stage:
+            return None
+        if subject.kind == "terms":
+            return export.snapshot_of(list(stage.terms))
+        await self._service.await_version(lambda version: version.history == subject.history, self._service.is_reaching)
 
         def take() -> Snapshot | None:
-            with self.stage.lock:
-                if self.version.history != history:
+            with stage.lock:
+                if self._stage is not stage or self.version.history != subject.history:
                     return None
-                if kind == _TIED:
-                    return export.snapshot_of(self.stage.tied_content(int.from_bytes(rest)))
+                if subject.kind == "tied":
+                    return export.snapshot_of(stage.tied_content(subject.tie))
                 return export.snapshot_of(self.content(), is_copy=True)
 
         return await in_worker(take)

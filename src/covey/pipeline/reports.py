@@ -80,7 +80,6 @@ class Saved(msgspec.Struct, array_like=True, frozen=True):
 
 class Report(msgspec.Struct, array_like=True, frozen=True):
     stage: StageIndex
-    serial: Count  # Of this peer's reports.
     version: Version  # Without a history if this peer's state is unusable.
     terms: Token  # A digest of what its stage's replicas must have in common.
     fingerprint: Token = b""  # Of its weights, in the epochs in which replicas compare them.
@@ -90,7 +89,8 @@ class Report(msgspec.Struct, array_like=True, frozen=True):
     saved: Annotated[tuple[Saved, ...], msgspec.Meta(max_length=MAX_SAVED)] = ()
     is_spoilt: bool = False  # Its last attempt's gradient held NaN or infinity.
     speed: Amount = 0.0  # In samples for a second of computing. Zero until it is known.
-    batch_size: Amount = 0.0  # Of the batches that it can give the first stage. Zero if it has none.
+    batch_size: Amount = 0.0  # Of the batches that it can give the first stage.
+    has_batches: bool = False  # Or may have, if it is in another stage.
     is_exhausted: bool = False  # It has had batches, and they have run out.
     evaluations: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0  # The batches that it wants evaluated.
     rollback: Version | None = None
@@ -99,6 +99,7 @@ class Report(msgspec.Struct, array_like=True, frozen=True):
     is_leaving: bool = False
     is_at_the_end: bool = False  # By its state's `max_epochs`.
     stopped: int = -1  # The latest generation that someone has stopped, as far as it knows.
+    serial: Count = 0  # Among this peer's reports.
 
     def stages_saved_of(self, history: bytes) -> set[int]:
         return {stage for saved in self.saved if saved.version.history == history for stage in saved.stages}

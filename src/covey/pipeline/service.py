@@ -54,6 +54,7 @@ class PipelineService(Waiter):
         self.log, self.requests, self._new_version = MetricsLog(), Requests(), Signal()
         self._stages, self._resources = stages, thread.resources
         self._plan: Plan | None = None
+        self._serial = 0
         self._entries: dict[PeerID, Entry[Progress] | None] = {}  # Of the plan's peers, as the attempt began.
         self._busy, self._has_moved, self._is_reaching = 0, False, False
         self._beacon = TensorSource([segment_of("nothing", {"nothing": torch.zeros(1, device="cpu")})])
@@ -179,8 +180,13 @@ class PipelineService(Waiter):
         def awaited() -> list[PeerID]:
             return [id_ for id_, entry in self._roster.members.items() if self._is_moving(entry)]
 
-        self.publish_place(serial=report.serial)
-        step = Step(weight=1.0, gather=encode(report), tag=b"plan", awaited=awaited)
+        def on_search() -> None:
+            """Also for a second one, since the first group may count on us in its attempt."""
+            self._serial += 1
+            step.gather = encode(msgspec.structs.replace(report, serial=self._serial))
+            self.publish_place(serial=self._serial)
+
+        step = Step(weight=1.0, tag=b"plan", awaited=awaited, on_search=on_search)
         try:
             outcome = await self._average(step, self._beacon, Activity.CLOSING)
         except AveragingError:

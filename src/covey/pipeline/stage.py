@@ -67,6 +67,7 @@ class Stage:
         self._staged_buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
         self.source, self.tie_sources = self._make_sources(recipe.config)
         self.terms: Terms = []
+        self.terms_digest = b""
 
     def _make_sources(self, config: Config) -> tuple[TensorSource, dict[int, TensorSource]]:
         def gradients(names: Sequence[str]) -> Any:
@@ -187,7 +188,7 @@ class Stage:
             "model": {prefix + plain_name(name): copies[name] for name in tensors},
             "frozen": {prefix + plain_name(name): "" for name in state.frozen if name in own},
             "packaging": {"config": packaging.config, "adapter": packaging.adapter},
-            "stages": {self.index: part} if resumable else {},
+            "stages": {self.index: part if resumable else None},
         }
 
     def restore(self, content: Mapping[str, Any]) -> None:

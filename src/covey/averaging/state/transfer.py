@@ -148,7 +148,10 @@ def _end_turn(turn: contextlib.ExitStack, taking: object) -> None:
 
 
 class Download:
-    """Fetches one snapshot. `donors` are tiers of equally good members, the best tier first."""
+    """Fetches one snapshot. `donors` are tiers of equally good members, the best tier first.
+
+    It goes to temporary files if it is large, or would be with as many others as it is `among`.
+    """
 
     def __init__(
         self,
@@ -159,8 +162,9 @@ class Download:
         subject: bytes = b"",
         stall_timeout: float | None = None,
         expected_bytes: int = 0,
+        among: int = 1,
     ) -> None:
-        self._nbytes = expected_bytes
+        self._nbytes, self._among = expected_bytes, among
         self._host, self._prefix, self._subject, self._stall_timeout = host, prefix, subject, stall_timeout
         self._untried = [(tier, donor) for tier, members in enumerate(donors) for donor in members]
         self._offers: dict[Member, Manifest | None] = {}  # The donors in use. None until they answer.
@@ -209,7 +213,7 @@ class Download:
             self._target = offers[0]
             sizes = dict(self._target.chunks)
             self._nbytes = sum(sizes.values())
-            self._spool = Spool(self._nbytes)
+            self._spool = Spool(self._among * self._nbytes)
             self._received = {digest: data for digest, data in self._received.items() if digest in sizes}
             self._missing = {digest: size for digest, size in sizes.items() if digest not in self._received}
             self._unasked = collections.OrderedDict.fromkeys(self._missing)

@@ -51,7 +51,7 @@ def _be_a_peer(addresses: list[str], secret: str, stage: int, corpus: Corpus, pa
         def report(previous: int, epoch: int) -> None:
             parent.send(("epoch", epoch, pipeline.last_loss))
             if parent.poll() and parent.recv():
-                loss = pipeline.evaluate(map(_pairs, held_out.split(_BATCH_SIZE)[:_HELD_OUT_BATCHES]))
+                loss = pipeline.evaluate(map(_pairs, torch.split(held_out, _BATCH_SIZE)[:_HELD_OUT_BATCHES]))
                 parent.send(("held out", pipeline.local_epoch, loss))
                 pipeline.finish()
 
@@ -107,7 +107,7 @@ class _Peers:
 def pipeline_demo(corpus: Corpus, seconds: float) -> bool:
     """Return whether each stage's replicas end with identical weights."""
     stages = {"front 1": 0, "front 2": 0, "back 1": 1, "back 2": 1}
-    seen, weights = set[str](), {}
+    seen, weights = set[str](), dict[str, str]()
     ends_at, printed_at, killed_at = time.monotonic() + seconds, 0.0, 0.0
     print("Starting two peers for the front half of a small transformer, and two for the back half.", flush=True)
     with contextlib.ExitStack() as stack:

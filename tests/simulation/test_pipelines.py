@@ -1,0 +1,30 @@
+import pytest
+
+from covey.pipeline import plan, reports
+from tests.simulation import pipelines
+from tests.simulation.loop import BrokenPromise
+from tests.simulation.world import simulate
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 40])
+def test_every_version_is_one_processs_under_faults(seed):
+    assert simulate(pipelines.random_pipeline_faults, seed) == "finished"
+
+
+@pytest.mark.parametrize(("how", "most_seconds"), [("kill", 2), ("vanish", 4)])
+def test_a_lost_replica_costs_at_most_one_attempt_and_no_batch(how, most_seconds):
+    seconds, repeated = simulate(pipelines.replica_lost, 1, how=how)
+    assert seconds < most_seconds
+    assert repeated <= 1
+
+
+def test_peers_move_when_half_of_a_stage_leaves():
+    assert simulate(pipelines.half_of_a_stage_leaves, 0) >= 0.9
+
+
+def test_the_ledger_notices_stages_that_step_on_different_batches(monkeypatch):
+    """Without the tallies, a replica that dies with its gradient goes unnoticed."""
+    monkeypatch.setattr(reports.Tally, "__add__", lambda *_: reports.Tally(0, 16))
+    monkeypatch.setattr(plan, "is_staged_in", lambda commit, staged: staged is not None)
+    with pytest.raises(BrokenPromise, match=r"wrong samples|from one process"):
+        simulate(pipelines.replica_lost, 1, how="kill")
