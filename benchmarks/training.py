@@ -34,11 +34,11 @@ SETTINGS = {
     },
 }
 RATES = {  # Where 0.01 was not the best.
-    "language": {"delayed": 0.005, "powersgd": 0.007},
+    "language": {"powersgd": 0.007},
     "images": {
         "alone": 0.007,
         "default": 0.007,
-        "delayed": 0.005,
+        "delayed": 0.007,
         "powersgd": 0.014,
         "diloco": 0.007,
         "hivemind": 0.02,

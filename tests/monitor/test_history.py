@@ -7,7 +7,7 @@ from covey.monitor.series import MOST_POINTS, Series
 from covey.monitor.terminal import Terminal
 from covey.run.background.control import Milestone, Milestones
 from covey.run.metrics import Mean, MetricsLog
-from covey.run.progress import Progress
+from covey.run.progress import Place, Progress
 from covey.run.version import Version
 from tests.monitor.support import ScriptedHistory, report
 
@@ -55,6 +55,19 @@ def test_rates_delays_and_an_odd_fingerprint():
         (4 * 0.5, False, 500),
     ]
     assert [(own.epoch, own.held_up_by) for own in run.rounds] == [(epoch, ["a", "c"]) for epoch in range(1, 5)]
+
+
+def test_a_pipelines_stages_and_the_one_that_limits_it(capsys):
+    history = ScriptedHistory()
+    for name, stage, speed in [("a", 0, 30), ("b", 1, 12), ("c", 1, 0)]:
+        history.hear(
+            name, report(name, 1, progress=Progress(Version(1), samples_per_second=speed, place=Place(stage, 2)))
+        )
+    Terminal().show(run := history.view())
+    assert [peer.stage for peer in run.peers] == [0, 1, 1]
+    assert "Replicas of each stage: 1, 2. Stage 1 limits the run to 24.0 samples/s" in capsys.readouterr().out
+    history.lose("a", "killed")
+    assert history.view().stages == "Replicas of each stage: 0, 2. The run waits for stage 0"
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

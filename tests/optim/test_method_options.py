@@ -311,3 +311,12 @@ def test_a_joiner_with_another_strategy_is_refused(swarm, other):
     Member(swarm(), DILOCO).train_until(1)
     with pytest.raises(covey.errors.MismatchError, match=r"strategy.*DiLoCo\(inner_steps=3, outer_lr=None"):
         Member(swarm(), other)
+
+
+def test_a_checkpoint_with_the_papers_outer_step_goes_on_with_the_default_one(swarm, tmp_path):
+    old, new = Member(swarm(), Method({"strategy": DiLoCo(3, outer_lr=0.7)})), Member(swarm(), DILOCO, run_id="new")
+    old.train_until(2)
+    old.opt.save_checkpoint(tmp_path / "saved")
+    new.opt.load_checkpoint(tmp_path / "saved")
+    assert new.opt.fingerprint == old.opt.fingerprint
+    new.train_until(3)

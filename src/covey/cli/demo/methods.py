@@ -7,7 +7,7 @@ import covey
 from covey.cli.demo.errors import DemoError
 
 DEFAULT_METHOD = "gradients"
-TARGET_BATCH_SIZE = 64
+TARGET_BATCH_SIZE, LEARNING_RATE = 64, 1e-2
 
 _LOCAL_STEPS = 10
 
@@ -15,7 +15,6 @@ _LOCAL_STEPS = 10
 class Method(NamedTuple):
     summary: str
     options: Callable[[], dict[str, Any]]  # For the Optimizer.
-    learning_rate: float = 1e-2
     report_epochs: int = 5  # Peers report at the same epochs, so that their fingerprints can be compared by eye.
     schedule_pace: int = 1  # About how many optimizer steps a peer takes for each of its scheduler's.
 
@@ -25,7 +24,6 @@ METHODS = {
     "delayed": Method(
         "average the gradients in the background, and apply them a step late",
         lambda: {"target_batch_size": TARGET_BATCH_SIZE, "delay_grad_averaging": True},
-        learning_rate=4e-3,  # Stale gradients overshoot at the full rate.
     ),
     "local": Method(
         f"step on their own, and average their weights after about {_LOCAL_STEPS} steps",

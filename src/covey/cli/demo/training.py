@@ -13,7 +13,7 @@ import covey
 from covey.cli.demo import dht_records
 from covey.cli.demo.errors import DemoError
 from covey.cli.demo.messages import Assignment, Joined, Report, Result, Status
-from covey.cli.demo.methods import METHODS, TARGET_BATCH_SIZE, Method
+from covey.cli.demo.methods import LEARNING_RATE, METHODS, TARGET_BATCH_SIZE, Method
 from covey.cli.demo.model import ByteTransformer, hash_weights, windows_of
 
 _BATCH_SIZE = 16
@@ -51,7 +51,7 @@ class Trainer:
                 run_id=dht_records.RUN_ID,
                 model=model,
                 optimizer=lambda weights: torch.optim.AdamW(
-                    weights, method.learning_rate, betas=(0.9, 0.98), weight_decay=0.05
+                    weights, LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.05
                 ),
                 scheduler=lambda adam: torch.optim.lr_scheduler.LambdaLR(
                     adam, lambda position: _learning_rate_factor(position * method.schedule_pace)
