@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -81,7 +82,7 @@ def test_the_elastic_example_loses_a_worker_and_ends_as_an_unbroken_run_does(tmp
     def lines(name, *options):
         words = "--nproc_per_node", 2, "--max_restarts", 1, "examples/elastic.py", "--steps", 40, *options
         output = output_of(covey_run(*words, "--checkpoint", tmp_path / name))
-        return [line for line in output.splitlines() if line and "[Gloo]" not in line]  # Some builds of it print.
+        return re.findall(r"step \d+ loss [\d.]+|resumed at .* ranks", output)  # Some builds of gloo print too.
 
     unbroken = lines("unbroken")
     assert lines("broken", "--lose_worker_at", 25) == [*unbroken[:2], "resumed at step 20 on 2 ranks", *unbroken[2:]]

@@ -6,7 +6,9 @@ from tests.simulation import changes
 from tests.simulation.world import simulate
 
 
-@pytest.mark.parametrize(("seed", "mode"), enumerate(["default", "default", "delayed_both", "power_sgd", "diloco"]))
+@pytest.mark.parametrize(
+    ("seed", "mode"), list(enumerate(["default", "default", "delayed_both", "power_sgd", "diloco"]))
+)
 def test_changes_count_once_and_alike_under_faults(seed, mode):
     simulate(changes.changes_under_faults, seed, mode=mode)
 
