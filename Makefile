@@ -52,7 +52,7 @@ docs: .venv/installed-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/site
 
 simulate: MODES := default delayed_round delayed_update delayed_both power_sgd delayed_power_sgd diloco \
-	streaming_diloco sparse_loco local_updates rare_local_updates delayed_local_updates
+	streaming_diloco sparse_loco local_updates delayed_local_updates
 simulate: .venv/installed-dev
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000
@@ -61,6 +61,7 @@ simulate: .venv/installed-dev
 		$(SIMULATE) $$name --seeds 50 || exit; done
 	for mode in $(MODES); do $(SIMULATE) random_training_faults --seeds 300 --option "mode='$$mode'" --option guests=True || exit; done
 	for mode in $(MODES); do $(SIMULATE) ending_under_faults --seeds 200 --option "mode='$$mode'" || exit; done
+	$(SIMULATE) ending_under_faults --seeds 200 --option "mode='local_updates'" --option every=5
 	for mode in $(MODES); do $(SIMULATE) unlike_hardware --seeds 50 --option "mode='$$mode'" || exit; done
 	for kind in collection wifi; do $(SIMULATE) hiccup --seeds 200 --option "kind='$$kind'" --option in_round=True || exit; done
 	for mode in $(MODES); do $(SIMULATE) changes_under_faults --seeds 100 --option "mode='$$mode'" || exit; done

@@ -49,6 +49,9 @@ class Stage(dict):
         self.update(feed_forward=torch.nn.Linear(512, 512), hidden_states=torch.randn(2, 4, 512), mask=torch.ones(8))
         self.update(DistributedDataParallel=torch.nn.parallel.DistributedDataParallel)
 
+    def _validation_loss(self):
+        return lambda model: model(self["tensor"]).square().mean().item()
+
     def _cluster(self):
         cluster.init_process_group()
         return cluster
@@ -89,6 +92,8 @@ def printed_by(name, folder):
     names = {"__name__": "__main__"} if code.startswith("import") else Stage()
     if "Distributed" in code and "init_process_group" not in code:
         cluster.init_process_group()
+    if "model.encoder" in code:
+        names["model"].encoder = torch.nn.Linear(8, 8).requires_grad_(False)
     if "get_experts" in code:
         options = {"expert_uids": ["ffn.3.7", "ffn.0.0"], "hidden_dim": 256, "initial_peers": names["initial_peers"]}
         names["server"] = covey.Server.create(**options, host_maddrs="127.0.0.1:0", device="cpu", start=True)

@@ -24,8 +24,8 @@ def test_max_epochs_leaves_identical_weights_and_a_late_peer_is_told(swarm, name
     together(train_to_the_end, members)
     final = weights_of(members[0].model)
     members[0].step()
-    late = Member(swarm(), METHODS[name], net(1), max_epochs=3)
-    assert [(member.opt.finished, member.opt.local_epoch) for member in [*members, late]] == 4 * [(True, 3)]
+    late, last = Member(swarm(), METHODS[name], net(1), max_epochs=3), 4 if name == "local, every 2" else 3
+    assert [(member.opt.finished, member.opt.local_epoch) for member in [*members, late]] == 4 * [(True, last)]
     assert_identical(final, *(weights_of(member.model) for member in [*members, late]))
     assert not torch.equal(final["0.weight"], net()[0].weight)
 

@@ -30,6 +30,11 @@ from tests.support import eventually, together
 decay = functools.partial(lr_scheduler.ExponentialLR, gamma=0.9)
 
 
+def squared_error(outputs, targets):
+    """torch's own resizes its output, which the stand-in cannot do."""
+    return (outputs - targets).square().mean()
+
+
 @pytest.mark.parametrize("offloads", [False, True])
 def test_replicas_with_unequal_batches_equal_one_process(swarm, offloads):
     peers = make_peers(swarm, max_epochs=6, scheduler=decay, max_grad_norm=0.01, offload_optimizer=offloads)
@@ -47,7 +52,8 @@ def test_replicas_with_unequal_batches_equal_one_process(swarm, offloads):
 @on_accelerator
 def test_stages_on_an_accelerator_equal_one_process(swarm):
     device = accelerator(0)
-    peers = make_peers(swarm, stages=[lambda make=make: make().to(device) for make in stages()], max_epochs=3)
+    factories = [lambda make=make: make().to(device) for make in stages()]
+    peers = make_peers(swarm, stages=factories, loss=squared_error, max_epochs=3)
     fit_all(peers)
     assert_equals_one_process(peers)
 
@@ -151,9 +157,7 @@ def test_narrow_numbers_stay_near_one_process(swarm, way):
     options = {"optimizer": sgd, "max_epochs": 8, "offload_optimizer": way == "bf16"}
     options |= {"activation_compression": covey.BlockwiseQuantization()} if way == "8 bits" else {}
     factories = [lambda make=make: make().to(dtype) for make in stages()]
-    peers = make_peers(
-        swarm, (0, 1, 2), stages=factories, loss=lambda *pair: (pair[0] - pair[1]).square().mean(), **options
-    )
+    peers = make_peers(swarm, (0, 1, 2), stages=factories, loss=squared_error, **options)
 
     def fit(peer):
         with torch.autocast("cpu", enabled=way == "autocast"):

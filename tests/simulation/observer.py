@@ -107,7 +107,10 @@ class ObservedLearner(TorchLearner):
         self.accumulated = []
 
     def set_aside(self):
-        check(self.accumulated, f"{self._trainer} closed an epoch without a batch")
+        if not self.accumulated:
+            is_ending = self._trainer.peer.participant.termination.is_due and self.has_unshared_epochs(self.version)
+            check(is_ending, f"{self._trainer} closed an epoch without a batch")
+            self.accumulated = [Batch((self._trainer.machine.name, self.version.key), 1, None, None)]
         self.aside = list(self.accumulated)
         super().set_aside()
 

@@ -68,3 +68,8 @@ def test_a_donor_copies_its_state_just_after_an_update_and_not_just_before():
 
 def test_wrong_and_jumping_clocks_cost_no_epochs():
     assert simulate(training.skewed_clocks, 0) >= 0.95 * simulate(training.skewed_clocks, 0, skew=0)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_run_that_seldom_averages_ends_on_an_exchange_under_faults(seed):
+    simulate(training.ending_under_faults, seed, mode="local_updates", every=5)

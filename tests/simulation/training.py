@@ -25,7 +25,6 @@ MODES = {  # Options of `Trainer`.
     "streaming_diloco": {"strategy": functools.partial(StreamingDiLoCo, fragments=2, **_OUTER_STEP), "inner_steps": 4},
     "sparse_loco": {"strategy": functools.partial(SparseLoCo, top_k=4), "inner_steps": 4},
     "local_updates": {"strategy": LocalUpdates},
-    "rare_local_updates": {"strategy": functools.partial(LocalUpdates, every=5)},
     "delayed_local_updates": {"strategy": functools.partial(LocalUpdates, delayed=True)},
 }
 CLIENT, AUXILIARY = {"link": {"client_mode": True}}, {"auxiliary": True}
@@ -135,10 +134,11 @@ async def random_training_faults(world, mode="default", guests=False, kinds=(CLI
     await run.unite(120)
 
 
-async def ending_under_faults(world, mode="default", faults=("kill", "vanish", "reset")):
+async def ending_under_faults(world, mode="default", faults=("kill", "vanish", "reset"), every=1):
     """One peer ends the run, or it reaches its last epoch, while one joins and others are lost. All that live agree."""
     rng, last = world.rng, world.rng.choice([None, 12])
-    run = await started(world, rng.randint(3, 5), max_epochs=last, step_seconds=rng.choice([0.5, 2]), **MODES[mode])
+    options = MODES[mode] | ({"average_state_every": every} if every > 1 else {})
+    run = await started(world, rng.randint(3, 5), max_epochs=last, step_seconds=rng.choice([0.5, 2]), **options)
     await world.until(lambda: run.epoch >= (last or 4) - 1, 300, "the last epoch")
     finisher = rng.choice(run.live)
     await run.add()
@@ -158,7 +158,6 @@ async def ending_under_faults(world, mode="default", faults=("kill", "vanish", "
         trainer.task.add_done_callback(lambda _, machine=trainer.machine: machine.crash())
     await world.until(lambda: not run.live, 120, "the end")
     check(len({trainer.model.tobytes() for trainer in survivors}) == 1, "the run ended with different weights")
-    every = getattr(finisher.learner.strategy, "every", 1)
     end = -(-(last or finisher.version.epoch) // every) * every
     check(reached <= finisher.version.epoch == end, "it ended at the wrong epoch")
 

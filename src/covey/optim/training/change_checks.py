@@ -114,7 +114,8 @@ def unfreezing_for(state: TrainingState, group: Any, optimizer: int | None) -> U
         for name, value in group.items()
         if name in member.defaults and name not in LOCAL_OPTIONS
     }
-    options = arguments_of([member.defaults])[0] | options  # A program that restarts may have other defaults.
+    defaults = {name: value for name, value in arguments_of([member.defaults])[0].items() if name not in LOCAL_OPTIONS}
+    options = defaults | options  # A program that restarts may have others.
     try_values(member, member.defaults, options, {parameter.dim() for parameter in added.values()})
     labels = {name: value for name, value in group.items() if name not in {*member.defaults, *LOCAL_OPTIONS}}
     try:
