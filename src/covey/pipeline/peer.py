@@ -320,7 +320,7 @@ class Peer:
         """Peers that start together need a moment."""
         now = self.service.now()
         if self._warned_at == math.inf:
-            self._warned_at = now - _WARNING_SECONDS + 3 * _IDLE_SECONDS * (not self.replica.version.epoch)
+            self._warned_at = now - _WARNING_SECONDS + 3 * _IDLE_SECONDS * (not self._speed)
         if now >= self._warned_at + _WARNING_SECONDS:
             self._warned_at = now
             logger.warning("Run '%s' waits, because %s", self.service.config.run_id, problem)
