@@ -104,6 +104,29 @@ def test_a_run_that_is_pre_empted_resumes_where_it_left(swarm, tmp_path):
     assert_equals_one_process(peers + restarted)
 
 
+def test_a_finished_run_is_extended_and_is_not_begun_again_by_fresh_peers(swarm, tmp_path, caplog):
+    def session(*, resumes=True):
+        peers = make_peers(swarm, (0, 1, 2), max_epochs=2)
+        for peer in peers if resumes else ():
+            peer.pipeline.resume(tmp_path / "run")
+        fit_all(peers)
+        return peers
+
+    bootstrap, peers = swarm(), session()
+    peers[1].pipeline.change(max_epochs=3)
+    fit_all(peers)
+    assert {peer.pipeline.local_epoch for peer in peers} == {3}
+    together(lambda peer: peer.pipeline.shutdown(), peers)
+
+    fresh = session(resumes=False)
+    assert "finished at epoch 3, but not all of its stages remain" in caplog.text
+    with pytest.raises(CheckpointError, match="finished at epoch 3, and this peer has epoch 0"):
+        fresh[0].pipeline.export(tmp_path / "untrained")
+    together(lambda peer: peer.pipeline.shutdown(), fresh)
+    run("change", *at(bootstrap), "max_epochs=5")
+    assert {peer.pipeline.local_epoch for peer in session()} == {5}
+
+
 def test_a_damaged_checkpoint_gives_way_to_an_older_one(swarm, tmp_path, caplog):
     for last in (4, 6):
         peers = make_peers(swarm, (0, 1, 2), max_epochs=last)

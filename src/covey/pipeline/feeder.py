@@ -78,8 +78,6 @@ class Feeder:
     def note_new_version(self, counted: Callable[[set[bytes]], bool]) -> None:
         """`counted` says, of the attempts that a batch was in, whether the version may hold any."""
         self._batches = collections.deque(batch for batch in self._batches if not counted(batch.attempts))
-        for batch in self._batches:
-            batch.attempts.clear()
 
     def _draw(self) -> None:
         if self._source is None or self._has_run_out:

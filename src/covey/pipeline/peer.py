@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from covey.errors import AveragingError, CheckpointError, NonFiniteError, StageError
+from covey.errors import CheckpointError, StageError
 from covey.net import PeerID
-from covey.net.frames import decode
 from covey.optim.training.change_checks import check_change
 from covey.pipeline import balance
-from covey.pipeline.attempt import Attempt, Rules
-from covey.pipeline.failures import Failures
+from covey.pipeline.attempt import Rules
 from covey.pipeline.feeder import Batch, Feeder, Sizer
 from covey.pipeline.packets import Header
-from covey.pipeline.plan import Plan, plain
+from covey.pipeline.plan import Plan, last_epoch_in, plain
 from covey.pipeline.replica import Replica
-from covey.pipeline.reports import Commit, Report, Staged, Tally, Work
+from covey.pipeline.reports import Report
 from covey.pipeline.service import PipelineService
 from covey.pipeline.stage import Recipe
-from covey.run.changes import Amendments, Change, fitting_a_claim
+from covey.pipeline.worker import Worker
+from covey.run.background.changing import read_extensions
+from covey.run.changes import Amendments, Change, Setting, fitting_a_claim
 from covey.run.progress import Activity, stages_of
 from covey.run.service import LoopThread, Overdue
 from covey.run.version import Version
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 _EPOCHS_BETWEEN_COMPARISONS = 100  # Replicas on unlike hardware then become identical again.
 _IDLE_SECONDS, _WARNING_SECONDS = 1.0, 30.0
-_SPEED_SMOOTHING = 0.5
 # After a request to leave. Clouds give 30 s, and shutting down may take 5.
 _LAST_ATTEMPT_SECONDS, _HAND_OVER_SECONDS = 10.0, 17.0
 
@@ -42,11 +41,11 @@ class Peer:
         self, thread: LoopThread, recipe: Recipe, rules: Rules, stage: int | None, size_of: Sizer | None
     ) -> None:
         self._rules, self._may_move, config = rules, stage is None, recipe.config
-        self._split, self.feeder, self._failures = recipe.split, Feeder(size_of), Failures()
+        self._split, self.feeder = recipe.split, Feeder(size_of)
         self.on_version: Callable[[Version], None] = lambda before: None
-        self.is_finished = self.has_left = self._is_spoilt = False
+        self.is_finished = self.has_left = False
         self._plan: Plan | None = None
-        self._speed, self._stopped, self._warned_at = 0.0, -1, math.inf
+        self._stopped, self._warned_at = -1, math.inf
         self._asked_to_leave_at: float | None = None
         self._evaluated: Sequence[Batch] = ()
         self._results: list[Header] | None = None
@@ -59,6 +58,7 @@ class Peer:
             self._membership.check_settings()
             self.replica = Replica(self.service, recipe, self._slowest_stage() if stage is None else stage)
             on_failure.pop_all()
+        self._worker = Worker(self.service, self.replica, rules, self.feeder)
 
     @property
     def amendments(self) -> Amendments:
@@ -76,6 +76,7 @@ class Peer:
 
     def fit(self) -> None:
         self.is_finished, self._plan = False, None
+        self._follow_extension()
         self._run(lambda: self.is_finished)
 
     def finish(self) -> None:
@@ -110,6 +111,19 @@ class Peer:
             self._asked_to_leave_at = self.service.now()
             self.service.set_deadline(self._asked_to_leave_at + _LAST_ATTEMPT_SECONDS)
 
+    def _follow_extension(self) -> None:
+        """That of `covey change`, which no peer was there to take."""
+        service, end = self.service, self.service.control.milestone
+        extensions = service.call(lambda: read_extensions(service.node, service.config.run_id)) if end.is_end else {}
+        if (last := extensions.get(end.generation)) and last > end.epoch:
+            service.requests.add(Change((Setting("max_epochs", last),), id=b"extension %d" % last))
+
+    def _has_ended_before(self, plan: Plan) -> bool:
+        """Whether the swarm remembers an end that our settings and requests do not go beyond."""
+        end, service = self.service.control.milestone, self.service
+        asked = last_epoch_in(service.requests.open(self.amendments.log, plan.best.generation))
+        return end.is_end and end >= (plan.best.generation, max(service.config.max_epochs or 0, asked))
+
     def _slowest_stage(self) -> int:
         stages = stages_of(self._membership.others())
         return min(stages, key=lambda stage: (stage.samples_per_second, stage.replicas)).stage if stages else 0
@@ -139,21 +153,21 @@ class Peer:
                 self._membership.publish(activity=Activity.PAUSED)
 
     def _take_turn(self, waits_until: float) -> None:
-        service, replica = self.service, self.replica
+        service = self.service
         self._membership.check_settings()
         report = self._report()
         if (plan := service.wait(lambda: service.plan(report))) is None:
             return
-        self._plan, self._is_spoilt = plan, False
-        self.feeder.end_attempt(drops=plan.drops_batches)
+        self._plan = plan
+        self._worker.note_plan(plan)
         has_reached_it = self._reach(plan)
         if plan is not self._plan:
             return
-        self._failures.check(plan, self.id)
+        self._worker.failures.check(plan, self.id)
         if report.is_leaving:
             self._leave_unless_needed(plan)
-        elif plan.is_over and not (self._evaluated and self.service.now() < waits_until):
-            self._conclude(plan, waits_until)
+        elif not self._evaluated and (plan.is_over or (not plan.best.epoch and self._has_ended_before(plan))):
+            self._conclude(plan)
         elif (move := balance.choose_move(plan)) and move[0] == self.id:
             self._move(move[1])
         elif plan.missing:
@@ -161,13 +175,17 @@ class Peer:
         elif not has_reached_it:
             service.wait(lambda: service.idle(_IDLE_SECONDS))
         else:
-            self._warned_at, mover = math.inf, move[0] if move else None
-            workers = [[id_ for id_ in own if id_ != mover] for own in plan.workers]
-            if plan.evaluates:
-                self._evaluate(plan, workers)
-            elif not (plan.is_ending or self._is_at_the_end()):
-                members = [[id_ for id_ in own if id_ != mover] for own in plan.members]
-                replica.staged = self._train(plan, workers, members)
+            self._work(plan, move[0] if move else None)
+
+    def _work(self, plan: Plan, mover: PeerID | None) -> None:
+        is_due = not plan.is_ending and (plan.is_extended or not self._is_at_the_end())
+        if plan.evaluates:
+            results = self._worker.evaluate(plan, self._evaluated)
+            self._results = results if self._evaluated else self._results
+        elif is_due and not self._worker.train(plan, mover):
+            self._wait_because("no peer of stage 0 has batches; pass them to fit()")
+            return
+        self._warned_at = math.inf
 
     def _report(self) -> Report:
         replica, service, stage = self.replica, self.service, self.replica.stage
@@ -177,13 +195,19 @@ class Peer:
         with service.busy():
             compares = is_ending or version.epoch % _EPOCHS_BETWEEN_COMPARISONS == 0
             fingerprint, tied = stage.fingerprints() if compares else (b"", {})
-        size = self.feeder.usual_size() if stage.index == 0 and not is_ending else 0.0
+        is_wanted = stage.index == 0 and stopped < version.generation  # Also at the end, which someone may extend.
         return Report(
-            stage.index, version, stage.terms_digest, fingerprint, tied, replica.staged, replica.commit,
+            stage=stage.index,
+            version=version,
+            terms=stage.terms_digest,
+            fingerprint=fingerprint,
+            tied=tied,
+            staged=replica.staged,
+            commit=replica.commit,
             saved=replica.checkpoints.saved(),
-            is_spoilt=self._is_spoilt,
-            speed=self._speed,
-            batch_size=size,
+            is_spoilt=self._worker.is_spoilt,
+            speed=self._worker.speed,
+            batch_size=self.feeder.usual_size() if is_wanted else 0.0,
             has_batches=self.feeder.has_batches,
             is_exhausted=stage.index == 0 and self.feeder.is_exhausted,
             evaluations=len(self._evaluated),
@@ -193,7 +217,7 @@ class Peer:
             is_leaving=self._asked_to_leave_at is not None,
             is_at_the_end=self._is_at_the_end(),
             stopped=stopped,
-        )  # fmt: skip
+        )
 
     def _is_at_the_end(self) -> bool:
         return self.replica.version.epoch >= (self.service.config.max_epochs or math.inf)
@@ -206,7 +230,8 @@ class Peer:
         with self.service.reaching():
             has_reached_it = replica.reach(plan)
         if (version := replica.version).history != before.history:
-            self._settle_batches(plan.commit if plan.commit and plan.commit.before.history == before.history else None)
+            is_next = plan.commit is not None and plan.commit.before.history == before.history
+            self._worker.note_new_version(plan.commit if is_next else None)
         if version != before and replica.checkpoints.is_due(before, version):
             replica.try_to_save()
         if self._rollback and not plan.missing:
@@ -218,84 +243,10 @@ class Peer:
             self.on_version(before)
         return has_reached_it
 
-    def _settle_batches(self, commit: Commit | None) -> None:
-        """Unless the new version is one `commit` after ours, it may hold any batch that we have sent."""
-        if commit is None:
-            self.feeder.note_new_version(bool)
-            return
-        samples = dict(commit.shares).get(self.id.to_bytes(), 0)
-        self.feeder.note_new_version(lambda attempts: samples > 0 and commit.attempt in attempts)
-        if samples:
-            self.service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
-
-    # An attempt.
-
-    def _train(self, plan: Plan, workers: list[list[PeerID]], members: list[list[PeerID]]) -> Staged | None:
-        service, stage = self.service, self.replica.stage
-        if not (routes := balance.training_routes(plan, workers, service.config.target_batch_size or 1)):
-            self._warn("no peer of stage 0 has batches; pass them to fit()")
-            service.wait(lambda: service.idle(_IDLE_SECONDS))
-            return self.replica.staged
-        self.replica.staged = None
-        stage.begin()
-        attempt = Attempt(service, stage, self._rules, plan.name, routes)
-        is_done = attempt.train(self.feeder, balance.in_flight_for(stage.index, workers))
-        service.call(lambda: service.end(is_done=is_done))
-        self._note_speed(attempt)
-        self._failures.note(attempt.work.tally.samples, attempt.failures, attempt.refusals)
-        if not is_done:
-            return None
-        stage.set_aside()
-        try:
-            return self._average(plan, attempt.work, members)
-        except NonFiniteError:
-            logger.warning("Stage %d has a gradient with NaN or infinity, so this epoch's batches go", stage.index)
-            self._is_spoilt = True
-        except AveragingError as error:
-            logger.debug("This replica has no gradient for epoch %d: %s", self.replica.version.epoch, error)
-        return None
-
-    def _average(self, plan: Plan, work: Work, members: list[list[PeerID]]) -> Staged | None:
-        """A tied parameter has a round of its own, which must count what each of its stages' rounds has."""
-        service, stage = self.service, self.replica.stage
-        rounds = [(b"stage %d" % stage.index, stage.source, [stage.index])]
-        rounds += [(b"tie %d" % n, source, list(self._split.tied[n])) for n, source in stage.tie_sources.items()]
-        works, tallies = {self.id: work}, set()
-        for tag, source, stages in rounds:
-            found, replicas = {self.id: work}, [id_ for each in stages for id_ in members[each] if id_ != self.id]
-            if replicas:
-                outcome = service.wait(lambda: service.average(tag, source, work, replicas))  # noqa: B023
-                found = {seat.member.id: decode(seat.gather, Work) for seat in outcome.seats}
-            works = found if source is stage.source else works
-            tallies |= {sum((own.tally for own in found.values() if own.stage == each), Tally()) for each in stages}
-        if len(tallies) > 1 or not (tally := tallies.pop()).samples:
-            return None
-        if not math.isfinite(squared_norm := stage.squared_norm()):
-            raise NonFiniteError
-        shares = tuple((id_.to_bytes(), own.tally.samples) for id_, own in works.items() if stage.index == 0)
-        return Staged(plan.name, tally, squared_norm, math.fsum(own.loss for own in works.values()), shares)
-
-    def _note_speed(self, attempt: Attempt) -> None:
-        if samples := attempt.work.tally.samples:
-            speed = samples / max(attempt.seconds, 1e-6)
-            self._speed += (speed - self._speed) * (_SPEED_SMOOTHING if self._speed else 1)
-        pace = attempt.longest_seconds or self._membership.status.batch_seconds
-        self._membership.publish(samples_per_second=self._speed, batch_seconds=pace, samples_accumulated=0, steps=0)
-
-    def _evaluate(self, plan: Plan, workers: list[list[PeerID]]) -> None:
-        routes = balance.evaluation_routes(plan, workers)
-        self.replica.stage.restore_buffers()
-        results = Attempt(self.service, self.replica.stage, self._rules, plan.name, routes).evaluate(self._evaluated)
-        self.service.call(lambda: self.service.end(is_done=results is not None))
-        if self._evaluated:
-            self._results = results
-
-    # When there is no attempt.
-
     def _move(self, stage: int) -> None:
         logger.info("This peer moves from stage %d to stage %d, which needs it more", self.replica.stage.index, stage)
-        self._speed, self._failures = 0.0, Failures()
-        self.feeder.note_new_version(bool)
+        self._worker.note_new_version(None)
+        self._worker = Worker(self.service, self.replica, self._rules, self.feeder)
         with self.service.busy():
             self.replica.become(stage)
 
@@ -309,32 +260,31 @@ class Peer:
         problem = f"no peer has stage {names}" + (f" as of epoch {plan.best.epoch}" if plan.best.epoch else "")
         if service.now() >= waits_until:
             raise StageError(f"the pipeline cannot evaluate: {problem}, or is in fit() or evaluate() to serve it")
-        end = service.wait(service.control.read)
-        if end.is_end and end >= (plan.best.generation, service.config.max_epochs or 0) and not self._evaluated:
-            self._conclude(plan, waits_until)
+        service.wait(service.control.read)
+        if self._has_ended_before(plan) and not self._evaluated:
+            self._conclude(plan)
             return
-        self._warn(problem + ". Start a peer for it" + ", and let it resume from a checkpoint" * (plan.best.epoch > 0))
-        service.wait(lambda: service.idle(_IDLE_SECONDS))
+        remedy = "Start a peer for it" + ", and let it resume from a checkpoint" * (plan.best.epoch > 0)
+        self._wait_because(f"{problem}. {remedy}")
 
-    def _warn(self, problem: str) -> None:
-        """Peers that start together need a moment."""
+    def _wait_because(self, problem: str) -> None:
+        """Peers that start together need a moment, and no warning."""
         now = self.service.now()
         if self._warned_at == math.inf:
-            self._warned_at = now - _WARNING_SECONDS + 3 * _IDLE_SECONDS * (not self._speed)
+            self._warned_at = now - _WARNING_SECONDS + 3 * _IDLE_SECONDS * (not self._worker.speed)
         if now >= self._warned_at + _WARNING_SECONDS:
             self._warned_at = now
             logger.warning("Run '%s' waits, because %s", self.service.config.run_id, problem)
+        self.service.wait(lambda: self.service.idle(_IDLE_SECONDS))
 
-    def _conclude(self, plan: Plan, waits_until: float) -> None:
-        service = self.service
-        if self._evaluated:
-            self._await_missing(plan, waits_until, is_moving=False)
-            return
-        self.is_finished = True
+    def _conclude(self, plan: Plan) -> None:
+        service, self.is_finished = self.service, True
         final = msgspec.structs.replace(self.replica.version, is_final=True, is_stopped=plan.is_stopped)
         self._membership.publish(version=final)
-        if plan.target:
+        if plan.target and plan.is_over:
             service.wait(lambda: service.control.announce(final))
+        if (end := service.control.milestone).is_end and end > (final.generation, final.epoch):
+            logger.warning("The run finished at epoch %d, but not all of its stages remain", end.epoch)
         logger.info("Run '%s' has finished, and this peer has epoch %d", service.config.run_id, final.epoch)
         self.replica.save()
         service.wait(service.telemetry.await_savers)

@@ -224,6 +224,8 @@ class Pipeline:
         They come from this peer's folder if it has them all, and otherwise from the other peers.
         """
         peer, version = self._peer, self._peer.replica.version
+        if self.finished and (end := peer.service.control.milestone) > (version.generation, version.epoch):
+            raise CheckpointError(f"the run finished at epoch {end.epoch}, and this peer has epoch {version.epoch}")
         folder, content = peer.replica.checkpoints.folder, None
         if folder and not frozen:
             with contextlib.suppress(CheckpointError):

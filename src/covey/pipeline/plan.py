@@ -7,12 +7,13 @@ from every stage, and is right wherever that is seen. Peers that plan differentl
 import collections
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
 from covey.net import PeerID
 from covey.pipeline.reports import Commit, Report, Staged
+from covey.run.changes import Change
 from covey.run.version import Version
 
 Reports = Mapping[PeerID, Report]
@@ -72,7 +73,15 @@ class Plan:
         ):
             return True
         at_the_end = (report.version.history for report in self.reports.values() if report.is_at_the_end)
-        return self.is_stopped or (self.target is not None and self.target.history in at_the_end)
+        return self.is_stopped or (
+            self.target is not None and self.target.history in at_the_end and not self.is_extended
+        )
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the next commit will move the run's end beyond its present epoch."""
+        changes = [change for report in self.reports.values() for change in report.changes]
+        return last_epoch_in(changes) > (self.target or self.best).epoch
 
     @property
     def is_over(self) -> bool:
@@ -151,6 +160,14 @@ class Plan:
         ours, theirs = self.reports[id_], self.reports[reference]
         is_comparable = ours.version.history == theirs.version.history and ours.fingerprint and theirs.fingerprint
         return id_ not in self.misfits and not (is_comparable and ours.fingerprint != theirs.fingerprint)
+
+
+def last_epoch_in(changes: Iterable[Change]) -> float:
+    """The furthest end that they ask for at once, or zero."""
+    ends = [
+        each.value for change in changes if not change.epoch for each in change.settings if each.name == "max_epochs"
+    ]
+    return max((end if isinstance(end, int) else math.inf for end in ends), default=0)
 
 
 def is_staged_in(commit: Commit, staged: Staged | None) -> bool:

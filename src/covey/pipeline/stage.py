@@ -44,7 +44,7 @@ class Stage:
     """Workers copy its state for other peers while they hold `lock`."""
 
     def __init__(self, recipe: Recipe, index: int) -> None:
-        self.index, self._split, self.lock = index, recipe.split, threading.RLock()
+        self.index, self.split, self.lock = index, recipe.split, threading.RLock()
         self.module = module = recipe.split.factories[index]()
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"the function for stage {index} returned a {type(module).__name__}, not a module")
@@ -131,7 +131,7 @@ class Stage:
         """After the rounds. A tied gradient is the sum of its stages' means, and counts in the first of them."""
         places, elsewhere = list(self._means), set()
         for number in self.tie_sources:
-            tie, name = self._split.tied[number], self.ties[number]
+            tie, name = self.split.tied[number], self.ties[number]
             self._means[name].mul_(len(tie))
             self.gradients.used_flags[places.index(name)] = 1
             elsewhere |= {name} if min(tie) < self.index else set()
@@ -162,10 +162,10 @@ class Stage:
 
     def content(self, *, resumable: bool, frozen: bool) -> dict[str, Any]:
         """Copies, in the form of a checkpoint. If it is not `resumable`, it serves only for an export."""
-        state, prefix = self.state, "" if self._split.keeps_names else f"{self.index}."
+        state, prefix = self.state, "" if self.split.keeps_names else f"{self.index}."
         own = {name for name, _ in self.module.named_parameters()}
-        repeated = {name for number, name in self.ties.items() if min(self._split.tied[number]) < self.index}
-        own -= repeated if self._split.keeps_names else set()  # The whole model ties them itself.
+        repeated = {name for number, name in self.ties.items() if min(self.split.tied[number]) < self.index}
+        own -= repeated if self.split.keeps_names else set()  # The whole model ties them itself.
         tensors = {name: t for name, t in (state.parameters | (state.frozen if frozen else {})).items() if name in own}
         tensors |= {name: self._buffers.get(name, live).to(live.dtype) for name, live in state.buffers.items()}
         copied = state.export(None, self._buffers) if resumable else CopiedState(None, [], ())
@@ -216,7 +216,7 @@ class Stage:
 
     @torch.no_grad()
     def restore_tied(self, number: int, content: Sequence[Any]) -> None:
-        (theirs, is_trained), ours, tie = content, self._tied(number), self._split.tied[number]
+        (theirs, is_trained), ours, tie = content, self._tied(number), self.split.tied[number]
         if (theirs.shape, theirs.dtype, is_trained) != (ours.shape, ours.dtype, number in self.tie_sources):
             kinds = [f"a {'trained' if flag else 'frozen'}" for flag in (number in self.tie_sources, is_trained)]
             raise MismatchError(

@@ -1,0 +1,108 @@
+"""What a replica does once a plan has given it work: an attempt, and then the rounds that stage its gradient."""
+
+import functools
+import logging
+import math
+from collections.abc import Sequence
+
+from covey.errors import AveragingError, NonFiniteError
+from covey.net import PeerID
+from covey.net.frames import decode
+from covey.pipeline import balance
+from covey.pipeline.attempt import Attempt, Rules
+from covey.pipeline.failures import Failures
+from covey.pipeline.feeder import Batch, Feeder
+from covey.pipeline.packets import Header
+from covey.pipeline.plan import Plan
+from covey.pipeline.replica import Replica
+from covey.pipeline.reports import Commit, Staged, Tally, Work
+from covey.pipeline.service import PipelineService
+
+logger = logging.getLogger(__name__)
+
+_SPEED_SMOOTHING = 0.5
+
+
+class Worker:
+    """It serves one stage, so a peer that moves makes another. `mover` is a peer that the plan sends elsewhere."""
+
+    def __init__(self, service: PipelineService, replica: Replica, rules: Rules, feeder: Feeder) -> None:
+        self._service, self._replica, self._rules, self._feeder = service, replica, rules, feeder
+        self._id = service.membership.roster.me.id
+        self.failures, self.speed, self.is_spoilt = Failures(), 0.0, False
+
+    def note_plan(self, plan: Plan) -> None:
+        self.is_spoilt = False
+        self._feeder.end_attempt(drops=plan.drops_batches)
+
+    def note_new_version(self, commit: Commit | None) -> None:
+        """Unless it is one `commit` after ours, it may hold any batch that we have sent."""
+        if commit is None:
+            self._feeder.note_new_version(bool)
+            return
+        samples = dict(commit.shares).get(self._id.to_bytes(), 0)
+        self._feeder.note_new_version(lambda attempts: samples > 0 and commit.attempt in attempts)
+        if samples:
+            self._service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
+
+    def train(self, plan: Plan, mover: PeerID | None) -> bool:
+        """Return whether there were any batches."""
+        service, stage, workers = self._service, self._replica.stage, _without(mover, plan.workers)
+        if not (routes := balance.training_routes(plan, workers, service.config.target_batch_size or 1)):
+            return False
+        self._replica.staged = None
+        stage.begin()
+        attempt = Attempt(service, stage, self._rules, plan.name, routes)
+        is_done = attempt.train(self._feeder, balance.in_flight_for(stage.index, workers))
+        service.call(lambda: service.end(is_done=is_done))
+        self._note_speed(attempt)
+        self.failures.note(attempt.work.tally.samples, attempt.failures, attempt.refusals)
+        try:
+            self._replica.staged = self._average(plan, attempt.work, _without(mover, plan.members)) if is_done else None
+        except NonFiniteError:
+            logger.warning("Stage %d has a gradient with NaN or infinity, so this epoch's batches go", stage.index)
+            self.is_spoilt = True
+        except AveragingError as error:
+            logger.debug("This replica has no gradient for epoch %d: %s", self._replica.version.epoch, error)
+        return True
+
+    def evaluate(self, plan: Plan, batches: Sequence[Batch]) -> list[Header] | None:
+        service, stage = self._service, self._replica.stage
+        stage.restore_buffers()
+        routes = balance.evaluation_routes(plan, plan.workers)
+        results = Attempt(service, stage, self._rules, plan.name, routes).evaluate(batches)
+        service.call(lambda: service.end(is_done=results is not None))
+        return results
+
+    def _average(self, plan: Plan, work: Work, members: list[list[PeerID]]) -> Staged | None:
+        """A tied parameter has a round of its own, which must count what each of its stages' rounds has."""
+        service, stage = self._service, self._replica.stage
+        stage.set_aside()
+        rounds = [(b"stage %d" % stage.index, stage.source, [stage.index])]
+        rounds += [(b"tie %d" % n, source, list(stage.split.tied[n])) for n, source in stage.tie_sources.items()]
+        works, tallies = {self._id: work}, set()
+        for tag, source, stages in rounds:
+            found, replicas = {self._id: work}, [id_ for each in stages for id_ in members[each] if id_ != self._id]
+            if replicas:
+                outcome = service.wait(functools.partial(service.average, tag, source, work, replicas))
+                found = {seat.member.id: decode(seat.gather, Work) for seat in outcome.seats}
+            works = found if source is stage.source else works
+            tallies |= {sum((own.tally for own in found.values() if own.stage == each), Tally()) for each in stages}
+        if len(tallies) > 1 or not (tally := tallies.pop()).samples:
+            return None
+        if not math.isfinite(squared_norm := stage.squared_norm()):
+            raise NonFiniteError
+        shares = tuple((id_.to_bytes(), own.tally.samples) for id_, own in works.items() if stage.index == 0)
+        return Staged(plan.name, tally, squared_norm, math.fsum(own.loss for own in works.values()), shares)
+
+    def _note_speed(self, attempt: Attempt) -> None:
+        if samples := attempt.work.tally.samples:
+            speed = samples / max(attempt.seconds, 1e-6)
+            self.speed += (speed - self.speed) * (_SPEED_SMOOTHING if self.speed else 1)
+        membership = self._service.membership
+        pace = attempt.longest_seconds or membership.status.batch_seconds
+        membership.publish(samples_per_second=self.speed, batch_seconds=pace, samples_accumulated=0, steps=0)
+
+
+def _without(mover: PeerID | None, stages: list[list[PeerID]]) -> list[list[PeerID]]:
+    return [[id_ for id_ in own if id_ != mover] for own in stages]
