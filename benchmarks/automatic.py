@@ -18,7 +18,7 @@ from benchmarks.tasks import Language
 from covey.optim import DiLoCo, SparseLoCo, StreamingDiLoCo
 
 PEERS, BATCH_SIZE, BATCH_SECONDS = 4, 16, 0.05
-LOSS, POINT_SECONDS = 2.2, 0.5
+LOSS, POINT_SECONDS = 2.1, 0.5
 BY_SAMPLES = {"target_batch_size": PEERS * BATCH_SIZE}
 DELAYED = BY_SAMPLES | {"delay_grad_averaging": True}
 EIGHT_BITS = covey.BlockwiseQuantization()
@@ -32,9 +32,9 @@ MODES = {
     "sparse": {"strategy": SparseLoCo(10)},
 }
 LINKS = {  # By Mbit/s: how many seconds a run lasts, and the modes that can be the best.
-    1000: (12, ["auto", "default", "delayed"]),
-    100: (14, ["auto", "default", "delayed", "delayed-8", "diloco-8"]),
-    10: (20, ["auto", "delayed-8", "diloco-8", "streaming-8", "sparse"]),
+    1000: (11, ["auto", "default", "delayed"]),
+    100: (13, ["auto", "delayed", "delayed-8", "diloco-8"]),
+    10: (13, ["auto", "diloco-8", "streaming-8", "sparse"]),
 }
 
 

@@ -183,11 +183,12 @@ def local_sgd(weights, every=1):
     return end_round
 
 
-def default_outer_step(shares, earlier_steps):
+def default_outer_step(shares, earlier_steps, period=3):
     """The manual's rate and momentum."""
     peers = 1 / sum(share**2 for share in shares)
     ends = 1 - 0.3 / peers**0.5, min(1 - 0.5 / peers**0.5, 0.9)
-    return [float(np.interp(earlier_steps, [1, 11], pair)) for pair in zip((1, 0), ends, strict=True)]
+    way = float(np.interp(earlier_steps, [1, 11], [0, 1]) * np.interp(period, [2, 20], [0, 1]))
+    return [start + way * (end - start) for start, end in zip((1, 0), ends, strict=True)]
 
 
 def diloco(weights, fragments=None, mixing=0.0, outer_step=default_outer_step, combine=None):
@@ -207,7 +208,7 @@ def diloco(weights, fragments=None, mixing=0.0, outer_step=default_outer_step, c
         fragment = fragments[number % len(fragments)]
         for i, weight in enumerate(weights):
             weight.grad = combine(i, workers, shares) if i in fragment else None
-        rate, momentum = outer_step(shares, number // len(fragments))
+        rate, momentum = outer_step(shares, number // len(fragments), 3 * len(fragments))
         optimizer.param_groups[0].update(lr=rate, momentum=momentum or 1e-300)  # With zero, torch keeps no buffer.
         optimizer.step()
         return lambda worker: [

@@ -359,7 +359,8 @@ def test_groups_that_cannot_be_added_are_refused(swarm, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "words"), [(0.1, "the exact mode"), (0.9, "background"), (3, "in 8 bits"), (30, "every 3 epochs")]
+    ("ratio", "words"),
+    [(0.1, "exact mode"), (0.6, "background"), (2, "in 8 bits"), (4, "one of 2 fragments"), (30, "every 3 epochs")],
 )
 def test_an_automatic_run_chooses_once_for_all(swarm, tmp_path, monkeypatch, caplog, ratio, words):
     monkeypatch.setattr("covey.run.efficiency.Efficiency.ratio", ratio)
@@ -375,8 +376,8 @@ def test_an_automatic_run_chooses_once_for_all(swarm, tmp_path, monkeypatch, cap
     [said] = {record.message for record in caplog.records if record.levelno >= logging.WARNING}
     assert words in said
     assert f"round {ratio} times as long" in said
-    assert {isinstance(member.opt.strategy, covey.optim.DiLoCo) for member in members} == {ratio == 30}
-    assert {member.opt.config.delay_grad_averaging for member in members} == {ratio in (0.9, 3)}
+    assert {isinstance(member.opt.strategy, covey.optim.DiLoCo) for member in members} == {ratio > 2}
+    assert {member.opt.config.delay_grad_averaging for member in members} == {ratio in (0.6, 2)}
     with pytest.raises(ValueError, match='delay_grad_averaging conflicts with strategy="auto"'):
         make(swarm(), delay_grad_averaging=True)
 

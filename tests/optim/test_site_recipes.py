@@ -79,8 +79,8 @@ def test_an_automatic_choice():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("covey.run.changes._LEAST_RATIOS", 1)  # Only a lone peer's epochs can be compared.
-        for kind, ratio in [("ddp", 0.5), ("fsdp", 0.5), ("ddp", 4.1), ("fsdp", 4.1)]:
+        for kind, ratio in [("ddp", 0.5), ("fsdp", 0.5), ("ddp", 4.1), ("fsdp", 4.1), ("fsdp", 9)]:
             patch.setattr(Efficiency, "ratio", ratio)
-            site, _ = assert_equals_a_lone_peer(kind, "default", net, act, strategy="auto", max_epochs=20)
+            site, _ = assert_equals_a_lone_peer(kind, "default", net, act, strategy="auto", max_epochs=22)
             assert site.opt.config.mode.takes_local_steps == (ratio > 4)
             assert_same_on_all_ranks(site.model)

@@ -17,7 +17,7 @@ def test_rotating_groups_apply_a_change_at_one_epoch():
     simulate(changes.change_in_rotating_groups, 0, size=8)
 
 
-@pytest.mark.parametrize(("bandwidth", "is_delayed"), [(1e7, False), (3e5, True)])
+@pytest.mark.parametrize(("bandwidth", "is_delayed"), [(1e7, False), (4e5, True)])
 def test_an_automatic_run_measures_its_links(bandwidth, is_delayed):
     choice, mode = simulate(changes.measured_choice, 0, bandwidth=bandwidth)
     assert 131e3 / bandwidth <= choice.ratio < 2 * 131e3 / bandwidth + 0.05

@@ -56,6 +56,7 @@ class Choice(msgspec.Struct, array_like=True, frozen=True):
     ratio: Ratio
     epoch: Count = 0  # When it was taken.
     max_epochs: Count | None = None  # As of then.
+    fragments: Count = 0  # Into which the model could then be cut for streaming. Zero if it could not.
 
 
 class Layout(msgspec.Struct, array_like=True, frozen=True):

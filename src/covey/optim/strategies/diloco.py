@@ -15,6 +15,7 @@ OUTER_STEPS = "outer steps"  # Within the shared state.
 _PUBLISHED_RATE, _PUBLISHED_MOMENTUM = 0.7, 0.9
 _LONE_RATE, _LONE_MOMENTUM, _MOST_MOMENTUM = 0.7, 0.5, 0.9
 _WARM_UP_STEPS = 10
+_SHORT_PERIOD, _LONG_PERIOD = 2, 20
 
 
 class DiLoCo(Strategy):
@@ -68,6 +69,11 @@ class DiLoCo(Strategy):
         state = {f"{name}/momentum": momentum for name, momentum in self._momenta.items()}
         return state | {OUTER_STEPS: self._outer_steps} if self.outer_lr is None else state
 
+    @property
+    def _period(self) -> int:
+        """The inner steps between two outer steps of one weight."""
+        return self.inner_steps or 1
+
     def _read_displacements(self, names: Collection[str]) -> None:
         for name, displacement in zip(names, self._replica.displacements(names), strict=True):
             self._outer_gradients[name].copy_(displacement)
@@ -76,19 +82,21 @@ class DiLoCo(Strategy):
         rate, decay = self.outer_lr, self.outer_momentum
         if rate is None or decay is None:
             steps = self._outer_steps[self._places[name]]
-            rate, decay = _default_outer_step(self._shares, steps.item())
+            rate, decay = _default_outer_step(self._shares, steps.item(), self._period)
             steps.add_(1)
         gradient = self._outer_gradients[name]
         momentum = self._momenta[name].mul_(decay).add_(gradient)
         self._replica.shared_weights[name].sub_(gradient.add_(momentum, alpha=decay), alpha=rate)
 
 
-def _default_outer_step(shares: Sequence[float], earlier_steps: float) -> tuple[float, float]:
+def _default_outer_step(shares: Sequence[float], earlier_steps: float, period: int) -> tuple[float, float]:
     """The rate and the momentum. The less noise the mean has, the further it can be followed.
 
     A run's first updates are by far its largest, and momentum would repeat them long after they have done their work.
+    Over a short `period`, it would only add to the inner optimizer's own momentum, and overshoot.
     """
     noise = math.sqrt(math.fsum(share * share for share in shares))  # For equal shares, 1 / sqrt(peers).
     warmth = min(max(earlier_steps - 1, 0) / _WARM_UP_STEPS, 1)
+    warmth *= min(max(period - _SHORT_PERIOD, 0) / (_LONG_PERIOD - _SHORT_PERIOD), 1)
     momentum = min(1 - (1 - _LONE_MOMENTUM) * noise, _MOST_MOMENTUM)
     return 1 - warmth * (1 - _LONE_RATE) * noise, warmth * momentum

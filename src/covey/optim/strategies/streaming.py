@@ -37,6 +37,10 @@ class StreamingDiLoCo(DiLoCo):
         self.fragments = check_count("fragments", fragments)
         self.mixing = None if mixing is None else check_fraction("mixing", mixing)
 
+    @property
+    def _period(self) -> int:
+        return self.fragments * super()._period
+
     def start(self, replica: Replica) -> Sequence[Exchange]:
         super().start(replica)
         gradients = self._outer_gradients

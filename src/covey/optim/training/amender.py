@@ -10,7 +10,7 @@ from covey.optim import automatic
 from covey.optim.config import Config
 from covey.optim.training.change_checks import overrides_from
 from covey.optim.training.state import TrainingState
-from covey.run.changes import RUN_SETTINGS, Change, Choice, Layout, Setting
+from covey.run.changes import RUN_SETTINGS, Change, Layout, Setting
 from covey.utils.text import printable
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,10 @@ class Amender:
         if change.unfreezing:
             self._take_layout(Layout((*before.layout.unfreezings, change.unfreezing), before.layout.choice))
         if change.choice:
-            choice = Choice(change.choice.ratio, state.epoch, self.config.max_epochs)
+            sizes, last = [weight.numel() for weight in state.trained.values()], self.config.max_epochs
+            choice = automatic.choose(
+                change.choice.ratio, state.epoch, last, sizes, may_stream=not state.is_schedule_free
+            )
             self._take_layout(Layout(before.layout.unfreezings, choice))
             logger.warning("%s", automatic.explain(choice))
         elif change.metric is None:
