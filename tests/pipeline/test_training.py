@@ -119,7 +119,12 @@ def test_any_peer_evaluates_in_eval_mode_during_the_run_and_after_it(swarm):
     for peer in (peers[0], peers[3]):
         peer.acts[2].append(lambda peer=peer: losses.append(peer.pipeline.evaluate(held_out)))
     fit_all(peers)
-    losses += together(lambda peer: peer.pipeline.evaluate(held_out), peers)
+
+    def evaluate_and_leave(peer):
+        with peer.pipeline:
+            return peer.pipeline.evaluate(held_out * (1 + 10 * peer.pipeline.stage))
+
+    losses += together(evaluate_and_leave, peers)
 
     def expected(epoch):
         model = whole(factories).eval()
@@ -209,6 +214,19 @@ def test_one_bad_batch_is_skipped_by_all_stages(swarm, caplog, spoil, cause):
     assert_equals_one_process(peers, streams={peers[0].pipeline.peer_id: batches_of(*peers[0].batches.args)})
     [said] = [record.message for record in caplog.records if "of this peer's batches" in record.message]
     assert cause in said
+
+
+def test_a_backward_pass_that_fails_halfway_leaves_nothing_in_the_gradient(swarm):
+    def with_a_bad_one(seed):
+        return itertools.chain([next(batches_of(seed, 7))], batches_of(seed))
+
+    def failing():
+        _failing_backward((module := whole())[1])
+        return module
+
+    [peer] = make_peers(swarm, [0], stages=[failing], batches=with_a_bad_one, max_epochs=2)
+    peer.fit()
+    assert_equals_one_process([peer], whole([whole]), streams={peer.pipeline.peer_id: batches_of(*peer.batches.args)})
 
 
 def _failing_backward(module):

@@ -51,6 +51,7 @@ class Attempt:
         self._batches: dict[int, Batch] = {}
         self._open = len(self._through)
         self.work = Work(stage.index)
+        self.is_tainted = False  # The gradient may also hold part of a backward pass that has failed.
         self.failures: list[Exception] = []
         self.refusals: list[str] = []
         self.seconds = self.longest_seconds = 0.0
@@ -134,7 +135,12 @@ class Attempt:
             self._skip(index, self._blame(error))
             return
         if self._is_last:
-            self._backward(index, _Held(samples, leaves, [loss]), [torch.ones_like(loss)], loss.item())
+            self._backward(
+                index,
+                _Held(samples, leaves, [loss]),
+                [torch.full_like(loss, self._stage.weight_of(samples))],
+                loss.item(),
+            )
         else:
             self._held[index] = _Held(samples, leaves, outputs)
             self._send_on(packet)
@@ -155,8 +161,8 @@ class Attempt:
                 if pairs := [(own, gradient) for own, gradient in pairs if own.requires_grad]:
                     torch.autograd.backward([own for own, _ in pairs], [gradient for _, gradient in pairs])
                 packet, _ = packed(Header(Way.BACKWARD, index), [leaf.grad for leaf in held.inputs], self._rules.codec)
-        except Exception as error:  # Later stages have counted it, so the attempt will be made again without it.
-            self._stage.discard_microbatch()
+        except Exception as error:  # The attempt will be made again without it.
+            self.is_tainted = True
             self._close(Packet(Header(Way.BACKWARD, index, error=self._blame(error))))
             return
         self._close(packet)  # Before our own sums, for which the stage before need not wait.

@@ -89,6 +89,8 @@ class Peer:
             self._run(lambda: self._results is not None, may_wait=False)
         finally:
             self._evaluated = ()
+        if self.is_finished:  # No `fit` goes on to serve the others, whose batches may still need our stage.
+            self._run(lambda: self._plan is None or not self._plan.evaluates)
         return self._results or []
 
     def roll_back(self, epoch: int) -> None:

@@ -59,6 +59,8 @@ class Stage:
         self.amender = Amender(recipe.config, state, lambda layout: None)
         self.gradients = Gradients(state.parameters.values(), reuse_buffers=False, device=None, in_place=True)
         self._means = dict(zip(state.parameters, self.gradients.means, strict=True))
+        self._is_narrow = any(own.dtype != self._means[name].dtype for name, own in state.parameters.items())
+        self._usual_samples, self._samples_in_grads = 1.0, 0
         self.ties = {number: tie[index] for number, tie in enumerate(recipe.split.tied) if index in tie}
         if absent := sorted(set(self.ties.values()) - state.parameters.keys() - state.frozen.keys()):
             raise ValueError(f"tied names {absent[0]!r} in stage {index}, which has no such parameter")
@@ -104,21 +106,35 @@ class Stage:
     # One attempt, in order.
 
     @torch.no_grad()
-    def begin(self) -> None:
+    def begin(self, usual_samples: float) -> None:
+        """A microbatch's loss is to be weighted by its samples over these."""
+        self._usual_samples = usual_samples
         self.gradients.clear()
-        self.discard_microbatch()
+        self._clear_grads()
         self.restore_buffers()
 
-    def count_microbatch(self, samples: int) -> None:
-        self.gradients.accumulate(samples)
-        self.discard_microbatch()
+    def weight_of(self, samples: int) -> float:
+        return samples / self._usual_samples
 
-    def discard_microbatch(self) -> None:
+    def count_microbatch(self, samples: int) -> None:
+        """Autograd adds gradients up fastest, but in 16 bits it would lose the small ones."""
+        self._samples_in_grads += samples
+        if self._is_narrow:
+            self._collect_grads()
+
+    def _collect_grads(self) -> None:
+        if self._samples_in_grads:
+            self.gradients.accumulate(self._samples_in_grads, self.weight_of(self._samples_in_grads))
+        self._clear_grads()
+
+    def _clear_grads(self) -> None:
+        self._samples_in_grads = 0
         for parameter in self.state.parameters.values():
             parameter.grad = None
 
     @torch.no_grad()
     def set_aside(self) -> None:
+        self._collect_grads()
         self.gradients.set_aside()
         live = self.state.buffers
         copy_all(self._staged_buffers.values(), [live[name] for name in self._staged_buffers])

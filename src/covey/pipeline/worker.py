@@ -51,14 +51,15 @@ class Worker:
         if not (routes := balance.training_routes(plan, workers, service.config.target_batch_size or 1)):
             return False
         self._replica.staged = None
-        stage.begin()
+        stage.begin(max(1, *(report.batch_size for report in plan.reports.values())))
         attempt = Attempt(service, stage, self._rules, plan.name, routes)
         is_done = attempt.train(self._feeder, balance.in_flight_for(stage.index, workers))
         service.call(lambda: service.end(is_done=is_done))
         self._note_speed(attempt)
         self.failures.note(attempt.work.tally.samples, attempt.failures, attempt.refusals)
         try:
-            self._replica.staged = self._average(plan, attempt.work, _without(mover, plan.members)) if is_done else None
+            if is_done and not attempt.is_tainted:
+                self._replica.staged = self._average(plan, attempt.work, _without(mover, plan.members))
         except NonFiniteError:
             logger.warning("Stage %d has a gradient with NaN or infinity, so this epoch's batches go", stage.index)
             self.is_spoilt = True
