@@ -111,8 +111,8 @@ bench-links: .venv-bench/installed-peers
 	$(BENCH).links
 
 bench-training: .venv-bench/installed-peers
-	$(BENCH).training --plot docs/explanation/training.png
-	$(BENCH).training --steps 1600 --modes alone diloco sparse
+	mkdir -p build
+	$(BENCH).training --plot build/training.png
 	$(BENCH).training --steps 4800 --modes alone --tasks images --try '{"lr": 0.0025}'
 	$(BENCH).training --steps 4800 --modes diloco sparse --tasks images --try '{"lr": 0.005}'
 	$(BENCH).overlap
