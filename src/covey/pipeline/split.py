@@ -21,7 +21,7 @@ class Split:
     factories: Sequence[Factory]
     """Each builds one stage, which is called with the output of the one before."""
     tied: Sequence[Tie] = ()
-    """Parameters that several stages share, each as its name in those stages: `{0: "embed.weight", -1: "weight"}`."""
+    """Parameters that several stages share, each as a dict from those stages' numbers to its names in them."""
     description: str = ""
     """Peers compare it, so put in whatever decides where the model is cut."""
     keeps_names: bool = False
