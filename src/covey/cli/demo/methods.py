@@ -23,7 +23,13 @@ METHODS = {
     "gradients": Method("average the gradients of each step", lambda: {"target_batch_size": TARGET_BATCH_SIZE}),
     "delayed": Method(
         "average the gradients in the background, and apply them a step late",
-        lambda: {"target_batch_size": TARGET_BATCH_SIZE, "delay_grad_averaging": True},
+        lambda: {
+            "target_batch_size": TARGET_BATCH_SIZE,
+            "delay_grad_averaging": True,
+            # The peers compare the last epoch's weights, so those must outlast a prediction and a further round.
+            "offload_optimizer": True,
+            "delay_optimizer_step": False,
+        },
     ),
     "local": Method(
         f"step on their own, and average their weights after about {_LOCAL_STEPS} steps",

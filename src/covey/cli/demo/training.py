@@ -115,8 +115,8 @@ class Trainer:
                 )
                 self._report(status)
                 losses.clear()
-        if opt.strategy.takes_local_steps:  # The model may be some steps of its own past the agreed weights.
-            self._model.load_state_dict(opt.state_averager.state.shared_weights, strict=False)
+        # The model may be past the agreed weights, by steps of its own or by a prediction.
+        self._model.load_state_dict(opt.state_averager.state.shared_weights, strict=False)
 
     def _count_round(self, opt: covey.Optimizer) -> None:
         """Count the last round, once. A download changes the epoch too, but leaves `last_round` as it was."""
