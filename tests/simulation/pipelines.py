@@ -57,6 +57,7 @@ class Ledger:
         expected = self.states[version.history][0][replica.stage.index].weight
         error = (replica.stage.module.weight - expected).abs().max().item()
         check(error < 1e-9, f"{member} is {error} from one process at epoch {version.epoch}")
+        check(member.dropped <= self.states[version.history][2], f"{member} has dropped a batch that did not count")
 
     def _step(self, commit):
         model, optimizer, counted = self.states[commit.before.history] if commit.before.epoch else self._start
@@ -79,7 +80,7 @@ class Member:
 
     def __init__(self, run, machine, stage, folder, slowness=1.0):
         self.run, self.machine, self.folder, self._stage, self.slowness = run, machine, folder, stage, slowness
-        self.orders, self.drawn = [], []
+        self.orders, self.drawn, self.dropped = [], [], set()
         self.stalls_for, self.spoils_a_batch, self.batch_size = 0.0, False, machine.rng.randint(1, 3)
 
     def __repr__(self):
@@ -125,9 +126,18 @@ class Member:
         self.peer = Peer(self._thread, recipe, Rules(nn.functional.mse_loss, None, None), self._stage, None)
         self.peer.on_version = self._on_version
         self.peer.feeder.feed_from(self._batches())
+        self._watch(self.peer.feeder)
         if self.folder:
             self.peer.replica.checkpoints.use(self.folder, 2, 3)
             self.peer.follow_checkpoints()
+
+    def _watch(self, feeder):
+        def drop_counted(is_counted, drop=feeder.drop_counted):
+            before = set(feeder._batches)
+            drop(is_counted)
+            self.dropped = {batch.targets[0, 0].item() for batch in before - set(feeder._batches)}
+
+        feeder.drop_counted = drop_counted
 
     def _build(self, index):
         """Only the first to build a stage has the weights with which the run is to start."""
@@ -212,6 +222,12 @@ class Run:
             return len(self.ledger.states) >= len(known) + epochs and len(histories) == 1 and not histories & known
 
         await self.world.until(is_done, seconds, f"{epochs} epochs")
+
+    def check_that_no_batch_was_skipped(self):
+        counted = self.ledger.states[self.live[0].version.history][2]
+        for source in self.in_stage(0):
+            flags = [name in counted for name in source.drawn]
+            check(flags == sorted(flags, reverse=True), f"a batch of {source} was skipped")
 
     def can_go_on(self):
         """Whether each stage has some one trained version, in memory or in a folder."""
@@ -321,11 +337,22 @@ async def replica_lost(world, how):
         victim.kill(silently=how == "vanish")
         await run.train(2, 60)
         attempts = len({attempt for attempt, _ in run.ledger.done} - known)
-        counted = run.ledger.states[run.live[0].version.history][2]
-        for source in run.in_stage(0):
-            flags = [name in counted for name in source.drawn]
-            check(flags == sorted(flags, reverse=True), f"a batch of {source} was skipped")
+        run.check_that_no_batch_was_skipped()
         return round(world.now() - started - usual, 2), attempts - (len(run.ledger.states) - states)
+
+
+async def source_misses_epochs(world):
+    """It wakes with batches that it has sent, and has not heard whether they counted."""
+    async with Run(world, [0.1] * 2) as run:
+        for stage in (0, 0, 1):
+            await run.add(stage)
+        await run.train(2, 60)
+        await asyncio.sleep(world.rng.uniform(0, 1))
+        (machine := run.in_stage(0)[0].machine).freeze()
+        await asyncio.sleep(12)
+        machine.thaw()
+        await run.train(3, 60)
+        run.check_that_no_batch_was_skipped()
 
 
 async def half_of_a_stage_leaves(world):

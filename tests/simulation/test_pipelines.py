@@ -18,6 +18,11 @@ def test_a_lost_replica_costs_at_most_one_attempt_and_no_batch(how, most_seconds
     assert repeated <= 1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_source_that_has_missed_epochs_sends_just_the_batches_that_did_not_count(seed):
+    simulate(pipelines.source_misses_epochs, seed)
+
+
 def test_peers_move_when_half_of_a_stage_leaves():
     assert simulate(pipelines.half_of_a_stage_leaves, 0) >= 0.9
 

@@ -75,9 +75,9 @@ class Feeder:
         self._batches.extendleft(() if drops else reversed(self._taken))
         self._taken = []
 
-    def note_new_version(self, counted: Callable[[set[bytes]], bool]) -> None:
-        """`counted` says, of the attempts that a batch was in, whether the version may hold any."""
-        self._batches = collections.deque(batch for batch in self._batches if not counted(batch.attempts))
+    def drop_counted(self, is_counted: Callable[[bytes], bool]) -> None:
+        """`is_counted` says whether the present version holds our batches of an attempt."""
+        self._batches = collections.deque(batch for batch in self._batches if not any(map(is_counted, batch.attempts)))
 
     def _draw(self) -> None:
         if self._source is None or self._has_run_out:

@@ -247,7 +247,6 @@ class Peer:
 
     def _move(self, stage: int) -> None:
         logger.info("This peer moves from stage %d to stage %d, which needs it more", self.replica.stage.index, stage)
-        self._worker.note_new_version(None)
         self._worker = Worker(self.service, self.replica, self._rules, self.feeder)
         with self.service.busy():
             self.replica.become(stage)

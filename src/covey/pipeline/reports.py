@@ -12,7 +12,7 @@ from covey.run.version import Version
 
 MAX_SAVED = 512
 
-_DIGEST_RANGE = 1 << 62
+_DIGEST_RANGE, _REMEMBERED_SOURCES = 1 << 62, 1024
 
 StageIndex = Annotated[int, msgspec.Meta(ge=0, lt=MAX_STAGES)]
 Shares = tuple[tuple[Token, Count], ...]  # The samples of each peer, by its ID.
@@ -69,6 +69,26 @@ class Commit(msgspec.Struct, array_like=True, frozen=True):
         link = encode([before.history, before.generation, self.attempt, self.tally, self.norm, self.changes])
         history, samples = hashlib.blake2b(link, digest_size=16).digest(), before.samples + self.tally.samples
         return Version(before.epoch + 1, history, samples, generation=before.generation, origin=before.origin)
+
+
+class Counted(msgspec.Struct, array_like=True, frozen=True):
+    """The last attempt in which each source's batches counted, the latest source last. It is part of a stage's state.
+
+    A source makes no other attempt until it has heard of that commit. So one that has missed any number of epochs
+    learns from this which of its batches it must send again.
+    """
+
+    attempts: Annotated[tuple[tuple[Token, Token], ...], msgspec.Meta(max_length=_REMEMBERED_SOURCES)] = ()
+
+    def after(self, commit: Commit) -> "Counted":
+        new = {source: commit.attempt for source, samples in commit.shares if samples}
+        older = [pair for pair in self.attempts if pair[0] not in new]
+        return Counted((*older, *new.items())[-_REMEMBERED_SOURCES:])
+
+    def holds(self, source: bytes, attempt: bytes) -> bool:
+        """If the source may have been forgotten, a skipped batch is better than one that counts twice."""
+        last = dict(self.attempts).get(source)
+        return last == attempt if last else len(self.attempts) == _REMEMBERED_SOURCES
 
 
 class Saved(msgspec.Struct, array_like=True, frozen=True):

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from covey.averaging.membership.terms import Terms, digest_of, first_difference
@@ -24,7 +25,7 @@ from covey.optim.training.payload import exchange_segment
 from covey.optim.training.schedule import SchedulerSpec
 from covey.optim.training.state import ModelSpec, TrainingState
 from covey.optim.training.weights import plain_name
-from covey.pipeline.reports import Commit
+from covey.pipeline.reports import Commit, Counted
 from covey.pipeline.split import Split
 from covey.tensors.copies import wide_copy
 from covey.tensors.norms import all_finite, is_finite, norm_of
@@ -69,7 +70,7 @@ class Stage:
         self._staged_buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
         self.source, self.tie_sources = self._make_sources(recipe.config)
         self.terms: Terms = []
-        self.terms_digest = b""
+        self.terms_digest, self.counted = b"", Counted()
 
     def _make_sources(self, config: Config) -> tuple[TensorSource, dict[int, TensorSource]]:
         def gradients(names: Sequence[str]) -> Any:
@@ -167,6 +168,7 @@ class Stage:
         state.advance()
         copy_all(self._buffers.values(), self._staged_buffers.values())
         self.restore_buffers()
+        self.counted = self.counted.after(commit)
         self.amender.apply_due()
 
     @torch.no_grad()
@@ -197,6 +199,7 @@ class Stage:
         part = {
             "terms": [list(term) for term in self.terms],
             "metadata": copied.metadata,
+            "counted": [list(pair) for pair in self.counted.attempts],
             "tensors": [names.get(id(copy), copy) for copy in copied.tensors],
         }
         packaging = Packaging.of(self.module)
@@ -213,11 +216,13 @@ class Stage:
             part = content["stages"][self.index]
             tensors = [content["model"][each] if isinstance(each, str) else each for each in part["tensors"]]
             terms = [(name, text) for name, text in part["terms"]]
+            counted = msgspec.convert([part["counted"]], Counted)
         except (LookupError, TypeError, ValueError):
             raise StateError(f"it does not hold stage {self.index}") from None
         self.check_terms(terms, "the saved state")
         self.state.load(part["metadata"], tensors)
         self._keep_buffers(dict(zip(self.state.buffers, tensors[len(self.state.trained) :], strict=False)))
+        self.counted = counted
         self.amender.note_loaded()
 
     def check_terms(self, terms: Terms, owner: str) -> None:

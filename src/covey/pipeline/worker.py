@@ -36,13 +36,10 @@ class Worker:
         self._feeder.end_attempt(drops=plan.drops_batches)
 
     def note_new_version(self, commit: Commit | None) -> None:
-        """Unless it is one `commit` after ours, it may hold any batch that we have sent."""
-        if commit is None:
-            self._feeder.note_new_version(bool)
-            return
-        samples = dict(commit.shares).get(self._id.to_bytes(), 0)
-        self._feeder.note_new_version(lambda attempts: samples > 0 and commit.attempt in attempts)
-        if samples:
+        """With the `commit` that led to it, unless we have jumped there."""
+        source = self._id.to_bytes()
+        self._feeder.drop_counted(functools.partial(self._replica.stage.counted.holds, source))
+        if commit and (samples := dict(commit.shares).get(source, 0)):
             self._service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
 
     def train(self, plan: Plan, mover: PeerID | None) -> bool:
