@@ -1,6 +1,7 @@
 """A device that runs out of memory gives torch's error on its own peer, leaves its model whole and stalls nobody."""
 
 import copy
+import gc
 import itertools
 
 import pytest
@@ -34,6 +35,7 @@ def wide_net(seed=0):
 
 
 def leave_room_for_checks_alone():
+    gc.collect()  # Earlier tests' tensors would otherwise make room, at whatever moment they are collected.
     state = standin.state(accelerator())
     state.capacity = state.bytes + 16_000
 
