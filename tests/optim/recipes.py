@@ -16,6 +16,25 @@ def muon_and_adamw(parameters):
     return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(others, lr=0.01)]
 
 
+class Shampoo(torch.optim.Optimizer):
+    """Algorithm 1 of Gupta, Koren and Singer (2018). A square matrix's statistics have its own shape."""
+
+    def __init__(self, parameters, lr=0.05):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                update = gradient = weight.grad.reshape(len(weight), -1)
+                for side, own in (("left", gradient), ("right", gradient.T)):
+                    first = 0.1 * torch.eye(len(own), dtype=own.dtype)
+                    self.state[weight][side] = self.state[weight].get(side, first) + own @ own.T
+                    values, vectors = torch.linalg.eigh(self.state[weight][side])
+                    update = (vectors * values**-0.25 @ vectors.T @ update).T
+                weight.sub_(update.reshape(weight.shape), alpha=group["lr"])
+
+
 def schedule_free(parameters, **options):
     return pytest.importorskip("schedulefree").AdamWScheduleFree(parameters, lr=0.02, **options)
 

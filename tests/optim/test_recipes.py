@@ -29,10 +29,19 @@ from tests.optim.helpers import (
     warm_up,
     weights_of,
 )
-from tests.optim.recipes import ENDS_AT, Lookup, PackedMomentum, Story, muon_and_adamw, schedule_free, sparse_and_dense
+from tests.optim.recipes import (
+    ENDS_AT,
+    Lookup,
+    PackedMomentum,
+    Shampoo,
+    Story,
+    muon_and_adamw,
+    schedule_free,
+    sparse_and_dense,
+)
 from tests.optim.runs import METHODS, Member, assert_equals_reference, net, rounds_of, start
 from tests.optim.runs import train as train_members
-from tests.support import together
+from tests.support import eventually, together
 
 decay = functools.partial(lr_scheduler.ExponentialLR, gamma=0.9)
 plateau = functools.partial(lr_scheduler.ReduceLROnPlateau, patience=2, factor=0.5, cooldown=1)
@@ -53,6 +62,12 @@ def test_muon_with_adamw_and_a_schedule_for_each(swarm, tmp_path, way):
     schedulers = [decay(muon), warm_up(adamw)]
     story.assert_equals(model, optimizers, after=lambda _: [scheduler.step() for scheduler in schedulers])
     assert [own.get_last_lr() for own in story.peers[0].opt.scheduler] == [own.get_last_lr() for own in schedulers]
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_shampoo(swarm, tmp_path, offloads):
+    story = Story(swarm, tmp_path, lambda dht: Peer(dht, net(), optimizer=Shampoo, offload_optimizer=offloads))
+    story.assert_equals(model := net(), [Shampoo(model.parameters())])
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -419,3 +434,26 @@ def test_buffers_within_a_recomputing_wrapper_are_shared_and_saved(swarm, tmp_pa
     assert_identical(weights_of(peers[0].model), dict(saved["model"]))
     saved["model"] = {name: saved["model"][name] for name, _ in peers[0].model.named_parameters()}
     peers[1].opt._peer._saver.restore(saved, None)
+
+
+def test_without_a_prediction_a_delayed_peer_computes_at_the_last_epochs_weights(swarm):
+    member = Member(swarm(), METHODS["delayed averaging"], predict_weights=False)
+    member.train_until(1)
+    before = weights_of(member.model)
+    while member.sent < 2:
+        member.step()
+    assert member.opt.local_epoch == 1
+    assert_identical(before, weights_of(member.model))
+
+
+def test_a_callback_sees_its_own_epochs_weights_when_a_worker_has_taken_the_next_step(swarm, monkeypatch):
+    member = Member(swarm(), METHODS["delayed averaging"], batch_size=24, delay_optimizer_step=True)
+    peer, stepped, seen = member.opt._peer, [], {}
+    inner = peer.learner.state.trained["0.bias"]
+    member.opt.opt.register_step_post_hook(lambda *_: stepped.append(inner.detach().clone()))
+    member.opt.add_epoch_callback(lambda _, epoch: seen.update({epoch: member.model[0].bias.detach().clone()}))
+    monkeypatch.setattr(peer, "_follow_up", lambda: eventually(lambda: peer.learner.version.epoch == member.sent))
+    for _ in range(6):
+        member.step()
+    assert len(seen) > 1
+    assert_identical(seen, {epoch: stepped[epoch - 1] for epoch in seen})

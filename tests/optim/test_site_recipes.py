@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from covey.run.efficiency import Efficiency
 from tests.cluster.ranks import on_ranks
 from tests.optim.helpers import warm_up
-from tests.optim.recipes import half_frozen, muon_and_adamw, schedule_free
+from tests.optim.recipes import Shampoo, half_frozen, muon_and_adamw, schedule_free
 from tests.optim.runs import net
 from tests.optim.sites import CASES, whole_weights
 from tests.optim.test_site_ranks import assert_equals_a_lone_peer, assert_same_on_all_ranks
@@ -32,6 +32,20 @@ def test_muon_sees_whole_matrices_beside_a_plateau_and_a_moving_average():
         site, lone = assert_equals_a_lone_peer(kind, name, net, act, **options)
         torch.testing.assert_close(site.shown, lone.shown)
         assert site.opt.param_groups[0]["lr"] == pytest.approx(0.0002)
+
+
+@on_ranks(2)
+def test_shampoo_sees_whole_matrices_and_keeps_its_statistics_through_a_checkpoint(tmp_path):
+    def act(member):
+        path = tmp_path / f"{kind} {name} {member.ranks} {member.ranks > 1 or member.name}"
+        member.train_until(2)
+        member.opt.save_checkpoint(path)
+        member.train_until(3)
+        member.opt.roll_back(path)
+        member.train_until(4)
+
+    for kind, name in CASES:
+        assert_equals_a_lone_peer(kind, name, net, act, optimizer=Shampoo)
 
 
 @on_ranks(2)

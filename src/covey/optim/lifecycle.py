@@ -18,7 +18,6 @@ from covey.optim.strategies import Strategy
 from covey.optim.training.display import Average
 from covey.optim.training.hyperparameters import GivenOverrides
 from covey.optim.training.inner_optimizer import model_groups
-from covey.optim.training.prediction import Prediction
 from covey.utils.checks import check_count
 from covey.utils.signals import TERMINATION
 
@@ -278,33 +277,33 @@ class Lifecycle:
 
     def _report_epochs(self) -> None:
         """A pause that takes longer than its period must not keep this peer from ever training."""
-        (generation, previous), self._reported = self._reported, self._place()
-        new_generation, epoch = self._reported
-        due = [
+        with self._true_weights() if self._due_callbacks() else contextlib.nullcontext():
+            due, (_, previous), self._reported = self._due_callbacks(), self._reported, self._place()
+            for callback in due:
+                callback(previous, self._reported[1])
+        if self._callbacks and self.finished and self._reported != self._place():  # No later step would report this.
+            self._report_epochs()
+
+    def _due_callbacks(self) -> list[EpochCallback]:
+        (generation, previous), (new_generation, epoch) = self._reported, self._place()
+        return [
             callback
             for callback, every in self._callbacks
             if new_generation != generation or epoch // every != previous // every
         ]
-        with self._true_weights() if due else contextlib.nullcontext():
-            for callback in due:
-                callback(previous, epoch)
-        if self._callbacks and self.finished and self._reported != self._place():  # No later step would report this.
-            self._report_epochs()
 
     @contextlib.contextmanager
     def _true_weights(self) -> Iterator[None]:
-        """In place of predicted ones."""
+        """In place of predicted ones. They may turn out to be a later epoch's."""
         if not self._peer.status.local_progress.has_offered:
             yield
             return
-        self._change_prediction(Prediction.hide)
+        with self._changing_state():
+            self._peer.run("eval", Peer.hide_prediction)
         yield
         if self._peer.is_alive():
-            self._change_prediction(Prediction.show)
-
-    def _change_prediction(self, change: Callable[[Prediction], bool]) -> None:
-        with self._changing_state():
-            self._peer.run("eval", lambda peer: peer.learner.change_prediction(change))
+            with self._changing_state():
+                self._peer.run("eval", Peer.show_prediction)
 
     def _place(self) -> tuple[int, int]:
         status = self._peer.status

@@ -22,6 +22,7 @@ from covey.optim.overlap import overlap_for
 from covey.optim.training.display import Display
 from covey.optim.training.hyperparameters import GivenOverrides, check_overrides, try_overrides
 from covey.optim.training.learner import TorchLearner
+from covey.optim.training.prediction import Prediction
 from covey.optim.training.state import TrainingState
 from covey.optim.views import TrackerView
 from covey.run.background.control import Milestone
@@ -220,6 +221,14 @@ class Peer:
 
     def hide_shared_weights(self) -> None:
         self.learner.hide_shared_weights()
+
+    def hide_prediction(self) -> None:
+        self.learner.change_prediction(Prediction.hide)
+        if self.learner.version.epoch > self.participant.version.epoch:  # A worker has taken the next step already.
+            self.flush()
+
+    def show_prediction(self) -> None:
+        self.learner.change_prediction(Prediction.show)
 
     def export(self, output: Path, frozen: bool, ema: bool) -> list[Path]:
         self._saver.check_has_state()
