@@ -138,6 +138,7 @@ bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.toolkit
 	$(BIN)/python -m benchmarks.sites
+	$(BIN)/python -m benchmarks.site_links
 
 bench-devices: .venv/installed-dev
 	$(BIN)/python -m benchmarks.devices --tensors 20

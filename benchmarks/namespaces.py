@@ -91,6 +91,17 @@ class Namespaces:
             self._run("switch", f"ip link set {device} up master {bridge}")
         line.tell("go")
 
+    def add_lan(self, hosts):
+        """Join these hosts by a second network without limits, on `lan0`. Return their addresses on it."""
+        bridge, addresses = f"lan{hosts[0]}", [f"10.78.{hosts[0]}.{host + 1}" for host in hosts]
+        self._run("switch", f"ip link add {bridge} up type bridge")
+        for host, address in zip(hosts, addresses, strict=True):
+            far_end = f"peer name lan0 netns {self._tag}-{host}"
+            self._run("switch", f"ip link add inner{host} up master {bridge} type veth {far_end}")
+            self._run(host, f"ip address add {address}/24 dev lan0")
+            self._run(host, "ip link set lan0 up")
+        return addresses
+
     def add_home(self, router):
         """Return the name of a new host behind `router`. Packets for other homes' private addresses vanish there."""
         home, subnet = f"home{router}", f"192.168.{router}"

@@ -14,7 +14,7 @@ Token = Annotated[bytes, msgspec.Meta(max_length=64)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]  # The bounds also keep out NaN.
 
-MAX_ADDRESSES = 16
+MAX_ADDRESSES, MAX_GATEWAYS, KEY_BYTES = 16, 15, 16
 Address = Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)]
 AddressList = Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
 
@@ -56,6 +56,17 @@ class Refusal(Message):
 
 class Moved(Message):
     addresses: AddressList
+
+
+class Entrance(msgspec.Struct, array_like=True):
+    """A gateway, which passes a connection that begins with `key` on to the sender."""
+
+    addresses: AddressList
+    key: Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+
+
+class Entrances(Message):
+    gateways: Annotated[tuple[Entrance, ...], msgspec.Meta(max_length=MAX_GATEWAYS)]
 
 
 class Post(Message):
@@ -132,7 +143,8 @@ class Numbered(Message):
     frame: CallFrame
 
 
-LinkFrame = Post | Unheard | Ping | Pong | WantConnections | Receipt | Goodbye | Refusal | Moved | Numbered | CallFrame
+_Upkeep = Ping | Pong | WantConnections | Receipt | Goodbye | Refusal | Moved | Entrances
+LinkFrame = Post | Unheard | Numbered | CallFrame | _Upkeep
 
 encode = msgspec.msgpack.encode
 

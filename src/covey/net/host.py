@@ -24,6 +24,7 @@ from covey.net.nat.dial_back import DIAL_BACK, dial_back
 from covey.net.nat.reachability import Reachability
 from covey.net.nat.relay import Relay
 from covey.net.nat.reservations import Reservations
+from covey.net.tcp.gateway import Offer
 from covey.net.tcp.proxy import Proxy
 from covey.net.tcp.transport import TcpTransport
 from covey.net.transport import Transport, most_telling
@@ -179,6 +180,11 @@ class Host:
                 "start it with `covey dht`, or give all peers a secret",
                 public.host,
             )
+
+    async def add_gateway(self, offer: Offer) -> Callable[[], object]:
+        """Spread data connections over another machine's link too, until the returned function is called."""
+        listening = self._transport.listening() if isinstance(self._transport, TcpTransport) else []
+        return await self._table.paths.add(offer, listening)
 
     def serve(
         self, method: Method[Request, Response], handler: Callable[[Request, PeerID], Awaitable[Response]]

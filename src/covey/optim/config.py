@@ -71,6 +71,8 @@ class Config(RunConfig):
     """Keep a moving average of the shared weights, which keeps this share of its value in each epoch."""
     average_opt_statistics: Sequence[str] = setting((), check_statistics, compared=True)
     """Statistics of the optimizer, such as "exp_avg_sq", that are averaged whenever the weights are."""
+    use_all_links: bool = True
+    """Let each machine of a site carry a share of its traffic with the swarm. Each then listens on one more port."""
 
     offload_optimizer: bool | None = None
     """Step on fp32 copies on the CPU, for which `optimizer` must be a function. It is automatic with a delayed step,

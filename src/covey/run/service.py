@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.workload import Outcome
 from covey.dht import DHT, DHTNode
+from covey.net.tcp.gateway import Offer
 from covey.run.background.changing import ChangeServer
 from covey.run.background.control import ControlServer
 from covey.run.background.discovery import RunListing, join_roster
@@ -41,11 +42,11 @@ class Overdue(Exception):
 class LoopThread(Service):
     """Runs coroutines on the loop of a DHT, and blocks meanwhile. The simulator has its own, on virtual time."""
 
-    def __init__(self, dht: DHT, shutdown_timeout: float) -> None:
+    def __init__(self, dht: DHT, shutdown_timeout: float, gateways: Sequence[Offer] = ()) -> None:
         if not isinstance(dht, DHT):
             raise TypeError(f"dht must be a covey.DHT, not {dht!r}; only a site's ranks after its first may pass None")
         super().__init__(dht, shutdown_timeout=shutdown_timeout)
-        self.dht, self.loop = dht, background_loop()
+        self.dht, self.loop, self._gateways = dht, background_loop(), gateways
         self.resources = contextlib.AsyncExitStack()  # Closed on the loop, at shutdown.
 
     @property
@@ -56,7 +57,9 @@ class LoopThread(Service):
         return self._call(work)
 
     async def _start(self) -> None:
-        """Its owner fills `resources`."""
+        """Its owner adds to `resources`."""
+        for let_go in await asyncio.gather(*map(self.node.host.add_gateway, self._gateways)):
+            self.resources.callback(let_go)
 
     async def _stop(self) -> None:
         await self.resources.aclose()

@@ -26,14 +26,14 @@ class DataConnections:
     def __init__(
         self,
         tell: Callable[[Message], None],
-        dial: Callable[[], None] | None,
+        dial: Callable[[int], None] | None,
         host_traffic: Traffic,
         fixed_count: int | None,
     ) -> None:
         self.channels: dict[Channel, int] = {}  # With the bytes of each that have been counted.
         self.queue = FrameQueue()
         self.traffic = Traffic()
-        self.requested = 0
+        self.requested = self.own_gateways = self.their_gateways = 0
         self._tell, self._dial, self._host_traffic, self._fixed_count = tell, dial, host_traffic, fixed_count
         self._loop = asyncio.get_running_loop()
         self._count = ConnectionCount()
@@ -44,7 +44,11 @@ class DataConnections:
     @property
     def count(self) -> int:
         """How many data connections we want to send on."""
-        return self._fixed_count or self._count.wanted
+        return min((self._fixed_count or self._count.wanted) * self._paths, MAX_DATA_CONNECTIONS)
+
+    @property
+    def _paths(self) -> int:
+        return 1 + max(self.own_gateways, self.their_gateways)
 
     def send(self, frame: Frame) -> None:
         self.queue.append(frame)
@@ -56,8 +60,8 @@ class DataConnections:
         if count > self.requested:
             missing, self.requested = count - max(self.requested, len(self.channels)), count
             if self._dial:
-                for _ in range(missing):
-                    self._dial()
+                for number in range(count - missing, count):
+                    self._dial(number)
             elif missing > 0:
                 self._tell(WantConnections(count))
 
@@ -91,7 +95,7 @@ class DataConnections:
             flow = Flow(
                 receipt.time - last.time, fresh, self._host_traffic.delivered - delivered, receipt.in_all - last.in_all
             )
-            self._count.observe(flow, open_count=len(self.channels), round_trip=round_trip)
+            self._count.observe(flow, open_count=len(self.channels) // self._paths, round_trip=round_trip)
             self._feed()
         self._stretch = (receipt, self._host_traffic.delivered) if self.queue else None
 

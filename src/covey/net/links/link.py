@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, cast
 
 import msgspec
@@ -19,7 +19,7 @@ from covey.net.links.calls import Calls, Handler, Method, Request, Response, Str
 from covey.net.links.connection_count import MAX_DATA_CONNECTIONS
 from covey.net.links.data_connections import DataConnections, Traffic
 from covey.net.links.liveness import TICK_SECONDS, Liveness
-from covey.net.transport import Channel, EchoChannel, Frame, Payload
+from covey.net.transport import Channel, EchoChannel, Frame, Payload, Way
 from covey.utils.concurrency.tasks import Signal, Tasks
 from covey.utils.text import describe, printable
 
@@ -81,11 +81,12 @@ class Link:
         round_trip: float,
         credential: frames.Credential | None,
         dialled: Multiaddr | None,
-        dial_data: Callable[["Link"], None],
+        dial_data: Callable[["Link", int], None],
     ) -> None:
         self.peer_id, self.route, self.binding = control.peer_id, control.route, control.binding
         self.token, self.process, self.credential = token, process, credential
         self.dialled = dialled  # None if the peer has dialled us.
+        self.entrances: list[frames.Entrance] = []  # The peer's gateways.
         self.liveness = Liveness(round_trip)
         self.error: UnreachableError | None = None
         self.was_silent = False  # We ended it for that, so the peer has not hung up.
@@ -107,6 +108,11 @@ class Link:
     def of(stream: Stream[Any, Any]) -> "Link":
         """The link that carries a stream. Only links make streams."""
         return cast(Link, stream.link)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it leads straight to another machine."""
+        return self.route.way is Way.DIRECT and not self.route.is_local
 
     @property
     def in_use(self) -> bool:
@@ -258,6 +264,11 @@ class Link:
         if not isinstance(self._control, EchoChannel):
             self._context.known_peers.note(self.peer_id, [*proven, *self.addresses] if addresses else [])
 
+    def _take_entrances(self, gateways: Sequence[frames.Entrance]) -> None:
+        is_near = self.route.far_end is not None and self.route.far_end.is_loopback
+        self.entrances = [frames.Entrance(heard_from(is_near, each.addresses), each.key) for each in gateways]
+        self.data_connections.their_gateways = len(gateways)
+
     def _throttle(self, channel: Channel) -> None:
         """Stop reading for the rest of this second. A post cannot be refused, so its sender is made to wait."""
         if self._loop.time() >= self._second_ends or isinstance(channel, EchoChannel):
@@ -317,6 +328,8 @@ class Link:
                 self.close(f"it does not admit us: {printable(frame.reason, 300)}")
             case frames.Moved():
                 self._take_addresses(frame.addresses)
+            case frames.Entrances():
+                self._take_entrances(frame.gateways)
             case _:
                 self._calls.on_frame(frame)
                 self._keep_ticking()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from covey.errors import AdmissionError, IdentityInUseError, PeerError, ProtocolError, UnreachableError
 from covey.net.address import Multiaddr, is_direct
@@ -13,8 +13,10 @@ from covey.net.frames import Hello, Moved, Refusal, Welcome, decode, encode
 from covey.net.identity import PeerID
 from covey.net.links.admission import AdmissionControl, Gate
 from covey.net.links.link import Link, LinkContext
+from covey.net.links.paths import Detour, Paths
+from covey.net.tcp.transport import TcpTransport
 from covey.net.transport import Channel, EchoChannel, Payload, Transport, most_telling
-from covey.utils.concurrency.tasks import Signal, settle
+from covey.utils.concurrency.tasks import Signal, first_result, settle
 from covey.utils.text import printable
 
 logger = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class LinkTable:
         self.changed = Signal()
         self._peer_id, self._transport, self._context, self._admit, self._rng = peer_id, transport, context, admit, rng
         self._admission = AdmissionControl(peer_id, gate, context, self.others)
+        self.paths = Paths(self.others, context.tasks)
         self._process = rng.randbytes(16)
         self._greeting: set[PeerID] = set()  # Peers that have our Hello and have not answered it yet.
         self._unintroduced: dict[Channel, asyncio.Task[None]] = {}
@@ -155,14 +158,32 @@ class LinkTable:
         error = _ERRORS.get(answer.kind, UnreachableError)
         raise error(f"{address} refused us: {printable(answer.reason, 300)}")
 
-    async def _dial_data(self, link: Link, address: Multiaddr) -> None:
+    async def _take_detour(self, link: Link, number: int) -> Channel | None:
+        """Return None if this connection is to go directly, or if no gateway has got through."""
+
+        async def attempt(detour: Detour) -> Channel:
+            channel = await cast(TcpTransport, self._transport).dial_through(*detour)
+            if channel.peer_id != link.peer_id:
+                channel.close()
+                raise UnreachableError(f"peer {channel.peer_id} answers there")
+            return channel
+
+        for detours in self.paths.detours(link, number):
+            try:
+                async with asyncio.timeout(_PROBE_SECONDS + 4 * link.liveness.round_trip):
+                    return await first_result(map(attempt, detours), discard=lambda channel: channel.close())
+            except (UnreachableError, TimeoutError) as error:
+                logger.debug("Could not reach peer %s through a gateway: %r", link.peer_id, error)
+        return None
+
+    async def _dial_data(self, link: Link, address: Multiaddr, number: int) -> None:
         try:
             async with asyncio.timeout(DIAL_SECONDS + 4 * link.liveness.patience):
                 if address.relay:  # A punched link outlives the relay that introduced it.
                     relays = [address.with_peer(None), *(Multiaddr(a) for a in link.addresses if not is_direct(a))]
                     channel, address = await self._race(list(dict.fromkeys(relays)), link.peer_id)
                 else:
-                    channel = await self._open(address, link.peer_id)
+                    channel = await self._take_detour(link, number) or await self._open(address, link.peer_id)
                 with _closed_unless_kept(channel) as keep:
                     answer = await _ask(channel, Hello(self._process, (), link.token, True), address)
                     if isinstance(answer, Refusal):
@@ -260,13 +281,14 @@ class LinkTable:
         )
         if channel.peer_id != self._peer_id:
             self._admission.welcome(link)
+            self.paths.welcome(link)
         link.changed.listen(lambda: self._remove_if_ended(link))
         self.changed.notify()
         return link
 
-    def _start_data_connection(self, link: Link) -> None:
+    def _start_data_connection(self, link: Link, number: int) -> None:
         if link.dialled:
-            self._context.tasks.spawn(self._dial_data(link, link.dialled))
+            self._context.tasks.spawn(self._dial_data(link, link.dialled, number))
 
     def _remove_if_ended(self, link: Link) -> None:
         if link.error and self.links.get(link.peer_id) is link:

@@ -12,7 +12,6 @@ from covey.net.links.link import Link
 from covey.net.nat.dial_back import DIAL_BACK, DIAL_BACK_SECONDS
 from covey.net.nat.local_host import LocalHost
 from covey.net.nat.reservations import REVIEW_SECONDS, Reservations
-from covey.net.transport import Way
 from covey.utils.text import printable
 
 logger = logging.getLogger(__name__)
@@ -88,7 +87,7 @@ class Reachability:
         if own != self._own:
             self._own = own
             self.verdict = verdict = verdict._replace(at=-math.inf) if verdict else None
-        witnesses = [link for link in self._host.links if link.route.way is Way.DIRECT and not link.route.is_local]
+        witnesses = [link for link in self._host.links if link.is_remote]
         # A neighbour on our own network says nothing about the rest of the world.
         is_public = verdict is not None and _is_public(verdict.witness)
         witnesses = list(filter(_is_public, witnesses)) or ([] if is_public else witnesses)

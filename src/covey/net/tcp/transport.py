@@ -97,6 +97,15 @@ class TcpTransport:
         except (OSError, ProtocolError) as error:
             raise most_telling([error])(f"{address}: {explain(error)}") from None
 
+    async def dial_through(self, gateway: Multiaddr, preface: bytes) -> Channel:
+        """Connect to a numeric address, which passes the connection on when it has read the `preface`."""
+        try:
+            with closed_on_failure(await self.dialler.connect(gateway)) as sock:
+                await asyncio.get_running_loop().sock_sendall(sock, preface)
+            return await self.greet(sock, Way.RELAYED)
+        except (OSError, ProtocolError) as error:
+            raise UnreachableError(f"{gateway}: {explain(error)}") from None
+
     async def greet(self, sock: socket.socket, way: Way) -> Channel:
         """Start the handshake."""
         with closed_on_failure(sock):

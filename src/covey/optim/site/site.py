@@ -12,12 +12,14 @@ import torch
 from covey.cluster.comm.groups import as_group
 from covey.data.position import Position
 from covey.errors import NotRunningError, RankError, RankMismatchError
+from covey.net.tcp.gateway import Gateway
 from covey.optim.checkpoint_policy import Scaler
 from covey.optim.config import Config
 from covey.optim.peer import Peer, Status
 from covey.optim.site import models
 from covey.optim.site.coordinator import Call, Coordinator
 from covey.optim.site.digest import are_unequal, mismatch
+from covey.optim.site.gateways import open_gateways
 from covey.optim.site.learner import ShardedLearner, SiteLearner
 from covey.optim.site.rank import Hyperparameters, Part, Rank, ShardedRank
 from covey.optim.training.hyperparameters import GivenOverrides
@@ -47,6 +49,7 @@ class Site:
         if not group.is_member:
             raise ValueError("this rank is not in process_group; make the Optimizer on its members only")
         self._peer: Peer | None = None
+        self._gateway: Gateway | None = None
         self._is_alive, self._has_warned, self._is_leaving = True, False, False
         self._group, self._has_left_alone = group.duplicate(), False
         self._coordinator = Coordinator(self._group, self._execute)
@@ -165,6 +168,8 @@ class Site:
         self._coordinator.close()
         if self._peer:
             self._peer.shutdown()
+        if self._gateway:
+            self._gateway.shutdown()
 
     @property
     def _state(self) -> TrainingState:
@@ -185,8 +190,9 @@ class Site:
         def join() -> None:
             learner = learner_class(self._coordinator, config, whole, position)
             self._rank = rank_class(comm, config, TrainingState(spec) if self._is_sharded else learner.state, learner)
-            self._peer = Peer(LoopThread(dht, config.shutdown_timeout), config, learner)
+            self._peer = Peer(LoopThread(dht, config.shutdown_timeout, offers), config, learner)
 
+        self._gateway, offers = open_gateways(comm, config)
         self._coordinator.lead(join)
         if not self._coordinator.is_leader:
             own = TrainingState(spec, offload=bool(config.offload_optimizer) and config.mode.may_take_local_steps)
