@@ -68,7 +68,7 @@ simulate: .venv/installed-dev
 	$(SIMULATE) change_in_rotating_groups --seeds 50
 	$(SIMULATE) random_pipeline_faults --seeds 10000
 	for how in kill vanish; do $(SIMULATE) replica_lost --seeds 50 --option "how='$$how'" || exit; done
-	$(SIMULATE) source_misses_epochs --seeds 200
+	for name in source_misses_epochs stage_comes_back_from_a_spare_copy; do $(SIMULATE) $$name --seeds 200 || exit; done
 	$(SIMULATE) saturated --seed 0 --quiet
 	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done

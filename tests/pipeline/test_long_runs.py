@@ -1,5 +1,6 @@
 """Lost stages, restarts, rollbacks, exports, and the commands that look after a run."""
 
+import contextlib
 import json
 import signal
 
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from benchmarks.process import Child
+from covey.checkpoint import export
+from covey.checkpoint.folder import Slot
 from covey.errors import CheckpointError, NotRunningError, StateError
 from covey.net import PeerID
 from covey.optim import Left
@@ -84,6 +87,33 @@ def test_a_lost_stage_is_named_and_comes_back_from_the_newest_epoch_that_all_hav
     torch.testing.assert_close(weights_at(peers, 4), saved, rtol=0, atol=0)
     assert "returns from epoch 5 to 4" in caplog.text
     assert {peer.pipeline.local_epoch for peer in peers} == {9}
+
+
+def test_a_stage_that_is_lost_with_its_disk_comes_back_from_a_spare_copy_that_one_peer_has(swarm, tmp_path, caplog):
+    bootstrap, peers = swarm(), make_peers(swarm, (0, 1, 2))
+    fits = [peer.start() for peer in peers]
+    eventually(lambda: all(peer.pipeline.local_epoch > 1 for peer in peers))
+    content = bootstrap.run_coroutine(
+        lambda _, node: export.fetch(node, "run", export.CHECKPOINT)
+    )  # As a monitor does.
+    _, epoch, _ = position = export.position_of(content)
+    with contextlib.closing(Slot(tmp_path, "run")) as slot:
+        slot.write(content, *position, 1)
+    eventually(lambda: all(peer.pipeline.local_epoch > epoch + 1 for peer in peers))
+    peers[1].dht.shutdown()
+    with pytest.raises(NotRunningError):
+        fits.pop(1).result()
+    eventually(lambda: "no peer has stage 1" in caplog.text)
+    saved, peers[1] = weights_at(peers, epoch), Peer(swarm(), 1)
+    for peer in peers:
+        peer.weights.clear()
+    peers[1].pipeline.resume(tmp_path)
+    peers[1].acts[epoch + 2].append(peers[1].pipeline.finish)
+    peers[1].fit()
+    for fit in fits:
+        fit.result()
+    torch.testing.assert_close(weights_at(peers, epoch), saved, rtol=0, atol=0)
+    assert {peer.pipeline.local_epoch for peer in peers} == {epoch + 2}
 
 
 def test_a_run_that_is_pre_empted_resumes_where_it_left(swarm, tmp_path):

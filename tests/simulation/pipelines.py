@@ -232,11 +232,13 @@ class Run:
     def can_go_on(self):
         """Whether each stage has some one trained version, in memory or in a folder."""
 
-        def histories(member):
-            saved = [each for each in member.peer.replica.checkpoints.saved() if member.stage in each.stages]
-            return {version.history for version in (member.version, *(each.version for each in saved)) if version.epoch}
+        def histories(stage):
+            saved = [each for member in self.live for each in member.peer.replica.checkpoints.saved()]
+            versions = [each.version for each in saved if stage in each.stages]
+            versions += [member.version for member in self.in_stage(stage)]
+            return {version.history for version in versions if version.epoch and self.in_stage(stage)}
 
-        return set.intersection(*(set().union(*map(histories, self.in_stage(s))) for s in range(self.last + 1)))
+        return set.intersection(*map(histories, range(self.last + 1)))
 
 
 async def random_pipeline_faults(world):
@@ -291,7 +293,11 @@ async def _strike(world, run, victim, add):
                 victim.kill(silently=kind == "vanish")
             if not run.in_stage(victim.stage):
                 await asyncio.sleep(rng.uniform(0, 10))
-                await add(victim.stage, victim.folder)
+                if rng.random() < 0.3:  # Its folder goes to another stage's peer.
+                    await add((victim.stage + 1) % (run.last + 1), victim.folder)
+                    await add(victim.stage)
+                else:
+                    await add(victim.stage, victim.folder)
         case "freeze":
             machine.freeze()
             network.loop.call_later(seconds, machine.thaw)
@@ -339,6 +345,17 @@ async def replica_lost(world, how):
         attempts = len({attempt for attempt, _ in run.ledger.done} - known)
         run.check_that_no_batch_was_skipped()
         return round(world.now() - started - usual, 2), attempts - (len(run.ledger.states) - states)
+
+
+async def stage_comes_back_from_a_spare_copy(world):
+    async with Run(world, [0.1] * 3, is_tied=True) as run:
+        *_, lost = [await run.add(stage, world.new_path()) for stage in range(3)]
+        await run.train(3, 60)
+        await asyncio.sleep(world.rng.uniform(0, 1))
+        lost.kill()
+        await run.add(world.rng.randrange(2), lost.folder)
+        await run.add(2)
+        await run.train(2, 60)
 
 
 async def source_misses_epochs(world):

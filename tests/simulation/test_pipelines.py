@@ -23,6 +23,10 @@ def test_a_source_that_has_missed_epochs_sends_just_the_batches_that_did_not_cou
     simulate(pipelines.source_misses_epochs, seed)
 
 
+def test_a_lost_stage_comes_back_from_a_folder_that_another_stage_has():
+    simulate(pipelines.stage_comes_back_from_a_spare_copy, 0)
+
+
 def test_peers_move_when_half_of_a_stage_leaves():
     assert simulate(pipelines.half_of_a_stage_leaves, 0) >= 0.9
 

@@ -58,7 +58,7 @@ class Checkpoints:
         return tuple(Saved(version, tuple(sorted(stages[version]))) for version in versions)
 
     def has(self, stage: int, version: Version) -> bool:
-        return any(file.generation == version.generation for file in self._files_with(stage, version))
+        return any(file.generation == version.generation for file in self._files_with(stage, version.history))
 
     def is_due(self, before: Version, now: Version) -> bool:
         return now.generation != before.generation or now.epoch % self._every == 0
@@ -77,14 +77,16 @@ class Checkpoints:
         self._slot.write(content(), version.generation, version.epoch, version.samples, self._keep)
         self.refresh()
 
-    def load(self, stage: int, version: Version, restore: Callable[[dict[str, Any]], None]) -> bool:
+    def load(self, stage: int, history: bytes, restore: Callable[[dict[str, Any]], None]) -> bool:
         """Return whether any file would do. One that will not is offered no more."""
-        for file in self._files_with(stage, version):
+        for file in self._files_with(stage, history):
             try:
                 content = read(file.path, lazily=True)  # It may hold all the stages.
-                if content["pipeline"]["history"] != version.history:
+                if content["pipeline"]["history"] != history:
                     raise StateError("it is not the version that its header names")
-                restore(content | {"stages": {stage: map_tensors(lambda t: t.clone(), content["stages"][stage])}})
+                own = content["stages"][stage]
+                weights = {name: content["model"][name] for name in own["tensors"] if isinstance(name, str)}
+                restore({"model": weights, "stages": {stage: map_tensors(lambda tensor: tensor.clone(), own)}})
                 return True
             except (CheckpointError, StateError, LookupError, TypeError) as error:
                 logger.warning("Skipped the checkpoint %s: %s", file.path, error)
@@ -92,5 +94,5 @@ class Checkpoints:
         self.refresh()
         return False
 
-    def _files_with(self, stage: int, version: Version) -> list[Numbered]:
-        return [file for file in self._files if file.label.history == version.history and stage in file.label.stages]
+    def _files_with(self, stage: int, history: bytes) -> list[Numbered]:
+        return [file for file in self._files if file.label.history == history and stage in file.label.stages]

@@ -172,11 +172,11 @@ class Peer:
             self._conclude(plan)
         elif (move := balance.choose_move(plan)) and move[0] == self.id:
             self._move(move[1])
-        elif plan.missing:
+        elif plan.missing and not plan.awaits_spare_copies:
             self._await_missing(plan, waits_until, is_moving=move is not None)
         elif not has_reached_it:
             service.wait(lambda: service.idle(_IDLE_SECONDS))
-        else:
+        elif not plan.missing:
             self._work(plan, move[0] if move else None)
 
     def _work(self, plan: Plan, mover: PeerID | None) -> None:

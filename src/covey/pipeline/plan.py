@@ -28,7 +28,8 @@ class Plan:
     """`target` is the best version that every stage can reach, if there is one. `name` is that of the next attempt.
 
     A stage's `holders` can reach the target by themselves, and the first is its *reference*. Its other members download
-    the target. Those that differ from the reference in their terms are `misfits`, and no members.
+    the target. Those that differ from the reference in their terms are `misfits`, and no members. A stage without a
+    holder downloads it from its `keepers`, which are peers of other stages whose folders have a spare copy.
     """
 
     def __init__(self, round_name: bytes, reports: Reports, stages: int) -> None:
@@ -48,6 +49,7 @@ class Plan:
             if own and self.reports[id_].terms != self.reports[own[0]].terms
         }
         self.holders = [[id_ for id_ in own if self._is_like(id_, own[0])] for own in able]
+        self.keepers = [[] if own else self._keepers_of(aim, stage) for stage, own in enumerate(able)]
         staying = {id_ for id_, report in self.reports.items() if not report.is_leaving and id_ not in self.misfits}
         self.members = [[id_ for id_ in self._in_stage(stage) if id_ in staying] for stage in self.stages]
         self.workers = [[id_ for id_ in own if id_ in staying] for own in self.holders]
@@ -56,6 +58,11 @@ class Plan:
     def missing(self) -> list[int]:
         """The stages for which the run waits."""
         return [stage for stage in self.stages if not self.workers[stage]]
+
+    @property
+    def awaits_spare_copies(self) -> bool:
+        """Whether the missing stages are all about to be downloaded."""
+        return self.target is not None and all(self.keepers[stage] for stage in self.missing)
 
     @property
     def evaluates(self) -> bool:
@@ -101,11 +108,11 @@ class Plan:
         return any(report.is_spoilt for report in self.reports.values())
 
     def stages_without(self, version: Version) -> list[int]:
-        return [stage for stage in self.stages if not self._able_to_reach(version, stage)]
+        return [s for s in self.stages if not (self._able_to_reach(version, s) or self._keepers_of(version, s))]
 
     def stale_ties(self, stage: int, first_stages: Mapping[int, int]) -> Iterator[int]:
         """The ties whose values in this stage are not those of the first stage that has them."""
-        for tie, first in first_stages.items():
+        for tie, first in first_stages.items() if all(self.holders) else ():
             ours, theirs = (self.reports[self.holders[each][0]] for each in (stage, first))
             is_comparable = ours.version.history == theirs.version.history and tie in ours.tied and tie in theirs.tied
             if is_comparable and ours.tied[tie] != theirs.tied[tie]:
@@ -113,6 +120,11 @@ class Plan:
 
     def _in_stage(self, stage: int) -> list[PeerID]:
         return [id_ for id_, report in self.reports.items() if report.stage == stage]
+
+    def _keepers_of(self, version: Version, stage: int) -> list[PeerID]:
+        """None if the stage has nobody to take it."""
+        keepers = [id_ for id_, report in self.reports.items() if stage in report.stages_saved_of(version.history)]
+        return keepers if any(not self.reports[id_].is_leaving for id_ in self._in_stage(stage)) else []
 
     def _new_commits(self) -> Iterator[Commit]:
         found = collections.defaultdict[object, dict[int, tuple[Version, Staged]]](dict)

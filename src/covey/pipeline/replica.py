@@ -32,7 +32,7 @@ _DOWNLOAD_TRIES = 5
 class _Subject(msgspec.Struct, array_like=True):
     """Of a download."""
 
-    kind: Literal["state", "tied", "terms"]
+    kind: Literal["state", "spare", "tied", "terms"]
     stage: int  # The donor may have moved to another.
     history: bytes
     tie: int = 0
@@ -84,7 +84,7 @@ class Replica:
             stage.check_terms([(name, text) for name, text in terms or stage.terms], f"peer {plan.misfits[self._me]}")
             return False
         if not (holders := plan.holders[stage.index]):
-            return False
+            return plan.target is not None and self._replace_state(plan, aim, plan.keepers[stage.index])
         if self._me in holders and self.version.history == aim.history:
             self._name(aim, self.commit)
         elif self._me in holders and plan.commit and is_staged_in(plan.commit, self.staged):
@@ -129,7 +129,7 @@ class Replica:
             self._membership.publish(version=self.version, max_epochs=config.max_epochs)
             self._service.announce_version()
 
-    def _replace_state(self, plan: Plan, aim: Version, holders: Sequence[PeerID]) -> bool:
+    def _replace_state(self, plan: Plan, aim: Version, donors: Sequence[PeerID]) -> bool:
         def restore(content: dict[str, Any]) -> None:
             with self.stage.lock:
                 before = self.version, self.commit
@@ -142,10 +142,11 @@ class Replica:
                 self._name(aim, plan.commit)
 
         self._save_if_given_up(aim)
-        if self._me in holders:
+        if self._me in donors:
             with self._service.busy():
-                return self.checkpoints.load(self.stage.index, aim, restore)
-        if (content := self._download(holders, _Subject("state", self.index, aim.history))) is None:
+                return self.checkpoints.load(self.stage.index, aim.history, restore)
+        subject = _Subject("state" if plan.holders[self.index] else "spare", self.index, aim.history)
+        if (content := self._download(donors, subject)) is None:
             return False
         with self._service.busy():
             restore(content)
@@ -194,6 +195,8 @@ class Replica:
     async def _provide(self, encoded: bytes) -> Snapshot | None:
         """The asker may have heard of a commit before we have applied it."""
         subject: _Subject = decode(encoded, _Subject)
+        if subject.kind == "spare":
+            return await in_worker(self._take_spare_copy, subject)
         if (stage := self._stage) is None or stage.index != subject.stage:
             return None
         if subject.kind == "terms":
@@ -209,6 +212,12 @@ class Replica:
                 return export.snapshot_of(self.content(), is_copy=True)
 
         return await in_worker(take)
+
+    def _take_spare_copy(self, subject: _Subject) -> Snapshot | None:
+        """On a worker."""
+        snapshots = []
+        self.checkpoints.load(subject.stage, subject.history, lambda own: snapshots.append(export.snapshot_of(own)))
+        return snapshots.pop() if snapshots else None
 
     async def _provide_export(self, subject: bytes) -> Snapshot | None:
         subject, epoch = export.split_epoch(subject)
