@@ -21,7 +21,7 @@ from covey.cluster.comm.groups import as_group
 from covey.errors import CheckpointError, NotRunningError, RankError, RankMismatchError
 from covey.optim import DiLoCo
 from covey.optim.site.coordinator import Coordinator
-from covey.optim.training.weights import plain_name
+from covey.tensors.names import plain_name
 from tests.cluster.ranks import everyones, on_ranks, rank
 from tests.optim.helpers import Odd, assert_identical, mlp, warm_up, weights_of
 from tests.optim.runs import METHODS, Member, adam, assert_equals_reference, net

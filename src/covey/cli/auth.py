@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from covey.cli.bootstrap import ProxyOption, split_addresses
+from covey.cli.private_node import DEFAULT_FOLDER
 from covey.errors import CredentialError, PeerError, UnreachableError
 from covey.net import Authority, Host, Identity, PeerID
 from covey.net.address import Multiaddr, parse_addresses
-from covey.net.auth.gates import named_file
+from covey.net.auth.gates import named_file, read_invitation
 from covey.net.auth.token_gate import TokenGate
 from covey.net.auth.tokens import Revocations, Token, show_time
 from covey.net.links.linking import DIAL_SECONDS
@@ -48,13 +49,26 @@ def issue(
     peer: Annotated[str, typer.Argument(metavar="PEER_ID", help="From `covey auth id` on that peer.")],
     name: Annotated[str, typer.Option(help="The holder's name, by which you can revoke the token.")] = "",
     valid_for: Annotated[str, typer.Option("--valid_for", help="Its lifetime, such as 90s, 45m, 12h or 30d.")] = "30d",
+    follower: Annotated[
+        bool, typer.Option("--follower", help="Admit it only to follow, and to send rollouts.")
+    ] = False,
     folder: Folder = _DEFAULT_FOLDER,
 ) -> None:
     """Print a token for one peer's key, to be saved in that peer's token_path."""
     if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhd])", valid_for.strip().lower(), re.ASCII)):
         raise typer.BadParameter("--valid_for must be a number and a unit, such as 90s, 45m, 12h or 30d")
     authority, holder = Authority(folder), PeerID.from_base58(peer.strip())
-    print(authority.issue(holder, float(match[1]) * _UNITS[match[2]], name))
+    print(authority.issue(holder, float(match[1]) * _UNITS[match[2]], name, only_follows=follower))
+
+
+@auth.command()
+def follower(
+    invitation_path: Annotated[
+        Path, typer.Argument(help="A file with the swarm's own invitation. The default is that of `covey dht`.")
+    ] = Path(DEFAULT_FOLDER) / "invitation",
+) -> None:
+    """Print an invitation that admits a peer only to follow runs, and to send them rollouts."""
+    print(read_invitation(named_file("covey auth follower", invitation_path)).for_followers())
 
 
 @auth.command()
@@ -125,5 +139,5 @@ async def _tell(authority: Authority, revocations: Revocations, addresses: list[
 def _describe(token: Token, revocations: Revocations | None) -> str:
     is_revoked = revocations is not None and token.serial in revocations.serials
     state = "revoked" if is_revoked else "expired" if token.expires <= time.time() else "valid"
-    name = printable(token.name) or "-"
-    return f"{token.serial.hex()}  {PeerID(token.holder)}  {state:7}  until {show_time(token.expires)}  {name}"
+    name, right = printable(token.name) or "-", "  (follower)" * token.only_follows
+    return f"{token.serial.hex()}  {PeerID(token.holder)}  {state:7}  until {show_time(token.expires)}  {name}{right}"

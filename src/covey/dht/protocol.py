@@ -72,7 +72,7 @@ class Wanted(Message):
     at: Amount
 
 
-FIND = Method("covey.dht.find", Find, Found)
+FIND = Method("covey.dht.find", Find, Found, is_open=True)
 STORE = Method("covey.dht.store", Store, list[Verdict])
 OFFER = Method("covey.dht.offer", Offer, Wanted)
 PING = Find([], 0, False)
@@ -108,7 +108,7 @@ class DHTProtocol:
         self._probing: set[int] = set()
         self._batch_bytes = min(_BATCH_BYTES, host.limits.message_bytes // 2)
         self._now = asyncio.get_running_loop().time
-        if not host.client_mode:
+        if host.holds_records:
             host.serve(FIND, self._serve_find)
             host.serve(STORE, self._serve_store)
             host.serve(OFFER, self._serve_offer)
@@ -133,6 +133,8 @@ class DHTProtocol:
                         raise UnreachableError("it has only addresses on another machine's loopback")
                     async with asyncio.timeout(self._wait_timeout):
                         link = await self._host.connect(contact.peer_id, contact.addresses)
+                if link.only_follows:
+                    raise UnreachableError("it is admitted only to follow, and so is no node of the DHT")
                 response = await self._call_unless_silent(link, method, request)
             except (PeerError, TimeoutError, NotRunningError) as error:
                 logger.debug("DHT node %s failed: %r", contact.peer_id, error)
@@ -195,7 +197,7 @@ class DHTProtocol:
     def saw(self, link: Link) -> None:
         """Note that the node behind `link` is alive."""
         contact = Contact(link.peer_id.to_bytes(), link.addresses)
-        if not link.addresses or link.peer_id == self._host.peer_id:
+        if not link.addresses or link.only_follows or link.peer_id == self._host.peer_id:
             self._forget(contact)  # It may have become a client.
             return
         self.reunited |= self.backoff.answered(contact.node_id)

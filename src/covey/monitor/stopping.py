@@ -114,6 +114,7 @@ class Stopper:
         self._node, self._run_id, self._path, self._say = node, run_id, output, say
 
     async def stop(self) -> None:
+        self._node.host.check_is_member("stop one")
         overview, milestone = await look_up(self._node, self._run_id)
         peers = overview.furthest_first() if overview else []
         has_finished = milestone.is_end and all(peer.version.generation <= milestone.generation for _, peer in peers)

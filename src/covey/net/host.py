@@ -8,7 +8,7 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Self
 
-from covey.errors import AddressError, LimitError, NotRunningError, UnreachableError
+from covey.errors import AddressError, AdmissionError, LimitError, NotRunningError, UnreachableError
 from covey.net import speed_test
 from covey.net.address import Addresses, Multiaddr, is_direct, parse_addresses
 from covey.net.frames import MAX_ADDRESSES
@@ -146,6 +146,22 @@ class Host:
     @property
     def client_mode(self) -> bool:
         return not self.addresses
+
+    @property
+    def only_follows(self) -> bool:
+        """Whether this host is admitted only to follow runs, and to send them rollouts."""
+        return self.gate is not None and self.gate.only_follows
+
+    @property
+    def holds_records(self) -> bool:
+        """Whether it may keep a part of the DHT for others."""
+        return not (self.client_mode or self.only_follows)
+
+    def check_is_member(self, deed: str) -> None:
+        if self.only_follows:
+            raise AdmissionError(
+                f"this peer's invitation or token admits it only to follow runs and to send rollouts, not to {deed}"
+            )
 
     @property
     def is_dialable(self) -> bool:

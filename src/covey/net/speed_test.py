@@ -12,8 +12,8 @@ _PIECE = bytes(1 << 16)
 _LONGEST_SECONDS = 3.0
 _MOST_BYTES = 256 << 20
 
-UPLOAD = Method("covey.speed.upload", bytes, float, bulk=True)
-DOWNLOAD = Method("covey.speed.download", bool, bytes, bulk=True)
+UPLOAD = Method("covey.speed.upload", bytes, float, bulk=True, is_open=True)
+DOWNLOAD = Method("covey.speed.download", bool, bytes, bulk=True, is_open=True)
 
 
 async def serve_upload(stream: Stream[bytes, float]) -> None:

@@ -22,9 +22,9 @@ from covey.optim.training.inner_optimizer import LOCAL_OPTIONS, class_names, sho
 from covey.optim.training.learner import TorchLearner
 from covey.optim.training.packed import unpacked
 from covey.optim.training.state import RunPart
-from covey.optim.training.weights import RECOMPUTED, plain_name
 from covey.run.foreground.participant import Participant, Provenance
 from covey.run.version import Version
+from covey.tensors.names import RECOMPUTED, plain_name
 from covey.tensors.nested import is_plain
 from covey.tensors.norms import all_finite, is_finite
 from covey.tensors.transfer import copy_all

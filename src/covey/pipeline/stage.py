@@ -24,10 +24,10 @@ from covey.optim.training.inner_optimizer import OptimizerSpec
 from covey.optim.training.payload import exchange_segment
 from covey.optim.training.schedule import SchedulerSpec
 from covey.optim.training.state import ModelSpec, TrainingState
-from covey.optim.training.weights import plain_name
 from covey.pipeline.reports import Commit, Counted
 from covey.pipeline.split import Split
 from covey.tensors.copies import wide_copy
+from covey.tensors.names import plain_name
 from covey.tensors.norms import all_finite, is_finite, norm_of
 from covey.tensors.transfer import copy_all
 

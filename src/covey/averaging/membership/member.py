@@ -68,6 +68,7 @@ def _member_id(peer: bytes, index: int) -> PeerID:
 
 def enlist(host: Host, prefix: str, *, client_mode: bool | None, index: int | None = None) -> Member:
     """On the loop: become a member under `prefix`, at `index` or else at the lowest that is free on this host."""
+    host.check_is_member("train or average")
     if client_mode is False and host.client_mode:
         raise ValueError("client_mode=False needs a DHT that others can reach, but this DHT is in client mode")
     in_use = _indices_in_use.setdefault(host, {})

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from covey.errors import CredentialError, LimitError
 from covey.net.auth.tokens import LAST_SECOND, LONGEST_NAME, MOST_REVOKED, Revocations, Token
 from covey.net.identity import Identity, PeerID
@@ -40,7 +42,7 @@ class Authority:
         Identity.load_or_create(key)
         return cls(folder)
 
-    def sign(self, holder: PeerID, seconds: float, name: str = "") -> Token:
+    def sign(self, holder: PeerID, seconds: float, name: str = "", *, only_follows: bool = False) -> Token:
         """Make a token, and keep no record of it."""
         if not 0 < seconds < LAST_SECOND - time.time():
             raise CredentialError("a token must be valid for a positive time that ends before the year 10000")
@@ -48,11 +50,14 @@ class Authority:
             raise CredentialError(f"a token's name must have at most {LONGEST_NAME} printable characters")
         serial, expires = secrets.token_bytes(_SERIAL_BYTES), round(time.time() + seconds)
         token = Token(authority=self.id.to_bytes(), serial=serial, holder=holder.to_bytes(), name=name, expires=expires)
-        return token.signed_by(self._identity)
+        return msgspec.structs.replace(token, only_follows=only_follows).signed_by(self._identity)
 
-    def issue(self, holder: PeerID, seconds: float, name: str = "") -> Token:
-        """Make a token that holds for `seconds`, and record it, so that it can be found and revoked."""
-        token = self.sign(holder, seconds, name)
+    def issue(self, holder: PeerID, seconds: float, name: str = "", *, only_follows: bool = False) -> Token:
+        """Make a token that holds for `seconds`, and record it, so that it can be found and revoked.
+
+        With `only_follows`, its holder may follow runs and send them rollouts, and nothing else.
+        """
+        token = self.sign(holder, seconds, name, only_follows=only_follows)
         try:
             create_private_file(self.folder / _ISSUED / f"{token.serial.hex()}.token", f"{token}\n".encode())
         except OSError as error:

@@ -56,11 +56,20 @@ def named_file(option: str, given: PathLike) -> Path:
     return path
 
 
+def read_invitation(path: Path) -> Invitation:
+    return _invitation_in(_read_secret(path))
+
+
+def _invitation_in(text: str) -> Invitation:
+    """Perhaps after other words, as in the saved output of `covey dht`."""
+    return Invitation.parse(text[max(text.lower().find(INVITATION_PREFIX), 0) :])
+
+
 def _secret_in(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"a secret must be a string, not {type(text).__name__}")
-    if is_invitation(text):  # Perhaps after other words, as in the saved output of `covey dht`.
-        text = Invitation.parse(INVITATION_PREFIX + text.lower().partition(INVITATION_PREFIX)[2]).secret
+    if is_invitation(text):
+        text = _invitation_in(text).secret
     return unicodedata.normalize("NFC", text.strip())  # Systems differ in how they spell an accented letter.
 
 

@@ -7,6 +7,7 @@ from typing import Self
 from covey.errors import AddressError, CredentialError
 from covey.net.address import INVITATION_PREFIX, Multiaddr, parse_addresses
 from covey.net.auth import text_form
+from covey.net.auth.shared_secret import SecretGate
 from covey.net.identity import PeerID
 
 _KIND = INVITATION_PREFIX.removesuffix("-")
@@ -33,6 +34,10 @@ class Invitation:
     def parse(cls, text: str) -> Self:
         peer, addresses, secret = text_form.unwrap(_KIND, text, tuple[bytes, list[str], str])
         return cls(tuple(Multiaddr(address).with_peer(PeerID(peer)) for address in addresses), secret)
+
+    def for_followers(self) -> Self:
+        """One that admits a peer only to follow runs, and to send them rollouts. It does not reveal this one."""
+        return dataclasses.replace(self, secret=SecretGate(self.secret).secret_for_followers)
 
     def __str__(self) -> str:
         peer_id = self.addresses[0].peer_id

@@ -24,6 +24,7 @@ class TokenGate(Gate):
 
     def __init__(self, token: Token, revocations: Revocations | None = None) -> None:
         self.token, self._revoked = token, frozenset[bytes]()
+        self.only_follows = token.only_follows
         self._revocations: Revocations | None = None
         if revocations:
             self._take(revocations)
@@ -32,6 +33,23 @@ class TokenGate(Gate):
         return encode(self.token)
 
     def objection(self, peer_id: PeerID, proof: bytes, binding: bytes) -> str | None:
+        return self._flaw(peer_id, proof) or self.lapse(proof)
+
+    def is_a_followers(self, proof: bytes) -> bool:
+        token: Token = decode(proof, Token)
+        return token.only_follows
+
+    def certificate(self, peer_id: PeerID) -> bytes:
+        return encode(self.token)
+
+    def certifies(self, peer_id: PeerID, certificate: bytes, *, may_have_expired: bool) -> bool:
+        if self._flaw(peer_id, certificate) or self.is_a_followers(certificate):
+            return False
+        return (
+            decode(certificate, Token).serial not in self._revoked if may_have_expired else not self.lapse(certificate)
+        )
+
+    def _flaw(self, peer_id: PeerID, proof: bytes) -> str | None:
         try:
             token: Token = decode(proof, Token)
         except ProtocolError:
@@ -42,7 +60,7 @@ class TokenGate(Gate):
             return "the token's signature is wrong"
         if token.holder != peer_id.to_bytes():
             return f"{_name(token)} was issued to another key than {peer_id}; pass the identity_path that it is for"
-        return self.lapse(proof)
+        return None
 
     def lapse(self, proof: bytes) -> str | None:
         token: Token = decode(proof, Token)
@@ -80,6 +98,8 @@ class TokenFileGate(TokenGate):
             return False
         if (token.authority, token.holder) != (self.token.authority, self.token.holder):
             raise CredentialError(f"the new token in {self._path} is for another key, or from another authority")
+        if token.only_follows != self.only_follows:
+            raise CredentialError(f"the new token in {self._path} has other rights; restart this peer to use it")
         self.token = token
         return True
 

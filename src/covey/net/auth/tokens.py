@@ -56,8 +56,11 @@ class Signed(msgspec.Struct, array_like=True, frozen=True, kw_only=True):
         return f"{self.kind}:".encode() + frames.encode(msgspec.structs.replace(self, signature=b""))
 
 
-class Token(Signed, frozen=True, kw_only=True):
-    """It is no secret, since only the holder's key can use it."""
+class Token(Signed, frozen=True, kw_only=True, omit_defaults=True):
+    """It is no secret, since only the holder's key can use it.
+
+    A member's is written without its last field. To a covey that does not know that field, a follower's looks forged.
+    """
 
     kind = "covey-token"
 
@@ -65,6 +68,7 @@ class Token(Signed, frozen=True, kw_only=True):
     holder: frames.Token
     name: Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
     expires: Time
+    only_follows: bool = False
 
 
 class Revocations(Signed, frozen=True, kw_only=True):

@@ -40,6 +40,7 @@ class Gate(abc.ABC):
     """One way of admission. Reasons are read at both ends, so they name neither."""
 
     scheme: ClassVar[Scheme]
+    only_follows = False  # Our own credential admits us only to follow runs, and to send them rollouts.
 
     @abc.abstractmethod
     def prove(self, binding: bytes) -> bytes: ...
@@ -47,6 +48,18 @@ class Gate(abc.ABC):
     @abc.abstractmethod
     def objection(self, peer_id: PeerID, proof: bytes, binding: bytes) -> str | None:
         """The reason to refuse a peer, if there is one."""
+
+    def is_a_followers(self, proof: bytes) -> bool:
+        """Of a proof that we have accepted."""
+        return False
+
+    def certificate(self, peer_id: PeerID) -> bytes:
+        """What shows that our ID is a member's, also to those who have no link to us."""
+        return b""
+
+    def certifies(self, peer_id: PeerID, certificate: bytes, *, may_have_expired: bool) -> bool:
+        """Without followers, all who are admitted are members."""
+        return True
 
     def lapse(self, proof: bytes) -> str | None:
         """The reason why a proof that we have accepted no longer holds."""
@@ -75,6 +88,7 @@ class AdmissionControl:
         if gate:
             context.topics[_RENEWAL] = (Credential, self._on_renewal)
             context.topics[_GOSSIP] = (bytes, self._on_gossip)
+            context.open_topics |= {_RENEWAL, _GOSSIP}
             # Apart, or a renewal that waits for a server would keep lapsed peers in.
             context.tasks.spawn(self._keep_renewing(gate))
             context.tasks.spawn(self._keep_reviewing(gate))
@@ -90,6 +104,9 @@ class AdmissionControl:
         if self._gate and credential:
             return self._gate.objection(peer_id, credential.proof, binding + peer_id.to_bytes())
         return None
+
+    def is_a_followers(self, credential: Credential | None) -> bool:
+        return bool(self._gate and credential and self._gate.is_a_followers(credential.proof))
 
     def note_refusal(self, peer_id: PeerID, reason: str) -> None:
         self._refusals.note(f"peer {peer_id}", reason)
@@ -131,6 +148,8 @@ class AdmissionControl:
     def _on_renewal(self, link: Link, credential: Credential, _: Payload) -> None:
         if reason := self.objection(link.peer_id, credential, link.binding):
             self._expel(link, reason)
+        elif self.is_a_followers(credential) != link.only_follows:
+            self._expel(link, "the new token has other rights than the last")
         else:
             link.credential = credential
 

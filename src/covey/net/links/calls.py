@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 import msgspec
 
-from covey.errors import LimitError, PeerError, ProtocolError, RemoteError, UnreachableError
+from covey.errors import AdmissionError, LimitError, PeerError, ProtocolError, RemoteError, UnreachableError
 from covey.net.frames import Abort, CallFrame, Credit, End, Item, Message, Numbered, Open, decode, encode
 from covey.net.identity import PeerID
 from covey.net.limits import Limits
@@ -32,19 +32,22 @@ _ITEM_COST = 256  # Keeps a flood of tiny items within the window too.
 class Method(Generic[Request, Response]):
     """A call that peers can serve: its name, and the types that msgspec checks on arrival.
 
-    A `bulk` call travels on the data connections, where it cannot delay control messages.
+    A `bulk` call travels on the data connections, where it cannot delay control messages. Only one that `is_open` may
+    be made by, or to, a peer that is admitted as a follower.
     """
 
     name: str
     request: type[Request]
     response: type[Response]
     bulk: bool = False
+    is_open: bool = False
 
 
 class FrameLink(Protocol):
     """What calls need of the link that carries them. `Link.of` gives a handler the rest."""
 
     peer_id: PeerID
+    only_follows: bool
     error: UnreachableError | None
 
     def send(self, frame: Message, *, bulk: bool = False) -> None: ...
@@ -188,6 +191,8 @@ class Calls:
         return bool(self._made or self._served)
 
     async def open(self, method: Method[Request, Response]) -> Stream[Response, Request]:
+        if self.link.only_follows and not method.is_open:
+            raise AdmissionError(f"peer {self.link.peer_id} is admitted only to follow, so it may not answer that")
         await self._slots.acquire()
         stream: Stream[Response, Request] = Stream(self, next(self._numbers), method, is_caller=True)
         self._made[stream._call] = stream
@@ -248,7 +253,10 @@ class Calls:
         self._allowance -= 1
         if len(self._served) >= self.limits.streams:
             return f"more than {self.limits.streams} calls at once (Limits.streams)"
-        return None if method in self._handlers else "it does not serve that method"
+        if method not in self._handlers:
+            return "it does not serve that method"
+        is_barred = self.link.only_follows and not self._handlers[method][0].is_open
+        return "the caller is admitted only to follow runs and to send rollouts" if is_barred else None
 
     @staticmethod
     async def _serve(stream: Stream[Any, Any], handler: Handler) -> None:

@@ -41,6 +41,7 @@ class LinkContext:
     tasks: Tasks = dataclasses.field(default_factory=Tasks)
     handlers: dict[str, tuple[Method[Any, Any], Handler]] = dataclasses.field(default_factory=dict)
     topics: dict[str, tuple[Any, Listener]] = dataclasses.field(default_factory=dict)
+    open_topics: set[str] = dataclasses.field(default_factory=set)  # To followers too.
     known_peers: KnownPeers = dataclasses.field(default_factory=KnownPeers)
     bytes_sent: int = 0
     bytes_received: int = 0
@@ -80,11 +81,13 @@ class Link:
         addresses: tuple[str, ...],
         round_trip: float,
         credential: frames.Credential | None,
+        only_follows: bool,
         dialled: Multiaddr | None,
         dial_data: Callable[["Link", int], None],
     ) -> None:
         self.peer_id, self.route, self.binding = control.peer_id, control.route, control.binding
         self.token, self.process, self.credential = token, process, credential
+        self.only_follows = only_follows  # The peer is admitted as a follower, and not as a member.
         self.dialled = dialled  # None if the peer has dialled us.
         self.entrances: list[frames.Entrance] = []  # The peer's gateways.
         self.liveness = Liveness(round_trip)
@@ -300,7 +303,8 @@ class Link:
     def _dispatch(self, channel: Channel, frame: frames.LinkFrame, payload: Payload) -> None:
         match frame:
             case frames.Post():
-                if subscription := self._context.topics.get(frame.topic):
+                may_post = not self.only_follows or frame.topic in self._context.open_topics
+                if may_post and (subscription := self._context.topics.get(frame.topic)):
                     kind, listener = subscription
                     listener(self, frames.decode(frame.body, kind), payload)
                 elif not payload.nbytes:  # A bounce for each late chunk would be noise.

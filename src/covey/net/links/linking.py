@@ -276,6 +276,7 @@ class LinkTable:
             addresses=peer.addresses,
             round_trip=round_trip,
             credential=peer.credential,
+            only_follows=self._admission.is_a_followers(peer.credential),
             dialled=dialled,
             dial_data=self._start_data_connection,
         )

@@ -23,7 +23,7 @@ class Sighting(Message):
     failure: Name | None
 
 
-DIAL_BACK: Method[int, Sighting] = Method("covey.dial_back", Port, Sighting)
+DIAL_BACK: Method[int, Sighting] = Method("covey.dial_back", Port, Sighting, is_open=True)
 
 
 async def dial_back(transport: TcpTransport, stream: Stream[int, Sighting]) -> None:

@@ -53,12 +53,12 @@ class CallMe(Message):
 
 Stage = Issued | Joined
 
-RESERVE = Method("covey.relay.reserve", bool, bool)
-OPEN: Method[Circuit, Stage] = Method("covey.relay.open", Circuit, Stage)  # type: ignore[arg-type]
-REVERSE = Method("covey.relay.reverse", CallMe, bool)
+RESERVE = Method("covey.relay.reserve", bool, bool, is_open=True)
+OPEN: Method[Circuit, Stage] = Method("covey.relay.open", Circuit, Stage, is_open=True)  # type: ignore[arg-type]
+REVERSE = Method("covey.relay.reverse", CallMe, bool, is_open=True)
 # A relay calls these on the peer that has reserved.
-INCOMING: Method[Circuit | Stage, bool] = Method("covey.relay.incoming", Circuit | Stage, bool)  # type: ignore[arg-type]
-CALL_BACK = Method("covey.relay.call_back", CallMe, bool)
+INCOMING: Method[Circuit | Stage, bool] = Method("covey.relay.incoming", Circuit | Stage, bool, is_open=True)  # type: ignore[arg-type]
+CALL_BACK = Method("covey.relay.call_back", CallMe, bool, is_open=True)
 
 
 class Relay:

@@ -16,8 +16,8 @@ from covey.cluster.replicas import check_alike
 from covey.optim.config import Config, conflict
 from covey.optim.site.spooling import Spooling
 from covey.optim.training.state import ModelSpec
-from covey.optim.training.weights import plain_name
 from covey.tensors.kinds import is_sharded
+from covey.tensors.names import plain_name
 from covey.tensors.nested import map_tensors, tensors_in
 
 

@@ -37,10 +37,11 @@ from covey.optim.training.inner_optimizer import (
 )
 from covey.optim.training.packed import plain_tensors, repacked, unpacked
 from covey.optim.training.schedule import Plateau, SchedulerSpec, Schedules
-from covey.optim.training.weights import Weights, plain_name
+from covey.optim.training.weights import Weights
 from covey.run.changes import Amendments, Unfreezing
 from covey.tensors.devices import is_out_of_memory
 from covey.tensors.kinds import wide_dtype
+from covey.tensors.names import plain_name
 from covey.tensors.nested import flatten, is_plain, tensors_in, unflatten
 from covey.tensors.norms import all_finite, is_finite
 from covey.tensors.transfer import copy_all

@@ -18,17 +18,11 @@ from covey.optim.training.inner_optimizer import offload_to_cpu, sparse_paramete
 from covey.run.changes import Unfreezing
 from covey.tensors.copies import wide_copy
 from covey.tensors.kinds import is_sharded
+from covey.tensors.names import plain_name
 from covey.tensors.transfer import copy_all, fetch
 from covey.utils.progress_bar import with_progress
 
-RECOMPUTED = "_checkpoint_wrapped_module."  # In the names of a model's tensors, but not in its state dict.
-
 _EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
-
-
-def plain_name(name: str) -> str:
-    """Without what `torch.compile` and activation checkpointing add, since only some peers may use them."""
-    return name.replace("_orig_mod.", "").replace(RECOMPUTED, "")
 
 
 class _Unfrozen(NamedTuple):

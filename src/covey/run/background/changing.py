@@ -12,7 +12,8 @@ from covey.dht import DHTNode
 from covey.errors import ChangeError, LimitError, PeerError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message
-from covey.run.background.control import ANSWER_SECONDS, Milestone, Overview, look_up, record
+from covey.run.background.control import Milestone, Overview, look_up
+from covey.run.background.records import ANSWER_SECONDS, read_records, record
 from covey.run.changes import Amendments, Change, Layout, Requests
 from covey.run.membership import Membership
 from covey.run.progress import Activity
@@ -82,6 +83,7 @@ class ChangeServer:
 
 async def change_run(node: DHTNode, run_id: str, change: Change, say: Callable[[str], object]) -> None:
     """Return once the run has agreed on it. It is repeated until then, since the peer that has it may die."""
+    node.host.check_is_member("change one")
     change = msgspec.structs.replace(change, id=node.host.rng.randbytes(8))
     has_asked = False
     while True:
@@ -125,12 +127,9 @@ def _later_end_in(change: Change, run_id: str, end: Milestone) -> int:
 
 async def record_extension(node: DHTNode, run_id: str, generation: int, max_epochs: int | None) -> None:
     """The generation that has finished goes on, as the next."""
-    await record(node, f"{run_id}.extensions", generation, max_epochs)
+    await record(node, f"{run_id}.extensions", generation, (generation, max_epochs))
 
 
 async def read_extensions(node: DHTNode, run_id: str) -> dict[int, int | None]:
     """The new `max_epochs`, for each generation that was extended."""
-    found = await node.get(f"{run_id}.extensions", latest=True)
-    entries = found.value.items() if found and isinstance(found.value, dict) else ()
-    values = {generation: getattr(entry, "value", "") for generation, entry in entries}
-    return {key: last for key, last in values.items() if type(key) is int and (last is None or type(last) is int)}
+    return dict(await read_records(node, f"{run_id}.extensions", tuple[int, int | None]))

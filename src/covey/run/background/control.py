@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Collection
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -12,10 +13,11 @@ from covey.averaging.membership.directory import read_listings
 from covey.averaging.membership.member import Member
 from covey.averaging.membership.roster import Roster
 from covey.dht import DHTNode
-from covey.errors import PeerError, ProtocolError, UnknownRunError
+from covey.errors import PeerError, UnknownRunError
 from covey.net import Method, PeerID
-from covey.net.frames import Message, decode, encode
+from covey.net.frames import Message
 from covey.run.background.discovery import explain_absence, roster_key
+from covey.run.background.records import ANSWER_SECONDS, read_records, record
 from covey.run.config import RunConfig
 from covey.run.progress import Progress, furthest_first
 from covey.run.version import Version, holds_against
@@ -23,9 +25,7 @@ from covey.utils.concurrency.tasks import Tasks, first_result
 
 logger = logging.getLogger(__name__)
 
-_RECORD_SECONDS = 365 * 86400.0
 _REREAD_SECONDS = 60.0
-ANSWER_SECONDS = 10.0
 _ASKED_AT_ONCE = 8
 
 
@@ -70,7 +70,7 @@ class Overview(Message):
 
 
 def _describe(run_id: str, member: Member) -> Method[None, Overview]:
-    return Method(f"{run_id}/describe/{member.index}", type(None), Overview)
+    return Method(f"{run_id}/describe/{member.index}", type(None), Overview, is_open=True)
 
 
 def _end(run_id: str, member: Member) -> Method[int, None]:
@@ -131,26 +131,21 @@ class ControlServer:
 
 
 async def read_milestones(node: DHTNode, run_id: str) -> Milestones:
-    found = await node.get(f"{run_id}.milestones", latest=True)
-    declared, finals = Milestone(0, -1), []
-    for subkey, entry in found.value.items() if found and isinstance(found.value, dict) else ():
-        if isinstance(subkey, tuple) and list(map(type, subkey)) == [int, int]:
-            declared = max(declared, Milestone(*subkey))
-        elif isinstance(value := getattr(entry, "value", None), bytes):
-            with contextlib.suppress(ProtocolError):
-                finals.append(decode(value, Version))
-    return Milestones(declared, tuple(finals))
+    return functools.reduce(
+        Milestones.merged, await read_records(node, f"{run_id}.milestones", Milestones), Milestones()
+    )
 
 
 async def announce(node: DHTNode, run_id: str, news: Milestone | Version, members: list[Member]) -> None:
     """Record a milestone, or a final state. `members` are told of a stop."""
-    subkey: bytes | tuple[int, int]
+    subject: tuple[int, ...]
     if isinstance(news, Version):
-        value, subkey, is_stop = encode(news), encode([news.generation, news.samples, news.is_stopped]), news.is_stopped
+        value, is_stop = Milestones(finals=(news,)), news.is_stopped
+        subject = news.generation, news.samples, is_stop
     else:
-        value, subkey, is_stop = None, (news.generation, news.epoch), news.is_end
+        value, is_stop, subject = Milestones(news), news.is_end, news
     telling = _tell_of_stop(node, run_id, news.generation, members if is_stop else [])
-    await asyncio.gather(record(node, f"{run_id}.milestones", subkey, value), telling)
+    await asyncio.gather(record(node, f"{run_id}.milestones", subject, value), telling)
 
 
 async def _tell_of_stop(node: DHTNode, run_id: str, generation: int, members: list[Member]) -> None:
@@ -160,13 +155,6 @@ async def _tell_of_stop(node: DHTNode, run_id: str, generation: int, members: li
                 await (await member.connect(node.host)).call(_end(run_id, member), generation)
 
     await asyncio.gather(*map(tell, members))
-
-
-async def record(node: DHTNode, key: str, subkey: Any, value: Any) -> None:
-    """Every node that we know gets it, since any of them may be the last."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(ANSWER_SECONDS):
-            await node.store(key, value, node.wall_clock() + _RECORD_SECONDS, subkey=subkey, everywhere=True)
 
 
 async def look_up(node: DHTNode, run_id: str) -> tuple[Overview | None, Milestone]:
