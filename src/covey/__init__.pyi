@@ -6,6 +6,7 @@ from . import compression as compression
 from . import data as data
 from . import dht as dht
 from . import errors as errors
+from . import follow as follow
 from . import moe as moe
 from . import net as net
 from . import optim as optim
@@ -35,6 +36,7 @@ from .compression import register_compression as register_compression
 from .compression import serialize_torch_tensor as serialize_torch_tensor
 from .dht import DHT as DHT
 from .errors import CoveyError as CoveyError
+from .follow import Follower as Follower
 from .moe import ModuleBackend as ModuleBackend
 from .moe import RemoteExpert as RemoteExpert
 from .moe import RemoteMixtureOfExperts as RemoteMixtureOfExperts
@@ -68,6 +70,7 @@ __all__ = [
     "CoveyError",
     "DecentralizedAverager",
     "Float16Compression",
+    "Follower",
     "Future",
     "GradScaler",
     "Limits",

@@ -30,7 +30,7 @@ from covey.run.background.transfer import export_prefix
 from covey.run.progress import Progress, furthest_first, stages_of
 from covey.tensors.nested import flatten, unflatten
 from covey.utils.concurrency.runtime import in_worker
-from covey.utils.files import creating
+from covey.utils.files import creating, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ CHECKPOINT = b"checkpoint"  # The subject of a download. Any other is weights, w
 WITH_FROZEN, WITH_EMA = b"with frozen weights", b"as a moving average"
 NO_EMA = "the run keeps no moving average; that needs ema_decay"
 
-_AT = b"@"
+_AT, _EPOCH = b"@", "covey_epoch"
 _STALL_SECONDS = 600.0
 _TRIES_FOR_ONE_VERSION = 5
 
@@ -110,22 +110,22 @@ class Export(NamedTuple):
     def plain(self) -> list[Any]:
         return [dict(self.weights), self.epoch, self.left_out, msgspec.to_builtins(self.packaging)]
 
-    def write(self, output: Path) -> list[Path]:
-        """Return the files, which appear all or not at all. Nothing is replaced, but equal files may be there."""
+    def write(self, output: Path, *, replaces: bool = False) -> list[Path]:
+        """Return the files, which appear all or not at all. Equal ones may be there, or with `replaces` other weights."""
         weights, (path, *config) = self.weights, files_for(output, self.packaging)
         if self.packaging.adapter and config:
             weights = _as_peft_saves_them(weights, self.packaging.adapter)
-        elif self.left_out:
+        elif self.left_out and not replaces:
             logger.warning("The export lacks the model's %d frozen tensors; --frozen adds them", self.left_out)
-        if any(name.startswith("#") for name in weights):
+        if not replaces and any(name.startswith("#") for name in weights):
             logger.warning("Some tensors have only numbers for names; pass model= to the Optimizer")
         tensors = dict(zip(weights, storable(weights.values()), strict=True))
         text = self.packaging.config or ""
         try:
             with contextlib.ExitStack() as on_failure:
-                with _unless_there(path, lambda: _holds(path, tensors)) as draft:
+                with replacing(path) if replaces else _unless_there(path, lambda: _holds(path, tensors)) as draft:
                     if draft:
-                        safetensors.torch.save_file(tensors, draft, {"format": "pt", "covey_epoch": str(self.epoch)})
+                        safetensors.torch.save_file(tensors, draft, {"format": "pt", _EPOCH: str(self.epoch)})
                     if config:
                         with _unless_there(config[0], lambda: config[0].read_text("utf-8") == text) as config_draft:
                             if config_draft:
@@ -242,6 +242,12 @@ def files_for(output: Path, packaging: Packaging) -> list[Path]:
         return [output]
     prefix = "adapter_" if packaging.adapter else ""
     return [output / f"{prefix}model.safetensors", *([output / f"{prefix}config.json"] if packaging.config else [])]
+
+
+def is_an_export(path: Path) -> bool:
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+        return _EPOCH in (file.metadata() or {})
+    return False
 
 
 def refuse_existing(paths: list[Path]) -> None:

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from covey.cli.bootstrap import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
-from covey.dht import DHTNode
+from covey.dht import DHT, DHTNode
 from covey.net.frames import encode
 from covey.utils.concurrency import loops
 from covey.utils.text import printable
@@ -117,6 +117,7 @@ def export(
     run_id: RunOption = None,
     frozen: Annotated[bool, typer.Option("--frozen", help="Add the weights that are not trained.")] = False,
     ema: Annotated[bool, typer.Option("--ema", help="Write the weights' moving average.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep the output current until the run ends.")] = False,
     identity_path: IdentityOption = None,
     secret_path: SecretOption = None,
     token_path: TokenOption = None,
@@ -128,12 +129,18 @@ def export(
 
     from covey.checkpoint.export import Export, refuse_existing
 
-    output = output.expanduser()
+    output, access = output.expanduser(), (identity_path, secret_path, token_path, proxy)
+    if follow:
+        from covey.follow.files import keep_current
+
+        addresses, run_id, options = _swarm_of(initial_peers, run_id, *access)
+        with DHT(addresses, start=True, client_mode=True, **options) as dht:
+            keep_current(dht, run_id, output, lambda line: print(line, flush=True), frozen=frozen, ema=ema)
+        return
     if checkpoint:
         found = Export.of_checkpoint(checkpoint.expanduser(), frozen=frozen, ema=ema)
     else:
         refuse_existing([output] if output.suffix == ".safetensors" else [])  # Before a long download.
-        access = identity_path, secret_path, token_path, proxy
         found = _visit(
             lambda node, run: Export.of_run(node, run, frozen=frozen, ema=ema), initial_peers, run_id, *access
         )
@@ -143,15 +150,22 @@ def export(
 def _visit(
     work: Callable[[DHTNode, str], Awaitable[T]], initial_peers: list[str] | None, run_id: str | None, *access: Any
 ) -> T:
+    addresses, run, options = _swarm_of(initial_peers, run_id, *access)
+
+    async def visit() -> T:
+        async with await DHTNode.create(addresses, client_mode=True, **options) as node:
+            return await work(node, run)
+
+    return loops.run(visit())
+
+
+def _swarm_of(
+    initial_peers: list[str] | None, run_id: str | None, *access: Any
+) -> tuple[list[str], str, dict[str, Any]]:
     if not (initial_peers and run_id):
         raise typer.BadParameter("pass --initial_peers and --run_id")
     options = dict(zip(["identity_path", "secret_path", "token_path", "proxy"], access, strict=True))
-
-    async def visit() -> T:
-        async with await DHTNode.create(split_addresses(initial_peers), client_mode=True, **options) as node:
-            return await work(node, run_id)
-
-    return loops.run(visit())
+    return split_addresses(initial_peers), run_id, options
 
 
 def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, Any]:

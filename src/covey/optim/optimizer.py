@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat, TypeVar
@@ -15,6 +16,8 @@ from covey.averaging.report import RoundReport
 from covey.data.loader import Seat, SwarmLoader
 from covey.data.position import Position
 from covey.dht import DHT
+from covey.follow.inbox import Inbox
+from covey.follow.queue import RolloutQueue
 from covey.net import PeerID
 from covey.optim.checkpoint_policy import Scaler
 from covey.optim.config import HIVEMIND_ARGUMENTS, SETTINGS, Config, configure
@@ -282,6 +285,28 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         """Catch up with the swarm now, which otherwise the next `step` does at the cost of its batch."""
         with self._training():
             self._peer.run("load_state_from_peers", Peer.catch_up)
+
+    def rollouts(self, *, max_age: int = 2, capacity: int = 32) -> RolloutQueue:
+        """Open this trainer's end of the queue into which followers put rollouts. In a site, only the leader has one.
+
+        Args:
+            max_age: An item is dropped if its weights are more than this many epochs older than the trainer's.
+            capacity: How many items this trainer fetches ahead.
+        """
+        leader, thread = self._peer.leader, threading.current_thread()
+        limits = check_count("max_age", max_age, 0), check_count("capacity", capacity)
+
+        def keep_up(has_waited: bool) -> bool:
+            if self._peer is not leader or threading.current_thread() is not thread:
+                return not leader.participant.termination.is_due
+            if has_waited and leader.participant.epochs.is_exchanging:  # The workers may be waiting for its result.
+                self.wait_for_delayed_updates()
+            if not self.finished and leader.needs_a_call():
+                with self.paused():
+                    pass
+            return not self.finished
+
+        return RolloutQueue(leader.service, leader.service.call(lambda: Inbox.start(leader.service, *limits)), keep_up)
 
     def wait_for_delayed_updates(self) -> None:
         """Wait for a round or an update that runs in the background, and apply it to the model."""

@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
-import torch
-
 from covey.averaging.report import RoundReport
-from covey.averaging.state.transfer import Snapshot
-from covey.checkpoint import export
 from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
+from covey.follow.publisher import Publisher
 from covey.net import PeerID
 from covey.optim.changer import Changer
 from covey.optim.checkpoint_content import Rollback, Saver
 from covey.optim.checkpoint_policy import CheckpointPolicy, Scaler
 from covey.optim.config import Config
+from covey.optim.exports import Exports
 from covey.optim.overlap import overlap_for
 from covey.optim.training.display import Display
 from covey.optim.training.hyperparameters import GivenOverrides, check_overrides, try_overrides
@@ -87,8 +85,10 @@ class Peer:
             self._checkpoints = CheckpointPolicy(self._saver)
             self._on_shutdown.callback(self._checkpoints.close)
             self.participant.join(self._state.digest())
+            self._exports, self._publisher = Exports(learner, self._saver), None
             if not config.auxiliary:
-                service.call(lambda: service.transfer.serve_exports(self._take_export))
+                service.call(lambda: service.transfer.serve_exports(self._exports.snapshot))
+                self._publisher = service.call(lambda: Publisher.start(service, self._exports.for_followers))
             self.end_if_due()
             on_failure.pop_all()
         self.speed.reset_timer()
@@ -244,8 +244,7 @@ class Peer:
         if not epoch and self.is_alive() and self.is_behind() and self.service.membership.lag() > 0:
             raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
         with self.learner.locked():
-            weights = self._exported(self.learner.finished_weights(), ema=ema)
-            return self._saver.export(weights, frozen=frozen).write(output)
+            return self._exports.of(self.learner.finished_weights(), frozen=frozen, ema=ema).write(output)
 
     def request_leave(self) -> None:
         if self._asked_to_leave_at is None:
@@ -281,6 +280,10 @@ class Peer:
             self.participant.flush()
         if self._asked_to_leave_at is None:
             self._checkpoints.save_if_due()
+
+    def needs_a_call(self) -> bool:
+        """Whether a step would now catch up, end the run or leave."""
+        return self.participant.is_behind or self.participant.termination.is_due or self._asked_to_leave_at is not None
 
     def is_behind(self) -> bool:
         return self.participant.is_behind
@@ -354,6 +357,8 @@ class Peer:
         if self.participant.termination.is_over:
             with self._in_the_run():
                 self.service.wait(self.service.telemetry.await_savers)
+                if self._publisher:
+                    self.service.wait(self._publisher.await_followers)
         self.leave_if_asked()
 
     def _warn_if_stranded(self) -> None:
@@ -379,19 +384,6 @@ class Peer:
         with self.learner.locked():
             path = self._checkpoints.save_abandoned(self._saver.shared_content)
         return str(path) if path else None
-
-    def _take_export(self, subject: bytes) -> Snapshot:
-        """On a worker."""
-        with self.learner.locked():
-            if subject == export.CHECKPOINT:
-                return export.snapshot_of(self._saver.shared_content())
-            if export.WITH_EMA in subject and not self.learner.state.ema:
-                raise CheckpointError(export.NO_EMA)
-            weights = self._exported(self.learner.agreed.weights, ema=export.WITH_EMA in subject)
-            return export.snapshot_of(self._saver.export(weights, frozen=export.WITH_FROZEN in subject).plain())
-
-    def _exported(self, shared: Mapping[str, torch.Tensor], *, ema: bool) -> Mapping[str, torch.Tensor]:
-        return self.learner.agreed.ema_weights() if ema else self.learner.agreed.evaluation_weights(shared)
 
     def _renew_overlap(self) -> None:
         self._close_overlap()

@@ -289,6 +289,7 @@ class Peer:
         logger.info("Run '%s' has finished, and this peer has epoch %d", service.config.run_id, final.epoch)
         self.replica.save()
         service.wait(service.telemetry.await_savers)
+        service.wait(self.replica.publisher.await_followers)
 
     def _leave_unless_needed(self, plan: Plan) -> None:
         """We stay while our stage's other members still download it from us."""

@@ -11,6 +11,10 @@ from covey.checkpoint import export
 from covey.checkpoint.folder import save_abandoned
 from covey.checkpoint.stages import about
 from covey.errors import CheckpointError, MismatchError, NotRunningError, PeerError, StateError
+from covey.follow.layout import write_out
+from covey.follow.messages import Edition
+from covey.follow.publisher import Publisher
+from covey.follow.series import Copy
 from covey.net import PeerID
 from covey.net.frames import decode, encode
 from covey.pipeline.checkpoints import Checkpoints
@@ -59,6 +63,7 @@ class Replica:
         self.become(index)
         service.call(lambda: service.serve(run_id, self._provide))
         service.call(lambda: service.serve(export_prefix(run_id), self._provide_export))
+        self.publisher = service.call(lambda: Publisher.start(service, self._copy_for_followers))
 
     @property
     def stage(self) -> Stage:
@@ -218,6 +223,14 @@ class Replica:
         snapshots = []
         self.checkpoints.load(subject.stage, subject.history, lambda own: snapshots.append(export.snapshot_of(own)))
         return snapshots.pop() if snapshots else None
+
+    def _copy_for_followers(self, edition: Edition) -> Copy:
+        """On a worker."""
+        with (stage := self.stage).lock:
+            content, version = self.content(resumable=False, frozen=edition.frozen), self._membership.version
+        weights = export.Export.of_content(content, "a pipeline", frozen=False, ema=edition.ema)
+        description, buffer = write_out(weights._replace(weights=content["model"]), stage.frozen_weights(), edition)
+        return Copy(version, description, buffer, stage.index, len(self._recipe.split))
 
     async def _provide_export(self, subject: bytes) -> Snapshot | None:
         subject, epoch = export.split_epoch(subject)

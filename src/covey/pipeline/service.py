@@ -52,7 +52,7 @@ class PipelineService(Waiter):
     def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, stages: int, learner: Amendable) -> None:
         super().__init__(thread)
         self.log, self.requests, self._new_version = MetricsLog(), Requests(), Signal()
-        self._stages, self._resources = stages, thread.resources
+        self._stages = stages
         self._plan: Plan | None = None
         self._serial = 0
         self._entries: dict[PeerID, Entry[Progress] | None] = {}  # Of the plan's peers, as the attempt began.
@@ -62,7 +62,7 @@ class PipelineService(Waiter):
         thread.call(lambda: self._start(config, terms, learner))
 
     async def _start(self, config: RunConfig, terms: Terms, learner: Amendable) -> None:
-        node, host, run_id, resources = self.node, self.node.host, config.run_id, self._resources
+        node, host, run_id, resources = self.node, self.node.host, config.run_id, self.resources
         if host.client_mode:
             raise ValueError(
                 "a pipeline's peers send to each other, so none can be in client mode; a relay gets a DHT through NAT"
@@ -85,7 +85,7 @@ class PipelineService(Waiter):
         await listing.start()
 
     async def serve(self, prefix: str, provider: Provider) -> None:
-        self._resources.callback(Donor(self.node.host, prefix, self._roster.me, provider, always_copies=True).close)
+        self.resources.callback(Donor(self.node.host, prefix, self._roster.me, provider, always_copies=True).close)
 
     async def download(self, donors: Sequence[PeerID], subject: bytes) -> Snapshot | None:
         config, members = self.config, [entry.member for id_ in donors if (entry := self._roster.members.get(id_))]

@@ -180,7 +180,7 @@ class Stage:
 
     def content(self, *, resumable: bool, frozen: bool) -> dict[str, Any]:
         """Copies, in the form of a checkpoint. If it is not `resumable`, it serves only for an export."""
-        state, prefix = self.state, "" if self.split.keeps_names else f"{self.index}."
+        state, prefix = self.state, self._prefix
         own = {name for name, _ in self.module.named_parameters()}
         repeated = {name for number, name in self.ties.items() if min(self.split.tied[number]) < self.index}
         own -= repeated if self.split.keeps_names else set()  # The whole model ties them itself.
@@ -209,6 +209,15 @@ class Stage:
             "packaging": {"config": packaging.config, "adapter": packaging.adapter},
             "stages": {self.index: part if resumable else None},
         }
+
+    def frozen_weights(self) -> dict[str, torch.Tensor]:
+        """By their names in the whole model."""
+        frozen = self.state.frozen
+        return {self._prefix + plain_name(name): own for name, own in self.module.named_parameters() if name in frozen}
+
+    @property
+    def _prefix(self) -> str:
+        return "" if self.split.keeps_names else f"{self.index}."
 
     def restore(self, content: Mapping[str, Any]) -> None:
         """Take all of it, or raise `StateError` and change nothing."""

@@ -61,7 +61,7 @@ class Membership:
         self.version_changed_at = self._now()
         self._tolerated_lag = 1  # In epochs, behind peers of our own history.
         self._status_lock = threading.Lock()  # A round on the loop and the training thread both change the status.
-        self.on_new_version: Callable[[], object] = lambda: None
+        self.version_listeners: list[Callable[[], object]] = []  # Called on whichever thread publishes.
         self._warned_about: set[PeerID] = set()
 
     @property
@@ -80,8 +80,8 @@ class Membership:
                 self._tolerated_lag = min(self._tolerated_lag, self._lag_to_tolerate(status.version))
             if status != self.roster.status:
                 self.roster.publish(status)
-        if is_new:
-            self.on_new_version()
+        for listener in list(self.version_listeners) if is_new else ():
+            listener()
 
     def count(self, batch_size: int, samples_per_second: float, batch_seconds: float) -> None:
         """The others hear of it with our next news, or by `announce_count`."""

@@ -78,6 +78,7 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     max_epochs: Count | None = None  # As its state has it, which a peer that is behind may not know yet.
     layout: Count = 0  # The name of its state's `Layout`.
     place: Place | None = None
+    is_followed: bool = False
 
     @property
     def epoch(self) -> int:

@@ -69,9 +69,11 @@ class Waiter:
     """How the training thread waits for the loop."""
 
     membership: Membership
+    telemetry: TelemetryServer
 
     def __init__(self, thread: LoopThread) -> None:
         self.now, self.call, self.node, self._loop = thread.loop.time, thread.call, thread.node, thread.loop
+        self.resources = thread.resources
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
 

@@ -50,16 +50,19 @@ class Signed(msgspec.Struct, array_like=True, frozen=True, kw_only=True):
             return False
 
     def __str__(self) -> str:
-        return text_form.wrap(self.kind, self)
+        return text_form.wrap(self.kind, self._fields())
 
     def _statement(self) -> bytes:
-        return f"{self.kind}:".encode() + frames.encode(msgspec.structs.replace(self, signature=b""))
+        return f"{self.kind}:".encode() + frames.encode(msgspec.structs.replace(self, signature=b"")._fields())
+
+    def _fields(self) -> tuple[object, ...]:
+        return msgspec.structs.astuple(self)
 
 
-class Token(Signed, frozen=True, kw_only=True, omit_defaults=True):
+class Token(Signed, frozen=True, kw_only=True):
     """It is no secret, since only the holder's key can use it.
 
-    A member's is written without its last field. To a covey that does not know that field, a follower's looks forged.
+    A member's signature leaves the last field out. To a covey that does not know it, a follower's token looks forged.
     """
 
     kind = "covey-token"
@@ -69,6 +72,9 @@ class Token(Signed, frozen=True, kw_only=True, omit_defaults=True):
     name: Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
     expires: Time
     only_follows: bool = False
+
+    def _fields(self) -> tuple[object, ...]:
+        return msgspec.structs.astuple(self)[: None if self.only_follows else -1]
 
 
 class Revocations(Signed, frozen=True, kw_only=True):

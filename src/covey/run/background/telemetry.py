@@ -16,6 +16,7 @@ from covey.averaging.membership.member import Member
 from covey.errors import ProtocolError, UnreachableError
 from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message, Token, decode, encode
+from covey.run.audience import Followers, QueueStatus
 from covey.run.membership import Membership
 from covey.run.metrics import MAX_ENTRIES, Label, LogEntry, MetricsLog
 from covey.run.progress import Progress
@@ -56,6 +57,8 @@ class StatusReport(msgspec.Struct, array_like=True):
     clients: list[Member]
     farewells: list[Label]  # Of those who have lately left in good order.
     has_concluded: bool = False  # Its state is final, and it has stopped waiting for a better one.
+    followers: Followers | None = None
+    queue: QueueStatus | None = None
 
 
 class Signed(Message):
@@ -99,6 +102,8 @@ class TelemetryServer:
         self._now, self._asked = asyncio.get_running_loop().time, Signal()
         self._savers: dict[PeerID, float] = {}  # Until when each is awaited.
         self._held_at: float | None = None
+        self.report_followers: Callable[[], Followers | None] = lambda: None
+        self.report_queue: Callable[[], QueueStatus | None] = lambda: None
         self._concluded: Version | None = None
         host.serve(method_of(config.run_id, roster.me), self._answer)
 
@@ -151,4 +156,6 @@ class TelemetryServer:
             clients=[entry.member for entry in roster.members.values() if entry.member.is_client],
             farewells=[str(id_) for id_ in roster.farewells],
             has_concluded=roster.status.version == self._concluded,
+            followers=self.report_followers(),
+            queue=self.report_queue(),
         )

@@ -84,7 +84,7 @@ class StateTransfer:
         self._set_sharing(not (me.is_client or self._config.auxiliary) if allows is None else allows)
         await self._donors.start(self._offer())
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        self._membership.on_new_version = lambda: soon(self._on_new_version)
+        self._membership.version_listeners.append(lambda: soon(self._on_new_version))
 
     async def share_with_observers(self, allow: bool) -> None:
         self._set_sharing(allow)

@@ -1,0 +1,59 @@
+"""What workers and trainers say to each other about rollouts.
+
+An item stays with its worker until a trainer *claims* it, and the worker grants one claim. A trainer *borrows* copies
+beforehand, so that it need not wait for their bytes. So nothing counts twice, and a trainer takes no backlog with it.
+"""
+
+import msgspec
+
+from covey.averaging.membership.member import Member
+from covey.follow.messages import name_of
+from covey.net import Method
+from covey.net.frames import Count, Message, Token
+
+
+class Item(msgspec.Struct, array_like=True):
+    serial: Count  # Among its worker's.
+    generation: Count
+    epoch: Count
+    header: bytes
+    chunks: list[bytes]
+
+
+class Stock(Message):
+    """A worker's news."""
+
+    nonce: Token
+    number: Count  # It travels by two ways, so the later may come first.
+    waiting: Count  # Items of which no trainer has a copy.
+    lent: Count
+    is_leaving: bool
+
+
+class Borrow(Message):
+    queue: Token
+    generation: Count
+    least_epoch: Count  # The worker is to drop older items.
+    is_hungry: bool  # A copy of what another trainer has borrowed will do.
+
+
+class Loan(Message):
+    item: Item | None
+    stale: Count
+    stock: Stock
+
+
+def queues_key(run_id: str) -> str:
+    return f"{run_id}_rollouts"
+
+
+def stock_method(run_id: str, queue: Member) -> Method[Stock, None]:
+    return Method(f"{run_id}/rollouts/{queue.index}", Stock, type(None), is_open=True)
+
+
+def borrow_method(nonce: bytes) -> Method[Borrow, Loan]:
+    return Method(f"{name_of(nonce)}/borrow", Borrow, Loan, bulk=True, is_open=True)
+
+
+def claim_method(nonce: bytes) -> Method[int, bool]:
+    return Method(f"{name_of(nonce)}/claim", int, bool, is_open=True)
