@@ -263,7 +263,7 @@ async def test_a_twin_is_refused_and_a_restart_accepted(join, tmp_path):
         (("key", 1, math.inf), ValueError, "finite"),
         (("key", object(), LATER), TypeError, "cannot send"),
         (("key", 1, LATER, ([],)), TypeError, "hashable"),
-        (("key", bytes(4 << 20), LATER), LimitError, "value_bytes"),
+        (("key", bytes(Limits().value_bytes), LATER), LimitError, "value_bytes"),
         (("key", 1, LATER, "s" * 1024), LimitError, "key_bytes"),
     ],
 )

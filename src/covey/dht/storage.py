@@ -19,6 +19,7 @@ from covey.net.limits import Limits
 Version = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 Protects = Callable[[bytes | None], bool]  # Whether a subkey has an owner.
 
+REPLY_OVERHEAD = 2 << 20  # More than the addresses of the most neighbours that come with a key's records.
 _RECORD_COST = 400  # What Python spends on a record, beyond its bytes.
 _EXPIRED_VERSIONS = 1 << 16
 _EXPIRED_SECONDS = 600.0
@@ -74,6 +75,7 @@ class RecordStore:
     ) -> None:
         self.nbytes = 0
         self._limits, self._protects, self._evict, self._max_keys = limits, protects, evict, max_keys
+        self._most_key_bytes = max(limits.message_bytes * 3 // 4, limits.message_bytes - REPLY_OVERHEAD)
         self._keys = collections.OrderedDict[int, dict[bytes | None, tuple[Record, float, Hashable]]]()
         self._sender_bytes = collections.Counter[Hashable]()
         self._key_bytes: dict[int, int] = {}
@@ -130,7 +132,7 @@ class RecordStore:
         growth = record.nbytes - sum(rival.nbytes for rival in rivals)
         if len(held) - len(rivals) >= self._limits.subkeys:
             return Verdict.TOO_MANY_SUBKEYS
-        if self._key_bytes.get(key, 0) + growth > self._limits.message_bytes * 3 // 4:  # One reply must hold it.
+        if self._key_bytes.get(key, 0) + growth > self._most_key_bytes:  # One reply must hold it.
             return Verdict.TOO_LARGE
         if not self._evict:
             freed = sum(rival.nbytes for rival in rivals if held[rival.subkey][2] == sender)

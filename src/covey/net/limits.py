@@ -17,7 +17,8 @@ class Limits:
 
     Some bounds are fixed. Values nest at most 32 deep, an address has at most 400 characters, and 16 host names are
     resolved at a time. A group has at most 1,024 members, of which at most 256 share a peer, and a member's `gather`
-    value takes at most 64 KiB. All entries of a DHT key must fit in three quarters of `message_bytes`.
+    value takes at most 64 KiB. All entries of a DHT key must fit in `message_bytes` less 2 MiB, or in three quarters of
+    it if that is more.
 
     Attributes:
         message_bytes: (16 MiB) The size of one frame. Sending more raises `LimitError`, and receiving more ends the
@@ -40,7 +41,7 @@ class Limits:
         relay_bytes_per_second: (128 MiB) What is relayed from one peer. Beyond it, the sender waits.
         key_bytes: (1,024) A packed DHT subkey; keys travel as hashes. Beyond it, `store` raises `LimitError`, and other
             nodes refuse the record.
-        value_bytes: (4 MiB) A packed DHT value, with the same consequences.
+        value_bytes: (13 MiB) A packed DHT value, with the same consequences.
         subkeys: (16,384) Entries under one DHT key. New subkeys are then refused, but existing ones can be updated.
         stored_bytes: (256 MiB) The DHT records that are held, at most half of them from one sender. New records are
             then refused, and copies from other holders already at three quarters of either amount. The cache has the
@@ -62,7 +63,7 @@ class Limits:
     relay_circuits: int = 256
     relay_bytes_per_second: int = 128 * MiB
     key_bytes: int = 1024
-    value_bytes: int = 4 * MiB
+    value_bytes: int = 13 * MiB
     subkeys: int = 16_384
     stored_bytes: int = 256 * MiB
     members: int = 4096
