@@ -5,7 +5,7 @@ import math
 
 from hypothesis import given, settings
 
-from covey.dht.node import _present
+from covey.dht.node import present
 from covey.dht.protocol import Find, Found, Store
 from covey.dht.routing import Contact
 from covey.dht.storage import Record, RecordStore, merge
@@ -40,5 +40,5 @@ def test_replies(data):
         found = decode(data, Found)
         for records, indices in found.answers:
             assert all(found.contacts[index].peer_id for index in indices)
-            presented = _present(merge(records))
+            presented = present(merge(records))
             assert presented is None or math.isfinite(presented.expiration_time)

@@ -31,7 +31,7 @@ def test_a_lookup_finds_the_nearest_live_nodes_without_asking_most(dead_count):
     live = list(tables)[dead_count:]
     for _ in range(20):
         target, asked = rng.getrandbits(160), []
-        lookup = Lookup(target, tables[live[0]].contacts, width=4, parallelism=2, stop_at_first=False)
+        lookup = Lookup(target, tables[live[0]].contacts, width=4, parallelism=2)
         while not lookup.done:
             for node in lookup.take_queries():
                 asked.append(node)

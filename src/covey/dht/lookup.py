@@ -1,22 +1,29 @@
 """Kademlia's iterative search, free of I/O."""
 
 import bisect
+import math
 from collections.abc import Iterable
 
 from covey.dht.storage import Record
 
 
 class Lookup:
-    """Closes in on the `width` live nodes nearest to a target, asking `parallelism` of them at a time."""
+    """Closes in on the `width` live nodes nearest to a target, asking `parallelism` of them at a time.
 
-    def __init__(self, target: int, start: Iterable[int], *, width: int, parallelism: int, stop_at_first: bool) -> None:
+    It stops early at a record whose version is at least `sufficient`.
+    """
+
+    def __init__(
+        self, target: int, start: Iterable[int], *, width: int, parallelism: int, sufficient: float = math.inf
+    ) -> None:
         self.target = target
         self.records: list[Record] = []
         self.lacking: list[int] = []  # The nodes that answered without a record.
-        self._width, self._parallelism, self._stop_at_first = width, parallelism, stop_at_first
+        self._width, self._parallelism, self._sufficient = width, parallelism, sufficient
+        self._has_enough = False
         self._seen = set(start)
         self._distances = sorted(node ^ target for node in self._seen)
-        self._answered: set[int] = set()
+        self.answered: set[int] = set()
         self._pending: set[int] = set()
 
     @property
@@ -25,23 +32,24 @@ class Lookup:
 
     @property
     def done(self) -> bool:
-        return (self._stop_at_first and bool(self.records)) or self._answered.issuperset(self.nearest)
+        return self._has_enough or self.answered.issuperset(self.nearest)
 
     def take_queries(self) -> list[int]:
         """Return the nodes to ask now."""
         nearest = self.nearest
         # Once the very nearest has answered, the list will hardly change, so the rest are asked together.
-        limit = self._width if nearest and nearest[0] in self._answered else self._parallelism
-        unasked = [node for node in nearest if node not in self._answered and node not in self._pending]
+        limit = self._width if nearest and nearest[0] in self.answered else self._parallelism
+        unasked = [node for node in nearest if node not in self.answered and node not in self._pending]
         queries = unasked[: max(limit - len(self._pending.intersection(nearest)), 0)]
         self._pending.update(queries)
         return queries
 
     def on_answer(self, node: int, records: list[Record], neighbours: Iterable[int]) -> None:
         self._pending.discard(node)
-        self._answered.add(node)
+        self.answered.add(node)
         if records:
             self.records += records
+            self._has_enough |= any(record.version >= self._sufficient for record in records)
         else:
             self.lacking.append(node)
         for neighbour in neighbours:

@@ -17,7 +17,7 @@ from covey.dht.protocol import BATCH_KEYS, DHTProtocol
 from covey.dht.replication import Replication
 from covey.dht.routing import DHTID, ID_BITS, Contact, node_id_of
 from covey.dht.storage import Record, Verdict, merge
-from covey.dht.traversal import Traversal
+from covey.dht.traversal import USUAL_EFFORT, Effort, Traversal
 from covey.dht.validators.base import RecordValidatorBase
 from covey.dht.validators.signatures import subkey_of
 from covey.errors import LimitError, NotRunningError, ProtocolError
@@ -234,7 +234,7 @@ class DHTNode:
         With `everywhere`, all nodes that this one knows get it, and not only the nearest.
         """
         record = self._record(value, expiration_time, subkey)
-        return _is_stored((await self.offer_records([(self._key(key), record)], everywhere=everywhere))[0])
+        return (await self.store_records([(self._key(key), record)], everywhere=everywhere))[0]
 
     async def store_many(
         self,
@@ -244,6 +244,16 @@ class DHTNode:
         subkeys: Sequence[Hashable] | None = None,
     ) -> dict[Hashable, bool]:
         """Store many values in few messages. The result is indexed by key, or by `(key, subkey)`."""
+        return await self._store_many(keys, values, expiration_time, subkeys)
+
+    async def _store_many(
+        self,
+        keys: Sequence[Hashable],
+        values: Sequence[Any],
+        expiration_time: float | Sequence[float],
+        subkeys: Sequence[Hashable] | None,
+        **how: Any,
+    ) -> dict[Hashable, bool]:
         times = list(expiration_time) if isinstance(expiration_time, Iterable) else [expiration_time] * len(keys)
         subkeys = [None] * len(keys) if subkeys is None else subkeys
         if not len(keys) == len(values) == len(times) == len(subkeys):
@@ -251,13 +261,13 @@ class DHTNode:
         names = [key if subkey is None else (key, subkey) for key, subkey in zip(keys, subkeys, strict=True)]
         results: dict[Hashable, bool] = dict.fromkeys(names, False)
         records = list(zip(map(self._key, keys), map(self._record, values, times, subkeys), strict=True))
-        for name, stored in zip(names, await self.store_records(records), strict=True):
+        for name, stored in zip(names, await self.store_records(records, **how), strict=True):
             results[name] |= stored
         return results
 
     async def get(self, key: Any, latest: bool = False) -> ValueWithExpiration[Any] | None:
         """Return any live copy of a key, or with `latest` the newest that a full search finds."""
-        return _present((await self.get_records([self._key(key)], latest=latest))[0])
+        return present((await self.get_records([self._key(key)], latest=latest))[0])
 
     async def get_many(
         self, keys: Iterable[Hashable], latest: bool = False
@@ -265,7 +275,7 @@ class DHTNode:
         """Get many keys in few messages."""
         keys = list(keys)
         found = await self.get_records([self._key(key) for key in keys], latest=latest)
-        return dict(zip(keys, map(_present, found), strict=True))
+        return dict(zip(keys, map(present, found), strict=True))
 
     async def find_addresses(self, peer_id: PeerID) -> Sequence[str]:
         """Find where a peer listens. Empty if it is in client mode, or gone."""
@@ -275,14 +285,23 @@ class DHTNode:
         found = [contacts async for _, contacts in self._search([target])]
         return found[0][target].addresses if target in found[0] else ()
 
-    async def store_records(self, records: Sequence[tuple[int, Record]]) -> list[bool]:
+    async def store_records(self, records: Sequence[tuple[int, Record]], **how: Any) -> list[bool]:
         """Put each record on the nodes nearest to its key. It counts as stored if one took it and none had better."""
-        return list(map(_is_stored, await self.offer_records(records)))
+        return list(map(_is_stored, await self.offer_records(records, **how)))
 
     async def offer_records(
-        self, unsigned: Sequence[tuple[int, Record]], *, everywhere: bool = False
+        self,
+        unsigned: Sequence[tuple[int, Record]],
+        *,
+        everywhere: bool = False,
+        exclude_self: bool = False,
+        await_all_replicas: bool = True,
+        effort: Effort = USUAL_EFFORT,
     ) -> list[set[Verdict]]:
-        """Sign and store records, and return what the nodes said of each."""
+        """Sign and store records, and return what the nodes said of each.
+
+        Without `await_all_replicas`, it returns once each record has one holder, and the other copies follow.
+        """
         started, records = self._now(), list(unsigned)
         verdicts: list[set[Verdict]] = [set() for _ in records]
         indices_by_key: dict[int, list[int]] = {}
@@ -295,9 +314,9 @@ class DHTNode:
 
         shares: dict[Contact, list[int]] = {}
         held_here: set[int] = set()
-        async for lookup, contacts in self._search(list(indices_by_key)):
+        async for lookup, contacts in self._search(list(indices_by_key), effort):
             known = {**self.protocol.table.contacts, **contacts} if everywhere else contacts
-            own = [] if self.host.client_mode else [self.protocol.node_id]
+            own = [] if self.host.client_mode or exclude_self else [self.protocol.node_id]
             nearest = sorted([*lookup.nearest, *own], key=lookup.target.__xor__)[: self._num_replicas]
             for node in {*known, *own} if everywhere else nearest:
                 if node != self.protocol.node_id:
@@ -315,7 +334,13 @@ class DHTNode:
             for index, verdict in zip(indices, answers, strict=False):
                 verdicts[index].add(verdict)
 
-        await asyncio.gather(*map(deliver, shares, shares.values()))
+        deliveries = map(deliver, shares, shares.values())
+        if await_all_replicas:
+            await asyncio.gather(*deliveries)
+        else:
+            pending, sent = set(map(self._tasks.spawn, deliveries)), set(itertools.chain(*shares.values()))
+            while pending and not all(Verdict.STORED in verdicts[index] for index in sent):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         for key, record in itertools.compress(records, map(_is_stored, verdicts)):
             if key not in held_here and self.protocol.local_records(key):
                 # Or we would go on reading an old copy.
@@ -326,14 +351,20 @@ class DHTNode:
             logger.warning("The DHT refused a record, which %s: %s", reason, cause.name.lower())
         return verdicts
 
-    async def get_records(self, keys: Sequence[int], *, latest: bool) -> list[list[Record]]:
-        """Return the merged, live and valid records of each key, without their signatures."""
+    async def get_records(
+        self, keys: Sequence[int], *, latest: bool, sufficient: float = -math.inf, effort: Effort = USUAL_EFFORT
+    ) -> list[list[Record]]:
+        """Return the merged, live and valid records of each key, without their signatures.
+
+        Without `latest`, the search for a key ends at the first record whose version is at least `sufficient`.
+        """
+        sufficient = math.inf if latest else sufficient
         guard, revision = self._local.guard, self._local.guard.revision
         found = {key: [] if latest else self.protocol.local_records(key) for key in keys}
-        missing = [key for key, records in found.items() if not records]
+        missing = [key for key, records in found.items() if all(record.version < sufficient for record in records)]
         lacking: dict[Contact, list[tuple[int, Record]]] = {}
         started = self._now()
-        async for lookup, contacts in self._search(missing, with_records=True, stop_at_first=not latest):
+        async for lookup, contacts in self._search(missing, effort, with_records=True, sufficient=sufficient):
             key = lookup.target
             if guard.revision != revision:  # Validators were added during the search.
                 lookup.records = self.protocol.filter_reply(key, lookup.records, set())
@@ -351,11 +382,15 @@ class DHTNode:
             self._tasks.spawn(self.protocol.store_at(contact, copies, to_cache=True))
         return [[bare for record in found[key] if (bare := guard.strip(key, record))] for key in keys]
 
-    async def _search(self, targets: list[int], **mode: bool) -> AsyncIterator[tuple[Lookup, dict[int, Contact]]]:
+    async def _search(
+        self, targets: list[int], effort: Effort = USUAL_EFFORT, **mode: Any
+    ) -> AsyncIterator[tuple[Lookup, dict[int, Contact]]]:
+        width = max(effort.width or self._width, self._num_replicas)
+        parallelism = effort.parallelism or self._parallelism
         for start in range(0, len(targets), BATCH_KEYS):
             self._check_open()
             batch = targets[start : start + BATCH_KEYS]
-            traversal = Traversal(self.protocol, batch, width=self._width, parallelism=self._parallelism, **mode)
+            traversal = Traversal(self.protocol, batch, width=width, parallelism=parallelism, **mode)
             await traversal.run(self._tasks)
             self._check_open()
             for lookup in traversal.lookups.values():
@@ -392,7 +427,7 @@ def _is_stored(verdicts: set[Verdict]) -> bool:
     return Verdict.STORED in verdicts and Verdict.STALE not in verdicts
 
 
-def _present(records: list[Record]) -> ValueWithExpiration[Any] | None:
+def present(records: list[Record]) -> ValueWithExpiration[Any] | None:
     """Turn records into what `get` returns, leaving out those that do not decode."""
     entries: dict[Any, ValueWithExpiration[Any]] = {}
     for record in sorted(records, key=lambda record: record.version):  # 0 and False share an entry: the later wins.

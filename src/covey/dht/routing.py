@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
-import os
-from typing import Annotated, Any, Self
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, SupportsIndex
 
 import msgspec
 
@@ -18,13 +19,29 @@ ID_BITS = 8 * ID_BYTES
 class DHTID(int):
     """A point in the 160-bit key space, where distance is XOR."""
 
-    @classmethod
-    def generate(cls, source: Any = None) -> Self:
-        """Hash a key, or pick a random point."""
-        return cls(_hash(os.urandom(ID_BYTES) if source is None else pack(source)))
+    HASH_NBYTES, MIN, MAX = ID_BYTES, 0, 1 << ID_BITS
 
-    def xor_distance(self, other: int) -> int:
-        return self ^ other
+    @classmethod
+    def generate(cls, source: Any = None, nbits: int = 255) -> Self:
+        """Hash a key, or else so many random bits."""
+        return cls(_hash(secrets.randbits(nbits).to_bytes(nbits // 8 + 1) if source is None else pack(source)))
+
+    def xor_distance(self, other: int | Iterable[int]) -> Any:
+        """The distance to one point, or a list of those to several."""
+        return [self ^ each for each in other] if isinstance(other, Iterable) else self ^ other
+
+    @classmethod
+    def longest_common_prefix_length(cls, *ids: int) -> int:
+        """How many leading bits the points share."""
+        return ID_BITS - (min(ids) ^ max(ids)).bit_length()
+
+    def to_bytes(
+        self, length: SupportsIndex = ID_BYTES, byteorder: Literal["little", "big"] = "big", *, signed: bool = False
+    ) -> bytes:
+        return super().to_bytes(length, byteorder, signed=signed)
+
+    def __bytes__(self) -> bytes:
+        return self.to_bytes()
 
     def __repr__(self) -> str:
         return f"DHTID({self:#042x})"
@@ -66,7 +83,7 @@ class RoutingTable:
 
     def __init__(self, own_id: int, bucket_size: int) -> None:
         self.contacts: dict[int, Contact] = {}
-        self._own_id, self._bucket_size = own_id, bucket_size
+        self._own_id, self.bucket_size = own_id, bucket_size
         # Both map a bit of distance to nodes, least recently seen first.
         self._buckets: dict[int, dict[int, None]] = {}
         self._spares: dict[int, dict[int, Contact]] = {}
@@ -79,7 +96,7 @@ class RoutingTable:
         node_id = contact.node_id
         bit = (node_id ^ self._own_id).bit_length()
         bucket = self._buckets.setdefault(bit, {})
-        if node_id in bucket or len(bucket) < self._bucket_size:
+        if node_id in bucket or len(bucket) < self.bucket_size:
             bucket.pop(node_id, None)
             bucket[node_id] = None
             self.contacts[node_id] = contact
@@ -87,7 +104,7 @@ class RoutingTable:
         spares = self._spares.setdefault(bit, {})
         is_new = spares.pop(node_id, None) is None
         spares[node_id] = contact
-        if len(spares) > self._bucket_size:
+        if len(spares) > self.bucket_size:
             del spares[next(iter(spares))]
         return self.contacts[next(iter(bucket))] if is_new else None
 
@@ -107,4 +124,4 @@ class RoutingTable:
     def sparse_bits(self) -> list[int]:
         """The buckets, from that of our nearest neighbour outwards, that have room for more nodes."""
         closest = min((bit for bit, bucket in self._buckets.items() if bucket), default=ID_BITS + 1)
-        return [bit for bit in range(closest, ID_BITS + 1) if len(self._buckets.get(bit, ())) < self._bucket_size]
+        return [bit for bit in range(closest, ID_BITS + 1) if len(self._buckets.get(bit, ())) < self.bucket_size]

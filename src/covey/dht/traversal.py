@@ -3,13 +3,25 @@
 import asyncio
 import collections
 import functools
+import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from covey.dht.local_records import Approved
 from covey.dht.lookup import Lookup
 from covey.dht.protocol import FIND, MAX_NEIGHBOURS, DHTProtocol, Find, Found
 from covey.dht.routing import ID_BYTES, Contact
 from covey.utils.concurrency.tasks import Tasks
+
+
+class Effort(NamedTuple):
+    """For one search, in place of the node's settings: how many nodes to close in on, and to ask at a time."""
+
+    width: int | None = None
+    parallelism: int | None = None
+
+
+USUAL_EFFORT = Effort()
 
 
 class Traversal:
@@ -23,11 +35,11 @@ class Traversal:
         width: int,
         parallelism: int,
         with_records: bool = False,
-        stop_at_first: bool = False,
+        sufficient: float = math.inf,
     ) -> None:
         self.contacts: dict[int, Contact] = dict(protocol.table.contacts)
         self.lookups = {
-            target: Lookup(target, self.contacts, width=width, parallelism=parallelism, stop_at_first=stop_at_first)
+            target: Lookup(target, self.contacts, width=width, parallelism=parallelism, sufficient=sufficient)
             for target in targets
         }
         self._protocol, self._with_records = protocol, with_records

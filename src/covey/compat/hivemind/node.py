@@ -1,23 +1,27 @@
 """A DHT node, with the options of libp2p's daemon and the spellings of 0.9."""
 
+import dataclasses
 import logging
-from collections.abc import Hashable, Iterable
 from typing import Any, Self
 
 from covey import dht
 from covey.compat.hivemind.addresses import choose_ip_address, tcp_only
 from covey.compat.hivemind.identities import OldIdentity, with_present_ids
+from covey.compat.hivemind.searches import SearchingNode
 from covey.compat.hivemind.services import ProcessLike
 from covey.compat.notices import renamed, without
-from covey.net import Multiaddr
+from covey.dht.storage import REPLY_OVERHEAD
+from covey.net import Limits, Multiaddr
 from covey.utils import environment
+from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
 
 _WORKERS = 4
+_VALUES_AT_ONCE = 16  # As many as the default limits hold.
 _NEEDLESS = {
-    "it has no daemon, and no gRPC": "channel_options conn_manager dht_mode idle_timeout persistent_conn_max_msg_size "
-    "receiver_threads startup_timeout",
+    "it has no daemon, and no gRPC": "channel_options conn_manager dht_mode idle_timeout receiver_threads "
+    "startup_timeout",
     "it finds its own way through NAT, and never asks a router": "auto_nat force_reachability nat_port_map "
     "relay_hop_limit use_relay_discovery use_relay_hop",
     "it always speaks encrypted TCP": "quic tls",
@@ -46,8 +50,11 @@ class NodeOptions:
             listen_on="host_maddrs",
             endpoint="announce_maddrs",
             max_workers="num_workers",
-            strict="ensure_bootstrap_success",
         )
+        if not options.pop("strict", True):
+            options["ensure_bootstrap_success"] = False
+        if (size := options.pop("persistent_conn_max_msg_size", None)) is not None:
+            options["limits"] = _with_room_for(check_count("persistent_conn_max_msg_size", size), options.get("limits"))
         if options.pop("no_listen", False) | (not options.pop("listen", True)):
             options["client_mode"] = True
         if validator := options.pop("record_validator", None):
@@ -73,7 +80,21 @@ class NodeOptions:
             logger.info("Hivemind knew this peer as %s; in covey it is %s", self._old.peer_id, node.peer_id)
 
 
-class DHTNode(dht.DHTNode):
+def _with_room_for(size: int, limits: Limits | None) -> Limits:
+    """It only raises limits, since covey's rounds share these connections."""
+    limits = limits or Limits()
+    if size <= limits.value_bytes:
+        return limits
+    return dataclasses.replace(
+        limits,
+        value_bytes=size,
+        message_bytes=max(limits.message_bytes, size + 2 * REPLY_OVERHEAD),
+        buffered_bytes=max(limits.buffered_bytes, _VALUES_AT_ONCE * size),
+        stored_bytes=max(limits.stored_bytes, _VALUES_AT_ONCE * size),
+    )
+
+
+class DHTNode(SearchingNode):
     @classmethod
     async def create(cls, initial_peers: Any = None, **options: Any) -> Self:
         return await cls.create_with(NodeOptions(initial_peers, options))
@@ -86,12 +107,6 @@ class DHTNode(dht.DHTNode):
 
     async def get_visible_maddrs(self, latest: bool = False) -> list[Multiaddr]:
         return await super().get_visible_maddrs()
-
-    async def get_many(  # type: ignore[override]
-        self, keys: Iterable[Hashable], sufficient_expiration_time: float | None = None, latest: bool = False
-    ) -> Any:
-        """A search for a time is a full search."""
-        return await super().get_many(keys, latest or bool(sufficient_expiration_time))
 
 
 class BackgroundNode(dht.DHT, ProcessLike):
