@@ -2,7 +2,7 @@
 
 import base64
 import functools
-from typing import Self
+from typing import Any, Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
@@ -37,6 +37,9 @@ class RSAPublicKey:
     def to_bytes(self) -> bytes:
         return self._key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_bytes, (self.to_bytes(),)
+
     def verify(self, data: bytes, signature: bytes) -> bool:
         try:
             self._key.verify(base64.b64decode(signature), data, _PADDING, hashes.SHA256())
@@ -55,6 +58,26 @@ class RSAPrivateKey:
     @functools.cache
     def process_wide() -> "RSAPrivateKey":
         return RSAPrivateKey()
+
+    @classmethod
+    def from_bytes(cls, key: bytes) -> Self:
+        """Read what `to_bytes` gives, or raise `ValueError`."""
+        try:
+            loaded = serialization.load_der_private_key(key, password=None)
+        except (UnsupportedAlgorithm, TypeError) as error:
+            raise ValueError(str(error)) from None
+        if not isinstance(loaded, rsa.RSAPrivateKey):
+            raise ValueError("it is not an RSA key")
+        return cls(loaded)
+
+    def to_bytes(self) -> bytes:
+        """The secret itself, in DER and unencrypted. A pickle holds the same."""
+        return self._key.private_bytes(
+            serialization.Encoding.DER, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_bytes, (self.to_bytes(),)
 
     def sign(self, data: bytes) -> bytes:
         """RSA-PSS with SHA-256, in base64."""

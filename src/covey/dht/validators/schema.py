@@ -56,10 +56,25 @@ class SchemaValidator(RecordValidatorBase):
 
     def __init__(self, schema: type, allow_extra_keys: bool = True, prefix: str | None = None) -> None:
         self._allow_extra_keys = allow_extra_keys
-        self._parsers = {
-            DHTID.generate(name if prefix is None else f"{prefix}_{name}").to_bytes(ID_BYTES): [parser]
-            for name, parser in _parsers_of(schema).items()
-        }
+        self._schemas: list[tuple[type, str | None]] = []
+        self._parsers: dict[bytes, list[Parser]] = {}
+        self._add(schema, prefix)
+
+    def _add(self, schema: type, prefix: str | None) -> None:
+        if (schema, prefix) not in self._schemas:
+            for name, parser in _parsers_of(schema).items():
+                key = DHTID.generate(name if prefix is None else f"{prefix}_{name}").to_bytes(ID_BYTES)
+                self._parsers.setdefault(key, []).append(parser)
+            self._schemas.append((schema, prefix))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Parsers are closures, so a spawned process makes its own from the schemas."""
+        return vars(self) | {"_parsers": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _schemas=[], _parsers={})
+        for schema, prefix in state["_schemas"]:
+            self._add(schema, prefix)
 
     def validate(self, record: DHTRecord) -> bool:
         parsers = self._parsers.get(record.key)
@@ -79,8 +94,8 @@ class SchemaValidator(RecordValidatorBase):
         if type(other) is not type(self):
             return False
         self._allow_extra_keys |= other._allow_extra_keys
-        for key, parsers in other._parsers.items():
-            self._parsers[key] = list(dict.fromkeys([*self._parsers.get(key, ()), *parsers]))
+        for schema, prefix in other._schemas:
+            self._add(schema, prefix)
         return True
 
 
