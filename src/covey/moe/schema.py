@@ -32,6 +32,10 @@ class BatchTensorDescriptor:
             instance_size=tuple(instance_size[0] if is_wrapped else instance_size), dtype=dtype, compression=compression
         )
 
+    def __eq__(self, other: object) -> bool:
+        """A subclass's too, since a schema comes back from its server as this class."""
+        return isinstance(other, BatchTensorDescriptor) and vars(self) == vars(other)
+
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor, compression: int = CompressionType.NONE) -> Self:
         return cls(tensor.shape[1:], dtype=tensor.dtype, compression=compression)

@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from covey.net import PeerID
 from covey.utils.text import printable
@@ -22,8 +22,16 @@ class ExpertInfo(NamedTuple):
     peer_id: PeerID
 
 
+def is_valid_uid(maybe_uid: object) -> TypeGuard[str]:
+    return isinstance(maybe_uid, str) and len(maybe_uid) <= MAX_UID_LENGTH and bool(_UID.fullmatch(maybe_uid))
+
+
+def is_valid_prefix(maybe_prefix: object) -> bool:
+    return isinstance(maybe_prefix, str) and bool(_PREFIX.fullmatch(maybe_prefix))
+
+
 def check_uid(uid: object) -> str:
-    if not (isinstance(uid, str) and len(uid) <= MAX_UID_LENGTH and _UID.fullmatch(uid)):
+    if not is_valid_uid(uid):
         raise ValueError(
             f"{printable(repr(uid), 200)} is not an expert's UID, such as 'ffn.3.17': a name without dots, slashes or "
             f"spaces, then whole numbers without leading zeros, in at most {MAX_UID_LENGTH} characters"
@@ -33,7 +41,7 @@ def check_uid(uid: object) -> str:
 
 def check_uid_prefix(prefix: object) -> str:
     """The last dot may be left out."""
-    if not (isinstance(prefix, str) and _PREFIX.fullmatch(prefix.removesuffix(".") + ".")):
+    if not (isinstance(prefix, str) and is_valid_prefix(prefix.removesuffix(".") + ".")):
         raise ValueError(f"{printable(repr(prefix), 200)} is not the start of a UID, such as 'ffn.' or 'ffn.3.'")
     return prefix.removesuffix(".") + "."
 

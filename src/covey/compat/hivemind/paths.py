@@ -41,11 +41,14 @@ _OPTIM = {
 }
 _MOE = {
     f"{_HERE}.moe.servers": "ExpertBackend ModuleBackend Server background_server",
-    f"{_HERE}.moe.experts": "MoEBeamSearcher RemoteExpert create_remote_experts get_experts",
+    f"{_HERE}.moe.experts": "RemoteExpert batch_create_remote_experts create_remote_experts get_experts",
+    f"{_HERE}.moe.searchers": "FLAT_EXPERT MoEBeamSearcher RemoteMixtureOfExperts RemoteSwitchMixtureOfExperts "
+    "UID_DELIMITER",
+    f"{_HERE}.moe.layers": "add_custom_models_from_file name_to_block name_to_input",
     f"{_HERE}.moe.expert_files": "load_experts",
-    "covey.moe": "ExpertInfo RemoteMixtureOfExperts RemoteSwitchMixtureOfExperts declare_experts "
-    "register_expert_class store_experts",
-    "builtins": "ExpertUID=str",
+    "covey.moe": "ExpertInfo declare_experts register_expert_class store_experts",
+    "covey.moe.uids": "is_valid_prefix is_valid_uid split_uid",
+    "builtins": "Coordinate=int ExpertPrefix=str ExpertUID=str Score=float",
 }
 _P2P = {
     f"{_HERE}.p2p": "P2P P2PContext PeerInfo",

@@ -71,6 +71,18 @@ class MoEBeamSearcher:
     def uid_at(self, coordinates: Sequence[int]) -> str:
         return self.uid_prefix + ".".join(map(str, coordinates))
 
+    def coordinates_of(self, uid: str) -> list[int]:
+        """Undo `uid_at`, or raise `ValueError` if the UID is not in the grid."""
+        own = list(map(int, uid.removeprefix(self.uid_prefix).split("."))) if uid.startswith(self.uid_prefix) else []
+        if len(own) != len(self.grid_size) or any(n >= size for n, size in zip(own, self.grid_size, strict=True)):
+            raise ValueError(f"{uid} is not in the grid of {self.grid_size} under {self.uid_prefix}")
+        return own
+
+    def check_scores(self, grid_scores: Sequence[torch.Tensor], samples: int) -> None:
+        shapes = [list(scores.shape) for scores in grid_scores]
+        if shapes != [[samples, size] for size in self.grid_size]:
+            raise ValueError(f"a grid of {self.grid_size} needs a row of scores for each dimension, not {shapes}")
+
     def experts_of(self, uids: set[str]) -> dict[str, RemoteExpert]:
         async def locate(_: DHT, node: DHTNode) -> list[ExpertInfo]:
             router = Router.of(node)
@@ -83,9 +95,7 @@ class MoEBeamSearcher:
 
     def choose(self, grid_scores: Sequence[torch.Tensor], count: int) -> Choice:
         """A score of minus infinity, or NaN, rules its coordinate out."""
-        shapes, samples = [list(scores.shape) for scores in grid_scores], len(grid_scores[0]) if grid_scores else 0
-        if shapes != [[samples, size] for size in self.grid_size]:
-            raise ValueError(f"a grid of {self.grid_size} needs a row of scores for each dimension, not {shapes}")
+        self.check_scores(grid_scores, samples := len(grid_scores[0]) if grid_scores else 0)
         scores = [each.detach().double().nan_to_num(-math.inf, 1e300, -math.inf) for each in fetch(grid_scores)]
         coordinates = torch.zeros(samples, check_count("beam_size", count), len(scores), dtype=torch.long, device="cpu")
         is_found, unsure, width = coordinates[..., 0].bool(), torch.arange(samples, device="cpu"), count

@@ -13,6 +13,7 @@ from covey.errors import ExpertNotFoundError, PeerError
 from covey.moe.client.beam_search import Choice, MoEBeamSearcher
 from covey.moe.client.fan_out import FanOut, Patience, Share
 from covey.moe.client.passes import Signature
+from covey.moe.client.remote_expert import RemoteExpert
 from covey.moe.client.remote_module import RemoteModule
 from covey.tensors.nested import leaves_of
 from covey.tensors.norms import all_finite, is_finite
@@ -58,6 +59,8 @@ class RemoteMixtureOfExperts(RemoteModule):
         ExpertNotFoundError: No server has any expert of the grid.
     """
 
+    _searcher_class = MoEBeamSearcher
+
     def __init__(
         self,
         *,
@@ -76,7 +79,7 @@ class RemoteMixtureOfExperts(RemoteModule):
         **search_options: Any,
     ) -> None:
         super().__init__(dht)
-        self.beam_search = MoEBeamSearcher(dht, uid_prefix, grid_size, **search_options)
+        self.beam_search = self._searcher_class(dht, uid_prefix, grid_size, **search_options)
         self.k_best = check_count("k_best", k_best)
         self.k_min = check_count("k_min", k_min, 0)
         self.backward_k_min = check_count("backward_k_min", backward_k_min, 0)
@@ -94,6 +97,34 @@ class RemoteMixtureOfExperts(RemoteModule):
         """All arguments go to the experts. The gate sees `input`, averaged over any middle dimensions."""
         mixture, _ = self._mix(self._grid_scores(self._pooled(input)), ((input, *args), kwargs))
         return mixture
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What the experts take and return, as in `RemoteExpert.info`."""
+        return self._find_signature().info
+
+    def compute_expert_scores(
+        self, grid_scores: Sequence[torch.Tensor], batch_experts: Sequence[Sequence[RemoteExpert]]
+    ) -> torch.Tensor:
+        """The sum of the scores of each expert's coordinates, with its gradient.
+
+        `grid_scores` has, for each dimension, a row for each sample, and `batch_experts` has each sample's experts. The
+        result is `[samples, experts]`, in which minus infinity pads the shorter rows.
+        """
+        scores, is_given = self._coordinate_scores(grid_scores, batch_experts)
+        return scores.sum(0).masked_fill(~is_given, -math.inf)
+
+    def _coordinate_scores(
+        self, grid_scores: Sequence[torch.Tensor], batch_experts: Sequence[Sequence[RemoteExpert]]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        search, shape = self.beam_search, (len(batch_experts), max(map(len, batch_experts), default=0))
+        search.check_scores(grid_scores, len(batch_experts))
+        coordinates = torch.full((*shape, len(search.grid_size)), -1, device="cpu")
+        for row, experts in zip(coordinates.numpy(), batch_experts, strict=True):
+            for place, expert in enumerate(experts):
+                row[place] = search.coordinates_of(expert.uid)
+        is_given = to_device(coordinates[..., 0] >= 0, grid_scores[0].device)
+        return _scores_at(grid_scores, coordinates.clamp(min=0)), is_given
 
     def _pooled(self, input: torch.Tensor) -> torch.Tensor:
         if not isinstance(input, torch.Tensor):
@@ -115,8 +146,7 @@ class RemoteMixtureOfExperts(RemoteModule):
             raise ValueError("the mixture's input holds NaN or infinity")
         choice, fan_out, outputs = self._call_experts(grid_scores, arguments)
         device = grid_scores[0].device
-        coordinates = to_device(choice.coordinates, device).unbind(2)
-        scores = torch.stack([s.gather(1, own) for s, own in zip(grid_scores, coordinates, strict=True)]).sum(0)
+        scores = _scores_at(grid_scores, choice.coordinates).sum(0)
         weights = self._weights(scores, to_device(choice.is_found, device), to_device(fan_out.has_answered, device))
         fan_out.weights = weights.detach()
         mixed = [(weights.view(*weights.shape, *[1] * (output.dim() - 2)) * output).sum(1) for output in outputs]
@@ -158,7 +188,7 @@ class RemoteMixtureOfExperts(RemoteModule):
             for own, found in places.items()
         ]
 
-    def _find_signature(self, choice: Choice) -> Signature:
+    def _find_signature(self, *choices: Choice) -> Signature:
         if self._signature:
             return self._signature
         search = self.beam_search
@@ -168,7 +198,7 @@ class RemoteMixtureOfExperts(RemoteModule):
         anywhere = search.choose(
             [torch.zeros(1, size, device="cpu") for size in search.grid_size], _SIGNATURE_CANDIDATES
         )
-        uids = {search.uid_at(own) for each in (choice, anywhere) for own in each.coordinates[each.is_found].tolist()}
+        uids = {search.uid_at(own) for each in (*choices, anywhere) for own in each.coordinates[each.is_found].tolist()}
         for expert in search.experts_of(uids).values():
             try:
                 self._signature = expert.signature
@@ -181,6 +211,12 @@ class RemoteMixtureOfExperts(RemoteModule):
         if reason not in self._complaints and len(self._complaints) < _REMEMBERED_COMPLAINTS:
             self._complaints.add(reason)
             logger.warning("Left an expert out: %s", reason)
+
+
+def _scores_at(grid_scores: Sequence[torch.Tensor], coordinates: torch.Tensor) -> torch.Tensor:
+    """`[dimensions, samples, experts]`"""
+    by_dimension = to_device(coordinates, grid_scores[0].device).unbind(2)
+    return torch.stack([scores.gather(1, own) for scores, own in zip(grid_scores, by_dimension, strict=True)])
 
 
 def _refuse_unless_finite(gradient: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """A forward or backward pass of one expert, as a call."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,11 @@ class Signature(NamedTuple):
     inputs: Schema
     outputs: Schema
     is_random: bool = False
+
+    @property
+    def info(self) -> dict[str, Any]:
+        inputs = self.inputs.tree
+        return {"forward_schema": inputs, "outputs_schema": self.outputs.tree, "keyword_names": tuple(inputs[1])}
 
     def forward(self, uid: str, inputs: Sequence[torch.Tensor]) -> Call:
         encoded = encode_tensors(inputs, [descriptor.compression for descriptor in self.inputs.descriptors])

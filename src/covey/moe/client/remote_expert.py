@@ -48,8 +48,7 @@ class RemoteExpert(RemoteModule):
 
     @property
     def info(self) -> dict[str, Any]:
-        inputs, outputs = self.signature.inputs.tree, self.signature.outputs.tree
-        return {"forward_schema": inputs, "outputs_schema": outputs, "keyword_names": tuple(inputs[1])}
+        return self.signature.info
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.signature.inputs.flatten((args, kwargs))

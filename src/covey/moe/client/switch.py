@@ -8,6 +8,7 @@ import torch
 
 from covey.moe.client.beam_search import Choice
 from covey.moe.client.mixture import RemoteMixtureOfExperts
+from covey.moe.client.remote_expert import RemoteExpert
 from covey.tensors.transfer import to_device
 from covey.utils.checks import check_amount
 
@@ -69,6 +70,13 @@ class RemoteSwitchMixtureOfExperts(RemoteMixtureOfExperts):
         means = [p.exp().sum(0) / max(len(p), 1) for p in log_probabilities]  # An empty batch has no loss.
         losses = [len(u) ** 2 * (p * u).mean() for p, u in zip(means, used, strict=True)]
         return input + mixture, torch.stack(losses).sum()
+
+    def compute_expert_scores(
+        self, grid_probs: Sequence[torch.Tensor], batch_experts: Sequence[Sequence[RemoteExpert]]
+    ) -> torch.Tensor:
+        """The product of the probabilities of each expert's coordinates. Minus infinity pads the shorter rows."""
+        probabilities, is_given = self._coordinate_scores(grid_probs, batch_experts)
+        return probabilities.prod(0).masked_fill(~is_given, -math.inf)
 
     def _weights(self, scores: torch.Tensor, is_found: torch.Tensor, has_answered: torch.Tensor) -> torch.Tensor:
         """Those that answered share the probability of all that were chosen."""

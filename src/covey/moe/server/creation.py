@@ -84,7 +84,7 @@ class ExpertConfig:
         elif self.num_warmup_steps or self.num_training_steps:
             raise ValueError("num_warmup_steps and num_training_steps need scheduler='linear'")
 
-    def build(self, uid: str) -> ModuleBackend:
+    def build(self, uid: str, backend_class: type[ModuleBackend] = ModuleBackend) -> ModuleBackend:
         kind = find_expert_class(self.expert_cls)
         module = kind.make(self.hidden_dim).to(default_device() if self.device is None else self.device)
         sample = kind.sample_input(_SAMPLE_ROWS, self.hidden_dim)
@@ -93,7 +93,7 @@ class ExpertConfig:
         scheduler = None
         if optimizer and self.scheduler == "linear":
             scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step))
-        return ModuleBackend(
+        return backend_class(
             uid,
             module,
             optimizer=optimizer,

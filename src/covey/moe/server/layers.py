@@ -40,6 +40,10 @@ def register_expert_class(name: str, sample_input: SampleInput) -> Callable[[M],
     return register
 
 
+def expert_class_names() -> list[str]:
+    return list(_classes)
+
+
 def find_expert_class(name: str) -> ExpertClass:
     if name not in _classes:
         raise ValueError(f"there is no expert class {name!r}; choose from {', '.join(_classes)}, or register your own")

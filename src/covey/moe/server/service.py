@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from covey.dht import DHT
 from covey.errors import CheckpointError
@@ -55,6 +55,9 @@ class Server(Service):
         stats_report_interval: Every so many seconds, log each expert's batches and time.
         max_queued_bytes: Beyond this, requests wait at their senders. A single larger request is refused.
     """
+
+    _dht_class: ClassVar[type[DHT]] = DHT
+    _backend_class: ClassVar[type[ModuleBackend]] = ModuleBackend
 
     def __init__(
         self,
@@ -140,12 +143,12 @@ class Server(Service):
             **{f.name: options.pop(f.name) for f in dataclasses.fields(ExpertConfig) if f.name in options}
         )
         with contextlib.ExitStack() as on_failure:
-            dht = on_failure.enter_context(DHT(initial_peers, start=True, **options))
+            dht = on_failure.enter_context(cls._dht_class(initial_peers, start=True, **options))
             saved = [] if checkpoint_dir is None else saved_uids(checkpoint_dir)
             uids = choose_uids(dht, num_experts, expert_uids, expert_pattern, saved)
             server = cls(
                 dht,
-                {uid: config.build(uid) for uid in uids},
+                {uid: config.build(uid, cls._backend_class) for uid in uids},
                 update_period=update_period,
                 expiration=expiration,
                 start=start,

@@ -1,16 +1,18 @@
 """The client's side of remote experts."""
 
+import asyncio
 import concurrent.futures
 import functools
 from typing import Any
 
 from covey import dht, moe
+from covey.compat.hivemind.lookalikes import Lookalike
 from covey.compat.hivemind.p2p import P2P
 from covey.compat.notices import without
 from covey.net import PeerID
 
 
-class RemoteExpert(moe.RemoteExpert):
+class RemoteExpert(moe.RemoteExpert, metaclass=Lookalike):
     """From `(expert_info, p2p)`, or as in 1.0 from `(uid, endpoint)`."""
 
     def __init__(self, *args: Any, **named: Any) -> None:
@@ -23,11 +25,6 @@ class RemoteExpert(moe.RemoteExpert):
         super().__init__(what, where.dht if isinstance(where, P2P) else where)
 
 
-class MoEBeamSearcher(moe.MoEBeamSearcher):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **without(options, {"a whole batch is searched at once": "num_workers"}))
-
-
 def get_experts(dht: dht.DHT, uids: Any, expiration_time: float | None = None, return_future: bool = False) -> Any:
     without({"expiration_time": expiration_time}, {"it always looks for the latest": "expiration_time"})
     return moe.get_experts(dht, uids, return_future)
@@ -35,9 +32,20 @@ def get_experts(dht: dht.DHT, uids: Any, expiration_time: float | None = None, r
 
 def create_remote_experts(infos: Any, dht: dht.DHT, return_future: bool = False) -> Any:
     async def create(*_: object) -> Any:
-        return moe.create_remote_experts(await infos if isinstance(infos, concurrent.futures.Future) else infos, dht)  # type: ignore[misc]
+        return moe.create_remote_experts(await _ready(infos), dht)
 
     return dht.run_coroutine(create, return_future)
+
+
+def batch_create_remote_experts(infos: Any, dht: dht.DHT, return_future: bool = False) -> Any:
+    async def create(*_: object) -> Any:
+        return [moe.create_remote_experts(row, dht) for row in await _ready(infos)]
+
+    return dht.run_coroutine(create, return_future)
+
+
+async def _ready(infos: Any) -> Any:
+    return await asyncio.wrap_future(infos) if isinstance(infos, concurrent.futures.Future) else infos
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The server's side of remote experts."""
 
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -8,19 +7,22 @@ from typing import Any, Self
 
 import torch
 
-from covey import moe
+from covey import dht, moe
+from covey.compat.hivemind.dht import DHT
 from covey.compat.hivemind.moe.expert_files import as_own_state, convert_checkpoints
-from covey.compat.hivemind.node import NodeOptions
 from covey.compat.hivemind.services import ProcessLike
 from covey.compat.notices import renamed, without
-from covey.dht import DHT, DHTNode
 from covey.net import Multiaddr, PeerID
-from covey.utils.concurrency.runtime import background_loop
 
 _NEEDLESS = {
     "one thread runs the experts, and one loop serves all clients": "pool_size prefetch_batches sender_threads",
     "a server always has a DHT": "no_dht",
 }
+_POSITIONAL = (  # Those of `Server.create` in 1.1.
+    "num_experts expert_uids expert_pattern expert_cls hidden_dim optim_cls scheduler num_warmup_steps "
+    "num_training_steps clip_grad_norm num_handlers min_batch_size max_batch_size device initial_peers checkpoint_dir "
+    "compression stats_report_interval custom_module_path update_period expiration"
+)
 
 
 class ModuleBackend(moe.ModuleBackend):
@@ -31,8 +33,8 @@ class ModuleBackend(moe.ModuleBackend):
         inputs = self.inputs.tree
         return {"forward_schema": inputs, "outputs_schema": self.outputs.tree, "keyword_names": tuple(inputs[1])}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(as_own_state(state) if "module" in state else state)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(as_own_state(state_dict) if "module" in state_dict else state_dict)
 
 
 class ExpertBackend(ModuleBackend):
@@ -54,7 +56,9 @@ class ExpertBackend(ModuleBackend):
 
 
 class Server(moe.Server, ProcessLike):
-    def __init__(self, dht: DHT, module_backends: Any, *args: Any, device: Any = None, **options: Any) -> None:
+    _dht_class, _backend_class = DHT, ModuleBackend
+
+    def __init__(self, dht: dht.DHT, module_backends: Any, *args: Any, device: Any = None, **options: Any) -> None:
         for backend in module_backends.values() if device else ():
             backend.module.to(device)
         if options.get("checkpoint_dir") is not None:
@@ -62,18 +66,13 @@ class Server(moe.Server, ProcessLike):
         super().__init__(dht, module_backends, *args, **without(options, _NEEDLESS))
 
     @classmethod
-    def create(cls, *args: Any, initial_peers: Any = None, **options: Any) -> Self:
+    def create(cls, *args: Any, **options: Any) -> Self:
+        if len(args) > len(names := _POSITIONAL.split()):
+            raise TypeError(f"Server.create takes at most {len(names)} positional arguments")
+        options = dict(**dict(zip(names, args, strict=False)), **options)
         if options.get("checkpoint_dir") is not None:
             convert_checkpoints(options["checkpoint_dir"])
-        given = NodeOptions(initial_peers, renamed(without(options, _NEEDLESS), num_total_steps="num_training_steps"))
-        peers = asyncio.run_coroutine_threadsafe(given.initial_peers(), background_loop()).result()
-        server = super().create(*args, initial_peers=peers, **given.options)
-
-        async def adopt(_: DHT, node: DHTNode) -> None:
-            given.adopt(node)
-
-        server.dht.run_coroutine(adopt)
-        return server
+        return super().create(**renamed(without(options, _NEEDLESS), num_total_steps="num_training_steps"))
 
 
 @dataclasses.dataclass(frozen=True)
