@@ -42,11 +42,14 @@ def tcp_only(name: str, addresses: Any) -> Any:
     return kept
 
 
-def choose_ip_address(maddrs: Sequence[Multiaddr], prefer_global: bool = True) -> str:
+def choose_ip_address(
+    maddrs: Sequence[Multiaddr], prefer_global: bool = True, protocol_priority: Sequence[str] = ("ip4", "ip6")
+) -> str:
+    ranks = {protocol: rank for rank, protocol in enumerate(protocol_priority)}
     numeric = [ipaddress.ip_address(address.host) for address in map(Multiaddr, maddrs) if not address.is_name]
-    if not numeric:
-        raise ValueError(f"none of {list(map(str, maddrs))} has an IP address")
-    return str(min(numeric, key=lambda ip: (ip.is_global != prefer_global, ip.is_loopback, ip.version)))
+    if not (numeric := [ip for ip in numeric if f"ip{ip.version}" in ranks]):
+        raise ValueError(f"none of {list(map(str, maddrs))} has an IP address of {' or '.join(ranks)}")
+    return str(min(numeric, key=lambda ip: (ip.is_global != prefer_global, ip.is_loopback, ranks[f"ip{ip.version}"])))
 
 
 def log_visible_maddrs(visible_maddrs: Sequence[Multiaddr], only_p2p: bool = False) -> None:

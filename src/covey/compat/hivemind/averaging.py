@@ -36,7 +36,26 @@ def averager_options(options: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-class DecentralizedAverager(averaging.DecentralizedAverager, ProcessLike):
+class ProcessLikeAverager(averaging.DecentralizedAverager, ProcessLike):
+    """Hivemind's group bits live in another process, so a caller may ask for a future."""
+
+    def get_group_bits(self, wait: bool = True) -> Any:
+        return _result_or_future(super().get_group_bits(), wait)
+
+    def set_group_bits(self, group_bits: str, wait: bool = True) -> Any:
+        super().set_group_bits(group_bits)
+        return _result_or_future(None, wait)
+
+
+def _result_or_future(result: Any, wait: bool) -> Any:
+    if wait:
+        return result
+    future = Future[Any]()
+    future.set_result(result)
+    return future
+
+
+class DecentralizedAverager(ProcessLikeAverager):
     """With `none_on_failure`, or COVEY_NONE_ON_FAILURE=1, a step that fails gives None, as it did up to 0.9.6."""
 
     def __init__(self, *args: Any, none_on_failure: bool | None = None, **options: Any) -> None:

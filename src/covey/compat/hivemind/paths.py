@@ -24,11 +24,12 @@ _AVERAGING = {
     "covey.errors": "AllreduceException=AveragingError MatchmakingException=GroupingError",
 }
 _COMPRESSION = {
-    "covey.compression": "AdaptiveCompressionBase BlockwiseQuantization CompressionBase CompressionInfo "
+    "covey.compression": "AdaptiveCompressionBase BlockwiseQuantization CompressionBase "
     "Float16Compression NoCompression PerTensorCompression Quantile8BitQuantization RoleAdaptiveCompression "
     "ScaledFloat16Compression SizeAdaptiveCompression TensorRole Uniform8BitQuantization deserialize_torch_tensor "
     "serialize_torch_tensor",
     f"{_HERE}.enums": "CompressionType",
+    f"{_HERE}.tensors": "CompressionInfo",
 }
 _OPTIM = {
     f"{_HERE}.optim.optimizer": "GradientAverager Optimizer PowerSGDGradientAverager ProgressTracker "
@@ -37,7 +38,10 @@ _OPTIM = {
     f"{_HERE}.optim.collaborative": "CollaborativeAdaptiveOptimizer CollaborativeOptimizer",
     f"{_HERE}.optim.decentralized": "DecentralizedAdam DecentralizedOptimizer DecentralizedSGD",
     "covey.optim": "GradScaler HivemindGradScaler=GradScaler",
-    "covey.utils": "PerformanceEMA",
+    f"{_HERE}.utils": "PerformanceEMA",
+    "torch.optim": "TorchOptimizer=Optimizer",
+    "torch.optim.lr_scheduler": "LRSchedulerBase=LRScheduler",
+    "typing": "GradientAveragerFactory=Any OptimizerFactory=Any ParamGroups=Any Parameters=Any SchedulerFactory=Any",
 }
 _MOE = {
     f"{_HERE}.moe.servers": "ExpertBackend ModuleBackend Server background_server",
@@ -57,13 +61,13 @@ _P2P = {
     "covey.errors": "P2PDaemonError=UnreachableError P2PHandlerError=RemoteError",
 }
 _UTILS = {
-    f"{_HERE}.utils": "MAX_DHT_TIME_DISCREPANCY_SECONDS MSGPackSerializer as_aiter use_hivemind_log_handler",
+    f"{_HERE}.utils": "MAX_DHT_TIME_DISCREPANCY_SECONDS MPFuture MSGPackSerializer PerformanceEMA as_aiter "
+    "increase_file_limit use_hivemind_log_handler",
     f"{_HERE}.addresses": "LOCALHOST choose_ip_address find_open_port=get_free_port get_free_port log_visible_maddrs",
-    f"{_HERE}.tensors": "BatchTensorDescriptor nested_flatten nested_map nested_pack",
-    "covey.compression": "TensorDescriptor",
-    "covey.utils": "MPFuture=Future PerformanceEMA ValueWithExpiration get_dht_time get_logger",
+    f"{_HERE}.tensors": "BatchTensorDescriptor DUMMY_BATCH_SIZE TensorDescriptor nested_compare nested_flatten "
+    "nested_map nested_pack",
+    "covey.utils": "ValueWithExpiration get_dht_time get_logger",
     "covey.utils.crypto": "RSAPrivateKey RSAPublicKey",
-    "covey.utils.files": "increase_file_limit",
     "covey.net": "AccessToken Multiaddr TokenAuthorizerBase",
     "builtins": "DHTExpiration=float Endpoint=str",
 }
@@ -86,7 +90,8 @@ _PACKAGES = {
     ),
     "p2p": (
         _P2P,
-        "p2p_daemon p2p_daemon_bindings p2p_daemon_bindings.control p2p_daemon_bindings.datastructures servicer",
+        "p2p_daemon p2p_daemon_bindings p2p_daemon_bindings.control p2p_daemon_bindings.datastructures "
+        "p2p_daemon_bindings.utils servicer",
     ),
     "utils": (
         _UTILS,

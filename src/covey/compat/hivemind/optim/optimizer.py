@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from covey import optim
-from covey.compat.hivemind.averaging import averager_options
+from covey.compat.hivemind.averaging import ProcessLikeAverager, averager_options
 from covey.compat.hivemind.services import ProcessLike
 from covey.compat.notices import without
 
@@ -27,7 +27,7 @@ class ProgressTracker(optim.ProgressTracker, ProcessLike):
         super().shutdown()
 
 
-class GradientAverager(optim.GradientAverager, ProcessLike):
+class GradientAverager(optim.GradientAverager, ProcessLikeAverager):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **averager_options(without(options, _NEEDLESS)))
 
@@ -39,11 +39,15 @@ class PowerSGDGradientAverager(optim.PowerSGDGradientAverager, GradientAverager)
     pass
 
 
-class TrainingStateAverager(optim.TrainingStateAverager, ProcessLike):
+class TrainingStateAverager(optim.TrainingStateAverager, ProcessLikeAverager):
     def __init__(self, *, custom_gradients: bool = False, **options: Any) -> None:
         if custom_gradients and options.get("offload_optimizer"):
             raise ValueError("custom_gradients cannot be honoured: covey steps on the gradients of the model itself")
         super().__init__(**averager_options(without(options, _NEEDLESS_FOR_STATE)))
+
+    @property
+    def averaging_in_progress(self) -> bool:
+        return self._round is not None and not self._round.done()
 
     def step(self, *args: Any, apply_delayed_updates: bool = True, **options: Any) -> Any:
         if not apply_delayed_updates:
