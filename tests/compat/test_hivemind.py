@@ -3,6 +3,8 @@
 import asyncio
 import importlib
 import math
+import pydoc
+import re
 import sys
 import threading
 import types
@@ -13,7 +15,7 @@ import torch
 import covey.compat
 from covey.compat.hivemind import PATHS
 from covey.errors import CoveyError
-from tests.support import together
+from tests.support import ROOT, together
 
 
 def test_every_path_and_name_imports_and_others_say_why_not(hivemind):
@@ -32,6 +34,29 @@ def test_every_path_and_name_imports_and_others_say_why_not(hivemind):
     assert not hasattr(hivemind, "Nonsense")
     nest = {"b": [1, (2, 3)], "a": 4}
     assert hivemind.nested_map(max, nest, hivemind.nested_pack([0, 9, 0, 9], nest)) == {"a": 4, "b": [9, (2, 9)]}
+
+
+@pytest.mark.parametrize(
+    ("statement", "replacement"),
+    [
+        ("from hivemind.optim.progress_tracker import GlobalTrainingProgress", "covey.optim.DiLoCo"),  # OpenDiLoCo
+        ("from hivemind.optim.optimizer import logger", "covey.optim.DiLoCo"),
+        ("from hivemind.moe.server.connection_handler import ConnectionHandler", "covey.moe.Server"),  # Petals
+        ("from hivemind.compression.serialization import deserialize_tensor_stream", "covey.moe.Server"),
+        ("from hivemind.proto import runtime_pb2; runtime_pb2.ExpertRequest", "covey.Pipeline"),
+        ("from hivemind.averaging.group_info import GroupInfo", "covey.optim.PowerSGD"),  # node0
+        ("from hivemind.moe.server.server import _generate_uids", "covey.Pipeline"),
+        ("from hivemind.utils.asyncio import enter_asynchronously", "covey.Pipeline"),
+        ("from hivemind import TimedStorage", "covey.Pipeline"),
+        ("from hivemind.dht.node import Blacklist", "covey.dht.DHTNode"),
+    ],
+)
+def test_an_import_of_an_internal_names_what_replaces_it(hivemind, statement, replacement):
+    with pytest.raises(AttributeError if ";" in statement else ImportError, match=replacement) as caught:
+        exec(statement, {})
+    text = str(caught.value)
+    assert all(pydoc.locate(name) for name in re.findall(r"covey(?:\.\w+)+", text))
+    assert all((ROOT / page).is_file() for page in re.findall(r"docs/\S+\.md", text))
 
 
 def test_install_refuses_to_follow_the_real_package(monkeypatch):

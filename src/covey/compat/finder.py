@@ -9,10 +9,10 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from covey.compat import bagua, hivemind
+from covey.compat.hivemind.replacements import advice_for
 from covey.errors import CoveyError
 
 _LIBRARIES = {"hivemind": hivemind, "bagua": bagua}
-_GUIDES = "its docs/how-to/migrating-hivemind.md or migrating-bagua.md"
 
 # For each import path: the modules that hold its names, and those names. `Theirs=ours` renames one.
 _PATHS: Mapping[str, Mapping[str, str]] = hivemind.PATHS | bagua.PATHS
@@ -34,12 +34,22 @@ def resolve(home: str, name: str) -> Any:
     return getattr(importlib.import_module(home), name)
 
 
+def _is_command(path: str) -> bool:
+    return any(word.startswith("main=") for words in _PATHS.get(path, {}).values() for word in words.split())
+
+
+def _absence_of(path: str) -> str:
+    advice = advice_for(path) if path.startswith("hivemind.") else "See covey's docs/how-to/migrating-bagua.md."
+    return f"covey has no counterpart of {path}. {advice}"
+
+
 class _Finder(MetaPathFinder, Loader):
     def find_spec(self, path: str, _: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if path in _PATHS or path in _PARENTS:
-            return ModuleSpec(path, self, origin=path, is_package=path in _PARENTS)
+            # `from module import Name` drops an AttributeError's text, but asks a package's finder for a submodule.
+            return ModuleSpec(path, self, origin=path, is_package=not _is_command(path))
         if path.partition(".")[0] in _LIBRARIES:
-            raise ModuleNotFoundError(f"covey has no counterpart of {path}; see {_GUIDES}", name=path)
+            raise ModuleNotFoundError(_absence_of(path))  # With a `name`, that statement would drop this text too.
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
@@ -53,7 +63,7 @@ class _Finder(MetaPathFinder, Loader):
                 return vars(module).setdefault(name, resolve(*homes[name]))
             if f"{path}.{name}" in _PATHS or f"{path}.{name}" in _PARENTS:
                 return importlib.import_module(f"{path}.{name}")
-            raise AttributeError(f"covey has no counterpart of {path}.{name}; see {_GUIDES}")
+            raise AttributeError(_absence_of(f"{path}.{name}"))
 
         public = [name for name in homes if not name.startswith("_")]
         vars(module).update(__getattr__=find, __dir__=lambda: [*vars(module), *homes], __all__=public)
