@@ -1,4 +1,4 @@
-"""Adapters that differ from covey's class only in how they are made."""
+"""`isinstance` for adapters of values that covey also makes itself."""
 
 
 class Lookalike(type):

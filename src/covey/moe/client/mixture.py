@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -59,7 +59,7 @@ class RemoteMixtureOfExperts(RemoteModule):
         ExpertNotFoundError: No server has any expert of the grid.
     """
 
-    _searcher_class = MoEBeamSearcher
+    _searcher_class: ClassVar[type[MoEBeamSearcher]] = MoEBeamSearcher
 
     def __init__(
         self,
