@@ -13,10 +13,11 @@ import covey
 from covey.errors import CheckpointError, MismatchError, StateError, UnknownRunError
 from covey.follow import blocks, layout
 from covey.follow.messages import Piece
+from tests.accelerator.devices import accelerator, on_accelerator
 from tests.cli.test_runs import at, run
 from tests.optim.helpers import Peer, assert_identical, mlp, train, weights_of
 from tests.optim.recipes import half_frozen
-from tests.optim.runs import METHODS, net, start
+from tests.optim.runs import METHODS, Member, net, start
 from tests.optim.runs import train as train_members
 from tests.pipeline import kit
 from tests.support import eventually, together
@@ -210,7 +211,8 @@ def test_another_model_and_an_unknown_run_are_named(swarm):
 
 
 def test_damage_is_named_and_never_reaches_the_model(swarm, monkeypatch, caplog):
-    monkeypatch.setattr("covey.follow.subscriber._RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("covey.follow.subscriber.RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("covey.follow.series._SPREADING_SECONDS", 0.01)
     trainer = Peer(swarm(), wide(), optimizer=gentle, target_batch_size=4)
     follower, piece = covey.Follower(swarm(), "run", wide(1, torch.bfloat16)), blocks.Blocks.piece
     follower.sync()
@@ -275,3 +277,17 @@ def test_the_command_keeps_a_file_current_and_replaces_only_an_export(swarm, tmp
         )
     assert "Wrote 4 tensors of epoch 3" in command.result()
     assert_identical(dict(weights_of(trainer.model)), safetensors.torch.load_file(path))
+
+
+@on_accelerator
+@pytest.mark.parametrize("name", ["default", "delayed averaging", "DiLoCo"])
+def test_trainer_worker_and_rollouts_on_devices(swarm, tmp_path, name):
+    member = Member(swarm(), METHODS[name], half_frozen().to(accelerator()))
+    follower = covey.Follower(swarm(), "run", half_frozen().to(accelerator(1), torch.bfloat16))
+    for epoch in (1, 2):
+        member.train_until(epoch)
+        assert follower.sync() == epoch
+        expected = {name: own.cpu().bfloat16() for name, own in weights_of(member.model).items()}
+        assert_identical(expected, {name: own.cpu() for name, own in weights_of(follower.model).items()})
+    follower.put(follower.model[4].bias * 2)
+    assert_identical(expected["4.bias"] * 2, member.opt.rollouts().get().data)

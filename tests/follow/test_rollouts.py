@@ -98,7 +98,7 @@ def test_old_items_are_dropped_and_counted_wherever_they_wait(swarm, tmp_path):
 def test_a_full_queue_holds_its_worker_back(swarm):
     trainer = Peer(swarm())
     queue, worker = trainer.opt.rollouts(), new_worker(swarm(), max_rollouts=2)
-    assert worker.put(0) and worker.put(1)
+    assert [worker.put(0), worker.put(1)] == [True, True]
     with pytest.raises(TimeoutError, match="no trainer took a rollout"):
         worker.put("never", timeout=0.1)
     putting = ThreadPoolExecutor().submit(worker.put, 2)

@@ -14,6 +14,7 @@ from tests.simulation import (
     changes,
     clients,
     crowds,
+    followers,
     paces,
     pipelines,
     rounds,
@@ -26,7 +27,20 @@ from tests.simulation.interleavings import interleaving
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
 
-MODULES = [rounds, training, paces, crowds, swarms, clients, accidents, turnover, silences, changes, pipelines]
+MODULES = [
+    rounds,
+    training,
+    paces,
+    crowds,
+    swarms,
+    clients,
+    accidents,
+    turnover,
+    silences,
+    changes,
+    pipelines,
+    followers,
+]
 
 
 def find(name):

@@ -31,14 +31,15 @@ class World:
         """For a file that lasts as long as the simulation."""
         return next(self._paths)
 
-    async def add_node(self, via=(), *, client_mode=False, limits=None, **link):
+    async def add_node(self, via=(), *, client_mode=False, limits=None, gate=None, **link):
         """Start a machine with a DHT node, which joins through the machines `via`."""
-        return await self.start_node(self.network.add_machine(**link), via, client_mode=client_mode, limits=limits)
+        machine = self.network.add_machine(**link)
+        return await self.start_node(machine, via, client_mode=client_mode, limits=limits, gate=gate)
 
-    async def start_node(self, machine, via=(), *, client_mode=False, limits=None):
+    async def start_node(self, machine, via=(), *, client_mode=False, **options):
         async def start():
             host = await Host.create(
-                identity=machine.identity, transport=machine, client_mode=client_mode, limits=limits, rng=machine.rng
+                identity=machine.identity, transport=machine, client_mode=client_mode, rng=machine.rng, **options
             )
             machine.circuits = SimulatedCircuits(machine, host)
             host.reservations = Reservations(host, machine.circuits)

@@ -111,7 +111,7 @@ class Export(NamedTuple):
         return [dict(self.weights), self.epoch, self.left_out, msgspec.to_builtins(self.packaging)]
 
     def write(self, output: Path, *, replaces: bool = False) -> list[Path]:
-        """Return the files, which appear all or not at all. Equal ones may be there, or with `replaces` other weights."""
+        """Return the files, which appear all or not at all. Only equal ones may exist, unless it `replaces` weights."""
         weights, (path, *config) = self.weights, files_for(output, self.packaging)
         if self.packaging.adapter and config:
             weights = _as_peft_saves_them(weights, self.packaging.adapter)

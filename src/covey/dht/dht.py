@@ -106,6 +106,7 @@ class DHT(Service):
         """One line, with this peer's addresses and the swarm's secret, that others can pass as `initial_peers`."""
         if not isinstance(gate := self.node.host.gate, SecretGate):
             raise CredentialError("only a swarm with a secret has invitations; pass on get_visible_maddrs() instead")
+        self.node.host.check_is_member("invite others")
         return str(Invitation.to(self.get_visible_maddrs(), gate.secret))
 
     @overload

@@ -302,6 +302,7 @@ class DHTNode:
 
         Without `await_all_replicas`, it returns once each record has one holder, and the other copies follow.
         """
+        self.host.check_is_member("write to the DHT")
         started, records = self._now(), list(unsigned)
         verdicts: list[set[Verdict]] = [set() for _ in records]
         indices_by_key: dict[int, list[int]] = {}

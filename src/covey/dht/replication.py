@@ -95,7 +95,7 @@ class Replication:
 
     def _group_of(self, key: int) -> Group:
         nodes = self._table.nearest(key, self._num_replicas)
-        if not self._is_leaving and not self._host.client_mode:
+        if not self._is_leaving and self._host.holds_records:
             nodes = sorted([*nodes, self._own_id], key=key.__xor__)
         return frozenset(nodes[: self._num_replicas])
 

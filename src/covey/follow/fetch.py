@@ -23,6 +23,10 @@ _LEAST_PATIENCE, _ANSWERS_OF_PATIENCE, _REMEMBERED_ANSWERS = 0.5, 4, 15
 _PATIENCE_OF_HEARSAY = 3, 6  # Factors. Thousands of followers must not all turn to the trainer at once.
 
 
+class Superseded(StateError):
+    """The run has gone on, and its trainer keeps that release no longer."""
+
+
 class _Trainer(Supplier):
     taken = 0  # The blocks that it would refuse, as of `refused_at`.
     refused_at = 0.0
@@ -35,7 +39,6 @@ class Fetcher:
         self.copy: list[Blocks] = []  # One for each part.
         self.release: Release | None = None  # That it is being brought to, or has been.
         self.has_patches = False
-        self.is_direct = False  # A trainer has told us of the release, so we are among those who spread it.
         self._host, self._run_id, self._neighbours, self._sources = host, run_id, neighbours, sources
         self._changed, self._now = changed, asyncio.get_running_loop().time
         self._answer_seconds = collections.deque([0.0], maxlen=_REMEMBERED_ANSWERS)
@@ -58,20 +61,20 @@ class Fetcher:
             return self.copy[want.part].piece(want.index, want.base)
         return Refusal()
 
-    async def fetch(self, release: Release, *, is_direct: bool) -> None:
+    async def fetch(self, release: Release) -> None:
         """Raise `StateError` if nobody gives us the rest. What has arrived counts for the next release too."""
-        self._begin(release, is_direct)
+        self._begin(release)
         hearsay_factor = self._host.rng.uniform(*_PATIENCE_OF_HEARSAY)
         try:
             with prompt_gil():
                 while self._lacking:
                     patience = self._patience()
                     has_stalled = self._now() - self._progressed_at > patience * (
-                        1 if self.is_direct else hearsay_factor
+                        1 if release.is_told else hearsay_factor
                     )
                     unoffered = self._ask_neighbours(release, patience)
                     self._is_urgent |= self._neighbours.is_alone or (has_stalled and bool(unoffered))
-                    if self._is_urgent or self.is_direct:
+                    if self._is_urgent or release.is_told:
                         self._ask_trainers(release, unoffered, patience, may_give_up=has_stalled)
                     await self._changed.wait(patience / 4)
         finally:
@@ -79,13 +82,13 @@ class Fetcher:
             for supplier in self._neighbours.members:
                 supplier.asked_at.clear()
 
-    def _begin(self, release: Release, is_direct: bool) -> None:
+    def _begin(self, release: Release) -> None:
         sizes = [(manifest.nbytes, manifest.block_bytes) for manifest in release.manifests]
         self.has_patches = self.whole is not None
         if sizes != [(len(part.buffer), part.block_bytes) for part in self.copy]:
             self.copy, self.release, self.has_patches = [], None, False  # The old one goes first, to make room.
             self.copy = [Blocks(memoryview(bytearray(nbytes)), block_bytes) for nbytes, block_bytes in sizes]
-        self.release, self.is_direct, self._trainers, self._is_urgent = release, is_direct, {}, False
+        self.release, self._trainers, self._is_urgent = release, {}, False
         self._starts = list(itertools.accumulate((len(part.digests) for part in self.copy), initial=0))
         lacks = ["01"[not self.copy[part].has(index, digest)] for part, index, digest in reversed(release.blocks)]
         self._everything, self._lacking, self._unpatchable = (1 << len(lacks)) - 1, int("".join(["0", *lacks]), 2), 0
@@ -108,6 +111,7 @@ class Fetcher:
             if self._is_urgent or neighbour.news.has_patches or not self.has_patches:
                 own = neighbour.blocks.get(release.stamp, 0)
                 wanted &= ~self._request(release, neighbour, wanted & own & ~(offered if neighbour.is_slow else 0))
+                self._is_urgent |= release.is_told and neighbour.is_slow and bool(wanted & own & ~offered)
                 offered |= 0 if neighbour.is_slow else own
         return wanted & ~offered
 
@@ -122,7 +126,8 @@ class Fetcher:
                 taken = trainer.taken if self._now() - trainer.refused_at < patience / 2 else 0
                 self._request(release, trainer, own & ~(taken << start))
             elif trainer and (may_give_up or self._neighbours.is_alone):
-                raise StateError(f"nobody gave this follower the weights of epoch {release.version.epoch}: {trainer}")
+                kind = Superseded if isinstance(trainer, Superseded) else StateError
+                raise kind(f"nobody gave this follower the weights of epoch {release.version.epoch}: {trainer}")
 
     async def _connect(self, part: int) -> None:
         try:
@@ -167,7 +172,8 @@ class Fetcher:
         self._answer_seconds.append(seconds)
         if self._lacking >> block & 1:
             self.copy[want.part].take(want.index, want.digest, piece)
-            self._lacking, self._progressed_at = self._lacking ^ 1 << block, self._now()
+            self._lacking ^= 1 << block
+            self._progressed_at = self._progressed_at if supplier.is_slow else self._now()
             self._neighbours.announce()
 
     def _note_refusal(self, release: Release, supplier: Supplier, block: int, refusal: Refusal) -> None:
@@ -175,7 +181,7 @@ class Fetcher:
             supplier.blocks[release.stamp] &= ~(1 << block)
         elif isinstance(supplier, _Trainer):
             if refusal.taken is None:
-                raise StateError("the run has gone on, and its trainer keeps that epoch no longer")
+                raise Superseded
             supplier.taken, supplier.refused_at = int.from_bytes(refusal.taken), self._now()
 
     def _note_failure(self, release: Release, supplier: Supplier, block: int, error: PeerError) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -78,7 +77,7 @@ class Follower(Service):
             raise ValueError("dtype must be a floating-point one, and goes only without a model, which has its own")
         super().__init__(dht, shutdown_timeout=check_amount("shutdown_timeout", shutdown_timeout))
         self.dht, self.run_id, self.model = dht, check_prefix("run_id", run_id), model
-        edition = Edition(dtype and str(dtype)) if model is None else Model.of(model).edition()
+        edition = Edition(str(dtype) if dtype else None) if model is None else Model.of(model).edition()
         self._edition = msgspec.structs.replace(edition, frozen=bool(frozen), ema=bool(ema))
         self._name = None if name is None else check_label("name", name)
         self._checks_frozen, self._max_rollouts = check_frozen, check_count("max_rollouts", max_rollouts)
@@ -96,7 +95,7 @@ class Follower(Service):
             on_failure.pop_all()
 
     async def _start(self) -> None:
-        self._subscriber = Subscriber(self.dht.node, self.run_id, self._edition, self._name)
+        self._subscriber = Subscriber(self.dht.node, self.run_id, self._edition, self._name, self._patience)
         self._resources.push_async_callback(self._subscriber.aclose)
 
     async def _stop(self) -> None:
@@ -105,12 +104,12 @@ class Follower(Service):
     @property
     def epoch(self) -> int | None:
         """That of the weights which the last call has given, or None before the first."""
-        return self._release and self._release.version.epoch
+        return self._release.version.epoch if self._release else None
 
     @property
     def generation(self) -> int | None:
         """It grows with each rollback, after which `epoch` may be lower than before."""
-        return self._release and self._release.version.generation
+        return self._release.version.generation if self._release else None
 
     @property
     def finished(self) -> bool:
@@ -158,7 +157,7 @@ class Follower(Service):
     def exports(self) -> Iterator[Export]:
         """Yield each new version that `prefetch` finds, until the run ends. Its tensors last only until the next."""
         while not self.finished:
-            self._call(lambda: self._subscriber.await_other_than(self._release, self._patience))
+            self._call(lambda: self._subscriber.await_other_than(self._release))
             with self._borrowed(None, None) as (release, weights):
                 self._release, parts = release, list(map(Description.of, release.manifests))
                 packaging = max((part.packaging for part in parts), key=lambda each: bool(each.adapter))
@@ -189,9 +188,9 @@ class Follower(Service):
             if self._outbox is None:
                 self._outbox = outbox = Outbox(self.dht.node, self.run_id, self._subscriber.nonce, self._max_rollouts)
                 self._resources.push_async_callback(
-                    lambda: outbox.aclose(0 if self._subscriber.has_ended else self.shutdown_timeout)
+                    lambda: outbox.aclose(0 if self._subscriber.is_over else self.shutdown_timeout)
                 )
-            return await self._outbox.put(packed, functools.partial(self._subscriber.goes_on, self._patience))
+            return await self._outbox.put(packed, self._subscriber.goes_on)
 
         return self._within(_deadline_in(timeout), "no trainer took a rollout", put)
 
@@ -211,9 +210,11 @@ class Follower(Service):
         try:
             if wait or self._release is None:
                 late = f"run '{self.run_id}' did not give " + (f"epoch {least}" if least else "its weights")
-                self._checked_model(self._within(deadline, late, lambda: subscriber.find(least, self._patience)))
-                release = self._within(deadline, late, lambda: subscriber.borrow(least, self._patience))
-            elif not (release := self._call(subscriber.borrow_if_whole)):
+                self._checked_model(found := self._within(deadline, late, lambda: subscriber.find(least)))
+                release = self._within(deadline, late, lambda: subscriber.borrow(found))
+            elif whole := self._call(subscriber.borrow_if_whole):
+                release = whole
+            else:
                 yield self._release, {}
                 return
             parts = zip(release.manifests, subscriber.copy, strict=True)

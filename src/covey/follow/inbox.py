@@ -55,7 +55,7 @@ class Inbox:
         inbox = cls(service.node, service.membership, max_age, capacity)
         service.resources.push_async_callback(inbox.aclose)
         service.telemetry.report_queue = inbox.report
-        inbox._tasks.spawn(inbox._keep_listed())
+        inbox._tasks.spawn(inbox.keep_listed())
         return inbox
 
     def __init__(self, node: DHTNode, membership: Membership, max_age: int, capacity: int) -> None:
@@ -179,7 +179,7 @@ class Inbox:
                 self._copies = [copy for copy in self._copies if copy.worker is not worker or copy.is_claimed]
                 self._advance()
 
-    async def _keep_listed(self) -> None:
+    async def keep_listed(self) -> None:
         while True:
             await self._directory.write(_LISTING_SECONDS)
             await asyncio.sleep(_LISTING_SECONDS / 3)

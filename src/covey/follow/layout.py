@@ -56,10 +56,10 @@ class Description(msgspec.Struct, array_like=True):
 
 def write_out(export: Export, frozen: Mapping[str, torch.Tensor], edition: Edition) -> tuple[bytes, memoryview]:
     """On a trainer: return the description and the bytes. Large ones lie in temporary files."""
-    dtypes = collections.defaultdict(lambda: edition.dtype, edition.exceptions)
+    dtypes = dict(edition.exceptions)
 
     def describe(name: str, tensor: torch.Tensor) -> Described:
-        return Described(name, str(_rounded(tensor.dtype, dtypes[name])), tuple(tensor.shape))
+        return Described(name, str(_rounded(tensor.dtype, dtypes.get(name, edition.dtype))), tuple(tensor.shape))
 
     base = [describe(name, tensor) for name, tensor in frozen.items() if name not in export.weights]
     base = [msgspec.structs.replace(each, sample=own) for each, own in zip(base, _samples(base, frozen), strict=True)]
@@ -95,7 +95,7 @@ class Model(NamedTuple):
             sizes[tensor.dtype] += tensor.numel()
         usual = max(sizes, key=sizes.__getitem__, default=None)
         exceptions = sorted((name, str(tensor.dtype)) for name, tensor in floats.items() if tensor.dtype != usual)
-        return Edition(usual and str(usual), tuple(exceptions))
+        return Edition(str(usual) if usual else None, tuple(exceptions))
 
     def check_takes(self, parts: list[Description], *, has_base: bool) -> None:
         """Unless it `has_base`, its frozen weights may be of any kind, as when they are quantized."""
@@ -117,7 +117,7 @@ class Model(NamedTuple):
         for each, sample in zip(frozen, _samples(frozen, self.tensors), strict=True):
             if sample != each.sample:
                 raise _mismatch(
-                    f"its frozen {each.name} has other values. Load the trainers' base model, or pass check_frozen=False"
+                    f"its frozen {each.name} has other values. Load the trainers' base, or pass check_frozen=False"
                 )
 
     def take(self, weights: Mapping[str, torch.Tensor]) -> None:

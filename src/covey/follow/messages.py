@@ -62,7 +62,10 @@ class Part(NamedTuple):
 
 
 class Release:
-    """Its parts have been checked, and are of one version."""
+    """As a follower knows it. Its parts have been checked, and are of one version."""
+
+    number = 0  # In the order in which the follower has learnt of them.
+    is_told = False  # A trainer has named it, so this follower is among those who spread it.
 
     def __init__(self, parts: list[Part]) -> None:
         self.parts, self.manifests = parts, [part.manifest for part in parts]
@@ -117,7 +120,8 @@ class Ask(Message):
     wish: Wish
     epoch: Count | None  # Of the release that it holds.
     has_ended: bool  # That is the final one.
-    fetching: Stamp  # The trainer is to keep this one.
+    fetching: Stamp  # The trainer is to keep this one,
+    told: Stamp  # and any later than this that it has named, whose news is still on its way.
     insists: bool = False  # It cannot use a better source.
     leaves: bool = False
 
@@ -128,7 +132,7 @@ class Answer(Message):
     refusal: str | None = None
     has_waited: bool = False  # Only a few may. The others hear of releases from them.
     period: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 0.0  # Within which to ask again.
-    doors: Annotated[list[Door], msgspec.Meta(max_length=64)] = []
+    doors: Annotated[tuple[Door, ...], msgspec.Meta(max_length=64)] = ()
 
 
 class Want(Message):
@@ -167,6 +171,10 @@ def ask_method(run_id: str, member: Member) -> Method[Ask, Answer]:
 
 def piece_method(owner: str) -> Method[Want, Piece | Refusal]:
     return Method(f"{owner}/piece", Want, Piece | Refusal, bulk=True, is_open=True)  # type: ignore[arg-type]
+
+
+def manifests_method(nonce: bytes) -> Method[None, list[Attestation]]:
+    return Method(f"{name_of(nonce)}/manifests", type(None), list[Attestation], is_open=True)
 
 
 def name_of(nonce: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The few other followers with which one exchanges news and blocks. A lost one is replaced, so the mesh mends itself."""
+"""The few other followers with which one exchanges news and blocks. A lost or slow one is replaced."""
 
 import asyncio
 import contextlib

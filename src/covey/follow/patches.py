@@ -40,7 +40,7 @@ def apply_patch(patch: bytes, block: bytearray) -> None:
         data = zlib.decompressobj().decompress(patch, _BYTES_FOR_A_WORD * len(words))
         planes = np.frombuffer(data, np.uint8).reshape(_BYTES_FOR_A_WORD, -1)
         gaps, folded = (np.ascontiguousarray(own.T) for own in np.split(planes, [_GAP.itemsize]))
-        folded = folded.view(_WORD).ravel()
-        words[np.cumsum(gaps.view(_GAP), dtype=np.int64)] += (folded >> 1) ^ -(folded & 1)
+        steps = folded.view(_WORD).ravel()
+        words[np.cumsum(gaps.view(_GAP), dtype=np.int64)] += (steps >> 1) ^ -(steps & 1)
     except (zlib.error, ValueError, IndexError):
         raise ProtocolError("its patch is damaged") from None

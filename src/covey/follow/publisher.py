@@ -33,7 +33,11 @@ class _Follower:
     door: Door
     heard_at: float
     lag: int | None
-    fetching: tuple[tuple[bytes, int], ...]
+    named: list[tuple[bytes, int]]  # The releases of which we have told it, as long as it may not have heard.
+
+    @property
+    def fetching(self) -> list[tuple[bytes, int]]:
+        return [*self.ask.fetching, *self.named]
 
 
 def sources_among(peers: Iterable[tuple[Member, Progress]]) -> list[list[Member]]:
@@ -139,7 +143,7 @@ class Publisher:
             is_fulfilled = self._can_fulfil(ask.wish, series)
             if is_fulfilled:
                 await self._bring_up_to_date(ask.edition, series)
-                follower.fetching = (*ask.fetching, series.stamp)
+                follower.named[:] = *follower.named[-1:], series.stamp
         except (CheckpointError, LimitError, ProtocolError) as error:
             self._forget((caller, ask.nonce))
             return Answer(refusal=str(error))
@@ -172,12 +176,12 @@ class Publisher:
         if not self._followers:
             self._membership.publish(is_followed=True)
             self._tasks.spawn(self._keep_forgetting())
-        link, lag = (
-            self._host.link_to(caller),
-            None if ask.epoch is None else self._membership.version.epoch - ask.epoch,
-        )
+        link, known = self._host.link_to(caller), self._followers.get((caller, ask.nonce))
+        lag = None if ask.epoch is None else max(self._membership.version.epoch - ask.epoch, 0)
+        named, told = known.named if known else [], dict(ask.told)
+        named[:] = [(series, serial) for series, serial in named if serial > told.get(series, 0)]
         door = Door(caller.to_bytes(), ask.nonce, link.addresses if link else ())
-        follower = _Follower(ask, door, self._loop.time(), lag and max(lag, 0), ask.fetching)
+        follower = _Follower(ask, door, self._loop.time(), lag, named)
         self._followers[caller, ask.nonce] = follower
         if ask.has_ended:
             self._changed.notify()
@@ -245,7 +249,7 @@ class Publisher:
             self._changed.notify()
         return None
 
-    def _doors_for(self, asker: _Follower) -> list[Door]:
+    def _doors_for(self, asker: _Follower) -> tuple[Door, ...]:
         """Some of the others at random, with a few first that are fetching what it is."""
         alike = [
             follower
@@ -254,7 +258,7 @@ class Publisher:
         ]
         busy = [follower for follower in alike if asker.fetching and asker.fetching[-1] in follower.fetching]
         chosen = [self._host.rng.sample(own, min(len(own), count)) for own, count in ((busy, 2), (alike, _DOORS))]
-        return list(dict.fromkeys(follower.door for own in chosen for follower in own))
+        return tuple(dict.fromkeys(follower.door for own in chosen for follower in own))
 
 
 def _part_of(own: Progress) -> int:

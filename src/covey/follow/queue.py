@@ -82,7 +82,7 @@ class RolloutQueue:
         return iter(self.get, None)
 
     def _opened(self, item: Item, worker: PeerID) -> Rollout | None:
-        snapshot = Snapshot(item.header, list(map(memoryview, item.chunks)), ())
+        snapshot = Snapshot(item.header, [memoryview(chunk) for chunk in item.chunks], ())
         try:
             data = value_of(snapshot, self._service.node.host.limits.message_bytes)
         except ProtocolError as error:

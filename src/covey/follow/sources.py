@@ -100,7 +100,7 @@ class Sources:
             try:
                 link = await member.connect(self._host)
                 answer = await link.call(ask_method(self._run_id, member), question)
-                found = answer.manifest and self.checked(answer.manifest)
+                found = self.checked(answer.manifest) if answer.manifest else None
                 if found and found.manifest.part != part:
                     raise StateError("it has moved to another stage")
             except PeerError:
