@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-quality bench-pipeline bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
+.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-quality bench-pipeline bench-followers bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -32,7 +32,7 @@ test-oldest:
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal -k 'not (cluster or bagua or site or test_run.py or ranks)' $(ARGS)
 
 test-python: VERSION ?= 3.14
-test-python: SWARM := utils net dht averaging compression tensors data run optim pipeline moe monitor cli simulation systems
+test-python: SWARM := utils net dht averaging compression tensors data run optim pipeline follow moe monitor cli simulation systems
 test-python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-$(VERSION) --override-channels --channel conda-forge \
 		python=$(VERSION) pip 'pytorch=*=cpu*'
@@ -69,6 +69,8 @@ simulate: .venv/installed-dev
 	$(SIMULATE) random_pipeline_faults --seeds 10000
 	for how in kill vanish; do $(SIMULATE) replica_lost --seeds 50 --option "how='$$how'" || exit; done
 	for name in source_misses_epochs stage_comes_back_from_a_spare_copy; do $(SIMULATE) $$name --seeds 200 || exit; done
+	for name in followers_under_faults rollouts_under_faults; do $(SIMULATE) $$name --seeds 1000 || exit; done
+	$(SIMULATE) many_followers --seed 0 --quiet
 	$(SIMULATE) saturated --seed 0 --quiet
 	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done
 	for size in 64 256; do $(SIMULATE) large_swarm --seed 0 --quiet --option size=$$size || exit; done
@@ -124,6 +126,10 @@ bench-quality: .venv/installed-dev
 
 bench-pipeline: .venv/installed
 	$(BIN)/python -m benchmarks.pipeline
+
+bench-followers: .venv/installed-dev
+	$(BIN)/python -m benchmarks.followers
+	$(BIN)/python -m benchmarks.grpo
 
 bench-long-runs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.memory

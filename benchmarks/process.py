@@ -83,5 +83,5 @@ def resources(pid="self"):
     return {**megabytes, "threads": int(status["Threads"]), "descriptors": len(os.listdir(f"/proc/{pid}/fd"))}
 
 
-def reset_peak_memory():
-    Path("/proc/self/clear_refs").write_text("5")
+def reset_peak_memory(pid="self"):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")

@@ -1,6 +1,7 @@
 """A peer on a test internet, for the benchmark and the tests of NAT. It loads torch only to train or average."""
 
 import contextlib
+import itertools
 import time
 
 import covey
@@ -72,6 +73,29 @@ class Roamer:
                 is_full = len(self.opt.last_round) == peers and self.opt.peer_id in self.opt.last_round
                 fingerprints = fingerprints | {self.opt.local_epoch: self.opt.fingerprint} if is_full else {}
         return fingerprints
+
+    def publish(self, values):
+        import torch
+
+        model = torch.nn.Linear(values, 1)
+        self.opt = covey.Optimizer(
+            dht=self.dht, run_id="followed", model=model, optimizer=torch.optim.SGD, target_batch_size=1
+        )
+        return model.weight.sum().item()
+
+    def follow(self, values):
+        import torch
+
+        self.follower = covey.Follower(self.dht, "followed", torch.nn.Linear(values, 1), shutdown_timeout=0)
+        self.follower.sync()
+        self.follower.put("hello")
+        return self.follower.model.weight.sum().item()
+
+    def bytes_sent(self):
+        return self.dht.node.host.bytes_sent
+
+    def rollouts(self, count):
+        return [rollout.data for rollout in itertools.islice(self.opt.rollouts(), count)]
 
     def train_stage(self, stages, epochs):
         """In whichever stage is free. Return that, and the last epoch's loss."""

@@ -16,7 +16,7 @@ def test_the_command_the_dht_and_a_runs_protocol_load_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("package", [covey, covey.averaging])
+@pytest.mark.parametrize("package", [covey, covey.averaging, covey.follow])
 def test_the_names_that_the_reference_shows_are_those_that_exist(package):
     stub = ast.parse(Path(package.__file__).with_suffix(".pyi").read_text())
     assert sorted(ast.literal_eval(stub.body[-1].value)) == sorted(package.__all__)

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.namespaces import PUBLIC_SUBNET, Namespaces, why_unavailable
 from benchmarks.process import call_all
 from benchmarks.roamer import start_roamer
-from covey.net import Multiaddr
+from covey.net import Invitation, Multiaddr
 from tests.support import Child, eventually
 
 pytestmark = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
@@ -89,6 +89,16 @@ def test_three_homes_hold_the_stages_of_a_pipeline(world):
     assert sorted(stages) == [0, 1, 2]
     assert losses[0] == losses[1] == losses[2] > 0
     assert ways_of(world.homes) == {"relayed"}
+
+
+def test_followers_in_homes_feed_each_other_and_send_rollouts_to_a_trainer_in_a_third(world):
+    invitation, (trainer, first, second) = open_swarm(world, randomises=True), world.homes
+    trainer.call("join", initial_peers=invitation)
+    call_all([first, second], "join", initial_peers=str(Invitation.parse(invitation).for_followers()))
+    total = trainer.call("publish", values=250_000)
+    assert [home.call("follow", values=250_000) for home in (first, second)] == [total, total]
+    assert first.call("bytes_sent") > 300_000  # Of a megabyte.
+    assert trainer.call("rollouts", count=2) == ["hello"] * 2
 
 
 def test_a_public_peer_is_dialled_back_and_a_firewall_is_punched(world):

@@ -20,7 +20,7 @@ from covey.utils.concurrency.tasks import Signal, Tasks
 logger = logging.getLogger(__name__)
 
 _LEAST_PATIENCE, _ANSWERS_OF_PATIENCE, _REMEMBERED_ANSWERS = 0.5, 4, 15
-_PATIENCE_OF_HEARSAY = 3, 6  # Factors. Thousands of followers must not all turn to the trainer at once.
+_PATIENCE_OF_HEARSAY = 1.0, 3.0  # More seconds. Thousands of followers must not all turn to the trainer at once.
 
 
 class Superseded(StateError):
@@ -64,14 +64,12 @@ class Fetcher:
     async def fetch(self, release: Release) -> None:
         """Raise `StateError` if nobody gives us the rest. What has arrived counts for the next release too."""
         self._begin(release)
-        hearsay_factor = self._host.rng.uniform(*_PATIENCE_OF_HEARSAY)
+        further = self._host.rng.uniform(*_PATIENCE_OF_HEARSAY)
         try:
             with prompt_gil():
                 while self._lacking:
                     patience = self._patience()
-                    has_stalled = self._now() - self._progressed_at > patience * (
-                        1 if release.is_told else hearsay_factor
-                    )
+                    has_stalled = self._now() - self._progressed_at > patience + (0 if release.is_told else further)
                     unoffered = self._ask_neighbours(release, patience)
                     self._is_urgent |= self._neighbours.is_alone or (has_stalled and bool(unoffered))
                     if self._is_urgent or release.is_told:

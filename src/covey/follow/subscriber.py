@@ -157,8 +157,9 @@ class Subscriber:
         while True:
             await self._changed.until(lambda: self._is_fetch_due)
             release = await self._news.ask(Wish()) if is_outrun else self._news.newest
+            long_at = self._now() + self._sources.period / 2
             if release and self._is_fetch_due and await self._fetch(release):
-                is_outrun = self._news.newest.number > release.number + 1
+                is_outrun = self._news.newest.number > release.number + 1 or self._now() > long_at
             else:
                 is_outrun = True
                 await asyncio.sleep(RETRY_SECONDS)
