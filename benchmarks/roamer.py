@@ -81,7 +81,13 @@ class Roamer:
         self.opt = covey.Optimizer(
             dht=self.dht, run_id="followed", model=model, optimizer=torch.optim.SGD, target_batch_size=1
         )
-        return model.weight.sum().item()
+
+    def step(self):
+        """Return the sum of the weights."""
+        weight, _ = self.opt.param_groups[0]["params"]
+        weight.grad = weight.new_ones(weight.shape)
+        self.opt.step(batch_size=1)
+        return weight.sum().item()
 
     def follow(self, values):
         import torch
@@ -89,6 +95,12 @@ class Roamer:
         self.follower = covey.Follower(self.dht, "followed", torch.nn.Linear(values, 1), shutdown_timeout=0)
         self.follower.sync()
         self.follower.put("hello")
+
+    def neighbours(self):
+        return len(self.follower._subscriber._neighbours.members)
+
+    def sync(self):
+        self.follower.sync()
         return self.follower.model.weight.sum().item()
 
     def bytes_sent(self):

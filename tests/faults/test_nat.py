@@ -95,9 +95,12 @@ def test_followers_in_homes_feed_each_other_and_send_rollouts_to_a_trainer_in_a_
     invitation, (trainer, first, second) = open_swarm(world, randomises=True), world.homes
     trainer.call("join", initial_peers=invitation)
     call_all([first, second], "join", initial_peers=str(Invitation.parse(invitation).for_followers()))
-    total = trainer.call("publish", values=250_000)
-    assert [home.call("follow", values=250_000) for home in (first, second)] == [total, total]
-    assert first.call("bytes_sent") > 300_000  # Of a megabyte.
+    trainer.call("publish", values=250_000)
+    call_all([first, second], "follow", values=250_000)
+    eventually(lambda: all(call_all([first, second], "neighbours")))
+    total, before = trainer.call("step"), first.call("bytes_sent")
+    assert [home.call("sync") for home in (first, second)] == [total, total]
+    assert first.call("bytes_sent") - before > 300_000  # Of a megabyte.
     assert trainer.call("rollouts", count=2) == ["hello"] * 2
 
 
