@@ -75,6 +75,14 @@ def abandoned(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def history(tmp_path_factory, monkeypatch):
+    """Where monitors, also in other processes, keep theirs."""
+    folder = tmp_path_factory.getbasetemp() / "history" / uuid.uuid4().hex
+    monkeypatch.setenv("COVEY_HISTORY", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
 def no_background_errors(request, caplog):
     """Background work cannot raise into a test, so whatever it logs as an error fails the test here."""
     yield

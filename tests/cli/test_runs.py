@@ -21,7 +21,7 @@ from tests.support import Child, eventually, together
 
 def run(*words):
     result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code in ((0, 3) if words[0] == "status" else (0,)), result.output  # A warning is no failure.
     return result.stdout
 
 
@@ -40,12 +40,10 @@ def test_status_and_stop(swarm, tmp_path):
     assert {peer["peer_id"]: (peer["client_mode"], peer["samples"]) for peer in found["peers"]} == {
         str(peer.opt.peer_id): (bool(number), 4 * number) for number, peer in enumerate(peers)
     }
-    assert found["samples_per_second"] == pytest.approx(
-        sum(peer.opt.local_progress.samples_per_second for peer in peers)
-    )
+    assert 0 < found["samples_per_second"] < sum(peer["samples_per_second"] for peer in found["peers"])
     with Child("-X", "importtime", "-m", "covey", "status", *at(bootstrap), stderr=subprocess.PIPE) as command:
         table, imports = command.communicate()
-    assert table.startswith("run: epoch 2 of 99")
+    assert table.splitlines()[1].startswith("run: epoch 2 of 99")
     assert all(str(peer.opt.peer_id) in table for peer in peers)
     assert " torch" not in imports
 
@@ -56,7 +54,10 @@ def test_status_and_stop(swarm, tmp_path):
     assert_identical(*(weights_of(peer.model) for peer in peers))
     for peer in peers:
         peer.opt.dht.shutdown()
-    assert run("status", *at(bootstrap)) == "run: epoch 2, finished, 0 peers\n"
+    verdict, summary = run("status", *at(bootstrap)).splitlines()
+    assert verdict.startswith("The run has finished, at epoch 2. The model is in ")
+    assert f":{tmp_path / 'epoch-00000002.safetensors'}" in verdict
+    assert summary == "run: epoch 2, finished, 0 peers"
     assert "already finished" in run("stop", *at(bootstrap))
     with pytest.raises(StateError, match="export a checkpoint"):
         run("export", "nowhere", *at(bootstrap))

@@ -74,7 +74,8 @@ def test_it_is_told_what_it_may_not_do(join, tmp_path):
     for command in (("stop", "--output", tmp_path), ("change", "lr=1")):
         with pytest.raises(AdmissionError, match=f"not to {command[0]} one"):
             run(*command, *where)
-    assert "1 peers" in run("status", *where)
+    with pytest.raises(AdmissionError, match="not to ask a run's peers"):
+        run("status", *where)
 
 
 def test_members_enforce_that_whatever_its_program_does(join):

@@ -2,14 +2,19 @@
 
 import contextlib
 import queue
+import threading
 
 from covey.monitor.history import RunHistory
-from covey.monitor.watching import watch
+from covey.monitor.store import Store
+from covey.monitor.watching import Monitor, Options
 from covey.run.background.telemetry import StatusReport
 from covey.run.metrics import LogEntry, Mean, RoundSummary
 from covey.run.progress import Progress
 from covey.run.version import Version
+from covey.run.vitals import Recent, Spent, Weights
 from tests.optim.helpers import PATIENCE
+
+ORIGIN = b"one"
 
 
 class Screen:
@@ -28,34 +33,68 @@ class Screen:
 
 
 @contextlib.contextmanager
-def watched(dht, *sinks, saver=None):
-    screen = Screen()
-    watching = dht.run_coroutine(lambda _, node: watch(node, "run", [*sinks, screen], 0.02, saver), True)
+def watched(dht, *sinks, run_id="run", server=None, **options):
+    """At its end, the monitor has closed its history."""
+
+    async def watch(_, node):
+        try:
+            await (server.watch(node, monitor) if server else monitor.watch(node))
+        finally:
+            has_ended.set()
+
+    screen, has_ended = Screen(), threading.Event()
+    screen.monitor = monitor = Monitor(run_id, Options(period=0.02, sinks=[*sinks, screen], **options))
+    watching = dht.run_coroutine(watch, True)
     try:
         yield screen
     finally:
-        assert watching.cancel()
+        assert watching.cancel(), watching.exception()
+        assert has_ended.wait(PATIENCE)
 
 
 def peer_named(run, name):
     return next((peer for peer in run.peers if peer.name == name), None)
 
 
-def report(name, epoch, metrics=(), late=(), slowest=None, **changes):
-    note = RoundSummary(Version(epoch - 1), 3, 2.0, 0.5, list(late), slowest, {}, None)
+def version(epoch, **fields):
+    return Version(epoch, **{"history": b"%4d" % (epoch % 10_000), "origin": ORIGIN} | fields)
+
+
+def recent(**changes):
+    """That of a healthy peer, which has computed 8 samples a second."""
+    fields = {"spent": Spent(5, 0.5, 0.5), "samples": 48, "epochs": 3, "bytes_sent": 3000, "speed": 10, "uptime": 60}
+    fields |= {"usual_speed": 10, "epoch_seconds": 2, "batch_seconds": 0.4, "weights": Weights.USUAL}
+    return Recent(**fields | changes)
+
+
+def report(name, epoch, metrics=(), members=3, waited=0.0, **changes):
+    note = RoundSummary(version(epoch - 1), members, waited, 0.5, [], None, {}, None)
     entry = LogEntry(epoch, {name: Mean(value, 1) for name, value in dict(metrics).items()}, [], note)
-    fields = {
-        "progress": Progress(Version(epoch), samples_accumulated=4, samples_per_second=10),
-        "fingerprint": b"same",
-    }
-    fields |= {"samples": 16 * epoch, "bytes_sent": 1000 * epoch, "bytes_received": 0, "reachability": "direct"}
+    fields = {"progress": Progress(version(epoch), samples_accumulated=4, samples_per_second=10), "recent": recent()}
+    fields |= {"fingerprint": b"same", "bytes_sent": 1000 * epoch, "bytes_received": 0, "reachability": "direct"}
     fields |= {"target_batch_size": 800, "inner_steps": None, "max_epochs": None, "clients": [], "farewells": []}
-    return StatusReport(name=name, entries=[entry], **fields | changes)
+    return StatusReport(name=name, entries=[entry], **{"heard": members - 1} | fields | changes)
 
 
-class ScriptedHistory(RunHistory):
-    """Its clock moves only when it is told to."""
+class ScriptedWatch:
+    """Stands for a `Watch`, with its real history and store. Its clock moves only when it is told to."""
 
-    def __init__(self):
-        self.seconds = 0
-        super().__init__("run", lambda: self.seconds, 1.8e9)
+    def __init__(self, folder=None, run_id="run", seconds=0):
+        self.run_id, self.seconds, self.view, self.store = run_id, seconds, None, Store(run_id, folder)
+        self.history = RunHistory(run_id, lambda: self.seconds, 1.8e9, self.store.memory, self.store.events)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.store.__exit__()
+
+    def read(self, *reports, seconds=2):
+        """One reading, in which each peer's ID is its name."""
+        self.seconds += seconds
+        for each in reports:
+            self.history.hear(each.name, each)
+        view = self.history.view()
+        self.store.add(view, self.history.fresh, self.history.memory())
+        self.view = view
+        return view

@@ -10,8 +10,9 @@ from covey.cli.dht import dht
 from covey.cli.doctor import doctor
 from covey.cli.monitor import monitor
 from covey.cli.run import run
-from covey.cli.runs import change, export, status, stop
+from covey.cli.runs import change, export, stop
 from covey.cli.server import server
+from covey.cli.status import status
 from covey.utils.exits import escape_unencodable_output, exiting_on_error
 
 __all__ = ["main"]

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
 
 
 def monitor(
-    run_id: Annotated[str, typer.Option("--run_id", help="The run's name, as given to the Optimizer.")],
+    run_id: Annotated[
+        str | None, typer.Option("--run_id", help="The run's name. Without it, all runs of the swarm are watched.")
+    ] = None,
     initial_peers: bootstrap.SwarmOption = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The web page's port; 0 takes a free one.")] = 8642,
     host: Annotated[
-        str, typer.Option(help="The address on which the page listens. The page has no login.")
+        str, typer.Option(help="The address on which the page listens. Whoever can reach it may look, but not act.")
     ] = "127.0.0.1",
     refresh_period: Annotated[
         float,
@@ -28,6 +30,18 @@ def monitor(
             help="Seconds between readings. In between, a peer remembers up to 64 rounds.",
         ),
     ] = 2.0,
+    history: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Keeps each run's history.", show_default="COVEY_HISTORY, or ~/.covey/history"
+        ),
+    ] = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="COVEY_WEBHOOK", help="Post each new verdict there as JSON, as to Slack or Discord."
+        ),
+    ] = None,
     tensorboard: Annotated[
         Path | None,
         typer.Option(
@@ -78,20 +92,22 @@ def monitor(
     wait_for_swarm: bootstrap.WaitOption = 0.0,
     further: bootstrap.FurtherAddresses = None,
 ) -> None:
-    """Watch a run in the terminal and on a web page.
+    """Watch a run in the terminal and on a web page, and look after it from there.
 
     Without --initial_peers, the monitor starts a swarm and prints its invitation, as `covey dht` does.
 
     With them, it accepts no connections unless you pass --host_maddrs, --announce_maddrs, --private or --folder.
     """
     from covey.averaging.membership.member import check_prefix
-    from covey.monitor import loggers
+    from covey.monitor import exporters
+    from covey.monitor.store import history_folder
     from covey.monitor.terminal import Terminal
-    from covey.monitor.watching import Sink, watch
+    from covey.monitor.watching import Monitor, Options
     from covey.monitor.web import WebServer
 
     try:
-        check_prefix("--run_id", run_id)
+        if run_id is not None or tensorboard or wandb_project or checkpoints or hub_repo:
+            check_prefix("--run_id", run_id)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     addresses = initial_peers, host_maddrs, announce_maddrs
@@ -102,20 +118,23 @@ def monitor(
         bootstrap.prepare(addresses, further, public=public, private=private, folder=folder, **options) as setup,
         contextlib.ExitStack() as resources,
     ):
-        server = resources.enter_context(WebServer(host, port))
+        checkpoints, hook = checkpoints and checkpoints.expanduser(), exporters.Webhook(webhook) if webhook else None
+        server = resources.enter_context(WebServer(host, port, checkpoints))
         saver = _saver(checkpoints, hub_repo, save_every, keep) if checkpoints or hub_repo else None
-        sinks: list[Sink] = [server]
+        loggers: list[exporters.Logger] = []
         if tensorboard:
-            sinks.append(resources.enter_context(loggers.TensorBoard(tensorboard.expanduser())))
-        if wandb_project:
-            sinks.append(resources.enter_context(loggers.WeightsAndBiases(wandb_project, run_id)))
-        sinks.append(resources.enter_context(Terminal()))
+            loggers.append(resources.enter_context(exporters.TensorBoard(tensorboard.expanduser())))
+        if wandb_project and run_id:
+            loggers.append(resources.enter_context(exporters.WeightsAndBiases(wandb_project, run_id)))
+        sinks, kept = [resources.enter_context(Terminal())], history_folder(history)
+        how = Options(period=refresh_period, history=kept, sinks=sinks, webhook=hook, loggers=loggers, saver=saver)
 
         async def serve() -> None:
             async with await setup.create() as node:
                 setup.invite(node)
-                print(f"Watch the run at {server.url}", flush=True)
-                await watch(node, run_id, sinks, refresh_period, saver)
+                print(f"Watch the run at {server.url}")
+                print(f"To act on it too, open this link, and keep it to yourself: {server.owners_url}", flush=True)
+                await server.watch(node, Monitor(run_id, how))
 
         bootstrap.run_until_signalled(serve())
 
@@ -123,4 +142,4 @@ def monitor(
 def _saver(folder: Path | None, repository: str | None, every: int, keep: int) -> "CheckpointSaver":
     from covey.monitor.checkpoint_saver import CheckpointSaver, Hub  # It loads torch.
 
-    return CheckpointSaver(folder and folder.expanduser(), every, keep, Hub(repository) if repository else None)
+    return CheckpointSaver(folder, every, keep, Hub(repository) if repository else None)

@@ -1,7 +1,6 @@
-"""`covey status`, `change`, `stop` and `export`: a run as seen from outside."""
+"""`covey change`, `stop` and `export`: a run as seen from outside."""
 
 import ast
-import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -11,12 +10,12 @@ import typer
 
 from covey.cli.bootstrap import IdentityOption, ProxyOption, SecretOption, TokenOption, split_addresses
 from covey.dht import DHT, DHTNode
+from covey.errors import UnknownRunError
 from covey.net.frames import encode
 from covey.utils.concurrency import loops
 from covey.utils.text import printable
 
 if TYPE_CHECKING:
-    from covey.run.background.control import Milestone, Overview
     from covey.run.changes import Setting
 
 T = TypeVar("T")
@@ -25,29 +24,9 @@ PeersOption = Annotated[
     list[str] | None,
     typer.Option("--initial_peers", metavar="ADDRESS", help="Addresses in the swarm, or an invitation."),
 ]
-RunOption = Annotated[str | None, typer.Option("--run_id", help="The run's name, as given to the Optimizer.")]
-
-
-def status(
-    initial_peers: PeersOption = None,
-    run_id: RunOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
-    identity_path: IdentityOption = None,
-    secret_path: SecretOption = None,
-    token_path: TokenOption = None,
-    proxy: ProxyOption = None,
-) -> None:
-    """Print a run's epoch and peers, and their speed while they compute."""
-    from covey.run.background.control import look_up
-    from covey.run.background.discovery import other_runs, remark_on
-
-    async def survey(node: DHTNode, run_id: str) -> dict[str, Any]:
-        summary, others = _summary(*await look_up(node, run_id)), await other_runs(node, run_id)
-        remark = "" if summary["finished"] else remark_on(run_id, len(summary["peers"]), others)
-        return {"run_id": run_id, **summary, "other_runs": others, "remark": remark}
-
-    summary = _visit(survey, initial_peers, run_id, identity_path, secret_path, token_path, proxy)
-    print(json.dumps(summary, indent=2) if as_json else _table(summary))
+RunOption = Annotated[
+    str | None, typer.Option("--run_id", help="The run's name, if the swarm has several or it has ended.")
+]
 
 
 def change(
@@ -125,7 +104,7 @@ def export(
 ) -> None:
     """Write a run's shared weights as safetensors."""
     if bool(checkpoint) == bool(initial_peers or run_id):
-        raise typer.BadParameter("pass either --checkpoint, or --initial_peers and --run_id")
+        raise typer.BadParameter("pass either --checkpoint or --initial_peers")
 
     from covey.checkpoint.export import Export, refuse_existing
 
@@ -133,8 +112,9 @@ def export(
     if follow:
         from covey.follow.files import keep_current
 
-        addresses, run_id, options = _swarm_of(initial_peers, run_id, *access)
+        addresses, options = _swarm_of(initial_peers, *access)
         with DHT(addresses, start=True, client_mode=True, **options) as dht:
+            run_id = run_id or dht.run_coroutine(lambda _, node: _the_one_run(node))
             keep_current(dht, run_id, output, lambda line: print(line, flush=True), frozen=frozen, ema=ema)
         return
     if checkpoint:
@@ -147,78 +127,36 @@ def export(
     print(f"Wrote {len(found.weights)} tensors of epoch {found.epoch}: {', '.join(map(str, found.write(output)))}")
 
 
-def _visit(
-    work: Callable[[DHTNode, str], Awaitable[T]], initial_peers: list[str] | None, run_id: str | None, *access: Any
-) -> T:
-    addresses, run, options = _swarm_of(initial_peers, run_id, *access)
+def visit_swarm(work: Callable[[DHTNode], Awaitable[T]], initial_peers: list[str] | None, *access: Any) -> T:
+    addresses, options = _swarm_of(initial_peers, *access)
 
     async def visit() -> T:
         async with await DHTNode.create(addresses, client_mode=True, **options) as node:
-            return await work(node, run)
+            return await work(node)
 
     return loops.run(visit())
 
 
-def _swarm_of(
-    initial_peers: list[str] | None, run_id: str | None, *access: Any
-) -> tuple[list[str], str, dict[str, Any]]:
-    if not (initial_peers and run_id):
-        raise typer.BadParameter("pass --initial_peers and --run_id")
+def _visit(
+    work: Callable[[DHTNode, str], Awaitable[T]], initial_peers: list[str] | None, run_id: str | None, *access: Any
+) -> T:
+    async def visit(node: DHTNode) -> T:
+        return await work(node, run_id or await _the_one_run(node))
+
+    return visit_swarm(visit, initial_peers, *access)
+
+
+async def _the_one_run(node: DHTNode) -> str:
+    from covey.run.background.discovery import live_runs, mention
+
+    first, *others = await live_runs(node)
+    if others:
+        raise UnknownRunError(f"pass --run_id, since this swarm has more than '{printable(first)}'. {mention(others)}")
+    return first
+
+
+def _swarm_of(initial_peers: list[str] | None, *access: Any) -> tuple[list[str], dict[str, Any]]:
+    if not initial_peers:
+        raise typer.BadParameter("pass --initial_peers")
     options = dict(zip(["identity_path", "secret_path", "token_path", "proxy"], access, strict=True))
-    return split_addresses(initial_peers), run_id, options
-
-
-def _summary(overview: "Overview | None", milestone: "Milestone") -> dict[str, Any]:
-    from covey.run.progress import stages_of
-
-    peers: list[dict[str, Any]] = [
-        {
-            "peer_id": str(member.id),
-            "activity": own.occupation,
-            "left_out_because": own.fault.description or None,
-            "client_mode": member.is_client,
-            "generation": own.version.generation,
-            "epoch": own.epoch,
-            "samples": own.samples_accumulated,
-            "samples_per_second": own.samples_per_second,
-            **({"stage": own.place.stage} if own.place else {}),
-        }
-        for member, own in (overview.furthest_first() if overview else ())
-    ]
-    generation, epoch = max(
-        [(milestone.generation, max(milestone.epoch, 0)), *((p["generation"], p["epoch"]) for p in peers[:1])]
-    )
-    working = [peer for peer in peers if peer["activity"] in ("training", "closing", "averaging")]
-    stages = stages_of(own for _, own in (overview.peers if overview else ()))
-    speed = min((stage.samples_per_second for stage in stages), default=sum(p["samples_per_second"] for p in working))
-    return {
-        "finished": milestone.is_end and milestone.generation == generation,
-        "generation": generation,
-        "epoch": epoch,
-        "max_epochs": overview and overview.max_epochs,
-        "samples_per_second": speed,
-        "peers": peers,
-        **({"stages": [stage._asdict() for stage in stages]} if stages else {}),
-    }
-
-
-def _table(summary: dict[str, Any]) -> str:
-    from covey.run.progress import StageSummary, describe_stages
-
-    facts = [
-        f"epoch {summary['epoch']}" + (f" of {summary['max_epochs']}" if summary["max_epochs"] else ""),
-        *[f"generation {summary['generation']}"] * bool(summary["generation"]),
-        "finished" if summary["finished"] else f"{summary['samples_per_second']:,.1f} samples/s",
-        f"{len(summary['peers'])} peers",
-    ]
-    rows = [
-        f"{peer['peer_id']:53} {peer['activity']:12} {peer['epoch']:7} {peer['samples']:9,} "
-        f"{peer['samples_per_second']:11,.1f}"
-        + (f"  stage {peer['stage']}" if "stage" in peer else "")
-        + "  client" * peer["client_mode"]
-        + (f"  {peer['left_out_because']}" if peer["left_out_because"] else "")
-        for peer in summary["peers"]
-    ]
-    header = [f"{'peer':53} {'activity':12} {'epoch':>7} {'samples':>9} {'samples/s':>11}"] * bool(rows)
-    remarks = [describe_stages([StageSummary(**stage) for stage in summary.get("stages", ())]), summary["remark"]]
-    return "\n".join([f"{summary['run_id']}: {', '.join(facts)}", *header, *rows, *filter(None, remarks)])
+    return split_addresses(initial_peers), options

@@ -14,9 +14,9 @@ from covey.averaging.membership.member import Member
 from covey.net import Method
 from covey.net.auth.attestation import Attestation
 from covey.net.frames import AddressList, Amount, Count, Message, Name, Token, encode
-from covey.run.metrics import Label
 from covey.run.progress import MAX_STAGES
 from covey.run.version import Version
+from covey.run.vitals import Label
 
 DIGEST_BYTES = 16
 MOST_BLOCK_BYTES = 4 << 20

@@ -1,5 +1,6 @@
 """The queue of rollouts, as a trainer's program sees it."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -68,7 +69,9 @@ class RolloutQueue:
         )
         while self._keep_up(service.now() - started >= _TURN_SECONDS):
             turn = min(max(deadline - service.now(), 0), _TURN_SECONDS)
-            if found := service.call(lambda turn=turn: self._inbox.take(turn)):  # type: ignore[misc]
+            with service.log.vitals.blocked():
+                found = service.call(functools.partial(self._inbox.take, turn))
+            if found:
                 if rollout := self._opened(*found):
                     return rollout
             elif service.now() >= deadline:

@@ -1,7 +1,8 @@
-"""Saves a run's checkpoints, and uploads the model in them to the Hugging Face Hub."""
+"""Saves a run's checkpoints, and uploads the model in them to the Hugging Face Hub. It loads torch."""
 
 import math
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from covey.dht import DHTNode
 from covey.errors import CoveyError
 from covey.monitor.history import RunHistory
 from covey.monitor.view import RunView
+from covey.run.background.control import record_save
+from covey.run.saves import Save
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Tasks, shielded
 from covey.utils.extras import import_extra
@@ -58,6 +61,7 @@ class CheckpointSaver:
         self._generation, self._released = 0, -1  # The run's, and the last at whose end the peers may go.
         self._tried_end = -1  # The last generation whose final state we have asked for.
         self._slot: Slot | None = None
+        self._writing = threading.Lock()
         if folder:
             make_folder(folder)
 
@@ -106,8 +110,7 @@ class CheckpointSaver:
             content = await fetch(node, run_id, CHECKPOINT)
             export = Export.of_content(content, "the peer's state", frozen=False)
             if self._folder:
-                writing = in_worker(self._write, self._folder, run_id, content)
-                history.note("milestone", f"Saved {await shielded(writing)}")
+                await self.keep(self._folder, node, run_id, content, history, is_final=place.is_final)
         except CoveyError as error:
             history.note("warning", f"Could not save a checkpoint: {error}")
             self._save_at = self._now + _RETRY_SECONDS
@@ -122,9 +125,22 @@ class CheckpointSaver:
             self._released = place.generation
         await self._upload(history)
 
+    async def keep(
+        self, folder: Path, node: DHTNode, run_id: str, content: dict[str, Any], history: RunHistory, *, is_final: bool
+    ) -> Path:
+        """All calls must name one folder."""
+        path = await shielded(in_worker(self._write, folder, run_id, content))
+        history.note("milestone", f"Saved {path}")
+        history.note_save(save := Save.at(path, *position_of(content)[:2]))
+        if is_final:
+            await record_save(node, run_id, save)
+        return path
+
     def _write(self, folder: Path, run_id: str, content: dict[str, Any]) -> Path:
-        self._slot = self._slot or Slot(folder, run_id)
-        return self._slot.write(content, *position_of(content), self._keep)
+        with self._writing:
+            make_folder(folder)
+            self._slot = self._slot or Slot(folder, run_id)
+            return self._slot.write(content, *position_of(content), self._keep)
 
     async def _upload(self, history: RunHistory) -> None:
         """A model that fails stays with us, since its peers may be gone by the next try."""

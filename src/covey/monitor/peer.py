@@ -1,13 +1,13 @@
 """One peer, as its reports have shown it."""
 
-import collections
+import msgspec
 
-from covey.monitor.view import PeerView
+from covey.monitor.view import PeerView, Shares
 from covey.run.background.telemetry import StatusReport
-from covey.run.progress import Progress
+from covey.run.progress import Activity, Fault, Progress
+from covey.run.vitals import Recent, Weights
 from covey.utils.text import printable
 
-_RATE_SECONDS = 20.0
 _MAX_SPEED = 1e15  # So that no sum of what peers claim can overflow.
 
 
@@ -18,49 +18,73 @@ def short_name(id_: str) -> str:
 
 class WatchedPeer:
     def __init__(self, id_: str, report: StatusReport) -> None:
-        self.id, self.report = id_, report
+        self.id, self.report, self.address = id_, report, ""
         self.metrics: dict[str, float] = {}
-        self.held_up_seconds = 0.0
-        self._counts = collections.deque[tuple[float, int, int, int]]()
+        self.is_silent = False  # It owes us an answer, so its report is old.
 
     @property
     def name(self) -> str:
-        return printable(self.report.name) if self.report.name else short_name(self.id)
+        """A machine may have several peers."""
+        if self.report.name or not self.report.machine:
+            return printable(self.report.name or "") or short_name(self.id)
+        return f"{printable(self.report.machine)}/{short_name(self.id)[-4:]}"
 
     @property
     def progress(self) -> Progress:
         return self.report.progress
 
-    def update(self, now: float, report: StatusReport) -> None:
-        self.report, counts = report, self._counts
-        if counts and report.samples < counts[-1][1]:  # It has restarted with the same identity.
-            counts.clear()
-        counts.append((now, report.samples, report.bytes_sent, report.bytes_received))
-        while len(counts) > 2 and counts[1][0] <= now - _RATE_SECONDS:
-            counts.popleft()
+    @property
+    def recent(self) -> Recent:
+        return self.report.recent
 
-    def rates(self) -> list[float]:
-        """Of samples, bytes sent and bytes received, over the last seconds, waiting included."""
-        (start, *first), (end, *last) = self._counts[0], self._counts[-1]
-        return [max(new - old, 0) / (end - start) if end > start else 0.0 for old, new in zip(first, last, strict=True)]
+    @property
+    def is_at_work(self) -> bool:
+        return (
+            not self.is_silent and self.progress.activity <= Activity.AVERAGING and not self.progress.version.is_final
+        )
 
-    def view(self, *, differs: bool) -> PeerView:
-        report, progress, (_, sent, received) = self.report, self.progress, self.rates()
+    @property
+    def speed(self) -> float:
+        """While it computes. Only the first stage of a pipeline counts batches."""
+        speed = self.progress.samples_per_second if self.progress.place else self.recent.speed
+        return 0.0 if self.is_silent else min(speed, _MAX_SPEED)
+
+    @property
+    def differs(self) -> bool:
+        return self.recent.weights >= Weights.ODD or self.recent.fault is Fault.WEIGHTS
+
+    @property
+    def shares(self) -> Shares:
+        spent = self.recent.spent
+        return Shares(*(seconds / (spent.total or 1) for seconds in msgspec.structs.astuple(spent)))
+
+    def rate_of(self, amount: float) -> float:
+        """Of something that it has lately done, for each second, waiting included."""
+        return 0.0 if self.is_silent else min(amount / max(self.recent.spent.total, 1e-3), _MAX_SPEED)
+
+    def view(self, held_up_seconds: float, held_up_lately: float) -> PeerView:
+        report, progress, recent = self.report, self.progress, self.recent
         return PeerView(
             id=self.id,
             name=self.name,
-            activity=progress.occupation,
+            address=self.address,
+            activity="silent" if self.is_silent else progress.occupation,
+            left_out_because=progress.fault.description or None,
             reachability=report.reachability,
+            generation=progress.version.generation,
             epoch=progress.epoch,
             samples=progress.samples_accumulated,
-            samples_per_second=min(progress.samples_per_second, _MAX_SPEED),
+            samples_per_second=self.speed,
+            shares=self.shares,
             bytes_sent=report.bytes_sent,
             bytes_received=report.bytes_received,
-            sent_per_second=sent,
-            received_per_second=received,
+            sent_per_second=self.rate_of(recent.bytes_sent),
+            received_per_second=self.rate_of(recent.bytes_received),
             fingerprint=report.fingerprint.hex()[:8],
-            differs=differs,
-            held_up_seconds=max(self.held_up_seconds, 0.0),
+            differs=self.differs,
+            held_up_seconds=held_up_seconds,
+            held_up_lately=held_up_lately,
             metrics=dict(self.metrics),
+            non_finite=list(map(printable, recent.non_finite)),
             stage=progress.place.stage if progress.place else None,
         )

@@ -2,68 +2,99 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Collection
 
 from covey.monitor.view import RoundView
 from covey.run.metrics import RoundSummary
 
 MOST_ROUNDS = 120
 
+_LATELY_SECONDS, _LATELY_ROUNDS = 6.0, 2
+_NOTABLE_SHARE = 0.1  # Of the time between rounds. Someone is always the last.
+_UNUSUAL_SECONDS = 0.5
+
 
 @dataclasses.dataclass
 class _Round:
     time: float
-    longest_wait: RoundSummary  # Of the member that spent the most time in grouping.
-    transfer_seconds: float = 0.0
-    failed: bool = False
-    notes: int = 0
-    slowest: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    charged: dict[str, float] = dataclasses.field(default_factory=dict)
+    notes: dict[str, RoundSummary] = dataclasses.field(default_factory=dict)
+    delays: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def delays(self) -> dict[str, float]:
-        """Every member waits most for someone, so a link counts as slow only if nearly all others name it."""
-        delays = dict.fromkeys(self.longest_wait.late, self.longest_wait.grouping_seconds)
-        for id_, votes in self.slowest.most_common(1):
-            if votes >= max(0.75 * (self.notes - 1), 2):
-                delays[id_] = delays.get(id_, 0.0) + self.transfer_seconds
-        return delays
+    def blame(self, earlier_members: Collection[str]) -> dict[str, float]:
+        """The member that has waited least has made the others wait. What all have waited is an absent peer's fault."""
+        notes = list(self.notes.values())
+        if missed := {id_ for note in notes for id_ in (*note.lost, *note.absent)}:
+            return dict.fromkeys(
+                missed, max(note.grouping_seconds + note.transfer_seconds * bool(note.lost) for note in notes)
+            )
+        if len(notes) < notes[0].members:
+            return {}
+        last, *others = sorted(self.notes, key=lambda id_: self.notes[id_].grouping_seconds)
+        least, delays = self.notes[last].grouping_seconds, dict[str, float]()
+        if least > _UNUSUAL_SECONDS and (gone := set(earlier_members) - self.notes.keys()):
+            return dict.fromkeys(gone, max(note.grouping_seconds for note in notes))
+        if others:
+            delays[last] = statistics.median(self.notes[id_].grouping_seconds for id_ in others) - least
+        # Every member waits most for someone, so a link counts as slow only if nearly all others name it.
+        for id_, votes in collections.Counter(note.slowest for note in notes).most_common(1):
+            if id_ and votes >= max(0.75 * (len(notes) - 1), 2):
+                delays[id_] = delays.get(id_, 0.0) + statistics.median(note.transfer_seconds for note in notes)
+        return {id_: seconds for id_, seconds in delays.items() if seconds > 0}
 
 
 class RoundLog:
-    """`charge` gets a peer's ID, and each change in the seconds by which it has held rounds up.
+    """`totals` has the seconds by which each peer has held rounds up. `earlier` are views from before a restart."""
 
-    It returns whether it knows that peer.
-    """
+    def __init__(self, earlier: list[RoundView]) -> None:
+        self.totals = collections.defaultdict[str, float](float)
+        self._earlier, self._rounds = earlier, dict[tuple[int, int, int, bool], _Round]()
+        self._changed: set[tuple[int, int, int, bool]] = set()
 
-    def __init__(self, charge: Callable[[str, float], bool]) -> None:
-        self._charge = charge
-        self._rounds: dict[tuple[int, int, int, bool], _Round] = {}
-
-    def add(self, time: float, note: RoundSummary) -> None:
+    def add(self, time: float, author: str, note: RoundSummary) -> None:
         version = note.version
         key = version.generation, version.epoch, version.phase, note.error is None
-        known = self._rounds.setdefault(key, _Round(time, note))
-        known.longest_wait = max(known.longest_wait, note, key=lambda own: own.grouping_seconds)
-        known.transfer_seconds = max(known.transfer_seconds, note.transfer_seconds)
-        known.failed |= bool(note.error or note.lost)
-        known.notes += 1
-        known.slowest.update([note.slowest] if note.slowest else [])
-        for id_, seconds in known.charged.items():
-            self._charge(id_, -seconds)
-        known.charged = {id_: seconds for id_, seconds in known.delays().items() if self._charge(id_, seconds)}
-        if len(self._rounds) > MOST_ROUNDS:
-            del self._rounds[min(self._rounds)]
+        self._rounds.setdefault(key, _Round(time)).notes[author] = note
+        self._changed.add(key)
+
+    def settle(self, known: Collection[str]) -> None:
+        """After a reading of all peers. Those that are no longer `known` are forgotten."""
+        before: Collection[str] = ()
+        for key, round_ in sorted(self._rounds.items()):
+            if key in self._changed:
+                delays, old = round_.blame(before), round_.delays
+                for id_ in {*delays, *old}:
+                    self.totals[id_] += delays.get(id_, 0.0) - old.get(id_, 0.0)
+                round_.delays = delays
+            before = round_.notes.keys()
+        self._changed.clear()
+        self._rounds = dict(list(self._rounds.items())[-MOST_ROUNDS:])
+        for id_ in self.totals.keys() - known:
+            del self.totals[id_]
+
+    def lately(self, now: float) -> dict[str, float]:
+        """The seconds by which peers have held the latest rounds up, where that is worth a word."""
+        rounds = list(self._rounds.values())
+        count = max(sum(round_.time > now - _LATELY_SECONDS for round_ in rounds), _LATELY_ROUNDS)
+        seconds = collections.defaultdict[str, float](float)
+        for round_ in rounds[-count:]:
+            for id_, delay in round_.delays.items():
+                seconds[id_] += delay
+        span = now - rounds[max(len(rounds) - count - 1, 0)].time if rounds else 0.0
+        return {id_: own for id_, own in seconds.items() if own > _NOTABLE_SHARE * span}
 
     def views(self, name_of: Callable[[str], str]) -> list[RoundView]:
-        return [
+        views = [
             RoundView(
-                known.time,
+                round_.time,
                 epoch + 1,
-                known.longest_wait.members,
-                known.longest_wait.grouping_seconds,
-                known.transfer_seconds,
-                list(map(name_of, known.delays())),
-                known.failed,
+                max(note.members for note in notes),
+                max(note.grouping_seconds for note in notes),
+                max(note.transfer_seconds for note in notes),
+                [name_of(id_) for id_ in sorted(round_.delays, key=round_.delays.__getitem__, reverse=True)],
+                any(note.error or note.lost for note in notes),
             )
-            for (_, epoch, *_), known in sorted(self._rounds.items())
+            for (_, epoch, *_), round_ in sorted(self._rounds.items())
+            if (notes := round_.notes.values())
         ]
+        return [*self._earlier, *views][-MOST_ROUNDS:]

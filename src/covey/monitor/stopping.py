@@ -16,8 +16,9 @@ from covey.checkpoint.folder import name_of
 from covey.checkpoint.format import Label, Opener, write
 from covey.dht import DHTNode
 from covey.errors import CheckpointError, CoveyError, PeerError, StateError
-from covey.run.background.control import Milestone, announce, look_up
+from covey.run.background.control import Milestone, announce, look_up, record_save
 from covey.run.background.telemetry import StatusReport, StatusRequest, request_status
+from covey.run.saves import Save
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.concurrency.tasks import Signal, Tasks
 from covey.utils.files import creating, drafting
@@ -177,4 +178,6 @@ class Stopper:
             raise CheckpointError(f"{error}. {_RETRY}, with another --output") from error
         if not is_final:
             self._say("No peer has taken its last step yet, so this is the latest state that they have.")
-        self._say(f"Saved epoch {position_of(content).epoch} to {path}")
+        generation, epoch, _ = position_of(content)
+        await record_save(self._node, self._run_id, Save.at(path, generation, epoch))
+        self._say(f"Saved epoch {epoch} to {path}")

@@ -12,13 +12,14 @@ from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError, RemoteError
 from covey.monitor.history import RunHistory
 from covey.net import PeerID
-from covey.run.background.control import read_milestones
-from covey.run.background.discovery import other_runs
-from covey.run.background.telemetry import StatusRequest, request_status
+from covey.run.background.control import Overview, read_milestones, read_saves
+from covey.run.background.discovery import other_runs, roster_key
+from covey.run.background.telemetry import StatusReport, StatusRequest, request_status
+from covey.run.progress import Progress
 from covey.utils.concurrency.tasks import Tasks
 from covey.utils.text import describe
 
-_ANSWER_SECONDS = 15.0
+_ANSWER_SECONDS, _SILENT_SECONDS = 15.0, 4.0
 _REREAD_SECONDS = 5.0
 _MISSES = 2  # The first gives the others time to say whether it took its leave.
 
@@ -30,6 +31,8 @@ class _Source:
     serial: int | None = None
     misses: int = 0
     asking: asyncio.Task[None] | None = None
+    owes_since: float | None = None  # An answer.
+    hearsay: Progress | None = None
 
 
 class Watcher:
@@ -47,6 +50,20 @@ class Watcher:
     async def aclose(self) -> None:
         await self._tasks.aclose()
 
+    def member(self, id_: str) -> Member | None:
+        return next((source.member for key, source in self._sources.items() if str(key) == id_), None)
+
+    async def poll_all(self, overview: Overview | None) -> None:
+        """For one look at a run: until all have answered, or count as silent. The second turn is for clients."""
+        for member, progress in overview.peers if overview else ():
+            if not member.is_client:
+                self._meet(member, member)
+                self._sources[member.id].hearsay = progress
+        await self._read_the_dht()
+        for _ in range(2):
+            unasked = [source for source in self._sources.values() if source.asking is None]
+            await self._ask_all(unasked, _SILENT_SECONDS)
+
     async def poll(self, patience: float) -> None:
         """Whoever takes longer than `patience` answers in the background, and holds up nobody."""
         is_due = self._now() >= self._read_at + _REREAD_SECONDS or not self._sources
@@ -54,14 +71,21 @@ class Watcher:
             is_first, self._reading = self._reading is None, self._tasks.spawn(self._read_the_dht())
             await asyncio.wait([self._reading], timeout=_ANSWER_SECONDS if is_first else patience / 2)
         idle = [source for source in self._sources.values() if source.asking is None or source.asking.done()]
-        for source in idle:
+        await self._ask_all(idle, patience / 2)
+
+    async def _ask_all(self, sources: list[_Source], patience: float) -> None:
+        for source in sources:
+            source.owes_since = self._now() if source.owes_since is None else source.owes_since
             source.asking = self._tasks.spawn(self._ask(source))
-        if asking := [source.asking for source in idle if source.asking]:
-            await asyncio.wait(asking, timeout=patience / 2)
+        if asking := [source.asking for source in sources if source.asking]:
+            await asyncio.wait(asking, timeout=patience)
+        for id_, source in self._sources.items():
+            if source.owes_since is not None and self._now() - source.owes_since >= _SILENT_SECONDS:
+                self._history.miss(str(id_), StatusReport.by_hearsay(source.hearsay) if source.hearsay else None)
 
     async def _read_the_dht(self) -> None:
         self._read_at, node = self._now(), self._node
-        listings = (await read_listings(node, f"{self._run_id}_progress"))[: node.host.limits.members]
+        listings = (await read_listings(node, roster_key(self._run_id)))[: node.host.limits.members]
         for listing, version in listings:
             if version != self._versions.get(listing.member.id) and not listing.member.is_client:
                 self._meet(listing.member, listing.member)
@@ -69,7 +93,9 @@ class Watcher:
             self._history.note("warning", "No node of the swarm answers. Waiting for one to come back")
         self._versions = {listing.member.id: version for listing, version in listings}
         self._unreached &= self._versions.keys()
-        self._history.reach(await read_milestones(node, self._run_id))
+        self._history.reach(milestones := await read_milestones(node, self._run_id))
+        for save in await read_saves(node, self._run_id) if milestones.finals or milestones.declared.is_end else ():
+            self._history.note_save(save, has_age=False)
         self._history.other_runs = await other_runs(node, self._run_id)
 
     def _meet(self, member: Member, via: Member) -> None:
@@ -86,13 +112,14 @@ class Watcher:
                 report = await request_status(self._node.host, self._run_id, request, source.via)
         except ProtocolError as error:
             self._history.note("warning", f"Ignored a malformed report of {self._history.name_of(id_)}: {error}")
-            source.serial = None
+            source.serial = source.owes_since = None
         except (PeerError, TimeoutError) as error:
             await self._miss(source, error)
         else:
-            source.misses = 0
+            source.misses, source.owes_since = 0, None
             source.serial = report.entries[-1].serial if report.entries else source.serial or 0
-            self._history.hear(id_, report)
+            link = self._node.host.link_to(member.contact.peer_id)
+            self._history.hear(id_, report, link.route.far_end.host if link and link.route.far_end else "")
             self._unreached.discard(member.id)
             if report.progress.population > len(self._sources):
                 self._read_at = -math.inf

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,14 @@ from typing import Any
 import torch
 
 from covey.checkpoint import folder as folders
+from covey.checkpoint.export import value_of
 from covey.checkpoint.folder import Numbered, Slot
 from covey.checkpoint.format import Label, read, write
 from covey.errors import CheckpointError
 from covey.optim.checkpoint_content import Rollback, Saver
+from covey.run.background.rollback import Order
+from covey.run.saves import Save
+from covey.run.service import Waiter
 from covey.run.version import Version
 from covey.utils.checks import check_count
 from covey.utils.text import printable
@@ -48,8 +53,8 @@ class _Periodic:
 
 
 class CheckpointPolicy:
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
+    def __init__(self, saver: Saver, service: Waiter) -> None:
+        self._saver, self._service = saver, service
         self._periodic: _Periodic | None = None
         self._slots: dict[Path, Slot] = {}
         self.failure: str | None = None  # Why the last state is not on disk.
@@ -62,6 +67,7 @@ class CheckpointPolicy:
     def save(self, path: Path, scaler: Scaler | None, extra: Any, frozen: bool) -> None:
         with self._content(_check_scaler(scaler), extra, frozen) as content:
             write(path.expanduser(), content, Label(self._saver.run_id, self._saver.version.samples))
+        self._note(path.expanduser())
 
     def load(self, path: Path, scaler: Scaler | None, rollback: Rollback | None) -> Any:
         path, scaler = path.expanduser(), _check_scaler(scaler)
@@ -87,6 +93,24 @@ class CheckpointPolicy:
         folders.make_folder(folder)
         self._slot_in(folder)
         self._periodic = periodic
+        if files := self._list_restorable():
+            newest = folders.ranked(files)[-1]
+            self._service.telemetry.note_save(Save.at(newest.path, newest.generation, newest.epoch))
+
+    @contextlib.contextmanager
+    def file_for(self, order: Order) -> Iterator[Path]:
+        """The checkpoint to which someone has asked us to roll back."""
+        if order.checkpoint:
+            with tempfile.TemporaryDirectory(prefix="covey-") as folder:
+                content = value_of(order.checkpoint, self._service.node.host.limits.state_bytes)
+                write(path := Path(folder) / "checkpoint", content)
+                del content
+                yield path
+            return
+        files = [file for file in self._list_restorable() if (file.generation, file.epoch) == order[:2]]
+        if not files:
+            raise CheckpointError(f"its folder no longer has a checkpoint of epoch {order.epoch}")
+        yield folders.ranked(files, self._slot_in(files[0].path.parent).number)[-1].path
 
     def prepare_to_resume(self) -> bool:
         """Return whether to load the newest. A final state that came with joining is kept: its donors may be gone."""
@@ -132,8 +156,10 @@ class CheckpointPolicy:
             try:
                 with self._content(periodic.scaler, None, False) as content:
                     now, slot = self._saver.version, self._slot_in(periodic.folder)
-                    slot.write(content, now.generation, self._saver.epoch, now.samples, periodic.keep)
+                    path = slot.write(content, now.generation, self._saver.epoch, now.samples, periodic.keep)
                 periodic.failures = 0
+                self._list_restorable()
+                self._note(path)
             except CheckpointError as error:
                 periodic.failures, periodic.failed_at = periodic.failures + 1, version.epoch
                 if is_last:
@@ -143,6 +169,14 @@ class CheckpointPolicy:
                     )
                 else:
                     logger.error("Training goes on without a checkpoint of epoch %d: %s", version.epoch, error)
+
+    def _note(self, path: Path) -> None:
+        self._service.note_save(Save.at(path, self._saver.version.generation, self._saver.epoch))
+
+    def _list_restorable(self) -> list[Numbered]:
+        files = self._slot_in(self._periodic.folder).files_of_the_run() if self._periodic else []
+        self._service.telemetry.restorable = [(file.generation, file.epoch) for file in files]
+        return files
 
     def _slot_in(self, folder: Path) -> Slot:
         if (key := Path(os.path.realpath(folder))) not in self._slots:

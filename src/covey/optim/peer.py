@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 from covey.averaging.report import RoundReport
-from covey.errors import AveragingError, CheckpointError, NonFiniteError, NotRunningError
+from covey.errors import AveragingError, CheckpointError, CoveyError, NonFiniteError, NotRunningError
 from covey.follow.publisher import Publisher
 from covey.net import PeerID
 from covey.optim.changer import Changer
@@ -28,6 +28,7 @@ from covey.run.changes import Amendments, Change
 from covey.run.foreground.participant import Participant
 from covey.run.metrics import Mean
 from covey.run.progress import Progress
+from covey.run.saves import Save
 from covey.run.service import LoopThread, Overdue, RunService
 from covey.run.version import Version
 from covey.tensors.devices import is_out_of_memory
@@ -82,7 +83,7 @@ class Peer:
             learner.on_new_layout = self._renew_overlap
             self._on_shutdown.callback(self._close_overlap)
             self._saver = Saver(config, learner, self.participant)
-            self._checkpoints = CheckpointPolicy(self._saver)
+            self._checkpoints = CheckpointPolicy(self._saver, service)
             self._on_shutdown.callback(self._checkpoints.close)
             self.participant.join(self._state.digest())
             self._exports, self._publisher = Exports(learner, self._saver), None
@@ -154,6 +155,7 @@ class Peer:
                     participant.recover(NonFiniteError("its weights held NaN or infinity"))
                 else:
                     participant.end_if_due()
+            self.roll_back_if_asked()
         if self.overlap:
             self.overlap.begin_batch()
         self._follow_up()
@@ -244,7 +246,9 @@ class Peer:
         if not epoch and self.is_alive() and self.is_behind() and self.service.membership.lag() > 0:
             raise CheckpointError("this peer has none of the run's training yet; call load_state_from_peers() first")
         with self.learner.locked():
-            return self._exports.of(self.learner.finished_weights(), frozen=frozen, ema=ema).write(output)
+            files = self._exports.of(self.learner.finished_weights(), frozen=frozen, ema=ema).write(output)
+        self.service.note_save(Save.at(output, generation, epoch, is_export=True))
+        return files
 
     def request_leave(self) -> None:
         if self._asked_to_leave_at is None:
@@ -317,6 +321,18 @@ class Peer:
             self._announce(self.participant.version)
             self._checkpoints.save_if_due()
         return extra
+
+    def roll_back_if_asked(self) -> None:
+        """A failure is the asker's, and training goes on."""
+        if order := self.service.rollbacks.take():
+            try:
+                with self._checkpoints.file_for(order) as path:
+                    self.load_checkpoint(path, None, {})
+            except CoveyError as error:
+                order.settle(error)
+            else:
+                logger.info("Rolled run '%s' back to epoch %d, as a monitor asked", self.config.run_id, order.epoch)
+                order.settle(None)
 
     def save_periodically(self, folder: Path, every: int, keep: int, scaler: Scaler | None) -> None:
         self._checkpoints.save_periodically(folder, every, keep, scaler)

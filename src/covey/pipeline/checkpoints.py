@@ -63,19 +63,20 @@ class Checkpoints:
     def is_due(self, before: Version, now: Version) -> bool:
         return now.generation != before.generation or now.epoch % self._every == 0
 
-    def save(self, stage: int, version: Version, content: Callable[[], dict[str, Any]]) -> None:
-        """Unless it is there already."""
+    def save(self, stage: int, version: Version, content: Callable[[], dict[str, Any]]) -> bool:
+        """Unless it is there already. Return whether it has."""
         if self.folder is None or not version.epoch:
-            return
+            return False
         self.refresh()
         if self.has(stage, version):
-            return
+            return False
         if self._slot is None or self._slot.folder != stage_folder(self.folder, stage):
             self.close()
             folders.make_folder(stage_folder(self.folder, stage))
             self._slot = Slot(stage_folder(self.folder, stage), self._run_id)
         self._slot.write(content(), version.generation, version.epoch, version.samples, self._keep)
         self.refresh()
+        return True
 
     def load(self, stage: int, history: bytes, restore: Callable[[dict[str, Any]], None]) -> bool:
         """Return whether any file would do. One that will not is offered no more."""

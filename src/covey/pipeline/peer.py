@@ -93,10 +93,11 @@ class Peer:
             self._run(lambda: self._plan is None or not self._plan.evaluates)
         return self._results or []
 
-    def roll_back(self, epoch: int) -> None:
+    def roll_back(self, epoch: int, generation: int | None = None) -> None:
         self.replica.checkpoints.refresh()
         saved = [each.version for each in self.replica.checkpoints.saved()]
-        if not (version := next((version for version in saved if version.epoch == epoch), None)):
+        fitting = (each for each in saved if each.epoch == epoch and generation in (None, each.generation))
+        if not (version := next(fitting, None)):
             epochs = sorted({version.epoch for version in saved})
             raise CheckpointError(f"this peer's folder has no checkpoint of epoch {epoch}, only of {epochs}")
         known = [each.generation for each in (*saved, *self._membership.versions())]
@@ -157,7 +158,16 @@ class Peer:
     def _take_turn(self, waits_until: float) -> None:
         service = self.service
         self._membership.check_settings()
+        if self._rollback is None and (order := service.rollbacks.take()):
+            try:
+                self.roll_back(order.epoch, order.generation)
+            except CheckpointError as error:  # That is the asker's, and training goes on.
+                order.settle(error)
+            else:
+                order.settle(None)
+            return
         report = self._report()
+        service.telemetry.restorable = [(each.version.generation, each.version.epoch) for each in report.saved]
         if (plan := service.wait(lambda: service.plan(report))) is None:
             return
         self._plan = plan

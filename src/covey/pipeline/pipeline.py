@@ -32,6 +32,7 @@ from covey.pipeline.split import Factory, Split
 from covey.pipeline.stage import Recipe
 from covey.run.changes import Change
 from covey.run.progress import Activity
+from covey.run.saves import Save
 from covey.run.service import LoopThread
 from covey.run.version import Version
 from covey.utils.checks import check_count
@@ -234,7 +235,9 @@ class Pipeline:
             self._check_alive()
             with peer.service.busy():
                 content = peer.service.call(lambda: peer.service.fetch_stages(export.WITH_FROZEN * frozen))
-        return export.Export.of_content(content, "the run", frozen=frozen).write(Path(output).expanduser())
+        files = export.Export.of_content(content, "the run", frozen=frozen).write(path := Path(output).expanduser())
+        peer.service.note_save(Save.at(path, version.generation, version.epoch, is_export=True))
+        return files
 
     def request_leave(self) -> None:
         """Make `fit` hand over, save, shut down and raise `covey.optim.Left`. Safe in a signal handler."""

@@ -24,6 +24,7 @@ from covey.pipeline.service import PipelineService
 from covey.pipeline.stage import Recipe, Stage
 from covey.run.background.transfer import export_prefix
 from covey.run.progress import Activity, Place
+from covey.run.saves import Save
 from covey.run.version import Version, new_origin
 from covey.utils.concurrency.runtime import in_worker
 
@@ -109,9 +110,10 @@ class Replica:
             self._stage.restore_buffers()
 
     def save(self) -> None:
-        if self.version.epoch:
+        if (version := self.version).epoch and (folder := self.checkpoints.folder):
             with self._service.busy():
-                self.checkpoints.save(self.stage.index, self.version, self.content)
+                if self.checkpoints.save(self.stage.index, version, self.content):
+                    self._service.note_save(Save.at(folder, version.generation, version.epoch))
 
     def try_to_save(self) -> None:
         try:

@@ -30,11 +30,11 @@ from covey.pipeline.reports import Report, Work
 from covey.run.background.changing import Amendable, ChangeServer
 from covey.run.background.control import ControlServer
 from covey.run.background.discovery import RunListing, join_roster
+from covey.run.background.rollback import RollbackServer
 from covey.run.background.telemetry import TelemetryServer
 from covey.run.changes import Requests
 from covey.run.config import RunConfig
 from covey.run.membership import Membership
-from covey.run.metrics import MetricsLog
 from covey.run.progress import Activity, Progress
 from covey.run.service import LoopThread, Waiter
 from covey.run.version import Version
@@ -51,7 +51,7 @@ class PipelineService(Waiter):
 
     def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, stages: int, learner: Amendable) -> None:
         super().__init__(thread)
-        self.log, self.requests, self._new_version = MetricsLog(), Requests(), Signal()
+        self.requests, self._new_version = Requests(), Signal()
         self._stages = stages
         self._plan: Plan | None = None
         self._serial = 0
@@ -69,12 +69,13 @@ class PipelineService(Waiter):
             )
         last = await resources.enter_async_context(contextlib.AsyncExitStack())
         self._roster = roster = await join_roster(node, run_id, resources, None, terms)
-        self.membership = Membership(roster, config, self.now)
+        self.membership = Membership(roster, config, self.now, self.log.vitals.note_status)
         self.control, self.mailbox = ControlServer(node, roster, config), Mailbox(host, run_id, roster, self.give_up)
         self.telemetry = TelemetryServer(host, self.membership, self.log, bytes)
         listing, tasks = RunListing(node, roster, run_id, lambda: False), Tasks()
         changing = ChangeServer(host, self.membership, learner, self.requests)
-        for part in (self.control, self.mailbox, self.telemetry, listing, tasks, changing):
+        self.rollbacks = RollbackServer(host, run_id, roster.me)
+        for part in (self.control, self.mailbox, self.telemetry, self.rollbacks, listing, tasks, changing):
             resources.push_async_callback(part.aclose)
         self._rounds = AveragingPeer(node, f"{run_id}.rounds", roster.me, terms, config.round_options())
         last.push_async_callback(self._rounds.aclose, config.shutdown_timeout)

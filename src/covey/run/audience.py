@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from covey.net.frames import Count
-from covey.run.metrics import Label
+from covey.run.vitals import Label
 
 MOST_LISTED = 64
 

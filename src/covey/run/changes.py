@@ -18,7 +18,8 @@ import msgspec
 
 from covey.errors import LimitError
 from covey.net.frames import Count, Token, encode
-from covey.run.metrics import Label, Mean
+from covey.run.metrics import Mean
+from covey.run.vitals import Label
 from covey.utils.text import printable
 
 RUN_SETTINGS = ("target_batch_size", "max_epochs")

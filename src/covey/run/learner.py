@@ -44,6 +44,10 @@ class Learner(Protocol):
     def comparable_fingerprint(self) -> bytes:
         """For monitors, at once and on any thread. It is empty if it is not known yet, or is bound to differ."""
 
+    @property
+    def had_odd_weights(self) -> bool:
+        """Whether ours were not those of most members in the last round."""
+
     def has_unshared_epochs(self, version: Version) -> bool:
         """Whether the last round before `version` left the peers' local steps out, for a later one to carry."""
 

@@ -52,8 +52,14 @@ def most_heard(group_size: int) -> int:
 class Membership:
     """The live peers of a run, each with the `Progress` that it last sent, and our own."""
 
-    def __init__(self, roster: Roster[Progress], config: RunConfig, now: Callable[[], float]) -> None:
-        self.roster, self._now = roster, now
+    def __init__(
+        self,
+        roster: Roster[Progress],
+        config: RunConfig,
+        now: Callable[[], float],
+        on_status: Callable[[Progress], object] = bool,
+    ) -> None:
+        self.roster, self._now, self._on_status = roster, now, on_status
         self.config = config  # With the run's changes, as of our version.
         self._run_id, self._window, self._group_size = config.run_id, config.matchmaking_time, config.group_size
         self._inner_steps, self._counted_at = config.mode.inner_steps, -math.inf
@@ -80,6 +86,7 @@ class Membership:
                 self._tolerated_lag = min(self._tolerated_lag, self._lag_to_tolerate(status.version))
             if status != self.roster.status:
                 self.roster.publish(status)
+                self._on_status(status)
         for listener in list(self.version_listeners) if is_new else ():
             listener()
 

@@ -15,15 +15,14 @@ from covey.net import PeerID
 from covey.net.frames import Amount, Count
 from covey.run.progress import Fault
 from covey.run.version import Version
+from covey.run.vitals import MAX_LABEL_LENGTH, MAX_METRICS, Label, Seconds, Vitals
 
-MAX_METRICS, MAX_LABEL_LENGTH, MAX_ENTRIES = 32, 64, 64
+MAX_ENTRIES = 64
 
 _MAX_VALUE, _MAX_WEIGHT = 1e300, 1e30
 _MAX_REASON_LENGTH, _MOST_NAMED = 200, 16
 
-Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
 Reason = Annotated[str, msgspec.Meta(max_length=_MAX_REASON_LENGTH)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Mean(msgspec.Struct, array_like=True, frozen=True):
@@ -48,8 +47,8 @@ class RoundSummary(msgspec.Struct, array_like=True):
     members: Count
     grouping_seconds: Seconds
     transfer_seconds: Seconds
-    late: Annotated[list[Label], msgspec.Meta(max_length=_MOST_NAMED)]  # For whom grouping waited.
-    slowest: Label | None  # For whom the transfer did.
+    absent: Annotated[list[Label], msgspec.Meta(max_length=_MOST_NAMED)]  # For whom grouping waited in vain.
+    slowest: Label | None  # For whom the transfer waited most.
     lost: Annotated[dict[Label, Reason], msgspec.Meta(max_length=_MOST_NAMED)]
     error: Reason | None
     fault: Fault = Fault.NONE  # Why it left this member's own update out.
@@ -65,8 +64,8 @@ class LogEntry(msgspec.Struct, array_like=True):
 class MetricsLog:
     """An entry ends with each round, and whenever someone reads."""
 
-    def __init__(self) -> None:
-        self.samples = 0  # That this peer has computed.
+    def __init__(self, vitals: Vitals) -> None:
+        self.vitals = vitals
         self._last_batch_size = 1
         self._entries = collections.deque[LogEntry](maxlen=MAX_ENTRIES)
         self._serials, self._lock = itertools.count(1), threading.Lock()
@@ -75,7 +74,7 @@ class MetricsLog:
         self._non_finite: set[str] = set()
 
     def count(self, batch_size: int) -> None:
-        self.samples += batch_size
+        self.vitals.note_batch(batch_size)
         self._last_batch_size = batch_size
 
     def add_metrics(self, metrics: Mapping[str, SupportsFloat], weight: float | None) -> None:
@@ -90,16 +89,17 @@ class MetricsLog:
             self._names = names
             self._non_finite |= values.keys() - means.keys()
             add_means(self._metrics, means)
+        self.vitals.note_numbers(means, values.keys() - means.keys())
 
     def add_round(self, version: Version, report: RoundReport, absent: Collection[PeerID], fault: Fault) -> None:
-        late = list(absent) or ([report.last_to_ask] if report.last_to_ask else [])
+        self.vitals.note_round(report, fault)
         lost = [(str(id_), member.loss[:_MAX_REASON_LENGTH]) for id_, member in report.members.items() if member.loss]
         summary = RoundSummary(
             version,
             sum(member.weight is not None for member in report.members.values()),
             report.grouping_seconds,
             report.transfer_seconds,
-            list(map(str, late[:_MOST_NAMED])),
+            list(map(str, list(absent)[:_MOST_NAMED])),
             str(slowest) if (slowest := report.waited_for) else None,
             dict(lost[:_MOST_NAMED]),
             report.error and report.error[:_MAX_REASON_LENGTH],

@@ -8,11 +8,13 @@ from typing import Protocol, TypeVar
 from covey.averaging.membership.terms import Terms
 from covey.averaging.round.workload import Outcome
 from covey.dht import DHT, DHTNode
+from covey.errors import NotRunningError
 from covey.net.tcp.gateway import Offer
 from covey.run.background.changing import ChangeServer
-from covey.run.background.control import ControlServer
+from covey.run.background.control import ControlServer, record_save
 from covey.run.background.discovery import RunListing, join_roster
 from covey.run.background.relay_fallback import RelayFallback
+from covey.run.background.rollback import RollbackServer
 from covey.run.background.rounds import Rounds
 from covey.run.background.telemetry import TelemetryServer
 from covey.run.background.transfer import StateTransfer
@@ -21,9 +23,11 @@ from covey.run.config import RunConfig
 from covey.run.learner import Learner
 from covey.run.membership import Membership, most_heard
 from covey.run.metrics import MetricsLog
+from covey.run.saves import Save
 from covey.run.screening import Screener
 from covey.run.timing import Timing
 from covey.run.version import Ancestry
+from covey.run.vitals import Vitals
 from covey.utils.concurrency.runtime import background_loop
 from covey.utils.concurrency.service import Service
 
@@ -73,7 +77,8 @@ class Waiter:
 
     def __init__(self, thread: LoopThread) -> None:
         self.now, self.call, self.node, self._loop = thread.loop.time, thread.call, thread.node, thread.loop
-        self.resources = thread.resources
+        self.resources, host = thread.resources, thread.node.host
+        self.log = MetricsLog(Vitals(self.now, lambda: (host.bytes_sent, host.bytes_received)))
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
 
@@ -84,7 +89,8 @@ class Waiter:
 
     def wait(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the loop, and block until it ends. Ctrl-C cancels it, and so does a deadline."""
-        return self.call(lambda: self._until_the_deadline(work))
+        with self.log.vitals.blocked():
+            return self.call(lambda: self._until_the_deadline(work))
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Block until news from a peer makes `condition` hold. Return whether it did within `timeout`."""
@@ -98,6 +104,14 @@ class Waiter:
                 await self.membership.roster.changed.wait(seconds)
 
         self.wait(wait)
+
+    def note_save(self, save: Save) -> None:
+        """Tell monitors of it. The DHT is to remember where the run's final state is, since its peers will be gone."""
+        version = self.membership.version
+        self.telemetry.note_save(save)
+        if version.is_final and (save.generation, save.epoch) == (version.generation, version.epoch):
+            with contextlib.suppress(NotRunningError):
+                self.call(lambda: record_save(self.node, self.config.run_id, save))
 
     def set_deadline(self, deadline: float | None) -> None:
         """Make waits raise `Overdue` once `now()` has reached this. It is safe in a signal handler."""
@@ -131,7 +145,7 @@ class RunService(Waiter):
     def __init__(self, thread: LoopThread, config: RunConfig, terms: Terms, learner: Learner) -> None:
         super().__init__(thread)
         self.learner = learner
-        self.ancestry, self.log, self.requests = Ancestry(), MetricsLog(), Requests()
+        self.ancestry, self.requests = Ancestry(), Requests()
         self.results: dict[bytes, Outcome] = {}  # Of recent rounds, each under the key of the version that it follows.
         thread.run_in_background()
         thread.call(lambda: self._start(config, terms, thread.resources))
@@ -145,7 +159,7 @@ class RunService(Waiter):
             node, config.run_id, resources, config.client_mode, terms, most_heard(config.group_size)
         )
         self.limits = host.limits
-        self.membership = membership = Membership(roster, config, self.now)
+        self.membership = membership = Membership(roster, config, self.now, self.log.vitals.note_status)
         self.timing, self.screener = Timing(membership, self.now), Screener(membership, self.now)
 
         def keep(part: Part) -> Part:
@@ -158,6 +172,7 @@ class RunService(Waiter):
         self.telemetry = keep(TelemetryServer(host, membership, self.log, lambda: learner.comparable_fingerprint))
         self.control = keep(ControlServer(node, roster, config))
         self.changing = keep(ChangeServer(host, membership, learner, self.requests))
+        self.rollbacks = keep(RollbackServer(host, config.run_id, roster.me))
         await self.control.read()
         fallback = keep(RelayFallback(node, roster, config.run_id)) if roster.me.is_client else None
         self.rounds = keep(Rounds(node, terms, membership, self.timing, self.screener, learner))

@@ -17,7 +17,7 @@ from covey.cli.demo.methods import DEFAULT_METHOD, METHODS
 from covey.cli.demo.process import PeerProcess
 from covey.cli.demo.verdict import give_verdict
 from covey.dht import DHT
-from covey.monitor.watching import watch
+from covey.monitor.watching import Monitor, Options
 from covey.monitor.web import WebServer
 from covey.net import Invitation, Multiaddr
 
@@ -96,7 +96,8 @@ def invitation(addresses: list[Multiaddr], file_name: str | None, secret: str | 
 @contextlib.contextmanager
 def _page(display: Display, initial_peers: list[str], secret: str | None = None) -> Iterator[None]:
     with WebServer("127.0.0.1", 0) as server, DHT(initial_peers, client_mode=True, secret=secret, start=True) as dht:
-        watching = dht.run_coroutine(lambda _, node: watch(node, dht_records.RUN_ID, [server], 1.0), return_future=True)
+        monitor = Monitor(dht_records.RUN_ID, Options(period=1.0))
+        watching = dht.run_coroutine(lambda _, node: server.watch(node, monitor), return_future=True)
         display.say(f"Watch the run at {server.url}")
         try:
             yield

@@ -1,5 +1,6 @@
 """How far this peer's shared weights may be from the others', and the sketch by which they can tell."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from covey.averaging.round.workload import Outcome
+from covey.compression.raw import to_bytes
 from covey.optim.training.edits import Probe
 from covey.run.screening import SKETCH_LENGTH, Sketch, amount, is_drift_negligible
 from covey.tensors.kinds import wide_dtype
@@ -23,6 +25,7 @@ Projections = tuple[float, ...]
 class Drift:
     def __init__(self, weights: Mapping[str, torch.Tensor], *, averages_exactly: bool) -> None:
         self.was_found = False  # In the last epoch's round.
+        self.was_ours = False  # Our weights were not the commonest.
         self.is_recurrent = False  # As on unlike hardware.
         self._averages_exactly = averages_exactly
         self._epochs_of_doubt = 0
@@ -43,9 +46,11 @@ class Drift:
     def note_download(self, *, is_exact: bool) -> None:
         self._has_doubtful_weights = self._has_inexact_statistics = not is_exact
 
-    def note_round(self, fingerprints: Sequence[torch.Tensor], outcome: Outcome) -> None:
+    def note_round(self, fingerprints: Sequence[torch.Tensor], ours: bytes, outcome: Outcome) -> None:
         """Those of the weights that the members began the epoch with."""
-        self.was_found = not all(torch.equal(fingerprints[0], other) for other in fingerprints[1:])
+        counts = collections.Counter(bytes(to_bytes(fingerprint)) for fingerprint in fingerprints)
+        self.was_found, alike = len(counts) > 1, counts.pop(ours, 0)
+        self.was_ours = self.was_found and alike <= max(counts.values())
         self.is_recurrent = self.is_suspected and (self.is_recurrent or self.was_found)
         self._epochs_of_doubt = _EPOCHS_OF_DOUBT if self.was_found else max(self._epochs_of_doubt - 1, 0)
         # Or the distance moved, and with it what counts as rounding, would grow for as long as nothing is repaired.

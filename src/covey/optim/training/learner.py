@@ -118,6 +118,10 @@ class TorchLearner:
         return self.agreed.fingerprint if self.agreed.is_settled and not self._drift.is_recurrent else b""
 
     @property
+    def had_odd_weights(self) -> bool:
+        return self._drift.was_ours
+
+    @property
     def hides_own_weights(self) -> bool:
         return bool(self._hidden)
 
@@ -242,7 +246,7 @@ class TorchLearner:
                 self.amender.agree(changes_in(outcome), groups)
             self._exchanges.update(turn, result)
             if not after.phase:
-                self._drift.note_round(gathered["fingerprint"], outcome)
+                self._drift.note_round(gathered["fingerprint"], self.agreed.fingerprint, outcome)
             if self._exchanges.exchanges[turn].changes_weights:
                 spare = self.gradients.means if self.gradients and not after.phase else ()
                 self.agreed.take_weights(projects=self._drift.is_suspected, spare=spare)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import zlib
 from collections.abc import Collection
 from typing import Annotated, NamedTuple
 
@@ -20,13 +21,14 @@ from covey.run.background.discovery import explain_absence, roster_key
 from covey.run.background.records import ANSWER_SECONDS, read_records, record
 from covey.run.config import RunConfig
 from covey.run.progress import Progress, furthest_first
+from covey.run.saves import Save
 from covey.run.version import Version, holds_against
 from covey.utils.concurrency.tasks import Tasks, first_result
 
 logger = logging.getLogger(__name__)
 
 _REREAD_SECONDS = 60.0
-_ASKED_AT_ONCE = 8
+_ASKED_AT_ONCE, _RECORDED_PLACES = 8, 16
 
 
 class Milestone(NamedTuple):
@@ -146,6 +148,16 @@ async def announce(node: DHTNode, run_id: str, news: Milestone | Version, member
         value, is_stop, subject = Milestones(news), news.is_end, news
     telling = _tell_of_stop(node, run_id, news.generation, members if is_stop else [])
     await asyncio.gather(record(node, f"{run_id}.milestones", subject, value), telling)
+
+
+async def record_save(node: DHTNode, run_id: str, save: Save) -> None:
+    """Of the final state. A few places are enough, so peers share the subjects."""
+    subject = save.generation, save.is_export, zlib.crc32(save.place.encode()) % _RECORDED_PLACES
+    await record(node, f"{run_id}.saves", subject, save)
+
+
+async def read_saves(node: DHTNode, run_id: str) -> list[Save]:
+    return await read_records(node, f"{run_id}.saves", Save)
 
 
 async def _tell_of_stop(node: DHTNode, run_id: str, generation: int, members: list[Member]) -> None:

@@ -12,6 +12,7 @@ from covey.averaging.membership.member import MAX_PREFIX_LENGTH, discharge, enli
 from covey.averaging.membership.roster import Roster
 from covey.averaging.membership.terms import Terms
 from covey.dht import DHTNode
+from covey.errors import UnknownRunError
 from covey.run.background.relay_fallback import count_clients
 from covey.run.progress import Progress
 from covey.utils.concurrency.tasks import Tasks
@@ -139,6 +140,18 @@ async def list_run(node: DHTNode, run_id: str) -> None:
     if run_id in names or len(names) < MOST_RUNS:
         subkey = hashlib.blake2b(run_id.encode(), digest_size=8).hexdigest()  # A name could pass for an owner's key.
         await node.store(_KEY, run_id, node.wall_clock() + _LISTING_SECONDS, subkey=subkey)
+
+
+async def listed_runs(node: DHTNode) -> list[str]:
+    """Those whose names could be a run's. One that has ended stays on the list for half a minute."""
+    return sorted(name for name in await _read(node) if name and "." not in name)
+
+
+async def live_runs(node: DHTNode) -> list[str]:
+    """Raise `UnknownRunError` if there is none."""
+    if not (names := await listed_runs(node)):
+        raise UnknownRunError("this swarm has no live run; for one that has ended, pass --run_id")
+    return names
 
 
 async def other_runs(node: DHTNode, run_id: str) -> list[str]:

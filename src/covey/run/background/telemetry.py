@@ -8,7 +8,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import msgspec
 
@@ -18,9 +18,11 @@ from covey.net import Host, Method, PeerID
 from covey.net.frames import Count, Message, Token, decode, encode
 from covey.run.audience import Followers, QueueStatus
 from covey.run.membership import Membership
-from covey.run.metrics import MAX_ENTRIES, Label, LogEntry, MetricsLog
+from covey.run.metrics import MAX_ENTRIES, LogEntry, MetricsLog
 from covey.run.progress import Progress
+from covey.run.saves import MOST_RESTORABLE, Save, machine_name
 from covey.run.version import Version
+from covey.run.vitals import Label, Recent
 from covey.utils.concurrency.tasks import Signal
 
 logger = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class StatusReport(msgspec.Struct, array_like=True):
     progress: Progress
     fingerprint: Token
     reachability: Literal["direct", "relayed", "client"]
-    samples: Count
+    recent: Recent
     bytes_sent: Count
     bytes_received: Count
     target_batch_size: Count | None
@@ -57,8 +59,17 @@ class StatusReport(msgspec.Struct, array_like=True):
     clients: list[Member]
     farewells: list[Label]  # Of those who have lately left in good order.
     has_concluded: bool = False  # Its state is final, and it has stopped waiting for a better one.
+    machine: Label | None = None  # Only if it has no name.
+    heard: Count = 0  # The other peers of which it knows.
+    saves: Annotated[list[Save], msgspec.Meta(max_length=2)] = []  # Its last checkpoint, and its last export.
+    restorable: Annotated[list[tuple[Count, Count]], msgspec.Meta(max_length=MOST_RESTORABLE)] = []
     followers: Followers | None = None
     queue: QueueStatus | None = None
+
+    @classmethod
+    def by_hearsay(cls, progress: Progress) -> Self:
+        """Of a peer that does not answer."""
+        return cls(None, progress, b"", "direct", Recent(), 0, 0, None, None, progress.max_epochs, [], [], [])
 
 
 class Signed(Message):
@@ -102,6 +113,8 @@ class TelemetryServer:
         self._now, self._asked = asyncio.get_running_loop().time, Signal()
         self._savers: dict[PeerID, float] = {}  # Until when each is awaited.
         self._held_at: float | None = None
+        self._saves: dict[bool, tuple[Save, float]] = {}
+        self.restorable: list[tuple[int, int]] = []  # The generations and epochs to which it could roll the run back.
         self.report_followers: Callable[[], Followers | None] = lambda: None
         self.report_queue: Callable[[], QueueStatus | None] = lambda: None
         self._concluded: Version | None = None
@@ -109,6 +122,10 @@ class TelemetryServer:
 
     async def aclose(self) -> None:
         self._host.stop_serving(method_of(self._config.run_id, self._roster.me))
+
+    def note_save(self, save: Save) -> None:
+        """On any thread."""
+        self._saves[save.is_export] = save, self._now()
 
     async def await_savers(self) -> None:
         """At the run's end: stay while a live monitor lacks the final state, or `covey stop` has yet to save it."""
@@ -143,10 +160,11 @@ class TelemetryServer:
         host, roster, config = self._host, self._roster, self._membership.config
         return StatusReport(
             name=config.peer_name,
+            machine=None if config.peer_name else machine_name(),
             progress=msgspec.structs.replace(roster.status, partitions=()),
             fingerprint=self._fingerprint(),
             reachability="client" if roster.me.is_client else "direct" if host.is_dialable else "relayed",
-            samples=self._log.samples,
+            recent=self._log.vitals.report(),
             bytes_sent=host.bytes_sent,
             bytes_received=host.bytes_received,
             target_batch_size=config.target_batch_size,
@@ -156,6 +174,9 @@ class TelemetryServer:
             clients=[entry.member for entry in roster.members.values() if entry.member.is_client],
             farewells=[str(id_) for id_ in roster.farewells],
             has_concluded=roster.status.version == self._concluded,
+            heard=roster.estimated_size or len(roster.members),
+            saves=[msgspec.structs.replace(save, age=self._now() - at) for save, at in list(self._saves.values())],
+            restorable=sorted(set(self.restorable))[-MOST_RESTORABLE:],
             followers=self.report_followers(),
             queue=self.report_queue(),
         )

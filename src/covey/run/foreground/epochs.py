@@ -29,6 +29,7 @@ from covey.run.progress import Activity, Fault, Progress
 from covey.run.screening import version_after
 from covey.run.service import RunService
 from covey.run.version import Version
+from covey.run.vitals import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -177,9 +178,16 @@ class EpochState:
         self._publish(activity=Activity.TRAINING)
         if not (after.phase or has_drifted):
             self._drift.note_agreement()
+        is_repair_due = has_drifted and self._drift.is_due(outcome, after.epoch, rotates=round_.rotates)
+        if not after.phase:
+            weights = Weights.ODD if self._learner.had_odd_weights else Weights.USUAL
+            differ_by_design = round_.rotates or self._drift.has_rotated
+            self._run.log.vitals.note_weights(
+                Weights.UNKNOWN if differ_by_design else weights, are_repaired=is_repair_due
+            )
         if goes_on and after.phase:
             self._send_round()
-        elif goes_on and has_drifted and self._drift.is_due(outcome, after.epoch, rotates=round_.rotates):
+        elif goes_on and is_repair_due:
             self._drift.start([seat.member.id for seat, _ in outcome.contributions], rotates=round_.rotates)
             self._drift.finish(wait=not self._mode.delays_weights)
 

@@ -16,6 +16,7 @@ from covey.run.progress import Activity, Fault, prevailing
 from covey.run.screening import Baseline
 from covey.run.service import RunService
 from covey.run.version import Version, new_origin
+from covey.run.vitals import UPDATE
 
 logger = logging.getLogger(__name__)
 
@@ -203,6 +204,8 @@ class Participant:
 
     def recover(self, error: NonFiniteError | TooSlowError | ZeroWeightError) -> None:
         if isinstance(error, NonFiniteError):
+            self._run.log.vitals.note_numbers([], [UPDATE])
+            self._run.log.vitals.note_numbers([UPDATE], [])  # It has been dropped.
             self._recover_from_non_finite(error)
             self.catch_up()
             return
