@@ -68,7 +68,7 @@ def recent(**changes):
 
 
 def report(name, epoch, metrics=(), members=3, waited=0.0, **changes):
-    note = RoundSummary(version(epoch - 1), members, waited, 0.5, [], None, {}, None)
+    note = RoundSummary(version(epoch - 1), members, waited, 0.5, [], {}, None)
     entry = LogEntry(epoch, {name: Mean(value, 1) for name, value in dict(metrics).items()}, [], note)
     fields = {"progress": Progress(version(epoch), samples_accumulated=4, samples_per_second=10), "recent": recent()}
     fields |= {"fingerprint": b"same", "bytes_sent": 1000 * epoch, "bytes_received": 0, "reachability": "direct"}

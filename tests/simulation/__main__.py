@@ -15,6 +15,7 @@ from tests.simulation import (
     clients,
     crowds,
     followers,
+    monitors,
     paces,
     pipelines,
     rounds,
@@ -40,6 +41,7 @@ MODULES = [
     changes,
     pipelines,
     followers,
+    monitors,
 ]
 
 

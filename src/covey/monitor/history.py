@@ -9,6 +9,7 @@ import msgspec
 
 from covey.monitor import verdict
 from covey.monitor.audience import followers_of, queue_of
+from covey.monitor.links import thin_end
 from covey.monitor.peer import WatchedPeer, short_name
 from covey.monitor.rounds import RoundLog
 from covey.monitor.view import Event, EventKind, RoundView, RunView, SaveView, State, Verdict
@@ -145,7 +146,8 @@ class RunHistory:
         now, trainers = self._time(), self._trainers()
         self._follow_the_furthest(trainers)
         self._announce_newcomers()
-        self._rounds.settle({*self._peers, *self._remembered})
+        thin = thin_end([peer for peer in trainers if peer.is_at_work])
+        self._rounds.settle({*self._peers, *self._remembered}, thin.id if thin else None)
         self.fresh, self._arriving, stamp = self._arriving, {}, self._stamp or Version()
         fresh = {name: mean.value for name, mean in self.fresh.items()}
         self._metrics |= fresh
@@ -164,7 +166,7 @@ class RunHistory:
             found = verdict.judge_empty_run(printable(self._run_id), epoch if self._stamp else None, saves)
         self._note_verdict(found)
         lately, totals = self._rounds.lately(now), self._rounds.totals
-        held_up = max(lately, key=lately.__getitem__) if lately and state == "training" else None
+        held_up = self._holding_up(lately, found) if state == "training" else None
         stages = [] if state == "finished" else stages_of(peer.progress for peer in self._peers.values())
         follower_count, followers = followers_of(trainers)
         peers = [peer.view(max(totals.get(id_, 0.0), 0.0), lately.get(id_, 0.0)) for id_, peer in self._peers.items()]
@@ -182,7 +184,7 @@ class RunHistory:
             samples_per_second=sum(peer.rate_of(peer.recent.samples) for peer in trainers)
             if state == "training"
             else 0.0,
-            holding_up=held_up and self.name_of(held_up),
+            holding_up=held_up,
             weights=_describe_weights(trainers),
             remark=self._update_remark(state),
             metrics=dict(self._metrics),
@@ -246,7 +248,7 @@ class RunHistory:
         """A joiner is at epoch 0 until it has downloaded the state, so the event has the run's."""
         epoch = self._stamp.epoch if self._stamp else 0
         for id_, since in self._newcomers.items():
-            is_new = since > self._started_at - _LASTING_SECONDS
+            is_new = since > self._started_at
             self.note("join", f"{self.name_of(id_)} {'joined' if is_new else 'is in the run'} at epoch {epoch}")
         self._newcomers.clear()
         if self._remembered and self._time() > self._started_at + _REPEAT_SECONDS / 2:
@@ -299,6 +301,11 @@ class RunHistory:
             return min(sum(peer.progress.steps for peer in peers) / (steps * len(peers)), 1.0)
         samples = sum(peer.progress.samples_accumulated for peer in peers if not peer.progress.fault)
         return min(samples / (peers[0].report.target_batch_size or 1), 1.0)
+
+    def _holding_up(self, lately: dict[str, float], found: Verdict) -> str | None:
+        """While one peer is in trouble, the others' uneven shares of its work are not their fault."""
+        names = (self.name_of(id_) for id_ in sorted(lately, key=lately.__getitem__, reverse=True))
+        return next((name for name in names if name in found.peers or not found.peers), None)
 
     def _seconds_left(self, trainers: list[WatchedPeer], done: float) -> float | None:
         rates = [peer.rate_of(peer.recent.epochs) for peer in trainers if peer.is_at_work and peer.recent.epochs]

@@ -81,6 +81,7 @@ class WatchedPeer:
             sent_per_second=self.rate_of(recent.bytes_sent),
             received_per_second=self.rate_of(recent.bytes_received),
             fingerprint=report.fingerprint.hex()[:8],
+            is_compared=recent.weights is not Weights.UNKNOWN,
             differs=self.differs,
             held_up_seconds=held_up_seconds,
             held_up_lately=held_up_lately,

@@ -21,7 +21,7 @@ class _Round:
     notes: dict[str, RoundSummary] = dataclasses.field(default_factory=dict)
     delays: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def blame(self, earlier_members: Collection[str]) -> dict[str, float]:
+    def blame(self, earlier_members: Collection[str], thin: str | None) -> dict[str, float]:
         """The member that has waited least has made the others wait. What all have waited is an absent peer's fault."""
         notes = list(self.notes.values())
         if missed := {id_ for note in notes for id_ in (*note.lost, *note.absent)}:
@@ -36,10 +36,8 @@ class _Round:
             return dict.fromkeys(gone, max(note.grouping_seconds for note in notes))
         if others:
             delays[last] = statistics.median(self.notes[id_].grouping_seconds for id_ in others) - least
-        # Every member waits most for someone, so a link counts as slow only if nearly all others name it.
-        for id_, votes in collections.Counter(note.slowest for note in notes).most_common(1):
-            if id_ and votes >= max(0.75 * (len(notes) - 1), 2):
-                delays[id_] = delays.get(id_, 0.0) + statistics.median(note.transfer_seconds for note in notes)
+        if thin and thin in self.notes:
+            delays[thin] = delays.get(thin, 0.0) + statistics.median(note.transfer_seconds for note in notes)
         return {id_: seconds for id_, seconds in delays.items() if seconds > 0}
 
 
@@ -57,12 +55,12 @@ class RoundLog:
         self._rounds.setdefault(key, _Round(time)).notes[author] = note
         self._changed.add(key)
 
-    def settle(self, known: Collection[str]) -> None:
-        """After a reading of all peers. Those that are no longer `known` are forgotten."""
+    def settle(self, known: Collection[str], thin: str | None) -> None:
+        """After a reading of all peers. Those no longer `known` are forgotten. Transfers wait for the `thin` link."""
         before: Collection[str] = ()
         for key, round_ in sorted(self._rounds.items()):
             if key in self._changed:
-                delays, old = round_.blame(before), round_.delays
+                delays, old = round_.blame(before, thin), round_.delays
                 for id_ in {*delays, *old}:
                     self.totals[id_] += delays.get(id_, 0.0) - old.get(id_, 0.0)
                 round_.delays = delays

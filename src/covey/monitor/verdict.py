@@ -3,10 +3,10 @@
 It rests on one report from each peer, so `covey status` and a monitor that has watched for weeks say the same.
 """
 
-import collections
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
+from covey.monitor.links import cost_of, thin_end
 from covey.monitor.peer import WatchedPeer
 from covey.monitor.view import Level, SaveView, Verdict
 from covey.run.progress import stages_of
@@ -17,7 +17,7 @@ STALL_SECONDS, CHECKPOINT_SECONDS = 120.0, 3600.0
 
 _STUCK_SECONDS, _FIRST_BATCH_SECONDS, _TIMES_THE_USUAL = 5.0, 300.0, 5
 _LEAST_WINDOW = 3.0  # A run's first moments say little.
-_MUCH_WAITING, _MUCH_SENDING, _SLOWDOWN = 0.3, 0.5, 0.4
+_MUCH_WAITING, _MUCH_SENDING, _SLOWDOWN, _MUCH_LONGER = 0.3, 0.5, 0.4, 1.5
 _MOST_NAMED = 3
 
 
@@ -38,9 +38,10 @@ def judge_live_run(trainers: list[WatchedPeer], saves: list[SaveView], now: floa
     ):
         if verdict := next(findings, None):
             return verdict
-    return Verdict(
-        "ok", "healthy", f"The run is healthy, with {len(trainers)} peers at epoch {trainers[0].progress.epoch:,}."
-    )
+    text = f"The run is healthy, with {len(trainers)} peers."
+    if odd := sorted(peer.name for peer in trainers if peer.differs):
+        text += f" The weights of {_listed(odd)} differ slightly, as on unlike hardware, and are averaged at times."
+    return Verdict("ok", "healthy", text)
 
 
 def judge_finished_run(epoch: int, saves: list[SaveView], holders: list[WatchedPeer]) -> Verdict:
@@ -143,10 +144,13 @@ def _damage(peers: list[WatchedPeer]) -> Iterator[Verdict]:
 def _pace(peers: list[WatchedPeer]) -> Iterator[Verdict]:
     if len(peers) < 2:
         return
-    yield from _thin_link(peers)
+    if (thin := thin_end(peers)) and (cost := cost_of(thin, peers)) >= _MUCH_WAITING:
+        text = f"is thin, and costs the others {cost:.0%} of their time. Give it a faster one, or let the run send less."
+        yield _blame("warning", "thin link", [thin], lambda who: f"The link of {who} {text}")
     quickest, *others = sorted(peers, key=lambda peer: peer.shares.waiting)
     waiting = statistics.median(peer.shares.waiting for peer in others)
-    if waiting >= _MUCH_WAITING and quickest.shares.waiting < waiting / 3 and quickest.shares.computing > 0.5:
+    is_awaited = waiting >= _MUCH_WAITING and quickest.shares.waiting < waiting / 3 and quickest.shares.computing > 0.5
+    if is_awaited and _takes_longer(quickest, others):
         text = f"is slow, and the others wait {waiting:.0%} of the time. Give it smaller batches, or check its machine."
         yield _blame("warning", "slow", [quickest], lambda who: f"{who} {text}")
     paces = {peer: peer.speed / peer.recent.usual_speed for peer in peers if peer.recent.usual_speed}
@@ -159,13 +163,11 @@ def _pace(peers: list[WatchedPeer]) -> Iterator[Verdict]:
         yield Verdict("warning", "sending", f"The peers spend {sending:.0%} of their time sending. {remedy}.")
 
 
-def _thin_link(peers: list[WatchedPeer]) -> Iterator[Verdict]:
-    ((id_, votes),) = collections.Counter(peer.recent.waited_for for peer in peers).most_common(1)
-    if thin := next((peer for peer in peers if peer.id == id_ and votes >= max(0.75 * (len(peers) - 1), 2)), None):
-        lost = statistics.median(peer.shares.sending + peer.shares.waiting for peer in peers if peer is not thin)
-        if min(lost, thin.shares.sending) > _MUCH_WAITING:
-            text = f"costs the others {lost:.0%} of their time. Give it a faster one, or let the run send less."
-            yield _blame("warning", "thin link", [thin], lambda who: f"The link of {who} {text}")
+def _takes_longer(peer: WatchedPeer, others: list[WatchedPeer]) -> bool:
+    """Or it is awaited only because an epoch's batches do not divide evenly."""
+    speed = statistics.median(other.speed for other in others)
+    seconds = statistics.median(other.recent.batch_seconds for other in others)
+    return _MUCH_LONGER * peer.speed < speed or peer.recent.batch_seconds > _MUCH_LONGER * seconds
 
 
 def _exposure(peers: list[WatchedPeer], saves: list[SaveView], now: float) -> Iterator[Verdict]:

@@ -45,6 +45,7 @@ class PeerView(msgspec.Struct):
     sent_per_second: float
     received_per_second: float
     fingerprint: str
+    is_compared: bool  # A round has compared its weights with others'.
     differs: bool  # Its weights were not those of most members in a recent round.
     held_up_seconds: float  # Since it joined.
     held_up_lately: float

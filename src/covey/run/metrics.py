@@ -48,7 +48,6 @@ class RoundSummary(msgspec.Struct, array_like=True):
     grouping_seconds: Seconds
     transfer_seconds: Seconds
     absent: Annotated[list[Label], msgspec.Meta(max_length=_MOST_NAMED)]  # For whom grouping waited in vain.
-    slowest: Label | None  # For whom the transfer waited most.
     lost: Annotated[dict[Label, Reason], msgspec.Meta(max_length=_MOST_NAMED)]
     error: Reason | None
     fault: Fault = Fault.NONE  # Why it left this member's own update out.
@@ -100,7 +99,6 @@ class MetricsLog:
             report.grouping_seconds,
             report.transfer_seconds,
             list(map(str, list(absent)[:_MOST_NAMED])),
-            str(slowest) if (slowest := report.waited_for) else None,
             dict(lost[:_MOST_NAMED]),
             report.error and report.error[:_MAX_REASON_LENGTH],
             fault,

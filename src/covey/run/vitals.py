@@ -13,6 +13,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 
 from covey.averaging.report import RoundReport
+from covey.net import PeerID
 from covey.net.frames import Amount, Count, Token
 from covey.run.progress import Activity, Fault, Progress
 
@@ -26,6 +27,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _EPOCHS_SECONDS, _BATCHES_SECONDS, _GRAIN_SECONDS = 6.0, 3.0, 0.25  # The least that the two windows span.
 _REMEMBERED_SECONDS, _REMEMBERED_SPEEDS, _REMEMBERED_EPOCHS = 20.0, 100, 16
 _FREQUENT_REPAIRS = 3  # Among the remembered epochs. Unlike hardware needs about one in fifty.
+_PROOF_ROUNDS = 4  # With identical weights, after which the same members are known to compute alike.
 
 
 class Weights(enum.IntEnum):
@@ -65,7 +67,6 @@ class Recent(msgspec.Struct, array_like=True):
     batch_age: Seconds = 0.0  # Of computing, since its last batch.
     batch_seconds: Seconds = 0.0
     idle_seconds: Seconds = 0.0  # All the time since then.
-    waited_for: Label | None = None  # The member on whom most of its transfers hung.
     fault: Fault = Fault.NONE
     weights: Weights = Weights.UNKNOWN
     non_finite: Annotated[list[Label], msgspec.Meta(max_length=MAX_METRICS + 1)] = []
@@ -100,10 +101,9 @@ class Vitals:
         self._epoch_marks = collections.deque([self._mark()])
         self._batch_marks = collections.deque([(0.0, 0.0)])  # The seconds of computing, and the samples.
         self._speeds, self._speed_at = collections.deque[float](maxlen=_REMEMBERED_SPEEDS), 0.0
-        self._slowest = collections.deque[str | None](maxlen=_REMEMBERED_EPOCHS // 2)
         self._histories = collections.deque[bytes](maxlen=_REMEMBERED_EPOCHS)
         self._repairs = collections.deque[bool](maxlen=_REMEMBERED_EPOCHS)
-        self._weights = Weights.UNKNOWN
+        self._weights, self._agreements = Weights.UNKNOWN, collections.deque[frozenset[PeerID]](maxlen=_PROOF_ROUNDS)
         self._non_finite: dict[str, float] = {}  # Until when each counts as such.
         self._fault, self._odd = (Fault.NONE, 0.0), dict[Weights, float]()
 
@@ -146,17 +146,23 @@ class Vitals:
         with self._lock:
             self._totals["grouping"] += report.grouping_seconds
             self._totals["transfer"] += report.transfer_seconds
-            self._slowest.append(str(id_) if (id_ := report.waited_for) else None)
             if fault:
                 self._fault = fault, self._now() + _REMEMBERED_SECONDS
 
-    def note_weights(self, weights: Weights, *, are_repaired: bool = False) -> None:
-        """After each round that has compared them."""
+    def note_weights(self, weights: Weights, members: frozenset[PeerID], *, differed: bool, are_repaired: bool) -> None:
+        """After each round. Unlike hardware differs from the first step on, and seldom by enough for a repair."""
         with self._lock:
-            self._weights = weights
-            self._repairs.append(are_repaired and weights is Weights.ODD)
+            self._weights, is_odd = weights, weights is Weights.ODD
+            self._repairs.append(are_repaired and is_odd)
             is_frequent = self._repairs[-1] and sum(self._repairs) >= _FREQUENT_REPAIRS
-            self._odd[Weights.DAMAGED if is_frequent else weights] = self._now() + _REMEMBERED_SECONDS
+            is_sudden = is_odd and self._agreements.count(members) == _PROOF_ROUNDS
+            self._agreements.append(frozenset() if differed else members)
+            self._odd[Weights.DAMAGED if is_frequent or is_sudden else weights] = self._now() + _REMEMBERED_SECONDS
+
+    def note_damage(self) -> None:
+        """Our weights were too far from the others' to be averaged with them."""
+        with self._lock:
+            self._odd[Weights.DAMAGED] = self._now() + _REMEMBERED_SECONDS
 
     def note_numbers(self, finite: Iterable[str], others: Iterable[str]) -> None:
         """One that was NaN or infinite counts as such until it has been finite again for a while."""
@@ -173,7 +179,6 @@ class Vitals:
             own = _Totals(*(max(new - old, 0) for old, new in zip(first, last, strict=True)))
             # With delayed rounds, the program waits for only a part of each.
             sending = own.transfer * min(own.blocked / (own.grouping + own.transfer or 1), 1)
-            (slowest, count), *_ = collections.Counter(self._slowest or [None]).most_common(1)
             lately = [weights for weights, until in self._odd.items() if until > now.time and self._weights]
             return Recent(
                 Spent(own.computing, max(own.blocked - sending, 0), sending, own.catching_up, own.paused),
@@ -189,7 +194,6 @@ class Vitals:
                 batch_age=now.computing - self._batch_at,
                 batch_seconds=_longest_gap(self._batch_marks),
                 idle_seconds=now.time - self._stepped_at,
-                waited_for=slowest if 2 * count > len(self._slowest) else None,
                 fault=self._status.fault or (self._fault[0] if self._fault[1] > now.time else Fault.NONE),
                 weights=max([self._weights, *lately]),
                 non_finite=sorted(name for name, until in self._non_finite.items() if until > now.time),

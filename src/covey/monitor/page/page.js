@@ -1,134 +1,125 @@
-// Text from peers reaches the page only through textContent.
-import { drawCurve, drawRounds } from "./charts.js";
-import { bytes, clock, number, seconds } from "./format.js";
+// Asks the monitor for its run every second, and shows it.
+import { showActions } from "./actions.js";
+import { Chart } from "./charts.js";
+import { chosenMetric, showCurves } from "./curves.js";
+import { $, children, list, write } from "./dom.js";
+import { clock, duration, metricOf, number, percent, sentence } from "./format.js";
+import { showPeers } from "./peers.js";
+import { act, get, hasKey } from "./server.js";
 
 const POLL_MILLISECONDS = 1000;
-const $ = (id) => document.getElementById(id);
-const chosenMetric = () => $("chosen-metric").value;
-const metricOf = (owner) => (Object.hasOwn(owner.metrics, chosenMetric()) ? owner.metrics[chosenMetric()] : undefined);
-const perSecond = (value) => `${bytes(value)}/s`;
+const LEVELS = { ok: "OK", warning: "Warning", alarm: "Alarm" };
 
-const COLUMNS = [
-  { title: "Peer", of: (peer) => peer.name },
-  { title: "Activity", of: (peer) => peer.activity + (peer.stage === null ? "" : `, stage ${peer.stage}`) },
-  { title: "Reachable", of: (peer) => peer.reachability },
-  { title: "Epoch", of: (peer) => peer.epoch },
-  { title: "Metric", of: metricOf, format: number },
-  { title: "Samples/s", of: (peer) => peer.samples_per_second, format: number },
-  { title: "Up", of: (peer) => peer.sent_per_second, format: perSecond },
-  { title: "Down", of: (peer) => peer.received_per_second, format: perSecond },
-  { title: "Sent", of: (peer) => peer.bytes_sent, format: bytes },
-  { title: "Held up", of: (peer) => peer.held_up_seconds, format: seconds },
-  { title: "Fingerprint", of: (peer) => (peer.differs ? "≠ " : "") + peer.fingerprint },
-];
+const roundChart = new Chart($("round-chart"));
+let run, runId = new URLSearchParams(location.search).get("run");
 
-let run;
-let order = { column: COLUMNS[0], sign: 1 };
-
-/** Nodes are reused, and text is set only when it changes, so that scrolling and a selection survive an update. */
-function children(parent, tag, count) {
-  while (parent.children.length > count) parent.lastChild.remove();
-  while (parent.children.length < count) parent.append(document.createElement(tag));
-  return [...parent.children];
+function showVerdict(level, text) {
+  $("verdict").className = `card ${level}`;
+  write($("level"), LEVELS[level]);
+  write($("finding"), text);
+  document.title = sentence(level !== "ok" && LEVELS[level], run?.run_id ?? "covey monitor", run && `epoch ${number(run.epoch)}`);
 }
 
-function write(node, text, className) {
-  if (node.textContent !== String(text)) node.textContent = text;
-  if (className !== undefined) node.className = className;
+function showRuns(runs) {
+  $("runs").hidden = runs.every((each) => each.run_id === runId);
+  list($("runs"), "a", runs, (link, { run_id, state, level }) => {
+    write(link, `${run_id} (${level === "ok" ? state : level})`);
+    link.href = `?${new URLSearchParams({ run: run_id })}`;
+    link.ariaCurrent = run_id === runId ? "page" : null;
+  });
+}
+
+async function showHowToJoin(waysIn) {
+  const isWanted = !run || run.state === "waiting" || run.verdict.cause === "alone";
+  const { invitation } = isWanted && hasKey() ? await act(undefined, { action: "look" }) : {};
+  const way = JSON.stringify(invitation ?? (waysIn.length ? waysIn : "INVITATION")), name = JSON.stringify(runId ?? "my_run");
+  write($("join-code"), `dht = covey.DHT(${way}, start=True)\nopt = covey.Optimizer(dht=dht, run_id=${name}, ...)`);
+  $("about-invitation").hidden = Boolean(invitation || waysIn.length);
+  $("joining").hidden = !isWanted;
 }
 
 function showFigures() {
-  document.title = `${run.run_id}: epoch ${run.epoch}`;
-  write($("run"), run.run_id);
-  write($("state"), run.state, `pill ${run.state}`);
-  const absence = run.state === "waiting" ? `No peer is in a run named '${run.run_id}'. Waiting for one.` : "";
-  const delay = run.waiting_for.length ? `The epoch is waiting for ${run.waiting_for.slice(0, 5).join(", ")}.` : "";
-  write($("notice"), [delay, absence, run.remark].filter(Boolean).join(" "));
-  write($("stages"), run.stages);
-  write($("epoch"), run.epoch.toLocaleString("en"));
-  const limit = run.max_epochs && `of ${run.max_epochs.toLocaleString("en")}`;
-  write($("last-epoch"), [limit, run.generation && `generation ${run.generation}`].filter(Boolean).join(", "));
+  const metric = metricOf(run, chosenMetric());
+  write($("epoch"), number(run.epoch));
+  write($("last-epoch"), sentence(run.max_epochs && `of ${number(run.max_epochs)}`, run.generation && `generation ${run.generation}`));
   $("progress").value = run.epoch_progress;
+  write($("progress-label"), run.state === "finished" ? "finished" : `${percent(run.epoch_progress)} of the next epoch`);
   write($("metric-name"), chosenMetric());
-  write($("metric"), number(metricOf(run)));
-  write($("speed"), number(run.samples_per_second));
+  write($("metric"), number(metric), Number.isNaN(metric) ? "failure" : "");
+  write($("speed"), number(run.samples_per_second, 4));
+  write($("time-left"), run.seconds_left === null ? "" : `about ${duration(run.seconds_left)} left`);
   write($("peer-count"), run.peers.length);
-  const [worst] = [...run.peers].sort((a, b) => b.held_up_seconds - a.held_up_seconds);
-  write($("straggler"), run.peers.length > 1 && worst.held_up_seconds ? worst.name : "–");
+  write($("weights"), run.weights, run.peers.some((peer) => peer.differs) ? "failure" : "");
+  write($("straggler"), run.holding_up ?? "nobody");
 }
 
-function offerMetrics() {
-  const names = Object.keys(run.metrics), chosen = chosenMetric();
-  if (!names.length) return;
-  children($("chosen-metric"), "option", names.length).forEach((option, index) => {
-    write(option, names[index]);
-    option.value = names[index];
-  });
-  $("chosen-metric").value = names.includes(chosen) ? chosen : names[0];
+function showSaves() {
+  const isFinal = run.state === "finished" && run.saves.some((save) => save.epoch === run.epoch);
+  const saves = run.saves.filter((save) => isFinal || !save.is_export), [newest] = saves;
+  write($("save-title"), isFinal ? "Final model" : "Newest checkpoint");
+  write($("save"), newest ? `epoch ${number(newest.epoch)}` : "none");
+  write($("save-age"), newest?.time ? `${duration(Math.max(run.time - newest.time, 0))} ago` : "");
+  list($("save-places"), "div", saves, (line, save) => write(line, save.place));
 }
 
-function showPeers() {
-  const wanted = $("filter").value.trim().toLowerCase(), { column, sign } = order;
-  const compare = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : (a ?? 0) - (b ?? 0));
-  const peers = run.peers
-    .filter((peer) => [peer.name, peer.id, peer.activity, peer.reachability].join(" ").toLowerCase().includes(wanted))
-    .sort((a, b) => sign * compare(column.of(a), column.of(b)));
-  COLUMNS.forEach((own, index) => {
-    const header = $("columns").children[index];
-    write(header.firstChild, own.of === metricOf ? chosenMetric() : own.title);
-    header.setAttribute("aria-sort", own !== column ? "none" : sign > 0 ? "ascending" : "descending");
-  });
-  children($("peers"), "tr", peers.length).forEach((row, index) => {
-    const peer = peers[index];
-    row.title = peer.id;
-    children(row, "td", COLUMNS.length).forEach((cell, place) => {
-      const { of, format = String } = COLUMNS[place];
-      write(cell, format(of(peer)));
-    });
-    row.lastChild.className = peer.differs ? "differs" : "";
-  });
+function showAudience() {
+  const { followers, follower_count: count, queue } = run;
+  const lagging = followers.slice(0, 5).map(({ name, lag }) => (lag === null ? `${name} has no weights yet` : `${name} by ${number(lag)}`));
+  $("audience").hidden = !count && !queue;
+  write($("followers"), `${number(count)} follow the weights.${count ? ` Epochs behind: ${sentence(...lagging)}.` : ""}`);
+  write($("queue"), queue ? `Rollouts of ${number(queue.workers)} workers: ${sentence(
+    `${number(queue.waiting)} waiting`,
+    `${number(queue.taken)} taken`,
+    `${number(queue.stale)} dropped as stale`,
+    `${number(queue.malformed)} as malformed`,
+  )}.` : "");
 }
 
 function showEvents() {
-  children($("events"), "li", run.events.length).forEach((item, index) => {
-    const event = run.events.at(-1 - index);
-    if (!item.firstChild) item.append(document.createElement("time"), document.createElement("bdi"));
-    write(item.firstChild, clock(event.time, run.time - event.time > 86400));
-    write(item.lastChild, event.text, event.kind);
+  list($("events"), "li", run.events.toReversed(), (item, event) => {
+    const [time, text] = children(item, "time", "bdi");
+    write(time, clock(event.time, run.time));
+    write(text, event.text, event.kind);
   });
 }
 
 function show() {
+  $("details").hidden = !run || (run.state === "waiting" && !run.origin);
   if (!run) return;
-  offerMetrics();
+  write($("run"), run.run_id);
+  write($("remark"), run.remark);
+  write($("stages"), run.about_stages);
+  showCurves(run);
   showFigures();
-  showPeers();
+  showSaves();
+  showPeers(run, chosenMetric());
+  showAudience();
   showEvents();
-  drawCurve($("metric-chart"), run.series, metricOf, { absence: "Peers report with opt.publish_metrics(loss=loss)" });
-  drawCurve($("speed-chart"), run.series, (point) => point.samples_per_second, { fromZero: true, absence: "Nothing yet" });
-  drawRounds($("round-chart"), run.rounds, run.events);
+  showActions(run);
+  roundChart.drawRounds(run.rounds);
 }
 
-async function poll() {
-  const response = await fetch("run.json", { signal: AbortSignal.timeout(10_000) }).catch(() => undefined);
-  const latest = response?.ok ? await response.json().catch(() => undefined) : undefined;
-  setTimeout(poll, POLL_MILLISECONDS);
-  if (latest) {
-    run = latest;
-    show();
-  } else {
-    write($("state"), response ? "connecting" : "offline", "pill");
-    write($("notice"), response ? "" : "The monitor does not answer. This is the last that it showed.");
+async function refresh() {
+  const swarm = await get("runs.json");
+  runId ??= (swarm?.runs.find(({ state }) => state === "training") ?? swarm?.runs[0])?.run_id;
+  const isListed = swarm?.runs.some((each) => each.run_id === runId);
+  const latest = isListed ? await get("run.json", { run: runId }) : undefined;
+  if (!swarm || (isListed && !latest)) {
+    const past = run ? ` What follows is the run as it was at ${clock(run.time, Date.now() / 1000)}.` : "";
+    return showVerdict("alarm", `The monitor does not answer, or is still joining its swarm.${past}`);
   }
+  run = latest;
+  if (run) showVerdict(run.verdict.level, run.verdict.text);
+  else showVerdict("warning", runId ? "This monitor watches no run of that name." : "No run has begun in this swarm yet.");
+  showRuns(swarm.runs);
+  show();
+  await showHowToJoin(swarm.ways_in);
 }
 
-children($("columns"), "th", COLUMNS.length).forEach((header, index) => {
-  const column = COLUMNS[index], button = header.appendChild(document.createElement("button"));
-  button.textContent = column.title;
-  button.onclick = () => {
-    order = { column, sign: order.column === column ? -order.sign : column.format ? -1 : 1 };
-    show();
-  };
-});
-$("filter").oninput = $("chosen-metric").onchange = window.onresize = show;
+function poll() {
+  refresh().finally(() => setTimeout(poll, POLL_MILLISECONDS));
+}
+
+for (const id of ["filter", "order", "chosen-metric"]) $(id).addEventListener("input", show);
+addEventListener("resize", show);
 poll();

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from covey.net.frames import Message, Receipt, WantConnections
+from covey.net.links.congestion import Congestion
 from covey.net.links.connection_count import MAX_DATA_CONNECTIONS, ConnectionCount, Flow
 from covey.net.transport import Channel, Frame, FrameQueue
 
@@ -32,7 +33,7 @@ class DataConnections:
     ) -> None:
         self.channels: dict[Channel, int] = {}  # With the bytes of each that have been counted.
         self.queue = FrameQueue()
-        self.traffic = Traffic()
+        self.traffic, self.congestion = Traffic(), Congestion()
         self.requested = self.own_gateways = self.their_gateways = 0
         self._tell, self._dial, self._host_traffic, self._fixed_count = tell, dial, host_traffic, fixed_count
         self._loop = asyncio.get_running_loop()
@@ -90,6 +91,8 @@ class DataConnections:
         fresh = max(receipt.on_link - self.traffic.delivered, 0)
         self.traffic.delivered += fresh
         self._host_traffic.delivered += fresh
+        usual_delay = round_trip + 2 * _RECEIPT_SECONDS
+        self.congestion.note_receipt(self._loop.time(), fresh, usual_delay, has_queued=bool(self._stretch))
         if self._stretch and receipt.time > self._stretch[0].time:
             last, delivered = self._stretch
             flow = Flow(
@@ -111,4 +114,8 @@ class DataConnections:
     def _take(self, index: int) -> Frame | None:
         if not self.queue:
             self._stretch = None
-        return self.queue.popleft() if self.queue and index < self.count else None
+        if not self.queue or index >= self.count:
+            return None
+        frame = self.queue.popleft()
+        self.congestion.note_frame(self._loop.time(), len(frame.header) + (frame.payload.nbytes if frame.payload else 0))
+        return frame

@@ -5,6 +5,7 @@ on. The answer is signed, with the monitor's nonce, so that this peer can neithe
 """
 
 import asyncio
+import heapq
 import logging
 import math
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import msgspec
 from covey.averaging.membership.member import Member
 from covey.errors import ProtocolError, UnreachableError
 from covey.net import Host, Method, PeerID
-from covey.net.frames import Count, Message, Token, decode, encode
+from covey.net.frames import Amount, Count, Message, Token, decode, encode
 from covey.run.audience import Followers, QueueStatus
 from covey.run.membership import Membership
 from covey.run.metrics import MAX_ENTRIES, LogEntry, MetricsLog
@@ -28,7 +29,7 @@ from covey.utils.concurrency.tasks import Signal
 logger = logging.getLogger(__name__)
 
 _PURPOSE = b"covey.status"  # The same key signs other things.
-_SAVER_SECONDS = 15.0
+_SAVER_SECONDS, _MOST_CONGESTED = 15.0, 16
 
 
 class StatusRequest(Message):
@@ -65,6 +66,8 @@ class StatusReport(msgspec.Struct, array_like=True):
     restorable: Annotated[list[tuple[Count, Count]], msgspec.Meta(max_length=MOST_RESTORABLE)] = []
     followers: Followers | None = None
     queue: QueueStatus | None = None
+    # For some members, the share of the recent time in which the way to them could not keep up.
+    congested: Annotated[dict[Label, Amount], msgspec.Meta(max_length=_MOST_CONGESTED)] = {}
 
     @classmethod
     def by_hearsay(cls, progress: Progress) -> Self:
@@ -156,6 +159,13 @@ class TelemetryServer:
         self._asked.notify()
         return sign(self._host, run_id, request, encode(self._report(request.after)))
 
+    def _congested(self, seconds: float) -> dict[str, float]:
+        shares, since = dict[str, float](), self._now() - seconds
+        for id_, entry in self._roster.members.items():
+            if link := self._host.link_to(entry.member.contact.peer_id):
+                shares[str(id_)] = link.data_connections.congestion.seconds_since(since) / max(seconds, 1.0)
+        return {id_: shares[id_] for id_ in heapq.nlargest(_MOST_CONGESTED, shares, shares.__getitem__) if shares[id_]}
+
     def _report(self, after: int | None) -> StatusReport:
         host, roster, config = self._host, self._roster, self._membership.config
         return StatusReport(
@@ -164,7 +174,8 @@ class TelemetryServer:
             progress=msgspec.structs.replace(roster.status, partitions=()),
             fingerprint=self._fingerprint(),
             reachability="client" if roster.me.is_client else "direct" if host.is_dialable else "relayed",
-            recent=self._log.vitals.report(),
+            recent=(recent := self._log.vitals.report()),
+            congested=self._congested(recent.spent.total + recent.epoch_age),
             bytes_sent=host.bytes_sent,
             bytes_received=host.bytes_received,
             target_batch_size=config.target_batch_size,

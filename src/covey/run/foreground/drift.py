@@ -16,7 +16,6 @@ from covey.net import PeerID
 from covey.run.screening import claims_of, is_drift_negligible
 from covey.run.service import RunService
 from covey.run.version import Version
-from covey.run.vitals import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +91,7 @@ class DriftRepair:
         me, version = self._membership.roster.me.id, self._membership.version
         is_left_out = any(seat.member.id == me and not weight for seat, weight in outcome.contributions)
         if is_left_out and self._is_sound:
-            self._run.log.vitals.note_weights(Weights.DAMAGED)
+            self._run.log.vitals.note_damage()
         if is_left_out and self._is_sound and abs(version.epoch - self._reloaded_at) >= _EPOCHS_BETWEEN_RELOADS:
             logger.warning(
                 "This peer's weights were further from the others' than rounding explains, so it loads their state. "
