@@ -6,7 +6,7 @@ MINUTES ?= 20
 SIMULATE := $(BIN)/python -m tests.simulation
 BENCH := .venv-bench/bin/python -m benchmarks
 
-.PHONY: docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-quality bench-pipeline bench-followers bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
+.PHONY: axe docs demo test gpu-check coverage test-oldest test-python lint simulate simulate-million soak soak-saturated bench bench-step bench-links bench-training bench-quality bench-pipeline bench-followers bench-frameworks bench-long-runs bench-accidents bench-cluster bench-internet bench-devices
 
 demo: .venv/installed
 	$(BIN)/covey demo $(ARGS)
@@ -15,6 +15,12 @@ test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src tests benchmarks
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 	$(if $(ARGS),,$(MAKE) test ARGS=--standin)
+
+# The tests check the monitor's page for accessibility if they find this.
+axe: .venv/share/axe.min.js
+.venv/share/axe.min.js: | .venv/installed
+	mkdir -p $(@D)
+	cd $(@D) && tar -xzf "$$(npm pack --silent axe-core@4.14.1)" --strip-components 1 package/axe.min.js
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
@@ -70,6 +76,8 @@ simulate: .venv/installed-dev
 	for how in kill vanish; do $(SIMULATE) replica_lost --seeds 50 --option "how='$$how'" || exit; done
 	for name in source_misses_epochs stage_comes_back_from_a_spare_copy; do $(SIMULATE) $$name --seeds 200 || exit; done
 	for name in followers_under_faults rollouts_under_faults; do $(SIMULATE) $$name --seeds 1000 || exit; done
+	for trouble in slow frozen damaged "thin link"; do $(SIMULATE) peer_in_trouble --seeds 20 --option "trouble='$$trouble'" || exit; done
+	for mode in $(MODES); do $(SIMULATE) healthy_run --seeds 20 --option "mode='$$mode'" || exit; done
 	$(SIMULATE) many_followers --seed 0 --quiet
 	$(SIMULATE) saturated --seed 0 --quiet
 	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done

@@ -56,11 +56,24 @@ def test_status_and_stop(swarm, tmp_path):
         peer.opt.dht.shutdown()
     verdict, summary = run("status", *at(bootstrap)).splitlines()
     assert verdict.startswith("The run has finished, at epoch 2. The model is in ")
-    assert f":{tmp_path / 'epoch-00000002.safetensors'}" in verdict
+    assert f":{next(tmp_path.glob('*.safetensors'))}" in verdict
     assert summary == "run: epoch 2, finished, 0 peers"
     assert "already finished" in run("stop", *at(bootstrap))
     with pytest.raises(StateError, match="export a checkpoint"):
         run("export", "nowhere", *at(bootstrap))
+
+
+def test_the_exit_status_is_that_of_the_worst_verdict_and_the_name_may_be_left_out(swarm):
+    def status(*words):
+        result = CliRunner().invoke(app, ["status", *map(str, at(bootstrap)[:2]), *words])
+        return result.exit_code, [part.splitlines()[0] for part in result.stdout.split("\n\n")]
+
+    bootstrap, alone = swarm(), Peer(swarm(), run_id="small", peer_name="home")
+    train([Peer(swarm()), Peer(swarm())], 1)
+    assert status("--run_id", "run") == (0, [healthy := "The run is healthy, with 2 peers."])
+    assert status() == (3, [healthy, "home trains alone. Check the others' run_id and initial_peers."])
+    alone.opt.publish_metrics(loss=float("nan"))
+    assert status()[0] == 4
 
 
 @pytest.mark.parametrize("command", [["status"], ["stop"], ["export", "nowhere"]])

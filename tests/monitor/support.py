@@ -1,6 +1,7 @@
 """A monitor in this process, and made-up reports."""
 
 import contextlib
+import http.server
 import queue
 import threading
 
@@ -50,6 +51,32 @@ def watched(dht, *sinks, run_id="run", server=None, **options):
     finally:
         assert watching.cancel(), watching.exception()
         assert has_ended.wait(PATIENCE)
+
+
+class Blank(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(200)
+
+    def answer(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for header in [("Content-Type", "text/html"), ("Content-Length", str(len(body))), *headers]:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@contextlib.contextmanager
+def site(handler, **attributes):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        vars(server).update(attributes, url=f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def peer_named(run, name):

@@ -1,11 +1,9 @@
 """`covey monitor` as a process, with the real TensorBoard, W&B offline, and a stand-in for the Hub."""
 
-import base64
-import http.server
 import json
 import signal
 import socket
-import threading
+import struct
 import urllib.request
 
 import pytest
@@ -15,34 +13,30 @@ from typer.testing import CliRunner
 import covey
 from covey.cli import app
 from covey.errors import CheckpointError, ListenError
+from tests.monitor.hub import hub_stand_in
 from tests.optim.helpers import Peer, assert_identical, weights_of
 from tests.support import Child, eventually
 
 
-class HubStandIn(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        body, url = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}/flock/model"
-        answer = {"url": url, "commitUrl": f"{url}/commit/{40 * '0'}", "commitOid": 40 * "0"}
-        if "/preupload/" in self.path:
-            files = json.loads(body)["files"]
-            answer = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
-        elif "/commit/" in self.path:
-            files = [item["value"] for item in map(json.loads, body.splitlines()) if item["key"] == "file"]
-            self.server.files |= {file["path"]: base64.b64decode(file["content"]) for file in files}
-        else:
-            self.server.created = json.loads(body)
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
-
-
 @pytest.fixture
 def hub():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), HubStandIn) as server:
-        server.files = {}
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    with hub_stand_in() as server:
         yield server
-        server.shutdown()
+
+
+def records_of(path):
+    """What an offline run of W&B has logged: its own records, in LevelDB's log format after a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, record, histories = path.read_bytes(), 7, b"", []
+    while place < len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, place)
+        record += content[place + 7 : (place := place + 7 + length)]
+        place += rest if (rest := -place % 32768) < 7 else 0
+        if kind in (1, 4):  # A whole record, or its last part.
+            histories.append(Record.FromString(record).history)
+            record = b""
+    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item} for row in histories]
 
 
 def read_until(process, words):
@@ -52,10 +46,10 @@ def read_until(process, words):
 
 
 @pytest.mark.posix("signals between processes")
-def test_as_a_bootstrap_node_it_logs_saves_and_uploads_a_run(hub, tmp_path):
+def test_as_a_bootstrap_node_it_logs_saves_and_uploads_a_run(hub, tmp_path, history):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_TOKEN": "hf_made_up", "HF_HUB_DISABLE_XET": "1"}
+    env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_made_up", "HF_HUB_DISABLE_XET": "1"}
     env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(tmp_path)}
     env |= {"HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
     words = ["--run_id", "run", "--port", 0, "--refresh_period", 0.05, "--private", "--host_maddrs", "127.0.0.1:0"]
@@ -64,7 +58,7 @@ def test_as_a_bootstrap_node_it_logs_saves_and_uploads_a_run(hub, tmp_path):
         read_until(monitor, "To join this swarm")
         invitation, url = monitor.stdout.readline().strip(), read_until(monitor, "Watch the run").split()[-1]
         assert url.startswith("http://127.0.0.1:")
-        read_until(monitor, "No run is named 'run'")
+        read_until(monitor, "No peer is in a run named 'run'")
         with covey.DHT(invitation, start=True) as dht:
             peer = Peer(dht, peer_name="home", max_epochs=3)
             read_until(monitor, "home joined")
@@ -87,7 +81,9 @@ def test_as_a_bootstrap_node_it_logs_saves_and_uploads_a_run(hub, tmp_path):
     scalars = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("held_out_loss")
     assert [(scalar.step, scalar.value) for scalar in scalars] == [(2, 0.5)]
     [log] = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"held_out_loss" in log.read_bytes()
+    rows = [row for row in records_of(log) if "held_out_loss" in row]
+    assert [(row["swarm/epoch"], row["held_out_loss"], row["swarm/peers"]) for row in rows] == [(2, 0.5, 1)]
+    assert len(list(history.glob("run-*.sqlite"))) == 1
 
 
 def test_what_cannot_work_is_refused_at_the_start(tmp_path):
@@ -103,3 +99,5 @@ def test_what_cannot_work_is_refused_at_the_start(tmp_path):
         start("--run_id", "run", "--port", 0, "--checkpoints", tmp_path / "file").exception, CheckpointError
     )
     assert "--run_id must be" in start("--run_id", "v1.2").output
+    assert "--run_id" in start("--tensorboard", tmp_path).output
+    assert "must be a URL" in str(start("--port", 0, "--webhook", "file:///hook").exception)

@@ -1,108 +1,106 @@
+"""What the monitor makes of made-up reports."""
+
 import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from covey.monitor import prometheus
-from covey.monitor.series import MOST_POINTS, Series
 from covey.monitor.terminal import Terminal
 from covey.run.background.control import Milestone, Milestones
 from covey.run.metrics import Mean, MetricsLog
 from covey.run.progress import Place, Progress
-from covey.run.version import Version
-from tests.monitor.support import ScriptedHistory, report
+from covey.run.vitals import Vitals
+from tests.monitor.support import ScriptedWatch, recent, report, version
 
 HOSTILE = '\x1b[2J[red]"\\\n'
 
 
-def test_a_view_is_bounded_though_peers_and_metrics_keep_changing():
-    history = ScriptedHistory()
-    for epoch in range(1, 1001):
-        history.seconds += 600
-        history.hear(str(epoch), report(f"spot {epoch}", epoch, {f"metric {epoch}": 1}))
-        history.lose(str(epoch - 3), "pre-empted")
-        run = history.view()
-    assert [len(part) for part in (run.peers, run.metrics, run.rounds, run.events, run.series)] == [
-        3,
-        32,
-        120,
-        200,
-        250,
+@pytest.fixture
+def watch():
+    with ScriptedWatch() as watch:
+        yield watch
+
+
+def test_a_view_is_bounded_though_peers_and_metrics_keep_changing(watch):
+    for epoch in range(1, 301):
+        watch.history.lose(f"spot {epoch - 3}", "pre-empted")
+        run = watch.read(report(f"spot {epoch}", epoch, {f"metric {epoch}": 1}), seconds=600)
+    assert [len(part) for part in (run.peers, run.metrics, run.rounds, run.events)] == [3, 32, 120, 200]
+    assert len(watch.history.memory().held_up) <= 3
+
+
+def test_the_peer_that_holds_up_is_that_of_the_latest_rounds(watch):
+    for epoch, last in enumerate("aaaaaaaaaabbbb", 1):
+        run = watch.read(*(report(name, epoch, waited=float(name != last)) for name in "abc"))
+    assert (run.holding_up, run.samples_per_second) == ("b", 3 * 8)
+    assert [(peer.held_up_seconds, peer.held_up_lately) for peer in run.peers] == [(10, 0), (4, 3), (0, 0)]
+    assert "".join(name for each in run.rounds for name in each.held_up_by) == "aaaaaaaaaabbbb"
+
+
+def test_a_lone_peer_is_not_blamed_for_its_own_round(watch):
+    run = watch.read(report("a", 1, members=1, waited=5.0))
+    assert (run.holding_up, run.peers[0].held_up_seconds) == (None, 0)
+
+
+def test_the_wait_for_a_peer_that_never_came_is_charged_to_it(watch):
+    watch.read(*(report(name, 1) for name in "abc"))
+    run = watch.read(report("a", 2, members=2, waited=8.0), report("b", 2, members=2, waited=7.5))
+    assert {peer.name: peer.held_up_seconds for peer in run.peers} == {"a": 0, "b": 0, "c": 8}
+
+
+def test_a_late_joiners_event_has_the_runs_epoch(watch):
+    watch.read(report("a", 40))
+    joiner = report("late", 1, progress=Progress(), recent=recent(uptime=1))
+    assert [event.text for event in watch.read(report("a", 41), joiner).events if event.kind == "join"] == [
+        "a is in the run at epoch 40",
+        "late joined at epoch 41",
     ]
 
 
-def test_merged_points_keep_the_weighted_mean_of_the_whole_run():
-    series, count = Series(), 16 * MOST_POINTS
-    for reading in range(count):
-        series.add(reading, reading, reading % 2, {"loss": Mean(reading, 1 + 2 * (reading % 2))})
-    points = series.points()
-    assert [point.epoch for point in points] == list(range(15, count, 16))
-    assert [point.samples_per_second for point in points] == pytest.approx([0.5] * MOST_POINTS)
-    assert [point.metrics["loss"] for point in points] == pytest.approx([7.75 + n for n in range(0, count, 16)])
-
-
-def test_rates_delays_and_an_odd_fingerprint():
-    history = ScriptedHistory()
-    for epoch in range(1, 5):
-        history.seconds += 2
-        for name in "abc":
-            slowest, fingerprint = "a" if name == "c" else "c", b"odd" if name == "b" else b"same"
-            history.hear(name, report(name, epoch, late=["a"], slowest=slowest, fingerprint=fingerprint))
-        run = history.view()
-    assert run.samples_per_second == 3 * 16 / 2
-    assert [(peer.held_up_seconds, peer.differs, peer.sent_per_second) for peer in run.peers] == [
-        (4 * 2.0, False, 500),
-        (0, True, 500),
-        (4 * 0.5, False, 500),
-    ]
-    assert [(own.epoch, own.held_up_by) for own in run.rounds] == [(epoch, ["a", "c"]) for epoch in range(1, 5)]
-
-
-def test_a_pipelines_stages_and_the_one_that_limits_it(capsys):
-    history = ScriptedHistory()
-    for name, stage, speed in [("a", 0, 30), ("b", 1, 12), ("c", 1, 0)]:
-        history.hear(
-            name, report(name, 1, progress=Progress(Version(1), samples_per_second=speed, place=Place(stage, 2)))
+def test_a_pipelines_stages_and_the_one_that_limits_it(watch, capsys):
+    run = watch.read(
+        *(
+            report(name, 1, progress=Progress(version(1), samples_per_second=speed, place=Place(stage, 2)))
+            for name, stage, speed in [("a", 0, 30), ("b", 1, 12), ("c", 1, 0)]
         )
-    Terminal().show(run := history.view())
+    )
+    Terminal().show(run)
     assert [peer.stage for peer in run.peers] == [0, 1, 1]
     assert "Replicas of each stage: 1, 2. Stage 1 limits the run to 24.0 samples/s" in capsys.readouterr().out
-    history.lose("a", "killed")
-    assert history.view().stages == "Replicas of each stage: 0, 2. The run waits for stage 0"
+    watch.history.lose("a", "killed")
+    assert watch.read().about_stages == "Replicas of each stage: 0, 2. The run waits for stage 0"
+    assert watch.view.verdict.text == "The run is stalled: no peer has stage 0. Start one for it."
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
-def test_a_peers_text_stays_text(capsys, monkeypatch, is_terminal):
+def test_a_peers_text_stays_text(watch, capsys, monkeypatch, is_terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
     monkeypatch.setenv("COLUMNS", "200")
-    history = ScriptedHistory()
-    history.hear("id", report(HOSTILE, 7, {HOSTILE: 1e300}))
-    run, shown = history.view(), r'\x1b[2J[red]"\\n'
+    monkeypatch.setattr("time.time", lambda: 0)
+    run, shown = watch.read(report(HOSTILE, 7, {HOSTILE: 1e300})), r'\x1b[2J[red]"\\n'
     with Terminal() as terminal:
         terminal.show(run)
     printed = capsys.readouterr().out
-    assert f"{shown} joined at epoch 7" in printed
+    assert f"{shown} is in the run at epoch 7" in printed
     assert f"{shown} 1e+300" in printed
+    assert f"{shown} trains alone" in printed
     assert "\x1b[2J" not in printed
-    families = text_string_to_metric_families(prometheus.render(run).decode())
+    families = text_string_to_metric_families(prometheus.render([run]).decode())
     samples = {sample.name: sample for family in families for sample in family.samples}
-    assert (samples["covey_epoch"].value, samples["covey_peers"].value) == (7, 1)
+    assert [samples[f"covey_{name}"].value for name in ("epoch", "peers", "trouble")] == [7, 1, 1]
     assert samples["covey_metric"].labels == {"run_id": "run", "name": shown}
     assert msgspec.json.decode(msgspec.json.encode(run))["peers"][0]["name"] == shown
 
 
-def test_a_finished_run_is_rolled_back_and_finishes_earlier():
-    history = ScriptedHistory()
-    history.reach(Milestones(Milestone(0, 50)))
-    for version in [Version(50, is_final=True), Version(10, generation=1), Version(20, generation=1, is_final=True)]:
-        history.hear("id", report("peer", version.epoch, progress=Progress(version)))
-        run = history.view()
-    assert [event.text for event in run.events[-2:]] == [
-        "The run was rolled back, and is at epoch 10",
-        "The run has finished, at epoch 20",
-    ]
+def test_a_finished_run_is_rolled_back_and_finishes_earlier(watch):
+    watch.history.reach(Milestones(Milestone(0, 50)))
+    for each in [version(50, is_final=True), version(10, generation=1), version(20, generation=1, is_final=True)]:
+        run = watch.read(report("peer", each.epoch, progress=Progress(each)))
+    assert run.events[-2].text == "The run was rolled back or extended, and is at epoch 10"
+    assert run.events[-1].text.startswith("The run has finished, at epoch 20.")
 
 
 def test_a_peer_that_has_restarted_between_two_readings_is_still_heard():
-    log = MetricsLog()
+    log = MetricsLog(Vitals(lambda: 0.0, lambda: (0, 0)))
     log.add_metrics({"loss": 1}, None)
     assert [entry.metrics for entry in log.read(after=500)] == [{"loss": Mean(1, 1)}]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import threading
 
 import msgspec
@@ -10,6 +11,7 @@ import torch
 
 from covey.errors import CoveyError, LimitError
 from covey.monitor.checkpoint_saver import CheckpointSaver
+from covey.monitor.store import file_name
 from covey.run.background import telemetry
 from tests.monitor.support import peer_named, watched
 from tests.optim.helpers import Peer, assert_identical, train, weights_of
@@ -25,7 +27,7 @@ def eager_watcher(monkeypatch):
 
 def test_it_shows_a_run_from_before_its_start_to_its_end(swarm):
     with watched(swarm()) as screen:
-        assert screen.until_event("No run is named 'run'").kind == "warning"
+        assert screen.until_event("No peer is in a run named 'run'").kind == "warning"
         home = Peer(swarm(), peer_name="home", batch_size=3)
         laptop = Peer(swarm(client_mode=True), peer_name="laptop", batch_size=1)
         train([home, laptop], 2)
@@ -41,7 +43,7 @@ def test_it_shows_a_run_from_before_its_start_to_its_end(swarm):
         laptop.opt.publish_metrics(loss=torch.tensor(0.25, requires_grad=True))
         assert screen.until(lambda run: run.metrics).peers[1].metrics == {"loss": 0.25}
         together(lambda peer: peer.opt.finish(), [home, laptop])
-        assert screen.until(lambda run: run.state == "finished").events[-1].text == "The run has finished, at epoch 2"
+        assert screen.until_event("The run has finished, at epoch 2.").kind == "milestone"
 
 
 @pytest.mark.parametrize("has_seen_the_run", [False, True])
@@ -84,22 +86,24 @@ def test_metrics_are_weighted_by_batch_size_and_bad_ones_are_left_out(swarm):
     with watched(swarm(client_mode=True)) as screen:
         assert screen.until(lambda run: run.metrics).metrics == {"loss": pytest.approx((3 * 1 + 5 + 7) / 5)}
         assert screen.until_event("NaN").text == "home published NaN or infinity as loss, which is left out"
+        assert (screen.seen[-1].verdict.level, screen.seen[-1].verdict.peers) == ("alarm", ("home",))
 
 
-def test_it_names_the_peer_that_holds_the_run_up(swarm, monkeypatch):
-    monkeypatch.setattr("covey.monitor.history._NOTABLE_WAIT_SECONDS", 0)
+def test_it_names_the_peer_that_holds_the_run_up_and_its_speed_falls(swarm, monkeypatch):
+    monkeypatch.setattr("covey.monitor.verdict._STUCK_SECONDS", 0.5)
     with watched(swarm()) as screen:
         quick, slow = peers = [Peer(swarm(), peer_name=name) for name in ("quick", "slow")]
         train(peers, 1)
-        screen.until(lambda run: [peer.epoch for peer in run.peers] == [1, 1])
+        before = peer_named(screen.until(lambda run: [peer.epoch for peer in run.peers] == [1, 1]), "slow")
         (waiting := threading.Thread(target=quick.train_until, args=[2])).start()
-        screen.until(lambda run: run.waiting_for == ["slow"])
+        screen.until(lambda run: (run.verdict.cause, run.verdict.peers) == ("stuck", ("slow",)))
+        screen.until(lambda run: peer_named(run, "slow").samples_per_second < before.samples_per_second / 2)
         slow.train_until(2)
         waiting.join()
         seconds = quick.opt.last_report.grouping_seconds
         run = screen.until(lambda run: run.rounds and run.rounds[-1].grouping_seconds == seconds)
         assert (run.rounds[-1].epoch, run.rounds[-1].members, run.rounds[-1].held_up_by) == (2, 2, ["slow"])
-        assert peer_named(run, "slow").held_up_seconds >= seconds - 1e-9
+        assert run.holding_up == "slow"
 
 
 def test_it_tells_a_departure_from_a_failure(swarm, monkeypatch):
@@ -217,8 +221,7 @@ def test_weights_that_hold_nan_are_not_saved(swarm, tmp_path):
     with peer.opt.opt.register_step_post_hook(lambda *_: peer.model[0].bias.data.fill_(math.nan)):
         peer.train_until(1)
     with watched(swarm(), saver=CheckpointSaver(tmp_path, 1, 1, None)) as screen:
-        run = screen.until(lambda run: run.events[-1].kind != "join" and "No run" not in run.events[-1].text)
-    assert "0.bias holds NaN" in run.events[-1].text
+        assert "0.bias holds NaN" in screen.until_event("Could not save").text
     assert not os.listdir(tmp_path)
 
 
@@ -231,3 +234,47 @@ def test_a_peer_that_is_left_out_is_shown_with_the_reason(swarm):
     assert {peer.name: peer.activity for peer in run.peers} == {"healthy": "training", "broken": "left out"}
     assert any("broken is left out: its update is absurdly large" in event.text for event in run.events)
     assert healthy.rounds[2][broken.opt.peer_id] == 0
+
+
+def test_weights_that_begin_to_differ_are_marked_on_that_peer_until_they_are_repaired(swarm):
+    peers = [Peer(swarm(), peer_name=name) for name in "abc"]
+    train(peers, 6)
+    with watched(swarm()) as screen:
+        screen.until(lambda run: len(run.peers) == 3 and run.weights == "all identical")
+        with peers[1].opt.opt.register_step_post_hook(lambda *_: peers[1].model[0].bias.data.add_(1e-3)):
+            train(peers, 7)
+        train(peers, 9)
+        run = screen.until(lambda run: [peer.epoch for peer in run.peers] == [9, 9, 9])
+    assert (run.weights, run.verdict.cause, run.verdict.peers) == ("b differs", "damaged", ("b",))
+    marks = ["".join(peer.name for peer in each.peers if peer.differs) for each in screen.seen]
+    assert marks == sorted(marks)
+    assert set(marks) == {"", "b"}
+
+
+def test_a_monitor_that_starts_after_the_end_says_where_the_model_is(swarm, tmp_path, history):
+    bootstrap, peer = swarm(), Peer(swarm(), max_epochs=2)
+    peer.opt.resume(tmp_path)
+    with watched(bootstrap, run_id=None, history=history) as screen:
+        assert screen.until(lambda run: run.peers).peers[0].name.startswith(f"{socket.gethostname()}/")
+    peer.train_until(2)
+    peer.opt.dht.shutdown()
+    for options in ({}, {"run_id": None, "history": history}):
+        with watched(swarm(client_mode=True), **options) as screen:
+            run = screen.until(lambda run: run.state == "finished" and run.saves)
+        place = f"{socket.gethostname()}:{tmp_path / 'epoch-00000002.safetensors'}"
+        assert run.verdict.text == f"The run has finished, at epoch 2. The model is in {place}."
+
+
+def test_without_a_name_it_watches_every_run_of_the_swarm(swarm):
+    with watched(swarm(), run_id=None) as screen:
+        for epoch, name in enumerate(["one", "two"], 1):
+            Peer(swarm(), run_id=name).train_until(epoch)
+            screen.until(lambda run, wanted=(name, epoch): (run.run_id, run.epoch) == wanted)
+        assert list(screen.monitor.runs) == ["one", "two"]
+
+
+def test_a_damaged_history_is_an_event(swarm, history):
+    history.mkdir(parents=True)
+    (history / f"{file_name('run')}.sqlite").write_text("no database" * 99)
+    with watched(swarm(), history=history) as screen:
+        assert screen.until_event("The history was damaged").kind == "warning"

@@ -93,14 +93,12 @@ def test_the_monitor_names_the_other_runs_as_text(swarm, monkeypatch, capsys):
     monkeypatch.setattr("covey.monitor.watcher._REREAD_SECONDS", 0.05)
     list_runs(dht := swarm(), [HOSTILE, "Run"])
     others = r"Other runs in this swarm: 'Run', 'run\x1b[2J\n[owner:x]'"
-    with watched(dht) as screen:
+    with Terminal() as terminal, watched(dht, terminal) as screen:
         screen.until(lambda run: run.remark == others)
         Peer(swarm())
         screen.until(lambda run: run.remark == f"Its one peer is alone. {others}")
         Peer(swarm())
         view = screen.until(lambda run: len(run.peers) == 2)
-    with Terminal() as terminal:
-        terminal.show(view)
     assert view.remark == "Some peers may have mistyped its name. Other runs in this swarm: 'Run'"
     printed = capsys.readouterr().out
     assert all(remark in printed for remark in (f"alone. {others}", view.remark))

@@ -13,7 +13,9 @@ def thin_end(peers: list[WatchedPeer]) -> WatchedPeer | None:
     Who waits for whom would not tell, since all wait for a slice's owner, and it for the slowest sender.
     """
     by_id = {peer.id: peer for peer in peers}
-    shares = [({peer, by_id[id_]}, share) for peer in peers for id_, share in peer.report.congested.items() if id_ in by_id]
+    shares = [
+        ({peer, by_id[id_]}, share) for peer in peers for id_, share in peer.report.congested.items() if id_ in by_id
+    ]
     least = max(_CONGESTED_SHARE, max((share for _, share in shares), default=0.0) / 2)
     pairs = [pair for pair, share in shares if share >= least]
     if len(peers) < 3 or not pairs or not (common := set.intersection(*pairs)):

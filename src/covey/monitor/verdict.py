@@ -16,7 +16,7 @@ from covey.utils.text import printable
 STALL_SECONDS, CHECKPOINT_SECONDS = 120.0, 3600.0
 
 _STUCK_SECONDS, _FIRST_BATCH_SECONDS, _TIMES_THE_USUAL = 5.0, 300.0, 5
-_LEAST_WINDOW = 3.0  # A run's first moments say little.
+_LEAST_WINDOW = 6.0  # A run's first moments say little.
 _MUCH_WAITING, _MUCH_SENDING, _SLOWDOWN, _MUCH_LONGER = 0.3, 0.5, 0.4, 1.5
 _MOST_NAMED = 3
 
@@ -145,7 +145,9 @@ def _pace(peers: list[WatchedPeer]) -> Iterator[Verdict]:
     if len(peers) < 2:
         return
     if (thin := thin_end(peers)) and (cost := cost_of(thin, peers)) >= _MUCH_WAITING:
-        text = f"is thin, and costs the others {cost:.0%} of their time. Give it a faster one, or let the run send less."
+        text = (
+            f"is thin, and costs the others {cost:.0%} of their time. Give it a faster one, or let the run send less."
+        )
         yield _blame("warning", "thin link", [thin], lambda who: f"The link of {who} {text}")
     quickest, *others = sorted(peers, key=lambda peer: peer.shares.waiting)
     waiting = statistics.median(peer.shares.waiting for peer in others)

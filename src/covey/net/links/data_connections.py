@@ -117,5 +117,7 @@ class DataConnections:
         if not self.queue or index >= self.count:
             return None
         frame = self.queue.popleft()
-        self.congestion.note_frame(self._loop.time(), len(frame.header) + (frame.payload.nbytes if frame.payload else 0))
+        self.congestion.note_frame(
+            self._loop.time(), len(frame.header) + (frame.payload.nbytes if frame.payload else 0)
+        )
         return frame

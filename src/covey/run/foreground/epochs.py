@@ -181,7 +181,9 @@ class EpochState:
         is_repair_due = has_drifted and self._drift.is_due(outcome, after.epoch, rotates=round_.rotates)
         if not after.phase:
             weights = Weights.ODD if self._learner.had_odd_weights else Weights.USUAL
-            weights = Weights.UNKNOWN if round_.rotates or self._drift.has_rotated else weights  # They differ by design.
+            weights = (
+                Weights.UNKNOWN if round_.rotates or self._drift.has_rotated else weights
+            )  # They differ by design.
             members = frozenset(seat.member.id for seat in outcome.group.seats)
             self._run.log.vitals.note_weights(weights, members, differed=has_drifted, are_repaired=is_repair_due)
         if goes_on and after.phase:
