@@ -48,9 +48,8 @@ def month(folder, peers=100, epoch_seconds=120):
             if (day := watch.seconds / DAY_SECONDS) in (1, 7, 14, 30):
                 milliseconds = (time.perf_counter() - started) / epoch * 1e3
                 on_disk = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-                print(
-                    f"Day {day:.0f}: {resources()['mb']:.1f} MB, {on_disk:.1f} MB on disk, {milliseconds:.1f} ms a reading"
-                )
+                memory = resources()["mb"]
+                print(f"Day {day:.0f}: {memory:.1f} MB, {on_disk:.1f} MB on disk, {milliseconds:.1f} ms a reading")
     return epoch
 
 

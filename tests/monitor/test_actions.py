@@ -75,8 +75,8 @@ def test_the_owner_saves_downloads_changes_rolls_back_and_stops(swarm, server, p
         assert_identical(safetensors.torch.load_file(download.value.path()), weights)
 
         with training(peers):
-            outcome = confirm(page, "Change the learning rate", "at the same epoch", rate="3e-4")
-            expect(outcome).to_contain_text("lr=0.0003")
+            outcome = confirm(page, "Change the learning rate", "at the same epoch", rate="3e-4", group="0")
+            expect(outcome).to_contain_text("lr.0=0.0003")
             eventually(lambda: all(peer.opt.param_groups[0]["lr"] == 3e-4 for peer in peers))
             expect(confirm(page, "Roll back", "is undone")).to_have_text("The run is back at epoch 2.")
             expect(page.locator("#last-epoch")).to_have_text("generation 1")

@@ -64,11 +64,11 @@ class Actions:
         await in_worker(found.write, scratch / name)
         return Path(await in_worker(shutil.make_archive, str(scratch / name), "tar", scratch, name))
 
-    async def change_rate(self, rate: float) -> str:
+    async def change_rate(self, rate: float, group: int | None) -> str:
         if not (math.isfinite(rate) and rate > 0):
             raise ChangeError("the learning rate must be a number above zero")
         said: list[str] = []
-        await change_run(self._node, self._run_id, Change((Setting("lr", rate),)), said.append)
+        await change_run(self._node, self._run_id, Change((Setting("lr", rate, group),)), said.append)
         self._history.note("milestone", said[-1])
         return f"{said[-1]}."
 

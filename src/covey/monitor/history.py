@@ -64,7 +64,7 @@ class RunHistory:
         self._remembered = dict(memory.names)  # The peers from before a restart that have yet to answer.
         self._newcomers: dict[str, float] = {}  # Those that lack the run's state so far, and since when.
         self._farewells: dict[str, None] = {}
-        self._rounds = RoundLog(memory.rounds)
+        self._rounds = RoundLog(memory.rounds, self.name_of)
         self._rounds.totals.update(memory.held_up)
         self._events = collections.deque(events, maxlen=MOST_EVENTS)
         self._serials = itertools.count(self._events[-1].serial + 1 if self._events else 1)
@@ -75,7 +75,7 @@ class RunHistory:
 
     def memory(self) -> Memory:
         names = self._remembered | {id_: peer.name for id_, peer in self._peers.items()}
-        rounds, held_up = self._rounds.views(self.name_of), dict(self._rounds.totals)
+        rounds, held_up = self._rounds.views(), dict(self._rounds.totals)
         return Memory(
             self._stamp, self._max_epochs, names, held_up, dict(self._metrics), self._saves, rounds, self.verdict
         )
@@ -198,7 +198,7 @@ class RunHistory:
             queue=queue_of(trainers),
             stages=stages,
             about_stages=describe_stages(stages),
-            rounds=self._rounds.views(self.name_of),
+            rounds=self._rounds.views(),
             events=list(self._events),
         )
 

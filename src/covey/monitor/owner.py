@@ -25,6 +25,7 @@ _MOST_DOWNLOADS, _ACTION_SECONDS = 2, 3600.0
 class Request(msgspec.Struct):
     action: Literal["look", "save", "download", "change_rate", "stop", "roll_back"]
     rate: float = 0.0
+    group: Count | None = None
     generation: Count = 0
     epoch: Count = 0
 
@@ -62,7 +63,7 @@ class Owner:
                 case "save":
                     return {"message": self._run(actions.save())}
                 case "change_rate":
-                    return {"message": self._run(actions.change_rate(request.rate))}
+                    return {"message": self._run(actions.change_rate(request.rate, request.group))}
                 case "roll_back":
                     return {"message": self._run(actions.roll_back(request.generation, request.epoch))}
             return self._prepare_download(actions)

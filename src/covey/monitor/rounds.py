@@ -20,6 +20,19 @@ class _Round:
     time: float
     notes: dict[str, RoundSummary] = dataclasses.field(default_factory=dict)
     delays: dict[str, float] = dataclasses.field(default_factory=dict)
+    view: RoundView | None = None
+
+    def describe(self, name_of: Callable[[str], str]) -> RoundView:
+        notes = list(self.notes.values())
+        return RoundView(
+            self.time,
+            notes[0].version.epoch + 1,
+            max(note.members for note in notes),
+            max(note.grouping_seconds for note in notes),
+            max(note.transfer_seconds for note in notes),
+            [name_of(id_) for id_ in sorted(self.delays, key=self.delays.__getitem__, reverse=True)],
+            any(note.error or note.lost for note in notes),
+        )
 
     def blame(self, earlier_members: Collection[str], thin: str | None) -> dict[str, float]:
         """The member that has waited least has made the others wait. What all have waited is an absent peer's fault."""
@@ -44,9 +57,10 @@ class _Round:
 class RoundLog:
     """`totals` has the seconds by which each peer has held rounds up. `earlier` are views from before a restart."""
 
-    def __init__(self, earlier: list[RoundView]) -> None:
+    def __init__(self, earlier: list[RoundView], name_of: Callable[[str], str]) -> None:
         self.totals = collections.defaultdict[str, float](float)
         self._earlier, self._rounds = earlier, dict[tuple[int, int, int, bool], _Round]()
+        self._name_of = name_of
         self._changed: set[tuple[int, int, int, bool]] = set()
 
     def add(self, time: float, author: str, note: RoundSummary) -> None:
@@ -64,6 +78,7 @@ class RoundLog:
                 for id_ in {*delays, *old}:
                     self.totals[id_] += delays.get(id_, 0.0) - old.get(id_, 0.0)
                 round_.delays = delays
+                round_.view = round_.describe(self._name_of)
             before = round_.notes.keys()
         self._changed.clear()
         self._rounds = dict(list(self._rounds.items())[-MOST_ROUNDS:])
@@ -81,18 +96,7 @@ class RoundLog:
         span = now - rounds[max(len(rounds) - count - 1, 0)].time if rounds else 0.0
         return {id_: own for id_, own in seconds.items() if own > _NOTABLE_SHARE * span}
 
-    def views(self, name_of: Callable[[str], str]) -> list[RoundView]:
-        views = [
-            RoundView(
-                round_.time,
-                epoch + 1,
-                max(note.members for note in notes),
-                max(note.grouping_seconds for note in notes),
-                max(note.transfer_seconds for note in notes),
-                [name_of(id_) for id_ in sorted(round_.delays, key=round_.delays.__getitem__, reverse=True)],
-                any(note.error or note.lost for note in notes),
-            )
-            for (_, epoch, *_), round_ in sorted(self._rounds.items())
-            if (notes := round_.notes.values())
+    def views(self) -> list[RoundView]:
+        return [*self._earlier, *(round_.view for _, round_ in sorted(self._rounds.items()) if round_.view)][
+            -MOST_ROUNDS:
         ]
-        return [*self._earlier, *views][-MOST_ROUNDS:]

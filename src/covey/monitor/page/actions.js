@@ -22,16 +22,16 @@ const ACTIONS = [
   {
     action: "change_rate",
     title: "Change the learning rate",
-    field: "rate",
+    fields: ["rate", "group"],
     isPossible: isTraining,
     consequence: (run) =>
-      `All peers of ${run.run_id} take this rate at the same epoch, in every parameter group. A scheduler goes on from it, and joiners and checkpoints carry it.`,
-    details: () => ({ rate: Number($("rate").value) }),
+      `All peers of ${run.run_id} take this rate at the same epoch, and any schedule is rescaled to it. Joiners and checkpoints carry it. If the parameter groups have different rates, give the number of one, counting from 0.`,
+    details: () => ({ rate: Number($("rate").value), group: $("group").value ? $("group").valueAsNumber : null }),
   },
   {
     action: "roll_back",
     title: "Roll back",
-    field: "checkpoint",
+    fields: ["checkpoint"],
     isPossible: isTraining,
     consequence: (run, { restorable }) =>
       restorable.length
@@ -68,7 +68,7 @@ async function ask(run, action) {
     JSON.stringify({ generation, epoch }),
     sentence(`epoch ${number(epoch)}`, generation && `generation ${generation}`),
   ]));
-  for (const id of ["rate", "checkpoint"]) $(id).disabled = $(id).parentNode.hidden = id !== action.field;
+  for (const id of ["rate", "group", "checkpoint"]) $(id).disabled = $(id).parentNode.hidden = !action.fields?.includes(id);
   $("confirmation").onsubmit = (event) => {
     event.preventDefault();
     $("confirmation").close();
