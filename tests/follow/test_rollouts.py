@@ -10,7 +10,8 @@ import covey
 from covey.errors import LimitError
 from covey.follow import follower as follower_module
 from covey.follow.rollouts import Item
-from tests.optim.helpers import Peer, mlp, train
+from covey.optim import DiLoCo
+from tests.optim.helpers import Peer, assert_identical, mlp, train, weights_of
 from tests.support import eventually, together
 
 
@@ -20,8 +21,30 @@ def new_worker(dht, **options):
     return worker
 
 
-def await_copies(queue, count):
-    eventually(lambda: len(queue._inbox._copies) == count)
+def await_copies(trainer, count):
+    eventually(lambda: len(trainer.opt._intake.inbox._copies) == count)
+
+
+def keep_training(trainer):
+    """On a batch for each item. The future has the queue, once the run has ended."""
+
+    def loop(queue):
+        for _ in queue:
+            trainer.step()
+        return queue
+
+    return ThreadPoolExecutor().submit(loop, trainer.opt.rollouts())
+
+
+def are_idle(trainers, samples):
+    """As each of them sees all, with this many in the run's state and in its open epoch."""
+    views = [trainer.opt._peer.service.membership for trainer in trainers]
+    return all(
+        len(peers := [view.status, *view.others()]) == len(trainers)
+        and all(peer.is_idle and peer.version.history == view.version.history for peer in peers)
+        and view.version.samples + sum(peer.samples_accumulated for peer in peers) == samples
+        for view in views
+    )
 
 
 def test_an_item_arrives_whole_with_its_epoch(swarm):
@@ -65,7 +88,7 @@ def test_what_a_dead_or_idle_trainer_has_fetched_goes_to_another(swarm, dies):
     first, worker = other.opt.rollouts(), new_worker(swarm())
     for number in range(10):
         worker.put(number)
-    await_copies(first, 10)
+    await_copies(other, 10)
     got = [first.get().data for _ in range(3)]
     if dies:
         other.opt.dht.shutdown()
@@ -80,7 +103,7 @@ def test_old_items_are_dropped_and_counted_wherever_they_wait(swarm, tmp_path):
     queue, worker = trainer.opt.rollouts(max_age=1, capacity=2), new_worker(swarm())
     for _ in range(5):
         worker.put("of epoch 0")
-    await_copies(queue, 2)
+    await_copies(trainer, 2)
     trainer.train_until(2)
     trainer.opt.save_checkpoint(tmp_path / "saved")
     worker.put("just fresh", epoch=1)
@@ -151,3 +174,55 @@ def test_a_delayed_round_ends_while_its_trainer_waits_for_the_next_epochs_items(
     trainer.step()
     ThreadPoolExecutor().submit(lambda: worker.put(worker.sync(1)))
     assert queue.get().data == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"delay_grad_averaging": True}, {"strategy": DiLoCo(3), "target_batch_size": None}]
+)
+def test_a_trainer_that_waits_brings_what_it_has_taken_to_the_round(swarm, options):
+    waiting, busy = trainers = [Peer(swarm(), **options) for _ in range(2)]
+    ending, worker = keep_training(waiting), new_worker(swarm())
+    worker.put(0)
+    eventually(lambda: waiting.opt.local_progress.steps and waiting.opt.local_progress.is_idle)
+    busy.train_until(1)
+    assert busy.opt.last_round[waiting.opt.peer_id] == waiting.batch_size
+    worker.shutdown()
+    busy.opt.finish()
+    assert ending.result().taken == 1
+    assert_identical(*(weights_of(trainer.model) for trainer in trainers))
+
+
+def test_trainers_that_are_faster_than_their_workers_fill_each_epoch_and_lose_no_item(swarm):
+    trainers = [Peer(swarm(), mlp(seed), target_batch_size=8, max_epochs=3) for seed in range(3)]
+    endings, worker = list(map(keep_training, trainers)), new_worker(swarm())
+    for number in range(6):
+        eventually(lambda number=number: are_idle(trainers, 4 * number))
+        assert worker.sync(number // 2) == number // 2
+        worker.put(number)
+    assert sum(ending.result().taken for ending in endings) == 6
+    assert {trainer.opt.local_progress.version.samples for trainer in trainers} == {24}
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_workers_get_the_weights_that_a_trainer_loads_before_its_first_step(swarm, is_open):
+    trainer, worker = Peer(swarm()), new_worker(swarm())
+    queue = trainer.opt.rollouts() if is_open else None
+    trainer.model.load_state_dict(mlp(7).state_dict())
+    if queue:
+        with pytest.raises(TimeoutError):
+            queue.get(timeout=0)
+    else:
+        trainer.opt.rollouts()
+    worker.sync()
+    assert_identical(weights_of(mlp(7)), weights_of(worker.model))
+
+
+def test_taking_on_one_thread_and_stepping_on_another_is_refused(swarm):
+    trainer, pool = Peer(swarm()), ThreadPoolExecutor()
+    queue = trainer.opt.rollouts()
+    new_worker(swarm()).put(1)
+    assert pool.submit(queue.get).result().data == 1
+    with pytest.raises(RuntimeError, match="on one thread"):
+        trainer.step()
+    pool.shutdown()
+    trainer.step()

@@ -306,3 +306,27 @@ def test_a_site_ends_with_the_agreed_weights():
         site.opt.finish()
         assert_identical(agreed, whole_weights(site.model))
         site.leave()
+
+
+@on_ranks(2)
+def test_each_rank_gets_a_rollout_of_its_own_and_the_site_ends_its_run_while_it_waits():
+    def stop_after_an_epoch():
+        worker.sync(1)
+        site.opt._peer.leader.service.control.stopped = 0  # As `covey stop` does.
+
+    site = SiteMember("fsdp", "delayed averaging", target_batch_size=1)
+    queue = site.opt.rollouts()
+    if not rank():
+        worker = covey.Follower(covey.DHT(site.dht.get_visible_maddrs(), start=True), "run", net(1))
+        worker.sync()
+        for number in range(2):
+            worker.put(number)
+    assert sorted(everyones(queue.get().data)) == [0, 1]
+    site.step()
+    if not rank():
+        threading.Thread(target=stop_after_an_epoch, daemon=True).start()
+    assert (queue.get(), queue.taken, site.opt.local_epoch) == (None, 2, 1)
+    weights = whole_weights(site.model)
+    if not rank():
+        assert (worker.sync(), worker.finished) == (1, True)
+        assert_identical(weights, dict(weights_of(worker.model)))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Self
 
 import msgspec
@@ -86,12 +87,26 @@ class Inbox:
         ours = sum(copy.is_ours for copy in self._copies)
         return msgspec.structs.replace(self.counts, workers=len(self._workers), at_workers=waiting, claimed=ours)
 
-    async def take(self, timeout: float) -> tuple[Item, PeerID] | None:
+    @property
+    def is_empty(self) -> bool:
+        """Whether no item is here, or on its way."""
+        return not (self._copies or any(each.borrowing for each in self._workers))
+
+    def is_fresh(self, item: Item) -> bool:
+        return (item.generation, item.epoch) >= self._least()
+
+    async def count_stale(self, count: int) -> None:
+        self.counts.stale += count
+
+    async def take(self, timeout: float, unless: Callable[[], bool] = bool) -> tuple[Item, PeerID] | None:
+        """It waits no longer once news from a worker or a trainer has made `unless` hold."""
         self._streak = self._streak + 1 if self._now() - self._taken_at < self._round_trip() else 0
         self._takers += 1
         try:
             self._advance()
-            if not await self._changed.until(self._ready, timeout) or not (copy := self._ready()):
+            with self._membership.roster.changed.listening(self._changed.notify):
+                await self._changed.until(lambda: self._ready() or unless(), timeout)
+            if not (copy := self._ready()):
                 return None
             self._copies.remove(copy)
             self._taken_at = self._now()
@@ -101,21 +116,18 @@ class Inbox:
             self._advance()
 
     def _ready(self) -> _Copy | None:
-        return next((copy for copy in self._copies if copy.is_ours and not self._is_stale(copy)), None)
+        return next((copy for copy in self._copies if copy.is_ours and self.is_fresh(copy.item)), None)
 
     def _least(self) -> tuple[int, int]:
         version = self._membership.version
         return version.generation, max(version.epoch - self._max_age, 0)
-
-    def _is_stale(self, copy: _Copy) -> bool:
-        return (copy.item.generation, copy.item.epoch) < self._least()
 
     def _round_trip(self) -> float:
         return max((copy.worker.link.liveness.round_trip for copy in self._copies[:1]), default=0.0)
 
     def _advance(self) -> None:
         """Claim what is about to be taken, and borrow while there is room."""
-        stale = [copy for copy in self._copies if self._is_stale(copy)]
+        stale = [copy for copy in self._copies if not self.is_fresh(copy.item)]
         self._copies = [copy for copy in self._copies if not (copy.is_ours and copy in stale)]
         self.counts.stale += sum(copy.is_ours for copy in stale)
         fresh = sorted((copy for copy in self._copies if copy not in stale), key=lambda copy: not copy.is_claimed)

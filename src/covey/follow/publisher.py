@@ -57,7 +57,8 @@ def sources_among(peers: Iterable[tuple[Member, Progress]]) -> list[list[Member]
     def is_current(own: Progress) -> bool:
         if (own.version.origin, own.version.generation) != (best.version.origin, best.version.generation):
             return False
-        is_about_to_be = own.activity <= Activity.AVERAGING and best.epoch > 0 and own.epoch + 1 >= best.epoch
+        keeps_up = own.activity <= Activity.AVERAGING or own.is_idle
+        is_about_to_be = keeps_up and best.epoch > 0 and own.epoch + 1 >= best.epoch
         return is_about_to_be or (own.epoch, own.version.history) == (best.epoch, best.version.history)
 
     def order(peer: tuple[Member, Progress]) -> tuple[object, ...]:

@@ -8,8 +8,10 @@ import msgspec
 
 from covey.averaging.membership.member import Member
 from covey.follow.messages import name_of
-from covey.net import Method
+from covey.net import Limits, Method
 from covey.net.frames import Count, Message, Token
+
+_ENVELOPE_BYTES = 64 << 10
 
 
 class Item(msgspec.Struct, array_like=True):
@@ -18,6 +20,10 @@ class Item(msgspec.Struct, array_like=True):
     epoch: Count
     header: bytes
     chunks: list[bytes]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + sum(len(chunk) + 8 for chunk in self.chunks)
 
 
 class Stock(Message):
@@ -41,6 +47,10 @@ class Loan(Message):
     item: Item | None
     stale: Count
     stock: Stock
+
+
+def most_item_bytes(limits: Limits) -> int:
+    return max(limits.message_bytes - _ENVELOPE_BYTES, 0)
 
 
 def queues_key(run_id: str) -> str:

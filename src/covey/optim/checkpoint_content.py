@@ -233,6 +233,10 @@ class Saver:
     def _settle(self) -> None:
         """Bring the model and our copies of its weights into agreement."""
         self._learner.collect()
+        self.notice_loading()
+
+    def notice_loading(self) -> None:
+        """Take in the weights that the program has loaded since it made or restored us. It may yet load others."""
         if self._expected_weights is not None and not self._config.auxiliary:
             self.notice_changes()
             self._expected_weights = self._hash_model()
@@ -324,6 +328,10 @@ class Saver:
     def note_step(self) -> None:
         self.notice_changes()
         self._has_stepped, self._learner.agreed.is_tentative = True, False
+
+    def note_download(self) -> None:
+        self._expected_weights = None
+        self.expect_changes()
 
     def expect_changes(self) -> None:
         """Until its first step in a run that has not begun, a program may still load its starting weights."""

@@ -16,11 +16,11 @@ from covey.averaging.report import RoundReport
 from covey.data.loader import Seat, SwarmLoader
 from covey.data.position import Position
 from covey.dht import DHT
-from covey.follow.inbox import Inbox
-from covey.follow.queue import RolloutQueue
+from covey.follow.queue import RolloutQueue, Turn
 from covey.net import PeerID
 from covey.optim.checkpoint_policy import Scaler
 from covey.optim.config import HIVEMIND_ARGUMENTS, SETTINGS, Config, configure
+from covey.optim.intake import Intake
 from covey.optim.lifecycle import Lifecycle
 from covey.optim.peer import Peer
 from covey.optim.scaler import GradScaler, ScaledOptimizer
@@ -33,6 +33,7 @@ from covey.optim.training.learner import TorchLearner
 from covey.optim.training.schedule import SchedulerSpec
 from covey.optim.training.state import ModelSpec
 from covey.optim.views import GradientView, StateView, TrackerView
+from covey.run.audience import QueueStatus
 from covey.run.changes import RUN_SETTINGS, Change, Unfreezing
 from covey.run.metrics import Mean
 from covey.run.progress import Progress
@@ -80,7 +81,9 @@ class Optimizer(Lifecycle, ScaledOptimizer):
     refused.
     """
 
-    _is_built = False
+    _is_built = _has_queue = False
+    _intake: Intake  # In a site, only the leader has one.
+    _trainer: threading.Thread | None = None
 
     def __init__(
         self,
@@ -226,6 +229,7 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         if self.auxiliary:
             self._step_as_auxiliary(closure, batch_size)
             return None
+        self._keep_to_one_thread()
         batch_size = self._check_batch_size(batch_size)
         if grad_scaler is not None and not isinstance(grad_scaler, GradScaler):
             raise TypeError("grad_scaler must be a covey.GradScaler; with torch's, call scaler.step(optimizer)")
@@ -287,26 +291,34 @@ class Optimizer(Lifecycle, ScaledOptimizer):
             self._peer.run("load_state_from_peers", Peer.catch_up)
 
     def rollouts(self, *, max_age: int = 2, capacity: int = 32) -> RolloutQueue:
-        """Open this trainer's end of the queue into which followers put rollouts. In a site, only the leader has one.
+        """Open this trainer's end of the queue into which followers put rollouts. In a site, all ranks call it.
 
         Args:
             max_age: An item is dropped if its weights are more than this many epochs older than the trainer's.
             capacity: How many items this trainer fetches ahead.
         """
-        leader, thread = self._peer.leader, threading.current_thread()
-        limits = check_count("max_age", max_age, 0), check_count("capacity", capacity)
+        if self.auxiliary:
+            raise ValueError("an auxiliary peer trains nothing, so it takes no rollouts")
+        (rank, ranks), limits = (
+            self._peer.place,
+            (check_count("max_age", max_age, 0), check_count("capacity", capacity)),
+        )
 
-        def keep_up(has_waited: bool) -> bool:
-            if self._peer is not leader or threading.current_thread() is not thread:
-                return not leader.participant.termination.is_due
-            if has_waited and leader.participant.epochs.is_exchanging:  # The workers may be waiting for its result.
-                self.wait_for_delayed_updates()
-            if not self.finished and leader.needs_a_call():
-                with self.paused():
-                    pass
-            return not self.finished
+        def open_intake(peer: Peer) -> QueueStatus:
+            self._intake = Intake(peer, ranks, *limits)
+            return self._intake.inbox.counts
 
-        return RolloutQueue(leader.service, leader.service.call(lambda: Inbox.start(leader.service, *limits)), keep_up)
+        def take_turn(deadline: float, is_first: bool) -> Turn | None:
+            if self.finished:
+                return None
+            self._keep_to_one_thread()
+            with self._training():
+                turn = self._peer.run("get", lambda _: self._intake.turn(deadline, is_first=is_first))
+            return None if self.finished else turn
+
+        with self._training():
+            counts, self._has_queue = self._peer.run("rollouts", open_intake), True
+        return RolloutQueue(take_turn, rank, counts)
 
     def wait_for_delayed_updates(self) -> None:
         """Wait for a round or an update that runs in the background, and apply it to the model."""
@@ -403,6 +415,15 @@ class Optimizer(Lifecycle, ScaledOptimizer):
         with self._changing_state():
             self._peer.run("change", lambda peer: peer.change(change))
         self._conclude_call()
+
+    def _keep_to_one_thread(self) -> None:
+        if self._has_queue and self._trainer is not threading.current_thread():
+            if self._trainer and self._trainer.is_alive():
+                raise RuntimeError(
+                    "call the queue's get() and step() on one thread, since get() changes the model while it waits. "
+                    "The queue fetches items ahead by itself"
+                )
+            self._trainer = threading.current_thread()
 
     def _notice_unfreezing(self) -> None:
         """Parameters that are in a group already need only `requires_grad`."""

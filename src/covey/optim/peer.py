@@ -143,7 +143,7 @@ class Peer:
         """
         self._saver.note_step()  # The program may have loaded other weights since the last call.
         participant, has_held_nan = self.participant, self._state.edits.are_spoilt
-        if self._asked_to_leave_at is None and not participant.termination.is_over:
+        if self.goes_on:
             self.service.log.count(batch_size)
             if is_usable := not has_held_nan and self._admit_gradients(loss_scale):
                 self.speed.update(batch_size)
@@ -285,9 +285,35 @@ class Peer:
         if self._asked_to_leave_at is None:
             self._checkpoints.save_if_due()
 
+    @property
+    def goes_on(self) -> bool:
+        return self._asked_to_leave_at is None and not self.participant.termination.is_over
+
     def needs_a_call(self) -> bool:
-        """Whether a step would now catch up, end the run or leave."""
-        return self.participant.is_behind or self.participant.termination.is_due or self._asked_to_leave_at is not None
+        """Whether `idle` would now do anything for the run, or leave it."""
+        return self.participant.needs_a_call or self._asked_to_leave_at is not None
+
+    def notice_loading(self) -> None:
+        self._saver.notice_loading()
+
+    def idle(self) -> None:
+        """What a step would do, but for its batch."""
+        if self.goes_on:
+            before = self.participant.version
+            with self._in_the_run():
+                self.participant.idle()
+            if self.participant.version != before:  # The model has the run's weights now, and not the program's.
+                self._saver.note_download()
+            self.roll_back_if_asked()
+        self._follow_up()
+
+    def stop_idling(self, *, has_batch: bool) -> None:
+        if self.needs_a_call():
+            self.idle()
+        if self.goes_on and self.service.membership.status.is_idle:
+            with self._in_the_run():
+                self.participant.stop_idling(has_batch=has_batch)
+            self.go_on()
 
     def is_behind(self) -> bool:
         return self.participant.is_behind

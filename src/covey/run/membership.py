@@ -101,6 +101,7 @@ class Membership:
                 samples_per_second=samples_per_second,
                 batch_seconds=batch_seconds,
                 batch_size=batch_size,
+                is_idle=False,
                 population=self.population(),
             )
 
@@ -216,7 +217,8 @@ class Membership:
     def is_needed(self) -> bool:
         """Whether some who train on lack our state, and could get it from nobody else."""
         ours = self.version
-        staying = [o.version for o in self.others() if o.activity is not Activity.PAUSED and not o.is_auxiliary]
+        trainers = [other for other in self.others() if not other.is_auxiliary]
+        staying = [other.version for other in trainers if other.activity is not Activity.PAUSED or other.is_idle]
         return bool(staying) and all(map(ours.outranks, staying))
 
     def claim_partitions(self, partitions: Collection[int]) -> None:

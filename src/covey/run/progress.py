@@ -79,6 +79,7 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
     layout: Count = 0  # The name of its state's `Layout`.
     place: Place | None = None
     is_followed: bool = False
+    is_idle: bool = False  # It waits for its data, so it has no batch under way. It keeps up, even if paused.
 
     @property
     def epoch(self) -> int:

@@ -128,6 +128,12 @@ class Timing:
         now = self._now()
         return any(e.status.activity is not Activity.CLOSING and self.due_by(e) > now for e in self.awaited().values())
 
+    def patience_for_a_round(self) -> float:
+        """For how long the others may yet be in a round that follows our state."""
+        key, now = self._membership.version.key, self._now()
+        busy = [entry for entry in self._membership.entries().values() if entry.status.activity is Activity.AVERAGING]
+        return max((self.due_by(entry) - now for entry in busy if entry.status.version.key == key), default=0.0)
+
     def _is_a_group_late(self) -> bool:
         """Whether some are still ending the epoch before ours. If we ended ours, they would have to download."""
         ours, now = self._membership.version, self._now()
@@ -154,7 +160,8 @@ class Timing:
             present = [e.status for e in self.awaited().values() if e.status.is_in_step_with(ours)]
             return sum(peer.steps for peer in (ours, *present)) / (config.mode.inner_steps * (len(present) + 1))
         steps, scale = ours.steps + (own_batch > 0), membership.peers_for_each_heard() / (config.target_batch_size or 1)
-        under_way = [self._samples_under_way(entry, steps) for entry in self.awaited().values()]
+        # An idle peer has no batch too many to avoid, and another may be about to find that it has none either.
+        under_way = [] if ours.is_idle else [self._samples_under_way(each, steps) for each in self.awaited().values()]
         samples = sum(peer.samples_accumulated for peer in self._counted()) + own_batch + sum(under_way)
         # If nearly all hangs on one peer's batch, and that never came, the model would take a step on next to nothing.
         without_the_largest = (samples - max(under_way, default=0)) * scale
@@ -163,7 +170,7 @@ class Timing:
     def _samples_under_way(self, entry: Entry[Progress], own_steps: int) -> int:
         """Every awaited peer brings the batch that it is computing. A distant one may have ended more, unheard."""
         theirs, ours = entry.status, self._membership.roster.status
-        if not (_is_sound(theirs) and theirs.batch_seconds):
+        if theirs.is_idle or not (_is_sound(theirs) and theirs.batch_seconds):
             return 0
         pace, round_trip = max(theirs.batch_seconds, 1e-6), entry.watch.link.liveness.least_round_trip or 0.0
         unheard = int(round_trip / 2 / pace + 0.75) if round_trip >= _DISTANT_SECONDS else 0

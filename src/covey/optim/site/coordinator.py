@@ -36,6 +36,8 @@ class Call(enum.IntEnum):
     change = enum.auto()
     eval = enum.auto()
     next = enum.auto()
+    rollouts = enum.auto()
+    get = enum.auto()
 
 
 class _Kind(enum.Enum):

@@ -40,7 +40,7 @@ class Participant:
         self.epochs = EpochState(run)
         self._catch_up = CatchUp(run, self.epochs, save_abandoned)
         self.termination = Termination(run, self.epochs, self._catch_up)
-        self._away_until = -math.inf
+        self._away_until = self._beat_at = -math.inf
 
     @property
     def _config(self) -> RunConfig:
@@ -66,6 +66,13 @@ class Participant:
         """Whether the batch under way is going to close the epoch, with a group that stands."""
         is_training = self._membership.status.activity is Activity.TRAINING and not self.is_behind
         return self.epochs.is_idle and self.epochs.has_standing_group and is_training and self._timing.is_last_batch()
+
+    @property
+    def needs_a_call(self) -> bool:
+        """Whether `idle` would now catch up, close the epoch or end the run."""
+        status = self._membership.status
+        has_work = self.is_behind or (status.is_idle and self._timing.is_due())
+        return self.termination.is_due or (has_work and status.activity is not Activity.AWAY)
 
     def join(self, digest: bytes) -> None:
         """Enter the run with the state of this hash. Raise `MismatchError` if the run's settings are not ours."""
@@ -112,14 +119,46 @@ class Participant:
             self._learner.accumulate(batch_size)
             on_failure.pop_all()
 
-    def _close_epoch_if_due(self, batch_seconds: float) -> None:
+    def idle(self) -> None:
+        """Call it again and again while the program waits for its data, and then call `stop_idling`.
+
+        The batches that we have counted go into the epoch's round. Without any, nobody is to wait for us.
+        """
+        membership = self._membership
+        membership.check_settings()
+        self._publish(is_idle=True)
+        if self._is_away():
+            return
+        try:
+            if self.is_behind:
+                self.catch_up()
+            self._close_epoch_if_due(None)
+            self.epochs.visit_groups()
+        except _SETBACKS as error:
+            self.recover(error)
+        status = membership.status
+        if status.steps or status.has_offered or self.epochs.is_exchanging:
+            if self._run.now() - self._beat_at >= membership.heartbeat_seconds:  # Or we would count as stopped.
+                self._beat_at = self._run.now()
+                membership.send_heartbeat()
+        elif status.activity is Activity.TRAINING and not self.termination.is_over:
+            self.pause(is_idle=True)
+
+    def stop_idling(self, *, has_batch: bool) -> None:
+        """Then `catch_up`. A batch that began during a round without us would be dropped, so it waits for that."""
+        if has_batch and self._membership.status.activity is Activity.PAUSED:
+            self._run.wait_while(self._timing.patience_for_a_round)
+        self._publish(is_idle=False)
+
+    def _close_epoch_if_due(self, batch_seconds: float | None) -> None:
+        """`batch_seconds` is None if there is no batch to go on with."""
         self.epochs.collect()
         if not self._timing.is_due():
             self.end_if_due()
             return
         self.epochs.flush()  # A delayed round of the epoch before.
         is_open = self._timing.is_due() and not self.is_behind and not self.termination.is_due
-        if is_open and (not self._timing.may_train_on() or self._has_group(batch_seconds)):
+        if is_open and (batch_seconds is None or not self._timing.may_train_on() or self._has_group(batch_seconds)):
             self.epochs.send()
             if self.version.epoch + 1 == self._config.max_epochs:  # No later batch would count.
                 self.epochs.flush()
@@ -145,10 +184,10 @@ class Participant:
             self.epochs.abandon()
             self.termination.conclude()
 
-    def pause(self) -> None:
+    def pause(self, *, is_idle: bool = False) -> None:
         self.flush()
         self.epochs.abandon()
-        self._publish(activity=Activity.PAUSED)
+        self._publish(activity=Activity.PAUSED, is_idle=is_idle)
 
     def hand_over(self) -> None:
         """Once paused: stay for as long as the others need our state."""
