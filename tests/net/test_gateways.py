@@ -7,7 +7,8 @@ import socket
 
 import pytest
 
-from covey.net import Multiaddr
+from covey.net import Method, Multiaddr
+from covey.net.auth.shared_secret import SecretGate
 from covey.net.links.link import Link
 from covey.net.tcp.gateway import Gateway, Offer, outward_request
 from tests.net.support import BULK_ECHO, link, read_to_end, until
@@ -44,6 +45,18 @@ async def test_every_gateway_of_either_end_carries_data(bench, ours, theirs):
     await until(lambda: len(own.entrances) == theirs)
     await exchange(own, 1 + max(ours, theirs))
     assert all(gateway.bytes_forwarded > 1 << 20 for gateway in gateways)
+
+
+async def test_a_member_and_a_follower_use_none_of_each_others_gateways(bench):
+    member = await bench.host(gate=(gate := SecretGate("a secret of this test's own")))
+    follower = await bench.host(gate=SecretGate(gate.secret_for_followers))
+    for host in (member, follower):
+        await add_gateways(bench, host, 1)
+    own, echo = await link(follower, member), Method("open echo", int, int, is_open=True)
+    member.serve(echo, lambda request, caller: asyncio.sleep(0, request))
+    await own.call(echo, 1)  # Any word of gateways has come before it.
+    assert not own.entrances
+    assert not member.link_to(follower.peer_id).entrances
 
 
 async def test_a_gateway_that_others_cannot_dial_is_passed_by(bench):

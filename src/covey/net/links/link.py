@@ -264,7 +264,8 @@ class Link:
     def _take_addresses(self, addresses: tuple[str, ...]) -> None:
         self.addresses = heard_from(self.route.is_local, addresses)
         proven = [str(self.dialled.with_peer(None))] if self.dialled and not self.dialled.relay else []
-        if not isinstance(self._control, EchoChannel):
+        # Relays and the peers to rejoin by are chosen among the known, and a follower is not trusted with either.
+        if not (isinstance(self._control, EchoChannel) or self.only_follows):
             self._context.known_peers.note(self.peer_id, [*proven, *self.addresses] if addresses else [])
 
     def _take_entrances(self, gateways: Sequence[frames.Entrance]) -> None:
@@ -333,7 +334,7 @@ class Link:
             case frames.Moved():
                 self._take_addresses(frame.addresses)
             case frames.Entrances():
-                self._take_entrances(frame.gateways)
+                self._take_entrances(() if self.only_follows else frame.gateways)
             case _:
                 self._calls.on_frame(frame)
                 self._keep_ticking()

@@ -82,7 +82,7 @@ class Paths:
             self._tell(link)
 
     def _tell(self, link: Link) -> None:
-        if link.is_remote:
+        if link.is_remote and not link.only_follows:
             entrances = [
                 Entrance(each.offer.addresses if each.can_call_us else (), each.offer.inward_key)
                 for each in self._claimed.values()
