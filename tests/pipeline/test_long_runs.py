@@ -12,9 +12,12 @@ from torch import nn
 from benchmarks.process import Child
 from covey.checkpoint import export
 from covey.checkpoint.folder import Slot
+from covey.checkpoint.stages import about
 from covey.errors import CheckpointError, NotRunningError, StateError
 from covey.net import PeerID
 from covey.optim import Left
+from covey.pipeline.checkpoints import Checkpoints
+from covey.run.version import Version
 from tests.cli.test_runs import at, run
 from tests.pipeline.kit import (
     Peer,
@@ -114,6 +117,18 @@ def test_a_stage_that_is_lost_with_its_disk_comes_back_from_a_spare_copy_that_on
         fit.result()
     torch.testing.assert_close(weights_at(peers, epoch), saved, rtol=0, atol=0)
     assert {peer.pipeline.local_epoch for peer in peers} == {epoch + 2}
+
+
+def test_a_keeper_reads_a_spare_copy_without_taking_it_into_memory(tmp_path, monkeypatch):
+    version, checkpoints, given = Version(1, b"history", 8), Checkpoints("run", b"origin"), []
+    stage = {"tensors": ["weight"], "moments": torch.ones(3)}
+    content = about(version, 2) | {"model": {"weight": torch.zeros(3)}, "stages": {1: stage}}
+    with contextlib.closing(checkpoints):
+        checkpoints.use(tmp_path, 1, 2)
+        checkpoints.save(1, version, lambda: content)
+        monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: pytest.fail("it has copied a tensor"))
+        assert checkpoints.load(1, version.history, given.append)
+    assert given[0]["stages"][1]["moments"].tolist() == [1, 1, 1]
 
 
 def test_a_run_that_is_pre_empted_resumes_where_it_left(swarm, tmp_path):

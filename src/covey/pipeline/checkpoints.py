@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from covey.checkpoint.stages import files_in, stage_folder
 from covey.errors import CheckpointError, StateError
 from covey.pipeline.reports import MAX_SAVED, Saved
 from covey.run.version import Version
-from covey.tensors.nested import map_tensors
 from covey.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ class Checkpoints:
         self._slot: Slot | None = None
         self._files: list[Numbered] = []
         self._damaged: set[Path] = set()
+        self._listing = threading.Lock()  # A worker's older list must not replace one with our newest file.
 
     def use(self, folder: Path, every: int, keep: int) -> None:
         """With fewer than two, a stage could drop the last version that another has."""
@@ -44,8 +45,9 @@ class Checkpoints:
 
     def refresh(self) -> None:
         """Other peers may share the folder."""
-        files = files_in(self.folder, self._run_id) if self.folder else []
-        self._files = [file for file in files if file.path not in self._damaged]
+        with self._listing:
+            files = files_in(self.folder, self._run_id) if self.folder else []
+            self._files = [file for file in files if file.path not in self._damaged]
 
     def saved(self) -> tuple[Saved, ...]:
         """The newest first."""
@@ -79,7 +81,10 @@ class Checkpoints:
         return True
 
     def load(self, stage: int, history: bytes, restore: Callable[[dict[str, Any]], None]) -> bool:
-        """Return whether any file would do. One that will not is offered no more."""
+        """Return whether any file would do. One that will not is offered no more.
+
+        Any thread may call it. The tensors lie in the file, so `restore` copies those that it keeps.
+        """
         for file in self._files_with(stage, history):
             try:
                 content = read(file.path, lazily=True)  # It may hold all the stages.
@@ -87,7 +92,7 @@ class Checkpoints:
                     raise StateError("it is not the version that its header names")
                 own = content["stages"][stage]
                 weights = {name: content["model"][name] for name in own["tensors"] if isinstance(name, str)}
-                restore({"model": weights, "stages": {stage: map_tensors(lambda tensor: tensor.clone(), own)}})
+                restore({"model": weights, "stages": {stage: own}})
                 return True
             except (CheckpointError, StateError, LookupError, TypeError) as error:
                 logger.warning("Skipped the checkpoint %s: %s", file.path, error)

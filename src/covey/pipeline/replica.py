@@ -26,6 +26,7 @@ from covey.run.background.transfer import export_prefix
 from covey.run.progress import Activity, Place
 from covey.run.saves import Save
 from covey.run.version import Version, new_origin
+from covey.tensors.nested import map_tensors
 from covey.utils.concurrency.runtime import in_worker
 
 logger = logging.getLogger(__name__)
@@ -148,10 +149,14 @@ class Replica:
                     raise
                 self._name(aim, plan.commit)
 
+        def restore_from_a_file(content: dict[str, Any]) -> None:
+            """The optimizer keeps the tensors that it is given."""
+            restore(content | {"stages": map_tensors(lambda tensor: tensor.clone(), content["stages"])})
+
         self._save_if_given_up(aim)
         if self._me in donors:
             with self._service.busy():
-                return self.checkpoints.load(self.stage.index, aim.history, restore)
+                return self.checkpoints.load(self.stage.index, aim.history, restore_from_a_file)
         subject = _Subject("state" if plan.holders[self.index] else "spare", self.index, aim.history)
         if (content := self._download(donors, subject)) is None:
             return False
