@@ -118,6 +118,17 @@ def test_old_items_are_dropped_and_counted_wherever_they_wait(swarm, tmp_path):
     eventually(lambda: queue.stale == 6)
 
 
+def test_items_from_beyond_the_run_or_over_the_trainers_limit_hold_no_others_up(swarm, caplog):
+    queue = Peer(swarm(limits=covey.Limits(message_bytes=4 << 20))).opt.rollouts()
+    worker = new_worker(swarm())
+    worker.put("of trainers that have since restarted", epoch=50)
+    worker.put(torch.zeros(1 << 20))
+    worker.put("small")
+    assert queue.get(timeout=10).data == "small"
+    eventually(lambda: (queue.stale, queue.malformed) == (1, 1))
+    assert "takes at most 4,128,768 (Limits.message_bytes)" in caplog.text
+
+
 def test_a_full_queue_holds_its_worker_back(swarm):
     trainer = Peer(swarm())
     queue, worker = trainer.opt.rollouts(), new_worker(swarm(), max_rollouts=2)

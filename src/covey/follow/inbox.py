@@ -13,12 +13,22 @@ from covey.averaging.membership.directory import Directory
 from covey.averaging.membership.member import discharge, enlist
 from covey.dht import DHTNode
 from covey.errors import PeerError, ProtocolError
-from covey.follow.rollouts import Borrow, Item, Stock, borrow_method, claim_method, queues_key, stock_method
+from covey.follow.rollouts import (
+    Borrow,
+    Item,
+    Stock,
+    borrow_method,
+    claim_method,
+    most_item_bytes,
+    queues_key,
+    stock_method,
+)
 from covey.net import PeerID, Stream
 from covey.net.links.link import Link
 from covey.run.audience import QueueStatus
 from covey.run.membership import Membership
 from covey.run.service import Waiter
+from covey.run.version import Version
 from covey.utils.concurrency.tasks import Signal, Tasks
 
 _LISTING_SECONDS = 30.0
@@ -93,7 +103,13 @@ class Inbox:
         return not (self._copies or any(each.borrowing for each in self._workers))
 
     def is_fresh(self, item: Item) -> bool:
-        return (item.generation, item.epoch) >= self._least()
+        """One from beyond all trainers, as after their restart from an older checkpoint, would not age."""
+
+        def has_reached(version: Version) -> bool:
+            return (item.generation, item.epoch - 1) <= (version.generation, version.epoch)
+
+        is_known = has_reached(self._membership.version) or any(map(has_reached, self._membership.versions()))
+        return is_known and (item.generation, item.epoch) >= self._least()
 
     async def count_stale(self, count: int) -> None:
         self.counts.stale += count
@@ -150,10 +166,11 @@ class Inbox:
 
     async def _borrow(self, worker: _Worker, is_hungry: bool) -> None:
         try:
-            request = Borrow(self._me.id.to_bytes(), *self._least(), is_hungry)
+            request = Borrow(self._me.id.to_bytes(), *self._least(), most_item_bytes(self._host.limits), is_hungry)
             loan = await worker.link.call(borrow_method(worker.stock.nonce), request)
             worker.hear(loan.stock)
             self.counts.stale += loan.stale
+            self.counts.malformed += loan.oversized
             if loan.item and worker in self._workers:
                 self._copies.append(_Copy(loan.item, worker))
             elif not loan.item:

@@ -66,12 +66,26 @@ class Outbox:
     async def _lend(self, request: Borrow, caller: PeerID) -> Loan:
         least, count = (request.generation, request.least_epoch), len(self._items)
         self._items = {key: own for key, own in self._items.items() if (own[0].generation, own[0].epoch) >= least}
+        stale, oversized = count - len(self._items), self._drop_larger_than(request.most_bytes, caller)
         queue, free = PeerID(request.queue), [own for own in self._items.values() if not own[1]]
         shared = [own for own in self._items.values() if request.is_hungry and queue not in own[1]]
         item, borrowers = next(iter(free + shared), (None, set()))
         borrowers.add(queue)
         self._note_change()
-        return Loan(item, count - len(self._items), self._stock())
+        return Loan(item, stale, oversized, self._stock())
+
+    def _drop_larger_than(self, most: int, trainer: PeerID) -> int:
+        """Sending one would end the link, and it would be the first to be sent again."""
+        oversized = [item for item, _ in self._items.values() if item.nbytes > most]
+        for item in oversized:
+            del self._items[item.serial]
+            logger.warning(
+                "Dropped a rollout of %s bytes, since trainer %s takes at most %s (Limits.message_bytes)",
+                f"{item.nbytes:,}",
+                trainer,
+                f"{most:,}",
+            )
+        return len(oversized)
 
     async def _grant(self, serial: int, caller: PeerID) -> bool:
         is_granted = self._items.pop(serial, None) is not None

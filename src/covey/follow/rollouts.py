@@ -40,12 +40,14 @@ class Borrow(Message):
     queue: Token
     generation: Count
     least_epoch: Count  # The worker is to drop older items.
+    most_bytes: Count  # And larger ones.
     is_hungry: bool  # A copy of what another trainer has borrowed will do.
 
 
 class Loan(Message):
     item: Item | None
     stale: Count
+    oversized: Count
     stock: Stock
 
 
