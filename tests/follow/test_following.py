@@ -3,6 +3,7 @@
 import copy
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,7 +12,8 @@ from torch import nn
 
 import covey
 from covey.errors import CheckpointError, MismatchError, StateError, UnknownRunError
-from covey.follow import blocks, layout
+from covey.follow import blocks, layout, publisher
+from covey.follow.files import keep_current
 from covey.follow.messages import Piece
 from tests.accelerator.devices import accelerator, on_accelerator
 from tests.cli.test_runs import at, run
@@ -99,6 +101,8 @@ def test_a_trainer_that_nobody_follows_copies_nothing(swarm, monkeypatch):
     with covey.Follower(swarm(), "run", mlp(1)) as follower:
         trainer.train_until(5)
         follower.sync()
+    with covey.Follower(follower.dht, "run", mlp(1)) as follower:
+        assert follower.sync() == 5
     trainer.train_until(7)
     assert len(copies) == 2
     eventually(lambda: not trainer.opt.local_progress.is_followed)
@@ -277,6 +281,135 @@ def test_the_command_keeps_a_file_current_and_replaces_only_an_export(swarm, tmp
         )
     assert "Wrote 4 tensors of epoch 3" in command.result()
     assert_identical(dict(weights_of(trainer.model)), safetensors.torch.load_file(path))
+
+
+def test_a_file_outlasts_trainers_that_have_less_training_or_another_runs(swarm, tmp_path, caplog):
+    dht, path = swarm(), tmp_path / "model.safetensors"
+
+    def follow(run_id, seed, epoch):
+        trainer = Peer(dht, mlp(seed), run_id=run_id, shutdown_timeout=60)
+        trainer.train_until(epoch)
+        with trainer.opt, ThreadPoolExecutor() as pool:
+            following = pool.submit(keep_current, swarm(), run_id, path, bool, frozen=False, ema=False)
+            eventually(lambda: trainer.opt.local_progress.is_followed or following.done())
+            trainer.opt.finish()
+            following.result()
+        return weights_of(trainer.model)
+
+    good = follow("run", 0, 4)
+    with pytest.raises(CheckpointError, match=r"ended at epoch 0, and .* has more training"):
+        follow("fresh", 1, 0)
+    with pytest.raises(CheckpointError, match="holds epoch 4 of another run or start"):
+        follow("other", 1, 5)
+    assert "stays as it is until the run has got as far as its epoch 4" in caplog.text
+    assert_identical(dict(good), safetensors.torch.load_file(path))
+
+
+def test_a_loop_that_never_waits_hears_that_it_has_missed_the_end(swarm, monkeypatch):
+    monkeypatch.setattr("covey.follow.news.RETRY_SECONDS", 0.01)
+    swarm()
+    trainer = Peer(swarm(), max_epochs=1, shutdown_timeout=0)
+    follower = covey.Follower(swarm(), "run", mlp(1), prefetch=True)
+    follower.sync()
+    monkeypatch.setattr(publisher.Publisher, "_can_fulfil", lambda *_: False)
+    trainer.train_until(1)
+    trainer.opt.dht.shutdown()
+    with pytest.raises(StateError, match="finished at epoch 1, and no peer with its weights remains"):
+        eventually(lambda: follower.sync(wait=False))
+
+
+@pytest.mark.parametrize("course", ["awaited", "missed", "cut short"])
+def test_after_an_extension_it_gets_the_new_final_weights_or_an_error(swarm, monkeypatch, course):
+    monkeypatch.setattr("covey.follow.news.RETRY_SECONDS", 0.01)
+    swarm()
+    trainer, follower = Peer(swarm(), max_epochs=1, shutdown_timeout=60), covey.Follower(swarm(), "run", mlp(1))
+    trainer.train_until(1)
+    assert (follower.sync(), follower.finished) == (1, True)
+    if course == "missed":
+        monkeypatch.setattr(publisher.Publisher, "_can_fulfil", lambda *_: False)
+        trainer.opt._peer._publisher = None
+    trainer.opt.change(max_epochs=2)
+    trainer.train_until(1 if course == "cut short" else 2)
+    trainer.opt.dht.shutdown()
+    if course == "awaited":
+        assert (follower.sync(), follower.finished) == (2, True)
+        assert_identical(weights_of(trainer.model), weights_of(follower.model))
+    else:
+        follower._subscriber._patience = 0
+        with pytest.raises(StateError if course == "missed" else UnknownRunError):
+            follower.sync()
+
+
+def test_a_rollback_to_before_an_unfreezing_restores_the_base(swarm, tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.follow.news.RETRY_SECONDS", 0.01)
+    trainer = Peer(dht := swarm(), half_frozen())
+    trainer.train_until(3)
+    trainer.opt.save_checkpoint(tmp_path / "saved")
+    trainer.opt.add_param_group({"params": trainer.model[2].parameters()})
+    trainer.train_until(6)
+    prompt, late = (covey.Follower(swarm(), "run", half_frozen(), check_frozen=False) for _ in range(2))
+    assert [prompt.sync(), late.sync()] == [6, 6]
+    trainer.opt.roll_back(tmp_path / "saved")
+    assert prompt.sync() == 3
+    assert_identical(weights_of(trainer.model), weights_of(prompt.model))
+    trainer.opt.save_checkpoint(tmp_path / "saved")
+    trainer.opt.shutdown()
+    Peer(dht, half_frozen()).opt.load_checkpoint(tmp_path / "saved")
+    with pytest.raises(MismatchError, match=r"returned to before 2\.weight was unfrozen"):
+        late.sync()
+
+
+def test_sync_takes_what_is_ready_also_after_named_tensors_or_without_any_time(swarm):
+    trainer, follower = Peer(swarm()), covey.Follower(swarm(), "run", mlp(1), prefetch=True)
+    follower.sync()
+    for epoch, options in [(1, {"wait": False}), (2, {"timeout": 0})]:
+        trainer.train_until(epoch)
+        list(follower.named_tensors(epoch))
+        assert follower.sync(**options) == epoch
+        assert_identical(weights_of(trainer.model), weights_of(follower.model))
+    with pytest.raises(TimeoutError):
+        follower.sync(3, timeout=0)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_weights_that_are_tied_only_here_must_be_equal_there(swarm, is_frozen):
+    def twins():
+        torch.manual_seed(0)
+        model = nn.Sequential(layer := nn.Linear(4, 4), copy.deepcopy(layer), nn.Linear(4, 1))
+        model[1].requires_grad_(not is_frozen)
+        return model
+
+    trainer, model = Peer(swarm(), twins()), twins()
+    model[1].weight = model[0].weight
+    follower = covey.Follower(swarm(), "run", model, check_frozen=False)
+    assert is_frozen or follower.sync() == 0
+    trainer.train_until(1)
+    with pytest.raises(MismatchError, match=r"0\.weight and 1\.weight are tied here, and differ there"):
+        follower.sync()
+    assert_identical(weights_of(twins()), weights_of(model))
+
+
+def test_a_failed_copy_claims_no_epoch_and_is_made_again(swarm):
+    trainer, follower = Peer(swarm()), covey.Follower(swarm(), "run", mlp(1), prefetch=True)
+    trainer.train_until(1)
+    with mock.patch.object(layout, "copy_all", side_effect=MemoryError), pytest.raises(MemoryError):
+        follower.sync()
+    assert follower.epoch is None
+    assert follower.sync(wait=False) == 1
+    assert_identical(weights_of(trainer.model), weights_of(follower.model))
+
+
+def test_a_second_thread_stays_out_until_the_first_has_given_the_copy_back(swarm, monkeypatch):
+    Peer(swarm())
+    follower, held = covey.Follower(swarm(), "run", mlp(1)), []
+
+    async def give_back(give_back=follower._subscriber.give_back):
+        held.append(follower._lock.locked())
+        await give_back()
+
+    monkeypatch.setattr(follower._subscriber, "give_back", give_back)
+    follower.sync()
+    assert held == [True]
 
 
 @on_accelerator

@@ -1,13 +1,17 @@
 """A peer that is admitted only to follow, in swarms with a secret and with tokens."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
+import torch
 
 import covey
 from covey.averaging.membership.roster import Here
 from covey.dht.protocol import STORE, Store
-from covey.errors import AdmissionError, ProtocolError, RemoteError
+from covey.errors import AdmissionError, MismatchError, ProtocolError, RemoteError
 from covey.net import Authority, Identity, Invitation, Method
 from covey.net.auth.attestation import Attestation
 from covey.net.auth.tokens import Token
@@ -61,6 +65,45 @@ def test_it_follows_feeds_others_and_sends_rollouts(join):
     assert not trainer.opt.dht.node.protocol.table.contacts
     followers[0].put("hello")
     assert queue.get().data == "hello"
+
+
+def test_it_exports_the_weights(join, tmp_path):
+    trainer, dht = Peer(join()), join(only_follows=True)
+    trainer.train_until(1)
+    dht.shutdown()
+    where = "--initial_peers", trainer.opt.dht.get_visible_maddrs()[0], *dht.arguments
+    assert "Wrote 4 tensors of epoch 1" in run("export", tmp_path / "model.safetensors", *where)
+    assert_identical(dict(weights_of(trainer.model)), safetensors.torch.load_file(tmp_path / "model.safetensors"))
+
+
+def test_it_takes_none_of_the_members_room_for_followers_and_is_nobodys_relay(join):
+    member, first, second = Peer(join()).opt.dht, join(only_follows=True), join(only_follows=True)
+    for dht, dtype in [(first, torch.float16), (first, torch.bfloat16), (second, torch.float32)]:
+        covey.Follower(dht, "run", dtype=dtype)
+    for dht, cause in [(first, "this peer already holds the weights in 2"), (second, "already hold the weights in 3")]:
+        with pytest.raises(MismatchError, match=cause):
+            covey.Follower(dht, "run", dtype=torch.float64)
+    for dht, dtype in [(member, None), (member, torch.float64), (first, torch.float64)]:
+        assert len(list(covey.Follower(dht, "run", dtype=dtype).named_tensors())) == 4
+    assert not member.node.host.known_peers.dialable()
+
+
+def test_followers_go_on_once_their_trainers_token_is_renewed(swarm, tmp_path, monkeypatch):
+    authority = Authority.create(tmp_path / "authority")
+
+    def issue(name, seconds):
+        peer = Identity.load_or_create(identity := tmp_path / f"{name}.id").peer_id
+        (tmp_path / name).write_text(str(authority.issue(peer, seconds)))
+        return {"token_path": tmp_path / name, "identity_path": identity}
+
+    trainer = Peer(dht := swarm(**issue("trainer", 1000)))
+    covey.Follower(swarm(**issue("early", 9000)), "run", mlp(1))
+    issue("trainer", 9000)
+    on(dht, lambda node: node.host.gate.renew())
+    monkeypatch.setattr("covey.net.auth.token_gate.time", SimpleNamespace(time=lambda: time.time() + 2000))
+    late = covey.Follower(swarm(**issue("late", 9000)), "run", mlp(1))
+    late.sync()
+    assert_identical(weights_of(trainer.model), weights_of(late.model))
 
 
 def test_it_is_told_what_it_may_not_do(join, tmp_path):

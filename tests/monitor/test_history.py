@@ -1,9 +1,9 @@
 import msgspec
 import pytest
+from covey.monitor.series import MOST_POINTS, Series
 from prometheus_client.parser import text_string_to_metric_families
 
 from covey.monitor import prometheus
-from covey.monitor.series import MOST_POINTS, Series
 from covey.monitor.terminal import Terminal
 from covey.run.background.control import Milestone, Milestones
 from covey.run.metrics import Mean, MetricsLog

@@ -95,7 +95,7 @@ class Trainer(Party):
 class Follower(Party):
     """It checks every copy that it is lent, as a program would take it."""
 
-    version = None
+    version = release = None
 
     async def start(self, run, prefetches, pause):
         self.subscriber = Subscriber(self.machine.node, "run", Edition(), None, 100)
@@ -109,9 +109,10 @@ class Follower(Party):
         await subscriber.start(prefetches=prefetches)
         while not (self.version and self.version.is_final):
             if prefetches and self.version:
-                release = await subscriber.borrow_if_whole()
+                release = await subscriber.borrow_if_whole(self.release)
             else:
                 release = await subscriber.borrow(await subscriber.find(0))
+            self.release = release or self.release
             if release and release.version != self.version:
                 self.version = release.version
                 is_right = subscriber.copy[0].buffer == run.weights[self.version.history]
@@ -141,8 +142,9 @@ class Run:
     def step(self, share=0.01, **changes):
         """That share of the weights changes."""
         words = np.frombuffer(self.weights[self.version.history], np.uint16)
-        fields = {"epoch": self.version.epoch + 1, "generation": self.version.generation} | changes
-        self.version = Version(history=self._rng.bytes(8), samples=fields["epoch"], origin=b"origin", **fields)
+        fields = {"epoch": self.version.epoch + 1, "generation": self.version.generation, "origin": b"origin"}
+        fields |= changes
+        self.version = Version(history=self._rng.bytes(8), samples=fields["epoch"], **fields)
         self.weights[self.version.history] = bytes(words + (self._rng.random(len(words)) < share).astype(np.uint16))
         for trainer in self.trainers:
             self.world.network.loop.call_soon(
@@ -225,6 +227,18 @@ async def a_follower_slower_than_the_run(world):
             await asyncio.sleep(0.2)
             epochs |= {slow.version.epoch} if slow.version else set()
         return sorted(epochs), run.lags()[1]
+
+
+async def a_restart(world, prefetches, seconds, **start):
+    """All trainers have this state for a while, in place of epoch 50. Return the epochs that a follower has had."""
+    async with Run.of(world, 1) as run:
+        follower, epochs = await run.add_follower(prefetches=prefetches, pause=2), []
+        for changes, wait in [({"epoch": 50}, 5), (start, seconds), ({"epoch": 51}, 15)]:
+            run.step(1, **changes)
+            await asyncio.sleep(wait)
+            run.check_programs()
+            epochs.append(follower.version.epoch)
+        return epochs
 
 
 async def many_followers(world, size=1000, epochs=10, seconds=5.0):

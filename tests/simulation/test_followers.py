@@ -25,6 +25,25 @@ def test_a_follower_that_is_slower_than_the_run_still_gets_whole_epochs():
     assert lag <= 1
 
 
+@pytest.mark.parametrize(
+    ("prefetches", "start", "epoch"),
+    [
+        (True, {"epoch": 0}, 50),
+        (False, {"epoch": 1, "origin": b"other"}, 50),
+        (True, {"epoch": 80, "origin": b"other"}, 50),
+        (True, {"epoch": 40}, 40),
+    ],
+)
+def test_a_follower_keeps_its_weights_until_restarted_trainers_have_the_runs(prefetches, start, epoch):
+    assert simulate(followers.a_restart, 0, prefetches=prefetches, seconds=20, **start) == [50, epoch, 51]
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_follower_is_told_if_they_never_get_them(prefetches):
+    with pytest.raises(BrokenPromise, match="OriginError: the trainers have started afresh, at epoch 0"):
+        simulate(followers.a_restart, 0, prefetches=prefetches, seconds=120, epoch=0)
+
+
 def test_followers_keep_up_while_a_tenth_is_replaced_in_each_epoch():
     assert simulate(followers.many_followers, 0, size=30, epochs=3)[0] == 1
 

@@ -28,6 +28,7 @@ from covey.net.frames import Count
 from covey.run.background.control import look_up
 from covey.run.background.transfer import export_prefix
 from covey.run.progress import Progress, furthest_first, stages_of
+from covey.run.version import Version
 from covey.tensors.nested import flatten, unflatten
 from covey.utils.concurrency.runtime import in_worker
 from covey.utils.files import creating, replacing
@@ -38,7 +39,7 @@ CHECKPOINT = b"checkpoint"  # The subject of a download. Any other is weights, w
 WITH_FROZEN, WITH_EMA = b"with frozen weights", b"as a moving average"
 NO_EMA = "the run keeps no moving average; that needs ema_decay"
 
-_AT, _EPOCH = b"@", "covey_epoch"
+_AT, _EPOCH, _VERSION = b"@", "covey_epoch", "covey_version"
 _STALL_SECONDS = 600.0
 _TRIES_FOR_ONE_VERSION = 5
 
@@ -64,6 +65,7 @@ class Export(NamedTuple):
     epoch: int
     left_out: int  # How many frozen weights.
     packaging: Packaging
+    version: Version | None = None  # Only a follower's has it.
 
     @classmethod
     def of_checkpoint(cls, path: Path, *, frozen: bool, ema: bool = False) -> Self:
@@ -120,12 +122,14 @@ class Export(NamedTuple):
         if not replaces and any(name.startswith("#") for name in weights):
             logger.warning("Some tensors have only numbers for names; pass model= to the Optimizer")
         tensors = dict(zip(weights, storable(weights.values()), strict=True))
-        text = self.packaging.config or ""
+        text, metadata = self.packaging.config or "", {"format": "pt", _EPOCH: str(self.epoch)}
+        if self.version:
+            metadata[_VERSION] = msgspec.json.encode(self.version).decode()
         try:
             with contextlib.ExitStack() as on_failure:
                 with replacing(path) if replaces else _unless_there(path, lambda: _holds(path, tensors)) as draft:
                     if draft:
-                        safetensors.torch.save_file(tensors, draft, {"format": "pt", _EPOCH: str(self.epoch)})
+                        safetensors.torch.save_file(tensors, draft, metadata)
                     if config:
                         with _unless_there(config[0], lambda: config[0].read_text("utf-8") == text) as config_draft:
                             if config_draft:
@@ -244,10 +248,14 @@ def files_for(output: Path, packaging: Packaging) -> list[Path]:
     return [output / f"{prefix}model.safetensors", *([output / f"{prefix}config.json"] if packaging.config else [])]
 
 
-def is_an_export(path: Path) -> bool:
-    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
-        return _EPOCH in (file.metadata() or {})
-    return False
+def version_in(path: Path) -> Version | None:
+    """None unless the file is an export. Unless a follower wrote it, it has only its epoch."""
+    flaws = OSError, safetensors.SafetensorError, KeyError, ValueError, msgspec.DecodeError
+    with contextlib.suppress(*flaws), safetensors.safe_open(path, "pt") as file:
+        if _VERSION in (metadata := file.metadata() or {}):
+            return msgspec.json.decode(metadata[_VERSION], type=Version)
+        return Version(epoch=int(metadata[_EPOCH]))
+    return None
 
 
 def refuse_existing(paths: list[Path]) -> None:

@@ -109,21 +109,22 @@ def export(
     from covey.checkpoint.export import Export, refuse_existing
 
     output, access = output.expanduser(), (identity_path, secret_path, token_path, proxy)
-    if follow:
-        from covey.follow.files import keep_current
-
-        addresses, options = _swarm_of(initial_peers, *access)
-        with DHT(addresses, start=True, client_mode=True, **options) as dht:
-            run_id = run_id or dht.run_coroutine(lambda _, node: _the_one_run(node))
-            keep_current(dht, run_id, output, lambda line: print(line, flush=True), frozen=frozen, ema=ema)
-        return
-    if checkpoint:
+    if checkpoint and not follow:
         found = Export.of_checkpoint(checkpoint.expanduser(), frozen=frozen, ema=ema)
     else:
-        refuse_existing([output] if output.suffix == ".safetensors" else [])  # Before a long download.
-        found = _visit(
-            lambda node, run: Export.of_run(node, run, frozen=frozen, ema=ema), initial_peers, run_id, *access
-        )
+        from covey.follow.files import fetch_export, keep_current
+
+        refuse_existing([output] if output.suffix == ".safetensors" and not follow else [])  # Before a long download.
+        addresses, options = _swarm_of(initial_peers, *access)
+        with DHT(addresses, start=True, client_mode=True, **options) as dht:
+            run = run_id or dht.run_coroutine(lambda _, node: _the_one_run(node))
+            if follow:
+                keep_current(dht, run, output, lambda line: print(line, flush=True), frozen=frozen, ema=ema)
+                return
+            if dht.node.host.only_follows:
+                found = fetch_export(dht, run, frozen=frozen, ema=ema)
+            else:
+                found = dht.run_coroutine(lambda _, node: Export.of_run(node, run, frozen=frozen, ema=ema))
     print(f"Wrote {len(found.weights)} tensors of epoch {found.epoch}: {', '.join(map(str, found.write(output)))}")
 
 

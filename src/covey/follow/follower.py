@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,7 +14,8 @@ import torch
 from covey.averaging.membership.member import check_prefix
 from covey.checkpoint.export import Export
 from covey.dht import DHT
-from covey.follow.layout import Description, Model
+from covey.errors import MismatchError
+from covey.follow.layout import Described, Description, Model
 from covey.follow.messages import Edition, Release
 from covey.follow.outbox import Outbox
 from covey.follow.queue import item_of
@@ -23,6 +24,7 @@ from covey.run.metrics import check_label
 from covey.run.version import Version
 from covey.utils.checks import check_amount, check_count
 from covey.utils.concurrency.service import Service
+from covey.utils.text import printable
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ class Follower(Service):
         prefetch: Whether to fetch each epoch's weights in the background, so that `sync` has little left to do.
         ema: Whether to follow the run's moving average in place of its weights.
         frozen: Whether to fetch the frozen weights too. Otherwise the model must have them already.
-        check_frozen: Whether to check that those are the trainers'. Turn it off if only one side has quantized them.
+        check_frozen: Whether to check that those are the trainers'. Turn it off if they are rounded otherwise here.
         name: By which monitors show this follower.
         max_rollouts: How many items this worker keeps that no trainer has taken. Beyond that, `put` waits.
         wait_for_run: The seconds to keep trying while the run has no peer, or `math.inf`. Once it has been found, a
@@ -84,6 +86,8 @@ class Follower(Service):
         patience = math.inf if wait_for_run == math.inf else check_amount("wait_for_run", wait_for_run)
         self._patience, self._lock = max(patience, _LEAST_PATIENCE), threading.Lock()
         self._release: Release | None = None  # That the program has.
+        self._in_model: Release | None = None
+        self._given: set[str] = set()  # The names of all tensors that the program has had from us.
         self._checked_base: list[bytes] = []
         self._outbox: Outbox | None = None
         self._resources = contextlib.AsyncExitStack()
@@ -103,7 +107,7 @@ class Follower(Service):
 
     @property
     def epoch(self) -> int | None:
-        """That of the weights which the last call has given, or None before the first."""
+        """That of the weights which the last call has given, or None before the first and after a failed copy."""
         return self._release.version.epoch if self._release else None
 
     @property
@@ -121,25 +125,31 @@ class Follower(Service):
 
         Args:
             epoch: First wait until the run has reached this epoch, or has ended.
-            timeout: The most seconds to wait. The model is then as it was.
+            timeout: The most seconds to wait. The model is then as it was, unless `prefetch` has the newest ready.
             wait: If False, take only what `prefetch` has ready, and ask nobody. The first call waits in any case.
 
         Raises:
             TimeoutError: The time has run out.
             UnknownRunError: The run has no peers any more.
-            StateError: No peer has delivered the weights.
+            StateError: No peer has delivered the weights, or the run has ended and no peer has its final ones.
+            OriginError: The trainers have restarted without the run's state, and the model keeps its weights.
             MismatchError: The model is not the run's.
         """
         if self.model is None:
             raise ValueError("this Follower has no model; pass one, or load named_tensors() into your own")
         with self._borrowed(epoch, timeout, wait=wait) as (release, weights):
-            if release is not self._release or wait:  # The program may have changed the model since.
-                model = self._checked_model(release)
+            # The program may have changed the model since.
+            if (release is not self._in_model or wait) and (model := self._checked_model(release)):
                 self._check_base(release, model)
+                model.check_ties(weights, list(map(Description.of, release.manifests)))
+                self._in_model = None
+                self._given |= weights.keys()
                 try:
-                    model.take(weights) if model else None
-                finally:
-                    self._release = release
+                    model.take(weights)
+                except BaseException as error:  # It finishes despite Ctrl-C. Otherwise the model is of no epoch.
+                    self._release = release if isinstance(error, KeyboardInterrupt) else None
+                    raise
+            self._release = self._in_model = release
             return release.version.epoch
 
     def named_tensors(
@@ -150,18 +160,25 @@ class Follower(Service):
         All are of one epoch, which the attribute `epoch` has from the first on. Nothing is fetched until the last.
         """
         with self._borrowed(epoch, timeout) as (release, weights):
+            if stale := self._refrozen(list(map(Description.of, release.manifests))):
+                raise MismatchError(
+                    f"the run has returned to before {printable(stale[0].name, 200)} was unfrozen, and its trainer "
+                    "sends that no more; follow it with frozen=True"
+                )
             self._release = release
+            self._given |= weights.keys()
             for name, tensor in weights.items():
                 yield name, tensor.clone()
 
-    def exports(self) -> Iterator[Export]:
+    def exports(self) -> Generator[Export, None, None]:
         """Yield each new version that `prefetch` finds, until the run ends. Its tensors last only until the next."""
         while not self.finished:
             self._call(lambda: self._subscriber.await_other_than(self._release))
             with self._borrowed(None, None) as (release, weights):
                 self._release, parts = release, list(map(Description.of, release.manifests))
                 packaging = max((part.packaging for part in parts), key=lambda each: bool(each.adapter))
-                yield Export(weights, release.version.epoch, sum(len(part.frozen) for part in parts), packaging)
+                left_out = sum(len(part.frozen) for part in parts)
+                yield Export(weights, release.version.epoch, left_out, packaging, release.version)
 
     def put(self, item: Any, *, epoch: int | None = None, timeout: float | None = None) -> bool:
         """Offer the trainers one item, which goes whole to one of them. Return False if the run has ended.
@@ -208,21 +225,32 @@ class Follower(Service):
         if not self._lock.acquire(blocking=False):
             raise RuntimeError("this Follower is in another call of sync(), or in an unfinished named_tensors()")
         try:
-            if wait or self._release is None:
-                late = f"run '{self.run_id}' did not give " + (f"epoch {least}" if least else "its weights")
-                self._checked_model(found := self._within(deadline, late, lambda: subscriber.find(least)))
-                release = self._within(deadline, late, lambda: subscriber.borrow(found))
-            elif whole := self._call(subscriber.borrow_if_whole):
+            if wait or (held := self._in_model) is None:
+                release = self._borrow_newest(least, deadline)
+            elif whole := self._call(lambda: subscriber.borrow_if_whole(held)):
                 release = whole
             else:
-                yield self._release, {}
+                yield held, {}
                 return
             parts = zip(release.manifests, subscriber.copy, strict=True)
             yield release, {k: v for manifest, own in parts for k, v in Description.of(manifest).views(own.buffer)}
         finally:
-            self._lock.release()
-            if self.is_alive():
-                self._call(subscriber.give_back)
+            try:
+                if self.is_alive():
+                    self._call(subscriber.give_back)
+            finally:
+                self._lock.release()
+
+    def _borrow_newest(self, least: int, deadline: Callable[[], float | None]) -> Release:
+        subscriber = self._subscriber
+        late = f"run '{self.run_id}' did not give " + (f"epoch {least}" if least else "its weights")
+        try:
+            self._checked_model(found := self._within(deadline, late, lambda: subscriber.find(least)))
+            return self._within(deadline, late, lambda: subscriber.borrow(found))
+        except TimeoutError:
+            if ready := self._call(lambda: subscriber.borrow_if_newest(least)):
+                return ready
+            raise
 
     def _within(self, deadline: Callable[[], float | None], problem: str, work: Callable[[], Awaitable[T]]) -> T:
         async def run() -> T:
@@ -244,11 +272,17 @@ class Follower(Service):
         model.check_takes(list(map(Description.of, release.manifests)), has_base=self._checks_frozen)
         return model
 
-    def _check_base(self, release: Release, model: Model | None) -> None:
+    def _check_base(self, release: Release, model: Model) -> None:
         descriptions = [manifest.description for manifest in release.manifests]
-        if model and self._checks_frozen and descriptions != self._checked_base:
-            model.check_base(list(map(Description.of, release.manifests)))
+        if descriptions != self._checked_base:
+            parts = list(map(Description.of, release.manifests))
+            model.check_refrozen(self._refrozen(parts))
+            model.check_base([each for part in parts for each in part.frozen if self._checks_frozen])
             self._checked_base = descriptions
+
+    def _refrozen(self, parts: list[Description]) -> list[Described]:
+        """Those that we have overwritten, and that a trainer who never had them unfrozen does not send."""
+        return [each for part in parts for each in part.frozen if each.name in self._given]
 
 
 def _deadline_in(timeout: float | None) -> Callable[[], float | None]:

@@ -112,13 +112,32 @@ class Model(NamedTuple):
             name = next(name for name, tensor in self.tensors.items() if tensor is extra)
             raise _mismatch(f"{name} exists only here")
 
-    def check_base(self, parts: list[Description]) -> None:
-        frozen = [each for part in parts for each in part.frozen]
-        for each, sample in zip(frozen, _samples(frozen, self.tensors), strict=True):
-            if sample != each.sample:
-                raise _mismatch(
-                    f"its frozen {each.name} has other values. Load the trainers' base, or pass check_frozen=False"
-                )
+    def check_base(self, frozen: list[Described]) -> None:
+        if name := self._first_unlike(frozen):
+            raise _mismatch(f"its frozen {name} has other values. Load the trainers' base, or pass check_frozen=False")
+
+    def check_refrozen(self, frozen: list[Described]) -> None:
+        if name := self._first_unlike(frozen):
+            raise _mismatch(f"the run has returned to before {name} was unfrozen. Load its base, or pass frozen=True")
+
+    def check_ties(self, weights: Mapping[str, torch.Tensor], parts: list[Description]) -> None:
+        """Names that share memory here must have the same values there, as those of a pipeline's tied weights do."""
+
+        def place_of(name: str) -> tuple[object, ...]:
+            return (tensor := self.tensors[name]).device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+        firsts: dict[tuple[object, ...], str] = {}
+        frozen = [each.name for part in parts for each in part.frozen if each.name in self.tensors]
+        for name in (name for name in (*weights, *frozen) if self.tensors[name].numel()):
+            first = firsts.setdefault(place_of(name), name)
+            if first == name or first not in weights:
+                continue
+            if name not in weights or hash_tensors([weights[first]]) != hash_tensors([weights[name]]):
+                raise _mismatch(f"{first} and {name} are tied here, and differ there")
+
+    def _first_unlike(self, frozen: list[Described]) -> str | None:
+        samples = zip(frozen, _samples(frozen, self.tensors), strict=True)
+        return next((each.name for each, sample in samples if sample != each.sample), None)
 
     def take(self, weights: Mapping[str, torch.Tensor]) -> None:
         targets = [self.tensors[name] for name in weights]

@@ -119,7 +119,7 @@ class Ask(Message):
     name: Label | None
     wish: Wish
     epoch: Count | None  # Of the release that it holds.
-    has_ended: bool  # That is the final one.
+    final: Token | None  # Its history, if the run ended with it. A run may be extended, and end again.
     fetching: Stamp  # The trainer is to keep this one,
     told: Stamp  # and any later than this that it has named, whose news is still on its way.
     insists: bool = False  # It cannot use a better source.

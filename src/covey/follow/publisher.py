@@ -20,7 +20,8 @@ from covey.run.version import Version
 from covey.utils.concurrency.runtime import prompt_gil
 from covey.utils.concurrency.tasks import Signal, Tasks, shielded
 
-MOST_EDITIONS = 4
+MOST_EDITIONS = 4  # Of members' followers.
+MOST_FURTHER_EDITIONS, MOST_EDITIONS_OF_ONE = 3, 2  # Of peers that are admitted only to follow.
 
 _SEATS, _DOORS = 16, 12
 _LEAST_PERIOD, _ASKS_PER_SECOND, _PERIODS_OF_SILENCE = 10.0, 50, 3
@@ -31,6 +32,7 @@ _CATCHING_UP_SECONDS = 2.0
 class _Follower:
     ask: Ask
     door: Door
+    only_follows: bool
     heard_at: float
     lag: int | None
     named: list[tuple[bytes, int]]  # The releases of which we have told it, as long as it may not have heard.
@@ -82,6 +84,7 @@ class Publisher:
         self._host, self._membership, self._roster, self._take = host, membership, membership.roster, take
         self._run_id, self._loop = membership.config.run_id, asyncio.get_running_loop()
         self._series: dict[Edition, Series] = {}
+        self._unused: dict[Edition, Series] = {}  # The last, for a while, in case its follower comes back.
         self._publishing: dict[Edition, asyncio.Task[Exception | None]] = {}
         self._followers: dict[tuple[PeerID, bytes], _Follower] = {}
         self._seats = collections.Counter[bool]()  # Those who wait only for the end must not keep the others out.
@@ -97,13 +100,14 @@ class Publisher:
         for method in self._methods:
             self._host.stop_serving(method)
         self._membership.version_listeners.remove(self._on_new_version)
+        self._unused.clear()
         await self._tasks.aclose()
 
     async def await_followers(self) -> None:
         """At the run's end: stay while any follower lacks the final weights, unless none asks for them."""
-        config, now = self._membership.config, self._loop.time
-        started = self._ended_at.setdefault(self._membership.version, now())
-        while not all(follower.ask.has_ended for follower in self._followers.values()):
+        config, version, now = self._membership.config, self._membership.version, self._loop.time
+        started = self._ended_at.setdefault(version, now())
+        while not all(follower.ask.final == version.history for follower in self._followers.values()):
             active_at = now() if self._publishing else max(started, self._wanted_at)
             deadline = min(active_at + config.shutdown_timeout, started + config.load_state_timeout)
             if now() >= deadline:
@@ -168,30 +172,52 @@ class Publisher:
         return own[0] if own and own[0].id != roster.me.id else None
 
     def _note(self, ask: Ask, caller: PeerID) -> tuple[_Follower, Series]:
-        if (caller, ask.nonce) not in self._followers and len(self._followers) >= self._host.limits.members:
-            raise LimitError("it has too many followers (Limits.members)")
+        link, known = self._host.link_to(caller), self._followers.get((caller, ask.nonce))
+        only_follows = link is None or link.only_follows
+        if known and known.ask.edition != ask.edition:
+            raise ProtocolError("its follower has changed its form")
+        if not known:
+            self._check_room(ask.edition, caller, only_follows=only_follows)
         if ask.edition not in self._series:
-            if len(self._series) >= MOST_EDITIONS:
-                raise LimitError(f"its followers already hold the weights in {MOST_EDITIONS} other forms or dtypes")
-            self._series[ask.edition] = Series(self._host, self._run_id, ask.edition, self._take)
+            unused = self._unused.pop(ask.edition, None)
+            self._series[ask.edition] = unused or Series(self._host, self._run_id, ask.edition, self._take)
         if not self._followers:
             self._membership.publish(is_followed=True)
             self._tasks.spawn(self._keep_forgetting())
-        link, known = self._host.link_to(caller), self._followers.get((caller, ask.nonce))
         lag = None if ask.epoch is None else max(self._membership.version.epoch - ask.epoch, 0)
         named, told = known.named if known else [], dict(ask.told)
         named[:] = [(series, serial) for series, serial in named if serial > told.get(series, 0)]
         door = Door(caller.to_bytes(), ask.nonce, link.addresses if link else ())
-        follower = _Follower(ask, door, self._loop.time(), lag, named)
+        follower = _Follower(ask, door, only_follows, self._loop.time(), lag, named)
         self._followers[caller, ask.nonce] = follower
-        if ask.has_ended:
+        if ask.final:
             self._changed.notify()
         return follower, self._series[ask.edition]
 
+    def _check_room(self, edition: Edition, caller: PeerID, *, only_follows: bool) -> None:
+        """Those who are admitted only to follow have room of their own, so that they cannot take the members'."""
+        alike = {key: each.ask.edition for key, each in self._followers.items() if each.only_follows == only_follows}
+        if len(alike) >= self._host.limits.members:
+            raise LimitError("it has too many followers (Limits.members)")
+        editions, most = set(alike.values()), MOST_FURTHER_EDITIONS if only_follows else MOST_EDITIONS
+        if only_follows:
+            if edition in self._series:
+                return
+            editions -= {each.ask.edition for each in self._followers.values() if not each.only_follows}
+            if len(editions & {own for (peer, _), own in alike.items() if peer == caller}) >= MOST_EDITIONS_OF_ONE:
+                raise LimitError(f"this peer already holds the weights in {MOST_EDITIONS_OF_ONE} other forms or dtypes")
+        if len(editions - {edition}) >= most:
+            raise LimitError(f"its followers already hold the weights in {most} other forms or dtypes")
+
     def _forget(self, key: tuple[PeerID, bytes]) -> None:
-        if self._followers.pop(key, None):
-            editions = {follower.ask.edition for follower in self._followers.values()}
-            self._series = {edition: series for edition, series in self._series.items() if edition in editions}
+        if gone := self._followers.pop(key, None):
+            if all(follower.ask.edition != gone.ask.edition for follower in self._followers.values()):
+                series = self._series.pop(gone.ask.edition)
+                series.trim(())
+                series.forget_gifts()
+                self._unused.clear()
+                self._unused = {gone.ask.edition: series}
+                self._loop.call_later(_LEAST_PERIOD, self._unused.clear)
             self._changed.notify()
 
     async def _keep_forgetting(self) -> None:

@@ -57,7 +57,11 @@ class Series:
 
     @property
     def signed(self) -> Attestation:
-        return self._releases[-1].signed
+        """Anew once our token has been renewed, since followers refuse what has only an expired one."""
+        newest, gate = self._releases[-1], self._host.gate
+        if gate and gate.certificate(self._host.peer_id) != newest.signed.certificate:
+            newest.signed = self._sign(newest.signed.body)
+        return newest.signed
 
     async def publish(self, version: Version) -> None:
         """One at a time. The weights may be of a later version by the time that they are copied."""
@@ -65,14 +69,18 @@ class Series:
         blocks = await in_worker(Blocks.of, copy.buffer, self._releases[-1].blocks if self._releases else None)
         serial, sizes = self.stamp[1] + 1, (len(copy.buffer), blocks.block_bytes, b"".join(blocks.digests))
         manifest = Manifest(self.name, serial, copy.part, copy.parts, copy.version, copy.description, *sizes)
-        signed = Attestation.of(encode(manifest), self._purpose, self._host.identity, self._host.gate)
-        self._releases.append(_Published(serial, signed, blocks))
+        self._releases.append(_Published(serial, self._sign(encode(manifest)), blocks))
         self.version = version
 
     def trim(self, fetched: Container[tuple[bytes, int]]) -> None:
         """Of too many, the oldest stay. Then even the slowest follower's turn comes, however fast the run goes."""
         older = [each for each in self._releases[:-1] if (self.name, each.serial) in fetched]
         self._releases = [*older[:-1][: _MOST_RELEASES - 2], *older[-1:], *self._releases[-1:]]
+
+    def forget_gifts(self) -> None:
+        """Those who got the blocks have gone."""
+        for release in self._releases:
+            release.sent_at.clear()
 
     def give(self, want: Want) -> Piece | Refusal:
         """Each block leaves once, unless the followers cannot get it from each other."""
@@ -91,3 +99,6 @@ class Series:
             release.seeded_at = now
         sent_at[want.index] = release.sent_at[False][want.index] = now
         return release.blocks.piece(want.index, want.base)
+
+    def _sign(self, manifest: bytes) -> Attestation:
+        return Attestation.of(manifest, self._purpose, self._host.identity, self._host.gate)

@@ -10,13 +10,13 @@ import msgspec
 
 from covey.averaging.membership.member import Member
 from covey.dht import DHTNode
-from covey.errors import MismatchError, PeerError, ProtocolError, StateError
+from covey.errors import MismatchError, PeerError, ProtocolError, StateError, UnknownRunError
 from covey.follow.messages import Answer, Ask, Door, Edition, Manifest, Part, Release, Wish, ask_method
 from covey.follow.publisher import sources_among
 from covey.net.address import heard_from
 from covey.net.auth.attestation import Attestation
 from covey.net.frames import decode
-from covey.run.background.control import look_up
+from covey.run.background.control import Milestone, look_up, read_milestones
 from covey.utils.text import printable
 
 logger = logging.getLogger(__name__)
@@ -42,13 +42,14 @@ class Sources:
     ) -> None:
         self.period, self.has_seat = 0.0, False  # As of the last answers.
         self.members: list[Member] = []
+        self.milestone = Milestone(0, -1)  # As of the last search for them.
         self._node, self._host, self._run_id, self._purpose = node, node.host, run_id, edition.purpose(run_id)
         self._describe, self._on_doors, self._now = describe, on_doors, asyncio.get_running_loop().time
         self._failed_at: dict[Member, float] = {}
 
-    def checked(self, signed: Attestation) -> Part:
-        """Raise `ProtocolError` unless a member has signed it, for this run and edition."""
-        manifest: Manifest = decode(signed.checked(self._purpose, self._host.gate), Manifest)
+    def checked(self, signed: Attestation, *, with_right: bool = True) -> Part:
+        """Raise `ProtocolError` unless it is signed for this run and edition, and `with_right` by a member."""
+        manifest: Manifest = decode(signed.checked(self._purpose, self._host.gate if with_right else None), Manifest)
         if manifest.nbytes * manifest.parts > self._host.limits.state_bytes:
             raise ProtocolError("its weights are larger than Limits.state_bytes")
         return Part(manifest, signed)
@@ -121,7 +122,12 @@ class Sources:
         return self._now() - self._failed_at.get(member, -math.inf) < _SHUNNED_SECONDS
 
     async def _find(self) -> list[Member]:
-        overview, end = await look_up(self._node, self._run_id)
+        try:
+            overview, end = await look_up(self._node, self._run_id)
+        except UnknownRunError:  # It may have been extended, and then lost its peers.
+            self.milestone = max(self.milestone, (await read_milestones(self._node, self._run_id)).latest([]))
+            raise
+        self.milestone = end
         sources = sources_among(overview.peers if overview else ())
         self._failed_at = {member: time for member, time in self._failed_at.items() if self._is_shunned(member)}
         least = end if end.is_end else (end.generation, 0)

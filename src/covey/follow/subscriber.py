@@ -106,13 +106,28 @@ class Subscriber:
         self._is_lent = True
         return whole
 
-    async def borrow_if_whole(self) -> Release | None:
-        """On a busy link the copy is seldom whole, so after two misses it is kept for the next call."""
-        if whole := self._fetcher.whole:
+    async def borrow_if_whole(self, held: Release) -> Release | None:
+        """Raise if there is nothing but what the program has `held`, and the trainers have been gone too long.
+
+        On a busy link the copy is seldom whole, so after two misses it is kept for the next call.
+        """
+        whole = self._fetcher.whole
+        has_the_end = self._news.has_ended and whole is self._news.newest
+        if whole in (None, held) and not (has_the_end or (self._news.has_ended and self._fetching)):
+            self._news.check_for_trainers(self._patience)
+        if whole:
             self._is_lent = True
         else:
-            self.goes_on()
             self._reserved, self._has_missed = 0 if self._has_missed else None, True
+        return whole
+
+    async def borrow_if_newest(self, least_epoch: int) -> Release | None:
+        """For a program that has no time to ask the trainers. Only one who prefetches hears of each release."""
+        whole, news = self._fetcher.whole, self._news
+        is_newest = whole is news.newest and (news.has_ended or (self.prefetches and news.is_in_touch))
+        if not (whole and is_newest and (news.has_ended or whole.version.epoch >= least_epoch)):
+            return None
+        self._is_lent = True
         return whole
 
     async def give_back(self) -> None:
@@ -136,9 +151,10 @@ class Subscriber:
 
     def _describe(self, wish: Wish) -> Ask:
         whole, told = self._fetcher.whole, self._news.told
-        epoch, has_ended = (whole.version.epoch, whole.version.is_final) if whole else (None, False)
+        epoch = whole.version.epoch if whole else None
+        final = whole.version.history if whole and whole.version.is_final else None
         fetching = self._fetching.stamp if self._fetching else ()
-        return Ask(self._edition, self.nonce, self._name, wish, epoch, has_ended, fetching, told.stamp if told else ())
+        return Ask(self._edition, self.nonce, self._name, wish, epoch, final, fetching, told.stamp if told else ())
 
     def _describe_blocks(self) -> Has:
         fetcher = self._fetcher

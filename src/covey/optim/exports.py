@@ -34,8 +34,12 @@ class Exports:
 
     def for_followers(self, edition: Edition) -> Copy:
         with self._learner.locked():
-            frozen = {plain_name(name): weight for name, weight in self._learner.state.frozen.items()}
-            return Copy(self._learner.version, *write_out(self._agreed(edition.frozen, edition.ema), frozen, edition))
+            state, agreed = self._learner.state, self._agreed(edition.frozen, edition.ema)
+            frozen = {plain_name(name): weight for name, weight in state.frozen.items()}
+            # After a rollback to before their unfreezing, followers still have the trained values of these.
+            refrozen = {plain_name(name): own for name, own in state.frozen.items() if name in state.ever_unfrozen}
+            weights = agreed._replace(weights={**agreed.weights, **refrozen})
+            return Copy(self._learner.version, *write_out(weights, frozen, edition))
 
     def _agreed(self, frozen: bool, ema: bool) -> export.Export:
         if ema and not self._learner.state.ema:

@@ -53,6 +53,7 @@ class Weights:
         self.keeps_frozen_values = True  # A site's ranks get them from their leader.
         self._extra_tensors = _check_extra_tensors(extra_tensors)
         self._unfrozen: list[_Unfrozen] = []
+        self.ever_unfrozen: set[str] = set()
 
         named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
         self._places = {name: place for place, (name, _) in enumerate(named.values())}
@@ -188,6 +189,7 @@ class Weights:
         trained = offload_to_cpu(self.optimizer, added) if self._is_offloaded else added
         shared = trained if self.shared_weights is self.trained else _wide_copies(trained)
         unfreezing = msgspec.structs.replace(unfreezing, places=tuple(places[name] for name in added))
+        self.ever_unfrozen |= added.keys()
         self._unfrozen.append(_Unfrozen(unfreezing, values, bool(new)))
         self._replace(self.parameters | added, self.trained | trained, self.shared_weights | shared)
 
