@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+from covey.monitor.series import MOST_POINTS, Series
 from prometheus_client.parser import text_string_to_metric_families
 
 from covey.monitor import prometheus
