@@ -57,6 +57,7 @@ def reports_of(launcher):
 
 def test_flags_become_variables_and_each_rank_has_its_log(script, tmp_path, monkeypatch):
     monkeypatch.delenv("COVEY_ABANDONED")
+    monkeypatch.delenv("COVEY_HISTORY")
     logs = tmp_path / "$HOME logs"
     flags = shlex.split("--nproc_per_node 2 --streams 4 --timeout 9 --default_bucket_size 99 --autotune -x A=b=c")
     assert output_of(covey_run(*flags, "--logdir", logs, script, *AWKWARD)) == ""

@@ -19,6 +19,8 @@ from tests.support import eventually, together
 class Summer:
     """Its shared state is the sum of every epoch's mean. Each of its batches holds the one `value`."""
 
+    had_odd_weights = False
+
     def __init__(self, dht, value):
         self.value, self.total, self.mean, self.version = value, np.zeros(1), Vector(np.zeros((1, 1))), Version()
         self.rounds = []

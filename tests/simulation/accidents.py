@@ -200,11 +200,12 @@ async def damaged_weights(world, error, size):
     return max(taken) / error, victim.downloads - downloads
 
 
-async def slow_batches(world, paces, mode="default", epochs=6, **options):
+async def slow_batches(world, paces, mode="default", epochs=6, jitter=0, delay=0.005, **options):
     """Return the peers that each epoch counted, by position; the seconds for an epoch; and the peers."""
     run = Run(world, **MODES[mode] | options)
+    world.network.jitter = jitter
     for pace in paces:
-        await run.add(step_seconds=pace)
+        await run.add(step_seconds=pace, link={"delay": delay if pace == max(paces) else 0.005})
         await asyncio.sleep(world.rng.uniform(0, 2))
     await asyncio.sleep(0 if min(paces) > WINDOW_SECONDS else 3 * max(paces))
     first, began = run.epoch, world.now()

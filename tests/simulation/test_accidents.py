@@ -107,6 +107,12 @@ def test_a_slower_peer_is_awaited_where_that_gains_more_than_it_costs():
     assert counted[1:] == [[0, 1]] * 4  # Its pace is unknown until its first batch has ended.
 
 
+def test_a_peer_that_was_awaited_past_the_window_counts_though_its_status_outruns_its_request():
+    options = {"target_batch_size": 8, "matchmaking_time": 3, "jitter": 1, "delay": 0.25}
+    counted, *_ = simulate(accidents.slow_batches, 1, paces=(15, 15, 20), epochs=3, **options)
+    assert counted == [[0, 1, 2]] * 3
+
+
 def test_a_slow_peer_is_told_and_not_awaited_where_waiting_would_cost_more():
     counted, seconds, trainers = simulate(accidents.slow_batches, 0, paces=(0.5, 0.5, 20), epochs=20)
     assert counted == [[0, 1]] * 20

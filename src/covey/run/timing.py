@@ -27,7 +27,7 @@ _LEAST_PATIENCE = 0.05
 _WINDOWS_FOR_A_LATE_GROUP = 2  # One that it may spend waiting for a member, and one for its round.
 _PACE_SLACK, _PACE_NOISE = 1.5, 1.25
 _LEAST_SURE_SHARE = 0.25
-_TIMED_BATCHES = 3
+_TIMED_BATCHES, _TRIPS_FOR_A_REQUEST = 3, 3
 _DROPS_BEFORE_A_WARNING = 2
 _WARNING_SECONDS = 600.0
 
@@ -36,6 +36,7 @@ class Timing:
     def __init__(self, membership: Membership, now: Callable[[], float]) -> None:
         self._membership, self._now = membership, now
         self._idle: dict[PeerID, float] = {}  # Who missed a window, and when they had last spoken.
+        self._on_the_way, self._asks_due = set[PeerID](), -math.inf
         self._batch_times = collections.deque[float](maxlen=_TIMED_BATCHES)
         self._batch_began = self._now()
         self._known_pace: float | None = None
@@ -125,8 +126,14 @@ class Timing:
 
     def is_anyone_on_the_way(self) -> bool:
         """Whether an awaited peer that has not asked yet is still moving. Slow is not absent."""
-        now = self._now()
-        return any(e.status.activity is not Activity.CLOSING and self.due_by(e) > now for e in self.awaited().values())
+        now, awaited, before = self._now(), self.awaited(), self._on_the_way
+        closing = {id_ for id_, entry in awaited.items() if entry.status.activity is Activity.CLOSING}
+        self._on_the_way = {id_ for id_, entry in awaited.items() if id_ not in closing and self.due_by(entry) > now}
+        for id_ in before & closing:  # Its status may have reached us before its request has reached the leader.
+            self._asks_due = max(
+                self._asks_due, now + _TRIPS_FOR_A_REQUEST * awaited[id_].watch.link.liveness.round_trip
+            )
+        return bool(self._on_the_way) or now < self._asks_due
 
     def patience_for_a_round(self) -> float:
         """For how long the others may yet be in a round that follows our state."""
