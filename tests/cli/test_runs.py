@@ -21,7 +21,7 @@ from tests.support import Child, eventually, together
 
 def run(*words):
     result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code in ((0, 3) if words[0] == "status" else (0,)), result.output  # A warning is no failure.
+    assert result.exit_code in ((0, 3, 4) if words[0] == "status" else (0,)), result.output  # Those are verdicts.
     return result.stdout
 
 
@@ -74,6 +74,10 @@ def test_the_exit_status_is_that_of_the_worst_verdict_and_the_name_may_be_left_o
     assert status() == (3, [healthy, "home trains alone. Check the others' run_id and initial_peers."])
     alone.opt.publish_metrics(loss=float("nan"))
     assert status()[0] == 4
+    alone.opt.dht.shutdown()
+    code, (first, second) = status()
+    assert (code, first) == (4, healthy)
+    assert second.startswith("No peer answers")
 
 
 @pytest.mark.parametrize("command", [["status"], ["stop"], ["export", "nowhere"]])

@@ -108,7 +108,7 @@ class ScriptedWatch:
 
     def __init__(self, folder=None, run_id="run", seconds=0):
         self.run_id, self.seconds, self.view, self.store = run_id, seconds, None, Store(run_id, folder)
-        self.history = RunHistory(run_id, lambda: self.seconds, 1.8e9, self.store.memory, self.store.events)
+        self.history = RunHistory(run_id, lambda: 1.8e9 + self.seconds, self.store.memory, self.store.events)
 
     def __enter__(self):
         return self

@@ -1,7 +1,9 @@
 """What the owner does from the page, to real peers."""
 
 import contextlib
+import itertools
 import json
+import math
 import threading
 import urllib.error
 import urllib.request
@@ -10,9 +12,11 @@ import pytest
 import safetensors.torch
 from playwright.sync_api import expect
 
+import covey
 from covey.checkpoint.format import read
 from tests.monitor.support import Blank, site, watched
 from tests.optim.helpers import Peer, assert_identical, train, weights_of
+from tests.optim.runs import METHODS, Member, net
 from tests.pipeline.test_long_runs import make_peers
 from tests.support import eventually
 
@@ -65,7 +69,7 @@ def test_the_owner_saves_downloads_changes_rolls_back_and_stops(swarm, server, p
         page.goto(server.owners_url)
         page.get_by_role("button", name="Stop the run…").click()
         page.get_by_role("button", name="Cancel").click()
-        saved = tmp_path / "kept" / "epoch-00000002.safetensors"
+        saved = tmp_path / "kept" / "by-hand" / "epoch-00000002.safetensors"
         expect(confirm(page, "Save now", str(saved.parent))).to_have_text(f"Saved epoch 2 to {saved}.")
         assert_identical(read(saved)["model"], weights)
         expect(page.locator("#save-places")).to_contain_text(str(saved))
@@ -98,7 +102,7 @@ def test_a_rollback_restores_the_checkpoint_from_either_folder(swarm, server, tm
         if place == "monitor":
             post(server, action="save")
         peer.train_until(3)
-        eventually(lambda: [0, 2] in post(server, action="look")[1]["restorable"])
+        eventually(lambda: [0, 2] in [each[:2] for each in post(server, action="look")[1]["restorable"]])
         assert post(server, action="roll_back", epoch=1)[1] == {
             "error": "That has failed: no checkpoint of epoch 1 is left"
         }
@@ -108,6 +112,18 @@ def test_a_rollback_restores_the_checkpoint_from_either_folder(swarm, server, tm
         asking.join()
     assert peer.opt.local_epoch == 2
     assert_identical(weights, weights_of(peer.model))
+
+
+def test_an_earlier_run_of_the_name_is_no_past_to_go_back_to(swarm, server, tmp_path):
+    with covey.DHT(start=True) as dht:
+        earlier = Member(dht, METHODS["default"], net(1))
+        earlier.opt.resume(tmp_path / "kept", every=1)
+        earlier.train_until(3)
+    Member(swarm(), METHODS["default"], net(2)).train_until(2)
+    with watched(swarm(client_mode=True), server=server) as screen:
+        screen.until(lambda run: run.epoch == 2)
+        assert [epoch for _, epoch, _ in post(server, action="look")[1]["restorable"]] == [2, 1]
+        assert "is of an earlier run with this name" in post(server, action="roll_back", epoch=1)[1]["error"]
 
 
 def test_neither_a_viewer_nor_another_site_can_act(swarm, server, page, caplog):
@@ -134,7 +150,7 @@ def test_neither_a_viewer_nor_another_site_can_act(swarm, server, page, caplog):
     assert not peer.opt.finished
 
 
-def test_a_pipeline_is_saved_changed_and_rolled_back(swarm, server, tmp_path):
+def test_a_pipeline_is_saved_changed_and_rolled_back_and_its_nan_is_an_alarm(swarm, server, tmp_path):
     peers = make_peers(swarm)
     for number, peer in enumerate(peers):
         peer.pipeline.resume(tmp_path / str(number), every=1, keep=1000)
@@ -143,9 +159,12 @@ def test_a_pipeline_is_saved_changed_and_rolled_back(swarm, server, tmp_path):
         screen.until(lambda run: len(run.peers) == len(peers) and run.epoch > 3 and run.restorable)
         assert "Saved epoch" in post(server, action="save")[1]["message"]
         assert "lr=0.001" in post(server, action="change_rate", rate=1e-3)[1]["message"]
-        generation, epoch = post(server, action="look")[1]["restorable"][2]
+        generation, epoch, _ = post(server, action="look")[1]["restorable"][2]
         assert post(server, action="roll_back", generation=generation, epoch=epoch)[0] == 200
         screen.until(lambda run: run.generation == 1)
+        calls = itertools.count()
+        peers[-1].pipeline.module.register_forward_hook(lambda *args: args[2] * (1 if next(calls) % 4 else math.nan))
+        assert screen.until(lambda run: run.verdict.cause == "not finite").non_finite == ["loss"]
         assert "Stopped the run" in post(server, action="stop")[1]["message"]
     for fit in fits:
         fit.result()

@@ -2,15 +2,15 @@
 
 import msgspec
 import pytest
-from covey.monitor.series import MOST_POINTS, Series
 from prometheus_client.parser import text_string_to_metric_families
 
 from covey.monitor import prometheus
 from covey.monitor.terminal import Terminal
 from covey.run.background.control import Milestone, Milestones
 from covey.run.metrics import Mean, MetricsLog
-from covey.run.progress import Place, Progress
-from covey.run.vitals import Vitals
+from covey.run.progress import Activity, Place, Progress
+from covey.run.saves import Save
+from covey.run.vitals import Spent, Vitals
 from tests.monitor.support import ScriptedWatch, recent, report, version
 
 HOSTILE = '\x1b[2J[red]"\\\n'
@@ -61,13 +61,13 @@ def test_a_late_joiners_event_has_the_runs_epoch(watch):
 def test_a_pipelines_stages_and_the_one_that_limits_it(watch, capsys):
     run = watch.read(
         *(
-            report(name, 1, progress=Progress(version(1), samples_per_second=speed, place=Place(stage, 2)))
-            for name, stage, speed in [("a", 0, 30), ("b", 1, 12), ("c", 1, 0)]
+            report(name, 1, progress=Progress(version(1), place=Place(stage, 2)), recent=recent(spent=Spent(busy, 1)))
+            for name, stage, busy in [("a", 0, 2), ("b", 1, 9), ("c", 1, 0)]
         )
     )
     Terminal().show(run)
     assert [peer.stage for peer in run.peers] == [0, 1, 1]
-    assert "Replicas of each stage: 1, 2. Stage 1 limits the run to 24.0 samples/s" in capsys.readouterr().out
+    assert "Replicas of each stage: 1, 2. Stage 1 limits the run, where b computes 90%" in capsys.readouterr().out
     watch.history.lose("a", "killed")
     assert watch.read().about_stages == "Replicas of each stage: 0, 2. The run waits for stage 0"
     assert watch.view.verdict.text == "The run is stalled: no peer has stage 0. Start one for it."
@@ -96,12 +96,29 @@ def test_a_peers_text_stays_text(watch, capsys, monkeypatch, is_terminal):
 def test_a_finished_run_is_rolled_back_and_finishes_earlier(watch):
     watch.history.reach(Milestones(Milestone(0, 50)))
     for each in [version(50, is_final=True), version(10, generation=1), version(20, generation=1, is_final=True)]:
-        run = watch.read(report("peer", each.epoch, progress=Progress(each)))
+        run = watch.read(report("peer", each.epoch, progress=Progress(each), saves=[Save(each.generation, 20, "here")]))
     assert run.events[-2].text == "The run was rolled back or extended, and is at epoch 10"
-    assert run.events[-1].text.startswith("The run has finished, at epoch 20.")
+    assert run.events[-1].text.startswith("The run has finished, at epoch 20. The model is in here")
 
 
 def test_a_peer_that_has_restarted_between_two_readings_is_still_heard():
     log = MetricsLog(Vitals(lambda: 0.0, lambda: (0, 0)))
     log.add_metrics({"loss": 1}, None)
     assert [entry.metrics for entry in log.read(after=500)] == [{"loss": Mean(1, 1)}]
+
+
+def test_an_earlier_runs_checkpoint_is_not_the_newest_of_one_that_starts_alike(watch):
+    watch.read(report("a", 146, saves=[Save(0, 146, "old")]))
+    assert [save.place for save in watch.read(report("a", 12, saves=[Save(0, 10, "new")])).saves] == ["new"]
+
+
+def test_a_pause_makes_nothing_overdue_and_an_old_infinity_is_forgotten():
+    times = [0.0]
+    vitals = Vitals(lambda: times[-1], lambda: (0, 0))
+    vitals.note_numbers((), ["best"])
+    for seconds, activity in [(5.0, Activity.PAUSED), (505.0, Activity.TRAINING)]:
+        times.append(seconds)
+        vitals.note_status(Progress(activity=activity))
+    assert (vitals.report().epoch_age, vitals.report().non_finite) == (5, ["best"])
+    times.append(700.0)
+    assert not vitals.report().non_finite

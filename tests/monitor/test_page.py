@@ -232,7 +232,7 @@ def test_axe_finds_no_violation_in_light_or_dark(server, watch, page):
             page.emulate_media(color_scheme=scheme)
             assert not violations(page)
 
-    server.owner.answer = lambda *_: {"folder": "kept", "restorable": [(0, 8)]}
+    server.owner.answer = lambda *_: {"folder": "kept", "restorable": [(0, 8, "kept")]}
     page.goto(server.owners_url)
     expect(page.get_by_text("How to join")).to_be_visible()
     check()

@@ -9,6 +9,7 @@ import pytest
 from covey.errors import CoveyError
 from covey.monitor import store
 from covey.monitor.curves import as_csv
+from covey.run.background.control import Milestone, Milestones
 from covey.run.progress import Progress
 from tests.monitor.support import ORIGIN, ScriptedWatch, report, version
 
@@ -110,5 +111,16 @@ def test_no_cell_of_the_csv_becomes_a_formula(name):
         watch.read(report("a", 1, {name: 0.5}))
         text = as_csv({name: watch.store.points(name, watch.view.origin)}).decode("utf-8-sig")
     _, row = csv.reader(text.splitlines())
-    assert (row[0].replace("'", ""), row[4]) == (name, "0.5")
+    assert (row[0].replace("'", ""), row[5]) == (name, "0.5")
     assert all(cell[0].isalnum() or cell[0] == "'" for cell in row[0].split(";"))
+
+
+def test_the_end_is_remembered_though_only_the_swarm_had_told_of_it(tmp_path):
+    with ScriptedWatch(tmp_path) as first:
+        train(first, [104])
+        first.history.reach(Milestones(Milestone(0, 111)))
+        first.read()
+    with ScriptedWatch(tmp_path) as second:
+        assert second.read().verdict.text.startswith("The run has finished, at epoch 111.")
+        train(second, [3])
+        assert second.view.state == "training"

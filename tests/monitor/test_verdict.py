@@ -3,13 +3,14 @@
 import pytest
 
 from covey.run.audience import QueueStatus
-from covey.run.progress import Fault, Progress
+from covey.run.progress import Activity, Fault, Progress
 from covey.run.saves import Save
 from covey.run.vitals import Spent, Weights
 from tests.monitor.support import ScriptedWatch, recent, report, version
 
 WAITS, SENDS = recent(spent=Spent(2, 4)), recent(spent=Spent(1, 0, 5))
 HUNG = {"epoch_age": 600, "idle_seconds": 600}
+PAUSED = Progress(version(9), activity=Activity.PAUSED)
 APART = {"progress": Progress(version(7, history=b"else")), "heard": 0}
 CASES = {  # What differs in c's report, and in the others'. Then the verdict's level, cause, peers and words.
     "healthy": ({}, {}, "ok", "healthy", "", "healthy, with 3 peers."),
@@ -18,6 +19,9 @@ CASES = {  # What differs in c's report, and in the others'. Then the verdict's 
     "left out": ({"recent": recent(fault=Fault.UPDATE)}, {}, "warning", "left out", "c", "absurdly large"),
     "NaN": ({"recent": recent(non_finite=["loss"])}, {}, "alarm", "not finite", "c", "in loss, on c. Check the data"),
     "all NaN": (*2 * [{"recent": recent(non_finite=["loss"])}], "alarm", "not finite", "abc", "Roll back"),
+    "infinite score": ({"recent": recent(non_finite=["best"])}, {}, "warning", "not finite", "c", "in best, on c"),
+    "missing": ({"missing": {"d": ""}}, {}, "warning", "silent", "d", "No answer from d."),
+    "all paused": (*2 * [{"recent": recent(**HUNG), "progress": PAUSED}], "ok", "healthy", "", "All are paused"),
     "forked": (
         APART,
         {"heard": 1, "recent": recent(histories=[version(9).history])},

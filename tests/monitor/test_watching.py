@@ -4,11 +4,13 @@ import math
 import os
 import socket
 import threading
+from unittest import mock
 
 import msgspec
 import pytest
 import torch
 
+import covey
 from covey.errors import CoveyError, LimitError
 from covey.monitor.checkpoint_saver import CheckpointSaver
 from covey.monitor.store import file_name
@@ -142,13 +144,28 @@ def test_a_bad_status_report_is_reported_and_ignored(swarm, monkeypatch, fault):
         assert ([peer.name for peer in run.peers], run.metrics) == (["honest"], {"loss": 1})
 
 
-def test_a_sink_that_fails_stops_nothing(swarm):
+def test_a_sink_that_fails_or_blocks_stops_nothing(swarm):
+    class HeldTerminal:
+        def show(self, run):
+            is_released.wait()
+
     class FullDisk:
         def show(self, run):
             raise OSError(28, "No space left on device")
 
-    with watched(swarm(), FullDisk()) as screen:
+    is_released = threading.Event()
+    with watched(swarm(), HeldTerminal(), FullDisk()) as screen:
         assert screen.until_event("No space left").text.startswith("FullDisk failed")
+        Peer(swarm())
+        screen.until(lambda run: run.peers)
+        is_released.set()
+
+
+def test_a_view_that_has_gone_stale_is_an_alarm(swarm, monkeypatch):
+    with watched(swarm()) as screen:
+        screen.until(bool)
+        monkeypatch.setattr("covey.monitor.watching._STALE_SECONDS", -1)
+        assert screen.monitor.runs["run"].view.verdict.cause == "stale"
 
 
 @pytest.mark.parametrize("name", ["default", "delayed averaging", "PowerSGD", "DiLoCo, offloaded", "sparse"])
@@ -265,12 +282,31 @@ def test_a_monitor_that_starts_after_the_end_says_where_the_model_is(swarm, tmp_
         assert run.verdict.text == f"The run has finished, at epoch 2. The model is in {place}."
 
 
-def test_without_a_name_it_watches_every_run_of_the_swarm(swarm):
+def test_without_a_name_it_watches_every_run_and_one_that_is_over_makes_room(swarm, monkeypatch, caplog):
+    monkeypatch.setattr("covey.monitor.watching.MOST_RUNS", 2)
+    peers = []
     with watched(swarm(), run_id=None) as screen:
         for epoch, name in enumerate(["one", "two"], 1):
-            Peer(swarm(), run_id=name).train_until(epoch)
+            peers.append(Peer(swarm(), run_id=name))
+            peers[-1].train_until(epoch)
             screen.until(lambda run, wanted=(name, epoch): (run.run_id, run.epoch) == wanted)
+        Peer(swarm(), run_id="three")
+        eventually(lambda: "Run 'three' is not watched" in caplog.text)
         assert list(screen.monitor.runs) == ["one", "two"]
+        peers[0].opt.shutdown()
+        monkeypatch.setattr("covey.monitor.watching.listed_runs", mock.AsyncMock(return_value=["three", "two"]))
+        eventually(lambda: list(screen.monitor.runs) == ["two", "three"])
+
+
+def test_a_run_that_takes_a_finished_ones_name_leaves_its_files(swarm, tmp_path):
+    for seed, epochs in enumerate([1, 2]):
+        with covey.DHT(start=True) as dht, watched(dht, saver=CheckpointSaver(tmp_path, 10, 1, None)) as screen:
+            Member(dht, METHODS["default"], net(seed), max_epochs=epochs).train_until(epochs)
+            screen.until_event("Saved")
+    assert sorted(path.name for path in tmp_path.glob("epoch-*")) == [
+        "epoch-00000001.safetensors",
+        "epoch-00000002-2.safetensors",
+    ]
 
 
 def test_a_damaged_history_is_an_event(swarm, history):

@@ -9,7 +9,6 @@ import safetensors.torch
 
 import covey
 from covey.checkpoint import format as checkpoint_format
-from covey.errors import UnknownRunError
 from covey.net.transport import Way
 from tests.cli.test_runs import at, run
 from tests.monitor.support import watched
@@ -97,8 +96,7 @@ def test_a_waiting_client_leaves_when_asked(swarm, caplog, monkeypatch):
     with ThreadPoolExecutor() as pool:
         stepping = pool.submit(client.step)
         eventually(lambda: client.opt.local_progress.occupation == "closing" and "no peer relays for it" in caplog.text)
-        with pytest.raises(UnknownRunError, match="2 are in client mode, and need a node that relays"):
-            run("status", *at(bootstrap))
+        assert "2 are in client mode, and need a node that relays" in run("status", *at(bootstrap))
         client.opt.request_leave()
         assert isinstance(stepping.exception(), SystemExit)
     assert client.opt.local_epoch == 0

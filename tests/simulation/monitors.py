@@ -4,7 +4,7 @@ import asyncio
 
 from covey.monitor.history import RunHistory
 from covey.monitor.watcher import Watcher
-from covey.monitor.watching import DEFAULT_PERIOD
+from covey.monitor.watching import DEFAULT_PERIOD, look_at
 from tests.simulation.loop import check
 from tests.simulation.training import MODES, Run
 
@@ -20,12 +20,13 @@ async def _watched_run(world, mode="default"):
     target = {} if "inner_steps" in MODES[mode] else {"target_batch_size": 8 * batches}
     run = Run(world, shape=(4, 4096), step_seconds=step_seconds, **target | MODES[mode])
     for name in "abcd":
-        await run.add(link={"delay": rng.choice([0.001, 0.005, 0.01])}, peer_name=name)
+        is_client = name == "d" and rng.random() < 0.5
+        await run.add(link={"delay": rng.choice([0.001, 0.005, 0.01]), "client_mode": is_client}, peer_name=name)
     await run.unite(40)
     machine = await world.add_node([run.live[0].machine], client_mode=True)
 
     async def watch():
-        watcher = Watcher(machine.node, "run", history := RunHistory("run", world.now, 0), lambda: False)
+        watcher = Watcher(machine.node, "run", history := RunHistory("run", world.now), lambda: False)
         try:
             while True:
                 started = world.now()
@@ -41,6 +42,7 @@ async def _watched_run(world, mode="default"):
 
     watching = machine.spawn(watch())
     world.on_exit(machine, stop)
+    run.monitor = machine
     return run, views
 
 
@@ -86,12 +88,15 @@ async def peer_in_trouble(world, trouble, victims=1):
         await world.until(lambda: views and views[-1].verdict.cause in CAUSES[trouble], 20, "a verdict")
         delays.append(world.now() - began)
         check(delays[-1] <= NOTICE_SECONDS, f"the verdict took {delays[-1]:.1f} s")
-        await asyncio.sleep(6)
+        await asyncio.sleep(30 if trouble == "frozen" else 6)  # By then, all have given a frozen one up.
         for view in views:
             check(set(view.verdict.peers) <= {name}, f"{name} is {trouble}, but: {view.verdict.text}")
             check({peer.name for peer in view.peers if peer.differs} <= {name}, "a healthy peer's weights were marked")
         check(views[-1].verdict.peers == (name,), f"the verdict did not last: {views[-1].verdict.text}")
         check(views[-1].holding_up in (name, None), f"{views[-1].holding_up} is said to hold the run up")
+        if trouble == "frozen":
+            verdict = (await run.monitor.spawn(look_at(run.monitor.node, "run")))[0].verdict
+            check(verdict.cause == "silent" and len(verdict.peers) == 1, f"`covey status` says: {verdict.text}")
         mend()
         if victims > 1:
             await world.until(lambda: views[-1].verdict.level == "ok", 60, "the all-clear")

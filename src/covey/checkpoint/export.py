@@ -158,6 +158,12 @@ def position_of(checkpoint: Any) -> Position:
         raise ProtocolError(f"the peer's checkpoint is malformed: {error}") from None
 
 
+def origin_of(checkpoint: Any) -> bytes | None:
+    """None for a pipeline's, or one without training."""
+    origin = (checkpoint["optimizer"].get("covey_run", {}).get("provenance") or {}).get("origin")
+    return msgspec.convert(origin, bytes) if origin else None
+
+
 def snapshot_of(content: Any, *, is_copy: bool = False) -> Snapshot:
     """It copies the tensors in a nested value, unless nobody else holds them."""
     tensors: list[Any] = []

@@ -37,13 +37,16 @@ class Slot:
     """A writer's own series of files in a folder, which it holds by a file lock.
 
     Making one takes the run's free slot that is furthest on, so that a restart has its files again; or an empty one.
+    It leaves a slot alone if `may_follow` refuses its newest file.
     """
 
-    def __init__(self, folder: Path, run: str) -> None:
+    def __init__(self, folder: Path, run: str, may_follow: Callable[[Path], bool] = lambda _: True) -> None:
         self.folder, self._run, self._held = folder, run, contextlib.ExitStack()
         remove_abandoned_drafts(folder)
-        used = [file.slot for file in reversed(ranked(self.files_of_the_run())) if file.slot]
-        self.number = next(filter(self._take, itertools.chain(used, itertools.count(1))))
+        files = [file for file in ranked(self.files_of_the_run()) if file.slot]
+        refused = {slot for slot, path in {file.slot: file.path for file in files}.items() if not may_follow(path)}
+        numbers = itertools.chain((file.slot for file in reversed(files)), itertools.count(1))
+        self.number = next(number for number in numbers if number not in refused and self._take(number))
 
     def close(self) -> None:
         self._held.close()

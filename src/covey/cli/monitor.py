@@ -118,7 +118,10 @@ def monitor(
         bootstrap.prepare(addresses, further, public=public, private=private, folder=folder, **options) as setup,
         contextlib.ExitStack() as resources,
     ):
-        checkpoints, hook = checkpoints and checkpoints.expanduser(), exporters.Webhook(webhook) if webhook else None
+        checkpoints, hook = (
+            checkpoints and checkpoints.expanduser().absolute(),
+            exporters.Webhook(webhook) if webhook else None,
+        )
         server = resources.enter_context(WebServer(host, port, checkpoints))
         saver = _saver(checkpoints, hub_repo, save_every, keep) if checkpoints or hub_repo else None
         loggers: list[exporters.Logger] = []

@@ -24,6 +24,7 @@ from covey.run.saves import Save
 from covey.utils.concurrency.runtime import in_worker
 
 _KEPT_BY_HAND = sys.maxsize  # Nobody expects a file that they asked for to be deleted.
+_AT_WORK = "training", "closing", "averaging", "waiting"
 
 
 class Actions:
@@ -31,22 +32,25 @@ class Actions:
 
     def __init__(self, watch: Watch, checkpoints: Path | None) -> None:
         self._watch, self._node, self._run_id, self._history = watch, watch.node, watch.run_id, watch.history
-        self.folder = (checkpoints or Path(f"checkpoints-{file_name(watch.run_id)}")).absolute()
+        self._periodic = checkpoints and checkpoints.absolute()
+        self.folder = (
+            checkpoints / "by-hand" if checkpoints else Path(f"checkpoints-{file_name(self._run_id)}")
+        ).absolute()
 
-    async def restorable(self) -> list[tuple[int, int]]:
-        """The newest first. A pipeline goes back only to what its peers' folders hold."""
-        return sorted({*self._view.restorable, *await self._own_files()}, reverse=True)
+    async def restorable(self) -> list[tuple[int, int, str]]:
+        """Generations, epochs and places, the newest first. What is ahead of the run is not of its past."""
+        run, places = self._view, {key: str(path) for key, path in (await self._own_files()).items()}
+        places |= dict.fromkeys(run.restorable, "a peer's folder")
+        return sorted(
+            ((*key, place) for key, place in places.items() if key <= (run.generation, run.epoch)), reverse=True
+        )
 
     async def save(self) -> str:
         export, saving = await _load("covey.checkpoint.export"), await _load("covey.monitor.checkpoint_saver")
         content = await export.fetch(self._node, self._run_id, export.CHECKPOINT)
-        saver = self._watch.saver or saving.CheckpointSaver(None, 1, _KEPT_BY_HAND, None)
-        try:
+        async with contextlib.aclosing(saving.CheckpointSaver(None, 1, _KEPT_BY_HAND, None)) as saver:
             is_final = self._view.state == "finished"
             path = await saver.keep(self.folder, self._node, self._run_id, content, self._history, is_final=is_final)
-        finally:
-            if saver is not self._watch.saver:
-                await saver.aclose()
         return f"Saved epoch {export.position_of(content).epoch} to {path}."
 
     async def export(self, scratch: Path) -> Path:
@@ -54,8 +58,11 @@ class Actions:
         module = await _load("covey.checkpoint.export")
         try:
             found = await module.Export.of_run(self._node, self._run_id, frozen=False)
-        except CoveyError:
+        except CoveyError as error:
             if not (path := self._final_file()):
+                if self._view.state == "finished" and self._view.saves:
+                    place = self._view.saves[0].place
+                    raise StateError(f"no peer has the model any more. Run covey export on {place}") from error
                 raise
             found = await in_worker(lambda: module.Export.of_checkpoint(path, frozen=False))
         name = f"{file_name(self._run_id).rpartition('-')[0]}-epoch-{found.epoch}"
@@ -85,9 +92,7 @@ class Actions:
     async def roll_back(self, generation: int, epoch: int) -> str:
         host, holders = self._node.host, self._history.holders_of(generation, epoch)
         path = None if holders else (await self._own_files()).get((generation, epoch))
-        able = holders or [
-            peer.id for peer in self._view.peers if peer.activity in ("training", "closing", "averaging")
-        ]
+        able = holders or [peer.id for peer in self._view.peers if peer.activity in _AT_WORK]
         members = [member for id_ in able if (member := self._watch.watcher.member(id_)) and not member.is_client]
         if not (holders or path):
             raise CheckpointError(f"no checkpoint of epoch {epoch} is left")
@@ -101,7 +106,10 @@ class Actions:
 
     async def _serve_while_rolling_back(self, path: Path, peer: Member, generation: int, epoch: int) -> None:
         export, files = await _load("covey.checkpoint.export"), await _load("covey.checkpoint.format")
-        snapshot: Snapshot = await in_worker(lambda: export.snapshot_of(files.read(path), is_copy=True))
+        content = await in_worker(files.read, path)
+        if export.origin_of(content) not in (None, bytes.fromhex(self._view.origin)):
+            raise CheckpointError(f"{path} is of an earlier run with this name, so nothing was changed")
+        snapshot: Snapshot = await in_worker(lambda: export.snapshot_of(content, is_copy=True))
 
         async def provide(subject: bytes) -> Snapshot:
             return snapshot
@@ -121,17 +129,32 @@ class Actions:
         return self._watch.view
 
     async def _own_files(self) -> dict[tuple[int, int], Path]:
-        if self._view.stages or not self.folder.is_dir():
+        """Of two at one epoch, the later. A pipeline goes back only to what its peers' folders hold."""
+
+        def find() -> dict[tuple[int, int], Path]:
+            files = [file for each in self._folders() for file in module.of_run(module.listing(each), self._run_id)]
+            return {(file.generation, file.epoch): file.path for file in sorted(files, key=_written_at)}
+
+        if self._view.stages or not self._folders():
             return {}
-        folders = await _load("covey.checkpoint.folder")
-        files = await in_worker(lambda: folders.of_run(folders.listing(self.folder), self._run_id))
-        return {(file.generation, file.epoch): file.path for file in files}
+        module = await _load("covey.checkpoint.folder")
+        return await in_worker(find)
+
+    def _folders(self) -> list[Path]:
+        return [folder for folder in (self._periodic, self.folder) if folder and folder.is_dir()]
 
     def _final_file(self) -> Path | None:
         """Only one in our own folder, since a peer may name any path."""
-        run, own = self._view, {Save.at(path, 0, 0).place: path for path in self.folder.glob("*.safetensors")}
+        run, files = self._view, (path for folder in self._folders() for path in folder.glob("*.safetensors"))
+        own = {Save.at(path, 0, 0).place: path for path in files}
         places = (save.place for save in run.saves if run.state == "finished" and save.epoch == run.epoch)
         return next((own[place] for place in places if place in own), None)
+
+
+def _written_at(file: Any) -> float:
+    with contextlib.suppress(OSError):  # It has just made way for a newer one.
+        return float(file.path.stat().st_mtime)
+    return 0.0
 
 
 async def _load(module: str) -> Any:

@@ -1,15 +1,17 @@
 """Saves a run's checkpoints, and uploads the model in them to the Hugging Face Hub. It loads torch."""
 
+import contextlib
 import math
 import tempfile
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.checkpoint.export import CHECKPOINT, Export, fetch, position_of
+from covey.checkpoint.export import CHECKPOINT, Export, fetch, origin_of, position_of
 from covey.checkpoint.folder import Slot, make_folder
+from covey.checkpoint.format import read
 from covey.dht import DHTNode
-from covey.errors import CoveyError
+from covey.errors import CheckpointError, CoveyError
 from covey.monitor.history import RunHistory
 from covey.monitor.view import RunView
 from covey.run.background.control import record_save
@@ -61,6 +63,7 @@ class CheckpointSaver:
         self._generation, self._released = 0, -1  # The run's, and the last at whose end the peers may go.
         self._tried_end = -1  # The last generation whose final state we have asked for.
         self._slot: Slot | None = None
+        self._origin: bytes | None = None  # Of the slot's files.
         self._writing = threading.Lock()
         if folder:
             make_folder(folder)
@@ -137,9 +140,20 @@ class CheckpointSaver:
         return path
 
     def _write(self, folder: Path, run_id: str, content: dict[str, Any]) -> Path:
+        """A run that has taken a finished one's name must not push that one's files out."""
+
+        def is_of_this_run(path: Path) -> bool:
+            with contextlib.suppress(CheckpointError):
+                return origin_of(read(path, lazily=True)) in (None, self._origin)
+            return True
+
         with self._writing:
             make_folder(folder)
-            self._slot = self._slot or Slot(folder, run_id)
+            if self._slot and origin_of(content) != self._origin:
+                self._slot.close()
+                self._slot = None
+            self._origin = origin_of(content)
+            self._slot = self._slot or Slot(folder, run_id, is_of_this_run)
             return self._slot.write(content, *position_of(content), self._keep)
 
     async def _upload(self, history: RunHistory) -> None:

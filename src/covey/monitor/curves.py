@@ -45,14 +45,13 @@ def thinned(points: list[Point], most: int) -> list[Point]:
 def as_csv(curves: Mapping[str, list[Point]]) -> bytes:
     """One row for each point. The mark at the start tells a spreadsheet the encoding."""
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(["metric", "generation", "epoch", "time", "value", "had_nan_or_infinity"])
+    writer.writerow(["metric", "stretch", "generation", "epoch", "time", "value", "had_nan_or_infinity"])
     for name, points in curves.items():
         label = _as_text(name) if name != SPEED else "swarm/samples_per_second"
         for point in points:
             time = datetime.datetime.fromtimestamp(point.time, datetime.UTC).isoformat(timespec="seconds")
-            writer.writerow(
-                [label, point.generation, point.epoch, time, point.value if point.weight else "", int(point.is_broken)]
-            )
+            value = point.value if point.weight else ""
+            writer.writerow([label, point.stretch, point.generation, point.epoch, time, value, int(point.is_broken)])
     return text.getvalue().encode("utf-8-sig")
 
 

@@ -47,9 +47,11 @@ class Logger(Protocol):
 class Backlog(Generic[T]):
     """Hands items to a function that may block or fail, in order and on a worker. One that fails is tried again."""
 
-    def __init__(self, name: str, send: Callable[[T], object], complain: Callable[[str], None]) -> None:
+    def __init__(
+        self, name: str, send: Callable[[T], object], complain: Callable[[str], None], most: int = _MOST_WAITING
+    ) -> None:
         self._name, self._send, self._complain = name, send, complain
-        self._items, self._tasks = collections.deque[T](maxlen=_MOST_WAITING), Tasks()
+        self._items, self._tasks = collections.deque[T](maxlen=most), Tasks()
         self._is_sending = False
 
     def add(self, item: T) -> None:

@@ -2,31 +2,34 @@
 
 import collections
 import itertools
-import statistics
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import msgspec
 
-from covey.monitor import verdict
+from covey.monitor import figures, verdict
 from covey.monitor.audience import followers_of, queue_of
 from covey.monitor.links import thin_end
 from covey.monitor.peer import WatchedPeer, short_name
 from covey.monitor.rounds import RoundLog
+from covey.monitor.saves import SaveLog
 from covey.monitor.view import Event, EventKind, RoundView, RunView, SaveView, State, Verdict
 from covey.run.background.control import Milestone, Milestones
 from covey.run.background.discovery import mention, remark_on
 from covey.run.background.telemetry import StatusReport
 from covey.run.metrics import LogEntry, Mean, add_means
-from covey.run.progress import describe_stages, furthest_first, stages_of
+from covey.run.progress import furthest_first, stages_of
 from covey.run.saves import Save
 from covey.run.version import Version
-from covey.run.vitals import MAX_METRICS, Weights
+from covey.run.vitals import MAX_METRICS
 from covey.utils.text import printable
+
+T = TypeVar("T")
 
 MOST_EVENTS = 200
 
 _REPEAT_SECONDS = 60.0
-_MOST_FAREWELLS, _MOST_SAVES = 1024, 8
+_MOST_DEPARTED = 1024
 _LASTING_SECONDS = 5.0  # A verdict of a moment is no event.
 
 
@@ -41,43 +44,48 @@ class Memory(msgspec.Struct):
     saves: list[SaveView] = []
     rounds: list[RoundView] = []
     verdict: Verdict | None = None  # The last that has lasted.
+    swarm: str = ""
 
 
 class RunHistory:
-    """`now` is monotonic, and `started_at` is the time of day at which it read zero."""
+    """`clock` gives the time of day."""
 
     def __init__(
         self,
         run_id: str,
-        now: Callable[[], float],
-        started_at: float,
+        clock: Callable[[], float],
         memory: Memory | None = None,
         events: Iterable[Event] = (),
+        swarm: str = "",
     ) -> None:
         memory = memory or Memory()
         self.other_runs: list[str] = []  # The most similar name first.
         self.fresh: dict[str, Mean] = {}  # The metrics of the last view.
         self.verdict = memory.verdict  # The last that has lasted.
-        self._run_id = run_id
-        self._time: Callable[[], float] = lambda: started_at + now()
+        self._run_id, self._time, self._swarm = run_id, clock, swarm
         self._started_at, self._peers = self._time(), dict[str, WatchedPeer]()
         self._remembered = dict(memory.names)  # The peers from before a restart that have yet to answer.
         self._newcomers: dict[str, float] = {}  # Those that lack the run's state so far, and since when.
         self._farewells: dict[str, None] = {}
+        self._departed: dict[str, str] = {}  # Their names.
         self._rounds = RoundLog(memory.rounds, self.name_of)
         self._rounds.totals.update(memory.held_up)
         self._events = collections.deque(events, maxlen=MOST_EVENTS)
         self._serials = itertools.count(self._events[-1].serial + 1 if self._events else 1)
         self._metrics, self._arriving = dict(memory.metrics), dict[str, Mean]()
         self._known, self._stamp, self._max_epochs = Milestones(), memory.stamp, memory.max_epochs
-        self._saves, self._remark = list(memory.saves), ""
+        self.saves, self._remark = SaveLog(memory.saves), ""
         self._pending: tuple[tuple[object, ...], float] = (), 0.0  # Another verdict, and since when.
 
     def memory(self) -> Memory:
         names = self._remembered | {id_: peer.name for id_, peer in self._peers.items()}
         rounds, held_up = self._rounds.views(), dict(self._rounds.totals)
+        stamp, metrics = self._stamp, dict(self._metrics)
+        if self._is_finished():  # The swarm, which remembers that, may go with this monitor.
+            generation, epoch = self._position()
+            stamp = msgspec.structs.replace(stamp or Version(), generation=generation, epoch=epoch, is_final=True)
         return Memory(
-            self._stamp, self._max_epochs, names, held_up, dict(self._metrics), self._saves, rounds, self.verdict
+            stamp, self._max_epochs, names, held_up, metrics, self.saves.known, rounds, self.verdict, self._swarm
         )
 
     def note(self, kind: EventKind, text: str) -> None:
@@ -88,7 +96,9 @@ class RunHistory:
             self._events.append(Event(next(self._serials), now, kind, text))
 
     def name_of(self, id_: str) -> str:
-        return self._peers[id_].name if id_ in self._peers else self._remembered.get(id_) or short_name(id_)
+        if id_ in self._peers:
+            return self._peers[id_].name
+        return self._remembered.get(id_) or self._departed.get(id_) or short_name(id_)
 
     def hear(self, id_: str, report: StatusReport, address: str = "") -> None:
         if not (peer := self._peers.get(id_)):
@@ -101,9 +111,7 @@ class RunHistory:
         for fault in filter(None, dict.fromkeys(faults)):
             self.note("warning", f"{peer.name} is left out: {fault.description}. Its own log says more")
         for gone in report.farewells:
-            self._farewells[gone] = None
-            if len(self._farewells) > _MOST_FAREWELLS:
-                del self._farewells[next(iter(self._farewells))]
+            _remember(self._farewells, gone, None)
         own: dict[str, Mean] = {}
         for entry in report.entries:
             add_means(own, self._read(peer, entry))
@@ -122,6 +130,7 @@ class RunHistory:
     def lose(self, id_: str, reason: str) -> None:
         self._newcomers.pop(id_, None)
         if peer := self._peers.pop(id_, None):
+            _remember(self._departed, id_, peer.name)
             if id_ in self._farewells or peer.progress.version.is_final or self._is_finished():
                 self.note("leave", f"{peer.name} left")
             else:
@@ -130,16 +139,8 @@ class RunHistory:
     def reach(self, milestones: Milestones) -> None:
         self._known = self._known.merged(milestones)
 
-    def note_save(self, save: Save, *, has_age: bool = True) -> None:
-        time = self._time() - save.age if has_age else None
-        view = SaveView(save.generation, save.epoch, printable(save.place), save.is_export, time)
-        if all(
-            (each.generation, each.epoch, each.place) != (view.generation, view.epoch, view.place)
-            for each in self._saves
-        ):
-            saves = sorted([*self._saves, view], key=lambda each: (each.generation, each.epoch), reverse=True)
-            kinds = ([each for each in saves if each.is_export is kind][:_MOST_SAVES] for kind in (True, False))
-            self._saves = list(itertools.chain(*kinds))
+    def note_save(self, save: Save) -> None:
+        self.saves.add(save, self._time())
 
     def view(self) -> RunView:
         """Make one after each reading of the peers."""
@@ -152,19 +153,16 @@ class RunHistory:
         fresh = {name: mean.value for name, mean in self.fresh.items()}
         self._metrics |= fresh
         state: State = "finished" if self._is_finished() else "training" if trainers else "waiting"
-        place = stamp.generation, stamp.epoch
-        generation, epoch = max(place, self._milestone) if state == "finished" else place
-        progress, saves = (
-            self._epoch_progress(trainers),
-            self._saves_up_to(generation, epoch, is_final=state == "finished"),
-        )
+        generation, epoch = self._position()
+        progress = 1.0 if state == "finished" else figures.epoch_progress(trainers)
+        saves = self.saves.newest((generation, epoch) if state == "finished" else None)
         if state == "training":
-            found = verdict.judge_live_run(trainers, saves, now, progress >= 1)
+            found = verdict.judge_live_run(trainers, self._missing(), saves, now, progress >= 1)
         elif state == "finished":
             found = verdict.judge_finished_run(epoch, saves, [peer for peer in trainers if not peer.is_silent])
         else:
             found = verdict.judge_empty_run(printable(self._run_id), epoch if self._stamp else None, saves)
-        self._note_verdict(found)
+        self._note_verdict(found, has_final_file=state == "finished" and any(save.epoch == epoch for save in saves))
         lately, totals = self._rounds.lately(now), self._rounds.totals
         held_up = self._holding_up(lately, found) if state == "training" else None
         stages = [] if state == "finished" else stages_of(peer.progress for peer in self._peers.values())
@@ -180,12 +178,10 @@ class RunHistory:
             epoch=epoch,
             max_epochs=self._max_epochs,
             epoch_progress=progress,
-            seconds_left=self._seconds_left(trainers, epoch + progress) if state == "training" else None,
-            samples_per_second=sum(peer.rate_of(peer.recent.samples) for peer in trainers)
-            if state == "training"
-            else 0.0,
+            seconds_left=figures.seconds_left(trainers, epoch + progress) if state == "training" else None,
+            samples_per_second=figures.speed(trainers) if state == "training" else 0.0,
             holding_up=held_up,
-            weights=_describe_weights(trainers),
+            weights=figures.describe_weights(trainers),
             remark=self._update_remark(state),
             metrics=dict(self._metrics),
             non_finite=sorted({name for peer in peers for name in peer.non_finite})[: MAX_METRICS + 1],
@@ -197,7 +193,7 @@ class RunHistory:
             followers=followers,
             queue=queue_of(trainers),
             stages=stages,
-            about_stages=describe_stages(stages),
+            about_stages=figures.describe_stages(stages, trainers),
             rounds=self._rounds.views(),
             events=list(self._events),
         )
@@ -237,11 +233,13 @@ class RunHistory:
         if not (trainers and (version := trainers[0].progress.version).history):
             return
         if (before := self._stamp) and version.origin != before.origin:  # Another run has taken the name.
-            self._saves, self._metrics = [], {name: self._metrics[name] for name in self._arriving}
+            self.saves, self._metrics = SaveLog([]), {name: self._metrics[name] for name in self._arriving}
             for save in (save for peer in trainers for save in peer.report.saves):
                 self.note_save(save)
         elif before and version.generation > before.generation:
             self.note("milestone", f"The run was rolled back or extended, and is at epoch {version.epoch}")
+        if version.epoch and not self._is_finished():
+            self.saves.forget_beyond((version.generation, max(peer.progress.epoch for peer in trainers) + 1))
         self._stamp, self._max_epochs = version, trainers[0].report.max_epochs
 
     def _announce_newcomers(self) -> None:
@@ -256,17 +254,17 @@ class RunHistory:
                 self.note("leave", f"{name} went while no monitor was watching")
             self._remembered.clear()
 
+    def _position(self) -> tuple[int, int]:
+        """The generation and the epoch."""
+        place = (self._stamp.generation, self._stamp.epoch) if self._stamp else (0, 0)
+        return max(place, self._milestone) if self._is_finished() else place
+
     def _is_finished(self) -> bool:
         milestone, version = self._milestone, self._stamp or Version()
         is_recorded = milestone.is_end and milestone.generation >= version.generation
         return is_recorded or (version.is_final and version.generation >= milestone.generation)
 
-    def _saves_up_to(self, generation: int, epoch: int, *, is_final: bool) -> list[SaveView]:
-        final = [save for save in self._saves if is_final and (save.generation, save.epoch) >= (generation, epoch)]
-        newest = [next((save for save in self._saves if save.is_export is kind), None) for kind in (False, True)]
-        return final or [save for save in newest if save]
-
-    def _note_verdict(self, found: Verdict) -> None:
+    def _note_verdict(self, found: Verdict, *, has_final_file: bool) -> None:
         """Its numbers change all the time, and are no news."""
 
         def gist(own: Verdict | None) -> tuple[object, ...]:
@@ -274,7 +272,7 @@ class RunHistory:
 
         if gist(found) != self._pending[0]:
             self._pending = gist(found), self._time()
-        is_lasting = found.cause == "finished" or (not self.verdict and found.cause == "waiting")
+        is_lasting = has_final_file or (not self.verdict and found.cause == "waiting")
         if gist(found) != gist(self.verdict) and (is_lasting or self._time() >= self._pending[1] + _LASTING_SECONDS):
             self.verdict = found
             kinds: dict[str, EventKind] = {"ok": "milestone", "warning": "warning", "alarm": "failure"}
@@ -291,29 +289,27 @@ class RunHistory:
         self._remark = remark
         return remark
 
-    def _epoch_progress(self, trainers: list[WatchedPeer]) -> float:
-        peers = [
-            peer for peer in trainers if peer.progress.is_in_step_with(trainers[0].progress) and not peer.is_silent
+    def _missing(self) -> list[str]:
+        """The names of those whom their members have given up as silent, and who do not answer us either."""
+        hosts = {
+            id_: host
+            for peer in self._peers.values()
+            if not peer.is_silent
+            for id_, host in peer.report.missing.items()
+        }
+        return [
+            self.name_of(id_) + f" at {printable(host)}" * bool(host and self.name_of(id_) == short_name(id_))
+            for id_, host in hosts.items()
+            if id_ not in self._peers
         ]
-        if not peers or self._is_finished():
-            return float(self._is_finished())
-        if steps := peers[0].report.inner_steps:
-            return min(sum(peer.progress.steps for peer in peers) / (steps * len(peers)), 1.0)
-        samples = sum(peer.progress.samples_accumulated for peer in peers if not peer.progress.fault)
-        return min(samples / (peers[0].report.target_batch_size or 1), 1.0)
 
     def _holding_up(self, lately: dict[str, float], found: Verdict) -> str | None:
         """While one peer is in trouble, the others' uneven shares of its work are not their fault."""
         names = (self.name_of(id_) for id_ in sorted(lately, key=lately.__getitem__, reverse=True))
         return next((name for name in names if name in found.peers or not found.peers), None)
 
-    def _seconds_left(self, trainers: list[WatchedPeer], done: float) -> float | None:
-        rates = [peer.rate_of(peer.recent.epochs) for peer in trainers if peer.is_at_work and peer.recent.epochs]
-        return max(self._max_epochs - done, 0) / statistics.median(rates) if rates and self._max_epochs else None
 
-
-def _describe_weights(trainers: list[WatchedPeer]) -> str:
-    if odd := sorted(peer.name for peer in trainers if peer.differs):
-        return f"{odd[0]} differs" if len(odd) == 1 else f"{len(odd)} differ"
-    compared = sum(peer.recent.weights is Weights.USUAL for peer in trainers)
-    return "all identical" if compared > 1 else "not compared"
+def _remember(known: dict[str, T], id_: str, value: T) -> None:
+    known[id_] = value
+    if len(known) > _MOST_DEPARTED:
+        del known[next(iter(known))]

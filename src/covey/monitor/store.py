@@ -7,6 +7,7 @@ import itertools
 import re
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -26,7 +27,7 @@ DEFAULT_FOLDER = "~/.covey/history"
 VERSION = 1
 FINE_POINTS, COARSE_POINTS, KEPT_EVENTS = 4096, 2048, 10_000  # For each curve: the latest as they are, and the rest.
 
-_MOST_UNWRITTEN = 100_000
+_MOST_UNWRITTEN, _WEEK_SECONDS = 100_000, 7 * 86400
 _SCHEMA = f"""
 CREATE TABLE run (name TEXT NOT NULL, memory BLOB NOT NULL);
 CREATE TABLE events (serial INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL);
@@ -52,15 +53,19 @@ def file_name(run_id: str) -> str:
     )
 
 
-def runs_in(folder: Path) -> list[str]:
-    names: list[str] = []
-    for path in folder.glob("*.sqlite"):
+def runs_in(folder: Path) -> dict[str, str]:
+    """The runs that were watched in the last week, the latest first, each with the way into its swarm."""
+    ages = {path: time.time() - path.stat().st_mtime for path in folder.glob("*.sqlite")}
+    runs = {}
+    for path in sorted((path for path in ages if ages[path] < _WEEK_SECONDS), key=ages.__getitem__):
         with (
-            contextlib.suppress(sqlite3.Error),
+            contextlib.suppress(sqlite3.Error, msgspec.DecodeError),
             contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database,
         ):
-            names += [name for (name,) in database.execute("SELECT name FROM run")]
-    return names
+            for name, stored in database.execute("SELECT name, memory FROM run"):
+                if (memory := msgspec.json.decode(stored, type=Memory)).stamp:
+                    runs[name] = memory.swarm
+    return runs
 
 
 class Store:

@@ -96,7 +96,7 @@ def summary(run: RunView) -> str:
     facts += [f"generation {run.generation}"] * bool(run.generation)
     facts += [
         f"{run.samples_per_second:,.1f} samples/s" if run.state == "training" else run.state,
-        f"{len(run.peers)} peers",
+        f"{len(run.peers)} peer{'s' * (len(run.peers) != 1)}",
     ]
     facts += [f"{name} {math.nan if name in run.non_finite else value:.6g}" for name, value in run.metrics.items()]
     facts += [f"{duration(run.seconds_left)} left"] if run.seconds_left is not None else []
@@ -109,7 +109,7 @@ def remarks(run: RunView) -> list[str]:
         age = f", {duration(run.time - save.time)} ago" if save.time is not None else ""
         lines.append(f"Newest checkpoint: epoch {save.epoch}{age}, in {save.place}")
     if run.followers:
-        lines.append(f"{run.follower_count} followers, at most {run.followers[0].lag or 0} epochs behind")
+        lines.append(f"Followers: {run.follower_count}, with a lag of at most {run.followers[0].lag or 0} in epochs")
     if queue := run.queue:
         dropped = f"{queue.stale} dropped as stale, {queue.malformed} as malformed"
         lines.append(f"Rollouts of {queue.workers} workers: {queue.waiting} waiting, {queue.taken} taken, {dropped}")

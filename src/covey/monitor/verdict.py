@@ -10,7 +10,7 @@ from covey.monitor.links import cost_of, thin_end
 from covey.monitor.peer import WatchedPeer
 from covey.monitor.view import Level, SaveView, Verdict
 from covey.run.progress import stages_of
-from covey.run.vitals import HISTORY_BYTES, Weights
+from covey.run.vitals import HISTORY_BYTES, UPDATE, Weights
 from covey.utils.text import printable
 
 STALL_SECONDS, CHECKPOINT_SECONDS = 120.0, 3600.0
@@ -21,24 +21,30 @@ _MUCH_WAITING, _MUCH_SENDING, _SLOWDOWN, _MUCH_LONGER = 0.3, 0.5, 0.4, 1.5
 _MOST_NAMED = 3
 
 
-def judge_live_run(trainers: list[WatchedPeer], saves: list[SaveView], now: float, epoch_is_full: bool) -> Verdict:
+def judge_live_run(
+    trainers: list[WatchedPeer], missing: list[str], saves: list[SaveView], now: float, epoch_is_full: bool
+) -> Verdict:
     """`trainers` come furthest first."""
     answering = [peer for peer in trainers if not peer.is_silent]
     if not answering:
         return Verdict("alarm", "unreachable", "No peer answers. Check their machines, and this one's network.")
     at_work = [peer for peer in answering if peer.is_at_work]
     for findings in (
-        _non_finite(answering),
+        _non_finite(answering, "alarm"),
         _fork(at_work, len(answering)),
-        _silence(trainers),
+        _silence([peer.name for peer in trainers if peer.is_silent]),
         _stall(answering, epoch_is_full),
         _damage(answering),
         _pace([peer for peer in at_work if not peer.progress.place and peer.recent.uptime >= _LEAST_WINDOW]),
+        _silence(missing),
+        _non_finite(answering, "warning"),
         _exposure(trainers, saves, now),
     ):
         if verdict := next(findings, None):
             return verdict
     text = f"The run is healthy, with {len(trainers)} peers."
+    if all(peer.progress.occupation == "paused" for peer in trainers):
+        text += " All are paused, as for an evaluation."
     if odd := sorted(peer.name for peer in trainers if peer.differs):
         text += f" The weights of {_listed(odd)} differ slightly, as on unlike hardware, and are averaged at times."
     return Verdict("ok", "healthy", text)
@@ -64,11 +70,16 @@ def judge_empty_run(run_id: str, epoch: int | None, saves: list[SaveView]) -> Ve
     return Verdict("alarm", "abandoned", text.strip())
 
 
-def _non_finite(peers: list[WatchedPeer]) -> Iterator[Verdict]:
-    if broken := [peer for peer in peers if peer.recent.non_finite]:
-        what = _listed(list(dict.fromkeys(printable(name) for peer in broken for name in peer.recent.non_finite)))
+def _non_finite(peers: list[WatchedPeer], level: Level) -> Iterator[Verdict]:
+    """Only a loss or an update is worth an alarm. A program's best score so far may well begin as infinity."""
+
+    def names_of(peer: WatchedPeer) -> list[str]:
+        return [name for name in peer.recent.non_finite if level != "alarm" or name == UPDATE or "loss" in name.lower()]
+
+    if broken := list(filter(names_of, peers)):
+        what = _listed(list(dict.fromkeys(printable(name) for peer in broken for name in names_of(peer))))
         remedy = "Roll back with a lower rate" if len(broken) == len(peers) else "Check the data and precision there"
-        yield _blame("alarm", "not finite", broken, lambda who: f"NaN or infinity in {what}, on {who}. {remedy}.")
+        yield _blame(level, "not finite", broken, lambda who: f"NaN or infinity in {what}, on {who}. {remedy}.")
 
 
 def _fork(peers: list[WatchedPeer], count: int) -> Iterator[Verdict]:
@@ -90,10 +101,10 @@ def _fork(peers: list[WatchedPeer], count: int) -> Iterator[Verdict]:
         )
 
 
-def _silence(peers: list[WatchedPeer]) -> Iterator[Verdict]:
-    if silent := [peer for peer in peers if peer.is_silent]:
+def _silence(names: list[str]) -> Iterator[Verdict]:
+    if names := sorted(names):
         remedy = "Its process may be frozen, or its machine off or cut off"
-        yield _blame("warning", "silent", silent, lambda who: f"No answer from {who}. {remedy}.")
+        yield Verdict("warning", "silent", f"No answer from {_listed(names)}. {remedy}.", tuple(names))
 
 
 def _stall(peers: list[WatchedPeer], epoch_is_full: bool) -> Iterator[Verdict]:
@@ -101,6 +112,8 @@ def _stall(peers: list[WatchedPeer], epoch_is_full: bool) -> Iterator[Verdict]:
         yield Verdict(
             "alarm", "stalled", f"The run is stalled: no peer has stage {_listed(missing)}. Start one for it."
         )
+    if not (peers := [peer for peer in peers if peer.progress.occupation != "paused"]):
+        return
     age, idle = min(peer.recent.epoch_age for peer in peers), min(peer.recent.idle_seconds for peer in peers)
     usual = max(max(peer.recent.epoch_seconds, peer.recent.batch_seconds) for peer in peers)
     patience = max(STALL_SECONDS if usual else _FIRST_BATCH_SECONDS, _TIMES_THE_USUAL * usual)
@@ -124,7 +137,7 @@ def _is_stuck(peer: WatchedPeer) -> bool:
     patience = (
         max(_STUCK_SECONDS, _TIMES_THE_USUAL * recent.batch_seconds) if recent.batch_seconds else _FIRST_BATCH_SECONDS
     )
-    return peer.is_at_work and not peer.progress.place and recent.batch_age > patience
+    return peer.is_at_work and recent.batch_age > patience
 
 
 def _damage(peers: list[WatchedPeer]) -> Iterator[Verdict]:

@@ -20,7 +20,7 @@ from covey.utils.concurrency.tasks import Tasks
 from covey.utils.text import describe
 
 _ANSWER_SECONDS, _SILENT_SECONDS = 15.0, 4.0
-_REREAD_SECONDS = 5.0
+_REREAD_SECONDS, _DETOUR_SECONDS = 5.0, 1.5
 _MISSES = 2  # The first gives the others time to say whether it took its leave.
 
 
@@ -32,6 +32,7 @@ class _Source:
     misses: int = 0
     asking: asyncio.Task[None] | None = None
     owes_since: float | None = None  # An answer.
+    asked_at: float = 0.0
     hearsay: Progress | None = None
 
 
@@ -75,13 +76,17 @@ class Watcher:
 
     async def _ask_all(self, sources: list[_Source], patience: float) -> None:
         for source in sources:
-            source.owes_since = self._now() if source.owes_since is None else source.owes_since
-            source.asking = self._tasks.spawn(self._ask(source))
+            self._begin_asking(source)
         if asking := [source.asking for source in sources if source.asking]:
             await asyncio.wait(asking, timeout=patience)
         for id_, source in self._sources.items():
             if source.owes_since is not None and self._now() - source.owes_since >= _SILENT_SECONDS:
                 self._history.miss(str(id_), StatusReport.by_hearsay(source.hearsay) if source.hearsay else None)
+
+    def _begin_asking(self, source: _Source) -> None:
+        source.asked_at = self._now()
+        source.owes_since = source.asked_at if source.owes_since is None else source.owes_since
+        source.asking = self._tasks.spawn(self._ask(source))
 
     async def _read_the_dht(self) -> None:
         self._read_at, node = self._now(), self._node
@@ -95,12 +100,15 @@ class Watcher:
         self._unreached &= self._versions.keys()
         self._history.reach(milestones := await read_milestones(node, self._run_id))
         for save in await read_saves(node, self._run_id) if milestones.finals or milestones.declared.is_end else ():
-            self._history.note_save(save, has_age=False)
+            self._history.saves.add(save, None)
         self._history.other_runs = await other_runs(node, self._run_id)
 
     def _meet(self, member: Member, via: Member) -> None:
         if source := self._sources.get(member.id):
             source.member, source.via = member, via
+            is_overdue = self._now() > source.asked_at + _DETOUR_SECONDS
+            if member.is_client and is_overdue and source.asking and source.asking.cancel():
+                self._begin_asking(source)  # The peer that was to pass the question on may be the frozen one.
         elif len(self._sources) < self._node.host.limits.members:
             self._sources[member.id] = _Source(member, via)
 

@@ -218,6 +218,7 @@ class Attempt:
             error.add_note(f"Its input was {shapes}")
             raise
         finally:
+            self._service.log.vitals.note_batch(0)  # Samples count when they are back at the first stage.
             torch.clear_autocast_cache()  # A program may have put all of `fit` under autocast.
 
     def _loss_of(self, outputs: Any, targets: Any) -> torch.Tensor:

@@ -17,6 +17,7 @@ from covey.pipeline.plan import Plan
 from covey.pipeline.replica import Replica
 from covey.pipeline.reports import Commit, Staged, Tally, Work
 from covey.pipeline.service import PipelineService
+from covey.run.vitals import UPDATE
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Worker:
     def note_new_version(self, commit: Commit | None) -> None:
         """With the `commit` that led to it, unless we have jumped there."""
         source = self._id.to_bytes()
+        self._service.log.vitals.note_batch(0)  # A replica may have had none.
         self._feeder.drop_counted(functools.partial(self._replica.stage.counted.holds, source))
         if commit and (samples := dict(commit.shares).get(source, 0)):
             self._service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
@@ -53,6 +55,9 @@ class Worker:
         is_done = attempt.train(self._feeder, balance.in_flight_for(stage.index, workers))
         service.call(lambda: service.end(is_done=is_done))
         self._note_speed(attempt)
+        spoilt = any(isinstance(error, FloatingPointError) for error in attempt.failures)
+        number = ["loss" if stage.index == len(workers) - 1 else UPDATE]
+        service.log.vitals.note_numbers([UPDATE, *number] * (not spoilt), number * spoilt)
         self.failures.note(attempt.work.tally.samples, attempt.failures, attempt.refusals)
         try:
             if is_done and not attempt.is_tainted:
@@ -60,6 +65,7 @@ class Worker:
         except NonFiniteError:
             logger.warning("Stage %d has a gradient with NaN or infinity, so this epoch's batches go", stage.index)
             self.is_spoilt = True
+            service.log.vitals.note_numbers((), [UPDATE])
         except AveragingError as error:
             logger.debug("This replica has no gradient for epoch %d: %s", self._replica.version.epoch, error)
         return True

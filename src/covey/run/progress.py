@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
@@ -95,6 +95,8 @@ class Progress(msgspec.Struct, array_like=True, frozen=True):
             return "auxiliary"
         if self.fault and not self.version.is_final:
             return "left out"
+        if self.is_idle and self.activity in (Activity.TRAINING, Activity.PAUSED) and not self.version.is_final:
+            return "waiting"
         return "finished" if self.version.is_final else self.activity.name.lower()
 
     def is_in_step_with(self, other: "Progress") -> bool:
@@ -119,17 +121,6 @@ def stages_of(peers: Iterable[Progress]) -> list[StageSummary]:
         usual = statistics.fmean(list(filter(None, speeds)) or [0.0])
         summaries.append(StageSummary(stage, len(speeds), usual * len(speeds)))
     return summaries
-
-
-def describe_stages(stages: Sequence[StageSummary]) -> str:
-    if not stages:
-        return ""
-    text = f"Replicas of each stage: {', '.join(str(stage.replicas) for stage in stages)}. "
-    if missing := [str(stage.stage) for stage in stages if not stage.replicas]:
-        return f"{text}The run waits for stage {', '.join(missing)}"
-    slowest = min(stages, key=lambda stage: stage.samples_per_second)
-    limit = f"Stage {slowest.stage} limits the run to {slowest.samples_per_second:,.1f} samples/s"
-    return text + limit if slowest.samples_per_second else text[:-2]
 
 
 class Side(NamedTuple):

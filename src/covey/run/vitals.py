@@ -26,6 +26,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 _EPOCHS_SECONDS, _BATCHES_SECONDS, _GRAIN_SECONDS = 6.0, 3.0, 0.25  # The least that the two windows span.
 _REMEMBERED_SECONDS, _REMEMBERED_SPEEDS, _REMEMBERED_EPOCHS = 20.0, 100, 16
+_NON_FINITE_SECONDS = 600.0
 _FREQUENT_REPAIRS = 3  # Among the remembered epochs. Unlike hardware needs about one in fifty.
 _PROOF_ROUNDS = 4  # With identical weights, after which the same members are known to compute alike.
 
@@ -62,7 +63,7 @@ class Recent(msgspec.Struct, array_like=True):
     speed: Amount = 0.0  # In samples for a second of computing, over the last few batches.
     usual_speed: Amount = 0.0  # Over some minutes.
     uptime: Seconds = 0.0
-    epoch_age: Seconds = 0.0  # Since it last had a new version.
+    epoch_age: Seconds = 0.0  # Since it last had a new version, pauses aside.
     epoch_seconds: Seconds = 0.0  # The longest before that.
     batch_age: Seconds = 0.0  # Of computing, since its last batch.
     batch_seconds: Seconds = 0.0
@@ -165,11 +166,11 @@ class Vitals:
             self._odd[Weights.DAMAGED] = self._now() + _REMEMBERED_SECONDS
 
     def note_numbers(self, finite: Iterable[str], others: Iterable[str]) -> None:
-        """One that was NaN or infinite counts as such until it has been finite again for a while."""
+        """One that was NaN or infinite counts as such until it has been finite again for a while, or is old."""
         with self._lock:
             for name in self._non_finite.keys() & finite:
                 self._non_finite[name] = min(self._non_finite[name], self._now() + _REMEMBERED_SECONDS)
-            self._non_finite |= dict.fromkeys(others, math.inf)
+            self._non_finite |= dict.fromkeys(others, self._now() + _NON_FINITE_SECONDS)
 
     def report(self) -> Recent:
         with self._lock:
@@ -202,11 +203,15 @@ class Vitals:
 
     def _settle(self) -> None:
         now, activity = self._now(), self._status.activity
-        if activity > Activity.AVERAGING:
+        if self._status.is_idle and activity is Activity.PAUSED:
+            kind = "blocked"
+        elif activity > Activity.AVERAGING:
             kind = "catching_up" if activity in (Activity.DOWNLOADING, Activity.CATCHING_UP) else "paused"
         else:
             kind = "blocked" if self._blocks else "computing"
-        self._totals[kind] += now - self._totals["time"]
+        self._totals[kind] += (seconds := now - self._totals["time"])
+        if kind == "paused":  # Nothing is overdue for that.
+            self._epoch_at, self._stepped_at = self._epoch_at + seconds, self._stepped_at + seconds
         self._totals["time"] = now
 
     def _mark(self) -> _Totals:

@@ -130,6 +130,8 @@ class Roster(Generic[Status]):
         self._strangers: dict[PeerID, Stranger[Status]] = {}
         self.absentees: dict[PeerID, Absentee] = {}
         self.farewells = collections.deque[PeerID](maxlen=_REMEMBERED_FAREWELLS)  # Who left in good order.
+        # Who fell silent, when, and at which host, until it is back or another has come in its place.
+        self.missing: dict[PeerID, tuple[float, str]] = {}
         self.left_behind: list[PeerID] = []  # The clients of the latest to do so.
         self.changed = Signal()
         self.is_synced = False  # Everyone who was listed when we came has been greeted.
@@ -306,6 +308,7 @@ class Roster(Generic[Status]):
                 link.post(topic, Bye(self.me.index))
                 return
             self.last_arrival = self._now()
+            self.missing.pop(id_ if id_ in self.missing else next(iter(self.missing), id_), None)
             while id_ in self.farewells:
                 self.farewells.remove(id_)
         known = self.members.get(id_)
@@ -342,6 +345,8 @@ class Roster(Generic[Status]):
         logger.debug("Under %s: %s", self._key, reason)
         entry = self.members[id_]
         self._drop(id_)
+        if (link := entry.watch.link).was_silent and len(self.missing) < _REMEMBERED_FAREWELLS:
+            self.missing[id_] = self._now(), link.route.far_end.host if link.route.far_end else ""
         self._greet(entry.member, addresses=entry.watch.link.addresses)  # A reset connection is back at once.
         if id_ in self._greetings and id_ not in self._redials and not entry.watch.link.was_silent:
             self._redials[id_] = self._loop.call_later(_FIRST_GREETINGS_SECONDS, self._end_redial, id_)

@@ -64,9 +64,9 @@ async function ask(run, action) {
   write($("question"), `${action.title}?`);
   write($("consequence"), action.consequence(run, facts));
   write($("confirm"), action.title);
-  offer($("checkpoint"), facts.restorable.map(([generation, epoch]) => [
+  offer($("checkpoint"), facts.restorable.map(([generation, epoch, place]) => [
     JSON.stringify({ generation, epoch }),
-    sentence(`epoch ${number(epoch)}`, generation && `generation ${generation}`),
+    sentence(`epoch ${number(epoch)}`, generation && `generation ${generation}`, `in ${place}`),
   ]));
   for (const id of ["rate", "group", "checkpoint"]) $(id).disabled = $(id).parentNode.hidden = !action.fields?.includes(id);
   $("confirmation").onsubmit = (event) => {

@@ -66,7 +66,7 @@ function showAudience() {
   const { followers, follower_count: count, queue } = run;
   const lagging = followers.slice(0, 5).map(({ name, lag }) => (lag === null ? `${name} has no weights yet` : `${name} by ${number(lag)}`));
   $("audience").hidden = !count && !queue;
-  write($("followers"), `${number(count)} follow the weights.${count ? ` Epochs behind: ${sentence(...lagging)}.` : ""}`);
+  write($("followers"), `Followers of the weights: ${number(count)}.${count ? ` Epochs behind: ${sentence(...lagging)}.` : ""}`);
   write($("queue"), queue ? `Rollouts of ${number(queue.workers)} workers: ${sentence(
     `${number(queue.waiting)} waiting`,
     `${number(queue.taken)} taken`,

@@ -23,13 +23,13 @@ from covey.run.metrics import MAX_ENTRIES, LogEntry, MetricsLog
 from covey.run.progress import Progress
 from covey.run.saves import MOST_RESTORABLE, Save, machine_name
 from covey.run.version import Version
-from covey.run.vitals import Label, Recent
+from covey.run.vitals import MAX_LABEL_LENGTH, Label, Recent
 from covey.utils.concurrency.tasks import Signal
 
 logger = logging.getLogger(__name__)
 
 _PURPOSE = b"covey.status"  # The same key signs other things.
-_SAVER_SECONDS, _MOST_CONGESTED = 15.0, 16
+_SAVER_SECONDS, _MISSING_SECONDS, _MOST_NAMED = 15.0, 600.0, 16
 
 
 class StatusRequest(Message):
@@ -67,7 +67,8 @@ class StatusReport(msgspec.Struct, array_like=True):
     followers: Followers | None = None
     queue: QueueStatus | None = None
     # For some members, the share of the recent time in which the way to them could not keep up.
-    congested: Annotated[dict[Label, Amount], msgspec.Meta(max_length=_MOST_CONGESTED)] = {}
+    congested: Annotated[dict[Label, Amount], msgspec.Meta(max_length=_MOST_NAMED)] = {}
+    missing: Annotated[dict[Label, Label], msgspec.Meta(max_length=_MOST_NAMED)] = {}  # Who fell silent, and its host.
 
     @classmethod
     def by_hearsay(cls, progress: Progress) -> Self:
@@ -164,7 +165,7 @@ class TelemetryServer:
         for id_, entry in self._roster.members.items():
             if link := self._host.link_to(entry.member.contact.peer_id):
                 shares[str(id_)] = link.data_connections.congestion.seconds_since(since) / max(seconds, 1.0)
-        return {id_: shares[id_] for id_ in heapq.nlargest(_MOST_CONGESTED, shares, shares.__getitem__) if shares[id_]}
+        return {id_: shares[id_] for id_ in heapq.nlargest(_MOST_NAMED, shares, shares.__getitem__) if shares[id_]}
 
     def _report(self, after: int | None) -> StatusReport:
         host, roster, config = self._host, self._roster, self._membership.config
@@ -176,6 +177,11 @@ class TelemetryServer:
             reachability="client" if roster.me.is_client else "direct" if host.is_dialable else "relayed",
             recent=(recent := self._log.vitals.report()),
             congested=self._congested(recent.spent.total + recent.epoch_age),
+            missing={
+                str(id_): address[:MAX_LABEL_LENGTH]
+                for id_, (since, address) in list(roster.missing.items())[-_MOST_NAMED:]
+                if self._now() < since + _MISSING_SECONDS
+            },
             bytes_sent=host.bytes_sent,
             bytes_received=host.bytes_received,
             target_batch_size=config.target_batch_size,
