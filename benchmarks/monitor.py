@@ -1,5 +1,6 @@
 """What a monitor costs a run, and its own memory and page after a month."""
 
+import math
 import os
 import shutil
 import signal
@@ -16,7 +17,7 @@ from tests.monitor.support import ScriptedWatch, report
 DAY_SECONDS = 86400
 
 
-def slowdown(turns=8, seconds=4):
+def slowdown(turns=24, seconds=4):
     """The monitor shares the peers' cores. It is frozen at every other turn, and then costs nothing."""
     times = {signal.SIGCONT: [], signal.SIGSTOP: []}
     with Swarm(batch_seconds=0.02) as swarm, tempfile.TemporaryDirectory() as history:
@@ -33,9 +34,10 @@ def slowdown(turns=8, seconds=4):
                 times[number].append((time.perf_counter() - started) / (first.latest["epoch"] - epoch))
             megabytes = resources(monitor.pid)["mb"]
         assert not swarm.disagreements()
-    watched, unwatched = map(statistics.median, times.values())
+    watched, unwatched = map(statistics.mean, times.values())
+    error = math.hypot(*map(statistics.stdev, times.values())) / math.sqrt(turns) / unwatched
     print(f"An epoch of 3 peers: {unwatched * 1e3:.1f} ms, and {watched * 1e3:.1f} ms when watched")
-    print(f"  the monitor adds {watched / unwatched - 1:.1%}, and takes {megabytes:.0f} MB")
+    print(f"  the monitor adds {watched / unwatched - 1:.2%} ± {error:.2%}, and takes {megabytes:.0f} MB")
 
 
 def month(folder, peers=100, epoch_seconds=120):

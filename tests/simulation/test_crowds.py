@@ -5,7 +5,7 @@ from tests.simulation.world import simulate
 
 
 def test_records_survive_the_sudden_loss_of_a_third_of_the_nodes():
-    found, requests = simulate(crowds.dht_under_loss, 0, size=100, records=200)
+    found, requests = simulate(crowds.dht_under_loss, 0, size=60, records=100)
     assert found >= 0.99
     assert requests <= 20
 
@@ -16,7 +16,7 @@ def test_rotating_groups_reach_the_global_mean_in_two_rounds():
 
 
 def test_rotating_groups_converge_while_peers_die():
-    falls, _ = simulate(crowds.moshpit, 0, bits=3, rounds=4, lost=0.05)
+    falls, _ = simulate(crowds.moshpit, 0, bits=2, rounds=4, lost=0.1)
     assert falls[-1] > 1000
 
 

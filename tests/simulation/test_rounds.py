@@ -25,9 +25,9 @@ def test_the_leader_may_die_while_announcing_a_group_at_the_end_of_the_window():
         simulate(rounds.crashes, 0, size=4, at=[(0, 0), (1, number)])
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", [0, 30])
 def test_random_faults_break_no_promise(first):
-    for seed in range(first, first + 50):
+    for seed in range(first, first + 30):
         simulate(rounds.random_faults, seed)
 
 

@@ -25,7 +25,7 @@ const COLUMNS = [
   {
     title: "Peer",
     key: (peer) => peer.name,
-    show: lines((peer) => peer.name, (peer) => sentence(peer.address, peer.reachability, `ID …${peer.id.slice(-8)}`)),
+    show: lines((peer) => peer.name, (peer) => sentence(peer.address, peer.reachability, `ID\u00a0${peer.id.slice(-8)}`)),
   },
   {
     title: "Activity",
