@@ -11,6 +11,7 @@ from covey.errors import LimitError
 from covey.follow import follower as follower_module
 from covey.follow.rollouts import Item
 from covey.optim import DiLoCo
+from tests.monitor.support import watched
 from tests.optim.helpers import Peer, assert_identical, mlp, train, weights_of
 from tests.support import eventually, together
 
@@ -237,3 +238,17 @@ def test_taking_on_one_thread_and_stepping_on_another_is_refused(swarm):
         trainer.step()
     pool.shutdown()
     trainer.step()
+
+
+def test_the_monitor_shows_followers_their_lag_and_the_queue(swarm, monkeypatch):
+    monkeypatch.setattr("covey.follow.publisher._LEAST_PERIOD", 0.5)
+    trainer = Peer(swarm())
+    queue, worker = trainer.opt.rollouts(), new_worker(swarm())
+    for number in range(3):
+        worker.put(number)
+    assert queue.get().data == 0
+    trainer.train_until(2)
+    with watched(swarm()) as screen:
+        screen.until(lambda run: run.queue and (run.queue.workers, run.queue.waiting) == (1, 2))
+        run = screen.until(lambda run: run.followers[0].lag == 2)
+    assert (run.queue.taken, run.follower_count, run.followers[0].epoch) == (1, 1, 0)
