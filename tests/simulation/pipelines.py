@@ -372,6 +372,16 @@ async def source_misses_epochs(world):
         run.check_that_no_batch_was_skipped()
 
 
+async def replica_misses_the_end(world):
+    """Its program stands still while the others take their last steps. Return each peer's last epoch."""
+    async with Run(world, [0.1] * 2, target_batch_size=8, max_epochs=5) as run:
+        sleeper, *_ = members = [await run.add(stage) for stage in (0, 0, 1)]
+        await run.train(1, 60)
+        sleeper.stalls_for = 90
+        await world.within(200, [member.task for member in members], "the end")
+        return [member.version.epoch for member in members]
+
+
 async def half_of_a_stage_leaves(world):
     """Return the throughput ten epochs later, as a share of what the best assignment of the remaining peers has."""
     costs = [0.1, 0.3]

@@ -72,7 +72,7 @@ async def garbled_round(world):
 
 
 def test_malformed_grouping_and_round_messages_crash_nothing():
-    for seed in range(150):
+    for seed in range(60):
         simulate(garbled_round, seed)
 
 

@@ -27,6 +27,10 @@ def test_a_lost_stage_comes_back_from_a_folder_that_another_stage_has():
     simulate(pipelines.stage_comes_back_from_a_spare_copy, 0)
 
 
+def test_a_replica_that_misses_the_end_takes_the_final_weights():
+    assert simulate(pipelines.replica_misses_the_end, 0) == [5, 5, 5]
+
+
 def test_peers_move_when_half_of_a_stage_leaves():
     assert simulate(pipelines.half_of_a_stage_leaves, 0) >= 0.9
 

@@ -290,6 +290,9 @@ class Peer:
 
     def _conclude(self, plan: Plan) -> None:
         service, self.is_finished = self.service, True
+        if plan.missing:
+            self.replica.reach_the_end()
+            service.wait(service.control.read)
         final = msgspec.structs.replace(self.replica.version, is_final=True, is_stopped=plan.is_stopped)
         self._membership.publish(version=final)
         if plan.target and plan.is_over:

@@ -34,11 +34,13 @@ logger = logging.getLogger(__name__)
 _HISTORY_BYTES = 16
 _DOWNLOAD_TRIES = 5
 
+_Kind = Literal["state", "spare", "tied", "terms"]
+
 
 class _Subject(msgspec.Struct, array_like=True):
     """Of a download."""
 
-    kind: Literal["state", "spare", "tied", "terms"]
+    kind: _Kind
     stage: int  # The donor may have moved to another.
     history: bytes
     tie: int = 0
@@ -91,7 +93,7 @@ class Replica:
             stage.check_terms([(name, text) for name, text in terms or stage.terms], f"peer {plan.misfits[self._me]}")
             return False
         if not (holders := plan.holders[stage.index]):
-            return plan.target is not None and self._replace_state(plan, aim, plan.keepers[stage.index])
+            return plan.target is not None and self._replace_state(aim, plan.commit, plan.keepers[stage.index], "spare")
         if self._me in holders and self.version.history == aim.history:
             self._name(aim, self.commit)
         elif self._me in holders and plan.commit and is_staged_in(plan.commit, self.staged):
@@ -101,9 +103,20 @@ class Replica:
                 )  # In case the step is cut short.
                 stage.step(plan.commit)
                 self._name(aim, plan.commit)
-        elif not self._replace_state(plan, aim, holders):
+        elif not self._replace_state(aim, plan.commit, holders, "state"):
             return False
         return not plan.target or self._copy_ties(plan, aim)
+
+    def reach_the_end(self) -> None:
+        """Our program may have stood still while the others finished. They are then in no plan, but may still serve."""
+        finals = {
+            id_: plain(entry.status.version)
+            for id_, entry in self._membership.entries().items()
+            if entry.status.version.is_final and entry.status.place and entry.status.place.stage == self.index
+        }
+        ours, aim = self.version, max(finals.values(), key=lambda version: version.rank, default=self.version)
+        if (aim.generation, aim.samples) > (ours.generation, ours.samples):
+            self._replace_state(aim, None, [id_ for id_ in finals if finals[id_] == aim], "state")
 
     def restore_buffers(self) -> None:
         """Forward passes that no epoch has counted may have changed them."""
@@ -137,7 +150,7 @@ class Replica:
             self._membership.publish(version=self.version, max_epochs=config.max_epochs)
             self._service.announce_version()
 
-    def _replace_state(self, plan: Plan, aim: Version, donors: Sequence[PeerID]) -> bool:
+    def _replace_state(self, aim: Version, commit: Commit | None, donors: Sequence[PeerID], kind: _Kind) -> bool:
         def restore(content: dict[str, Any]) -> None:
             with self.stage.lock:
                 before = self.version, self.commit
@@ -147,7 +160,7 @@ class Replica:
                 except (StateError, MismatchError):  # It has changed nothing.
                     self._name(*before)
                     raise
-                self._name(aim, plan.commit)
+                self._name(aim, commit)
 
         def restore_from_a_file(content: dict[str, Any]) -> None:
             """The optimizer keeps the tensors that it is given."""
@@ -157,8 +170,7 @@ class Replica:
         if self._me in donors:
             with self._service.busy():
                 return self.checkpoints.load(self.stage.index, aim.history, restore_from_a_file)
-        subject = _Subject("state" if plan.holders[self.index] else "spare", self.index, aim.history)
-        if (content := self._download(donors, subject)) is None:
+        if (content := self._download(donors, _Subject(kind, self.index, aim.history))) is None:
             return False
         with self._service.busy():
             restore(content)
