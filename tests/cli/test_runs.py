@@ -40,7 +40,7 @@ def test_status_and_stop(swarm, tmp_path):
     assert {peer["peer_id"]: (peer["client_mode"], peer["samples"]) for peer in found["peers"]} == {
         str(peer.opt.peer_id): (bool(number), 4 * number) for number, peer in enumerate(peers)
     }
-    assert 0 < found["samples_per_second"] < sum(peer["samples_per_second"] for peer in found["peers"])
+    assert found["samples_per_second"] <= sum(peer["samples_per_second"] for peer in found["peers"])
     with Child("-X", "importtime", "-m", "covey", "status", *at(bootstrap), stderr=subprocess.PIPE) as command:
         table, imports = command.communicate()
     assert table.splitlines()[1].startswith("run: epoch 2 of 99")

@@ -38,6 +38,20 @@ def test_the_peer_that_holds_up_is_that_of_the_latest_rounds(watch):
     assert "".join(name for each in run.rounds for name in each.held_up_by) == "aaaaaaaaaabbbb"
 
 
+@pytest.mark.parametrize(
+    ("stages", "speeds", "expected"),
+    [(None, (10, 10), 16), (None, (10, 1), 11), ((0, 1, 1), (30, 10, 10), 16), ((0, 1, 1), (30, 2, 3), 5)],
+)
+def test_a_run_is_no_faster_than_its_peers_now_compute(watch, stages, speeds, expected):
+    """Its last epochs had 16 samples a second."""
+    reports = []
+    for number, speed in enumerate(speeds):
+        progress = Progress(version(1), samples_per_second=speed, place=stages and Place(stages[number], 2))
+        samples = 96 * (number == 0) if stages else 48
+        reports.append(report(str(number), 1, progress=progress, recent=recent(speed=speed, samples=samples)))
+    assert watch.read(*reports).samples_per_second == expected
+
+
 def test_a_lone_peer_is_not_blamed_for_its_own_round(watch):
     run = watch.read(report("a", 1, members=1, waited=5.0))
     assert (run.holding_up, run.peers[0].held_up_seconds) == (None, 0)

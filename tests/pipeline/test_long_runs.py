@@ -228,7 +228,7 @@ def test_the_commands_show_change_export_and_stop_a_live_run(swarm, tmp_path):
     eventually(lambda: all(peer.pipeline.local_epoch > 1 for peer in peers))
     status = json.loads(run("status", *at(bootstrap), "--json"))
     assert [stage["replicas"] for stage in status["stages"]] == [2, 2, 1]
-    assert min(stage["samples_per_second"] for stage in status["stages"]) > status["samples_per_second"] > 0
+    assert status["samples_per_second"] <= min(stage["samples_per_second"] for stage in status["stages"])
     assert "Replicas of each stage: 2, 2, 1. Stage " in run("status", *at(bootstrap))
     assert "has target_batch_size=30 from epoch" in run("change", *at(bootstrap), "target_batch_size=30")
     epoch = int(run("export", tmp_path / "live.safetensors", *at(bootstrap)).split("epoch ")[1].split(":")[0])

@@ -1,5 +1,6 @@
 """A run's figures that follow from one report of each trainer. The trainers come furthest first."""
 
+import collections
 import statistics
 
 from covey.monitor.peer import WatchedPeer
@@ -18,7 +19,11 @@ def epoch_progress(trainers: list[WatchedPeer]) -> float:
 
 
 def speed(trainers: list[WatchedPeer]) -> float:
-    return sum(peer.rate_of(peer.recent.samples) for peer in trainers)
+    """That of the last epochs, unless the peers, or those of one stage, have since become too slow for it."""
+    capacities = collections.defaultdict[int, float](float)
+    for peer in trainers:
+        capacities[peer.progress.place.stage if peer.progress.place else 0] += peer.speed
+    return min([sum(peer.rate_of(peer.recent.samples) for peer in trainers), *capacities.values()])
 
 
 def seconds_left(trainers: list[WatchedPeer], epochs_done: float) -> float | None:
