@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,10 @@ def test_status_and_stop(swarm, tmp_path):
         run("export", "nowhere", *at(bootstrap))
 
 
-def test_the_exit_status_is_that_of_the_worst_verdict_and_the_name_may_be_left_out(swarm):
+def test_the_exit_status_is_that_of_the_worst_verdict_and_the_name_may_be_left_out(swarm, monkeypatch):
+    for name in ("_STUCK_SECONDS", "_LEAST_WINDOW"):  # However long this test takes, nobody is stuck or slow.
+        monkeypatch.setattr(f"covey.monitor.verdict.{name}", math.inf)
+
     def status(*words):
         result = CliRunner().invoke(app, ["status", *map(str, at(bootstrap)[:2]), *words])
         return result.exit_code, [part.splitlines()[0] for part in result.stdout.split("\n\n")]
