@@ -153,9 +153,12 @@ def test_an_infinite_timeout_takes_no_default(swarm, options, sender, reducer):
 
 def test_a_deadline_can_be_lifted(swarm, tensors):
     control = group_of(swarm, tensors)[0].step(wait=False, timeout=PATIENCE)
+    assert 0 < control.get_timeout() <= PATIENCE
     control.deadline = float("inf")
-    assert control.deadline == float("inf")
+    assert control.deadline == control.get_timeout() == float("inf")
     assert control.cancel()
+    control.deadline = covey.get_dht_time() - 1
+    assert control.get_timeout() == 0
 
 
 def test_a_silent_reducer_is_left_out(swarm, tensors):

@@ -83,6 +83,10 @@ class StepControl(Future[dict[PeerID, Any]]):
         self._step.deadline = time if time == math.inf else check_amount("deadline", time) - self._clock_offset
         self._notify()
 
+    def get_timeout(self) -> float:
+        """The seconds that are left until the `deadline`."""
+        return max(self._step.deadline - background_loop().time(), 0.0)
+
     @property
     def allow_retries(self) -> bool:
         return self._step.allow_retries
