@@ -135,12 +135,12 @@ def patches(steps=8):
     print(f"Making, sending and applying one takes {seconds:.2f} s, in one process")
 
 
-def cost(width=3162, seconds=0.5):
+def cost(width=3162, seconds=0.5, turns=24):
     with swarm_of(1 + FOLLOWERS) as (trainer, followers):
         trainer.call("train", run_id="run", width=width, lr=1e-6)
         call_all(followers, "build", width=width, dtype="bfloat16")
         times = {False: [], True: []}
-        for is_followed in [False, True] * 4:
+        for is_followed in [False, True] * turns:
             if is_followed:
                 call_all(followers, "follow", run_id="run", prefetch=True)
             times[is_followed].append(trainer.call("step", seconds=seconds, count=6))
@@ -150,10 +150,10 @@ def cost(width=3162, seconds=0.5):
                     trainer.call("digest", dtype="bfloat16")
                 }
                 call_all(followers, "leave")
-        alone, followed = (statistics.median(own) for own in times.values())
-        print(
-            f"A step takes {alone:.3f} s, and {followed:.3f} s ({followed / alone - 1:+.1%}) with {FOLLOWERS} followers"
-        )
+        alone, followed = (statistics.fmean(own) for own in times.values())
+        error = statistics.stdev(b - a for a, b in zip(*times.values(), strict=True)) / turns**0.5 / alone
+        print(f"A step takes {alone:.3f} s, and {followed:.3f} s with {FOLLOWERS} followers")
+        print(f"That is {followed / alone - 1:+.1%}, with a standard error of {error:.1%}")
 
 
 def memory(width=12_000):
