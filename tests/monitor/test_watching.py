@@ -25,6 +25,7 @@ from tests.support import eventually, together
 @pytest.fixture(autouse=True)
 def eager_watcher(monkeypatch):
     monkeypatch.setattr("covey.monitor.watcher._REREAD_SECONDS", 0.05)
+    monkeypatch.setattr("covey.monitor.verdict._STUCK_SECONDS", math.inf)  # Peers here step only when told to.
 
 
 def test_it_shows_a_run_from_before_its_start_to_its_end(swarm):
@@ -98,14 +99,18 @@ def test_it_names_the_peer_that_holds_the_run_up_and_its_speed_falls(swarm, monk
         train(peers, 1)
         before = peer_named(screen.until(lambda run: [peer.epoch for peer in run.peers] == [1, 1]), "slow")
         (waiting := threading.Thread(target=quick.train_until, args=[2])).start()
-        screen.until(lambda run: (run.verdict.cause, run.verdict.peers) == ("stuck", ("slow",)))
+        since = screen.until(lambda run: peer_named(run, "quick").activity == "closing").time
+        screen.until(
+            lambda run: run.time > since + 1 and (run.verdict.cause, run.verdict.peers) == ("stuck", ("slow",))
+        )
         screen.until(lambda run: peer_named(run, "slow").samples_per_second < before.samples_per_second / 2)
         slow.train_until(2)
         waiting.join()
-        seconds = quick.opt.last_report.grouping_seconds
-        run = screen.until(lambda run: run.rounds and run.rounds[-1].grouping_seconds == seconds)
-        assert (run.rounds[-1].epoch, run.rounds[-1].members, run.rounds[-1].held_up_by) == (2, 2, ["slow"])
-        assert run.holding_up == "slow"
+        # Blame takes the notes of both members, which may come in different readings.
+        run = screen.until(lambda run: run.rounds and run.rounds[-1].epoch == 2 and run.rounds[-1].held_up_by)
+        assert (run.rounds[-1].members, run.rounds[-1].held_up_by) == (2, ["slow"])
+        assert run.rounds[-1].grouping_seconds == quick.opt.last_report.grouping_seconds
+        assert peer_named(run, "slow").held_up_seconds > 0
 
 
 def test_it_tells_a_departure_from_a_failure(swarm, monkeypatch):
