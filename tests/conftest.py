@@ -45,8 +45,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def swarm():
+def swarm(monkeypatch):
     """Make DHTs of one swarm on loopback. They shut down after the test, with everything that uses them."""
+    # On a busy machine they would seem distant, and count on batches that a test has not let the others take.
+    monkeypatch.setattr("covey.run.timing._DISTANT_SECONDS", float("inf"))
     dhts = []
 
     def join(**options):
