@@ -74,7 +74,7 @@ class Stage(dict):
 
     def _address(self):
         authority = Authority.create("authority")
-        for key, token in [("node.key", "node.token"), ("peer.key", "ada.token")]:
+        for key, token in [("node.key", "node.token"), ("peer.key", "lab.token")]:
             Path(token).write_text(str(authority.issue(Identity.load_or_create(key).peer_id, 600)))
         self["node"] = node = covey.DHT(identity_path="node.key", token_path="node.token", start=True)
         return str(node.get_visible_maddrs()[0])
