@@ -8,7 +8,9 @@ import dataclasses
 import datetime
 import itertools
 import json
+import os
 import pickle
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -23,6 +25,10 @@ from covey.cluster.comm.rendezvous import roll_call
 from covey.cluster.comm.staging import Staged
 
 _UNUSED_TAG = 1
+
+_connected: weakref.WeakSet["Communicator"] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_connected.clear)  # The sockets are still the parent's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,11 +96,13 @@ class Communicator:
     def disconnect(self) -> None:
         if lease := self._lease:
             lease.abort()
-        # gloo's `abort` does nothing, but it closes all its connections when a receive times out.
-        for backend in self._gloo:
-            for peer in set(range(self.nranks())) - {self._rank}:
-                with contextlib.suppress(RuntimeError):
-                    backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(0, 0.001))
+        self._disconnect_gloo()
+
+    def close(self) -> None:
+        """End gloo's threads. The accelerator's backend stays, since the device may not have run its last call yet."""
+        self._detector.refuse("this rank is exiting")
+        self._disconnect_gloo()  # Or a thread would wait out an exchange that the program has abandoned.
+        self._gloo = []  # A backend's destructor joins its threads.
 
     def release(self) -> None:
         """Leave its backend on the accelerator to a later communicator."""
@@ -183,11 +191,19 @@ class Communicator:
     def _connect(self, rank: int) -> None:
         roll_call(self._store, rank, self.members, "here", self._wiring.timeout, "connect")
         self._detector.communicators.add(self)
+        _connected.add(self)
         with _explained_by(self._detector):
             for stream in range(self.streams):
                 store = PrefixStore(f"gloo{stream}", self._store)
                 self._gloo.append(dist.ProcessGroupGloo(store, self._rank, self.nranks(), self._timeout))
             self._gloo[-1].barrier().wait()  # Rank 0 must not end, with its store, while others still read it.
+
+    def _disconnect_gloo(self) -> None:
+        """gloo's `abort` does nothing, but it closes all its connections when a receive times out."""
+        for backend in self._gloo:
+            for peer in set(range(self.nranks())) - {self._rank}:
+                with contextlib.suppress(RuntimeError):
+                    backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(0, 0.001))
 
     def _swap_at_once(self, tensor: torch.Tensor, received: Mapping[int, torch.Tensor]) -> None:
         """NCCL's sends block until they are received, unless they are grouped, as those of an all-to-all are."""
@@ -203,6 +219,11 @@ class Communicator:
             store = PrefixStore("device", self._store)
             self._lease = device_backends.lease(self._wiring.device_backend, self, store, self._timeout)
         return self._lease.backend
+
+
+def close_all() -> None:
+    for communicator in list(_connected):
+        communicator.close()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -33,8 +33,12 @@ class FailureDetector:
         if self._verdict:
             raise RankError(self._verdict)
 
-    def abort(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
+        """Make later calls raise."""
         self._verdict = self._verdict or reason
+
+    def abort(self, reason: str) -> None:
+        self.refuse(reason)
         for communicator in list(self.communicators):
             communicator.disconnect()
 

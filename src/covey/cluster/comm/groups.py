@@ -1,5 +1,6 @@
 """Groups of ranks: the default one, subgroups, and how each lies over the nodes."""
 
+import atexit
 import dataclasses
 import datetime
 import functools
@@ -11,11 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, as optimizers do, its default arguments would keep torch's group alive.
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
 from covey.cluster import env
 from covey.cluster.comm import device_backends
-from covey.cluster.comm.communicator import Communicator, Wiring
+from covey.cluster.comm.communicator import Communicator, Wiring, close_all
 from covey.cluster.comm.copies import LeftOutOfCopies
 from covey.cluster.comm.failures import FailureDetector
 from covey.cluster.comm.rendezvous import open_store, roll_call, start_session
@@ -31,6 +33,7 @@ _NCCL_MOST_THREADS = 16
 class _Start:
     timeout: float
     node: int
+    creator: int | None = None  # The ID of the process in which covey made torch's group.
 
 
 _starts: weakref.WeakKeyDictionary[Any, _Start] = weakref.WeakKeyDictionary()  # By torch's default group.
@@ -138,7 +141,8 @@ def init_process_group(
     rank, world_size = env.get_rank() if rank < 0 else rank, env.get_world_size() if world_size < 0 else world_size
     if rank >= world_size:
         raise ValueError(f"rank {rank} is not in a world of {world_size}")
-    if not dist.is_initialized():
+    creator = None if dist.is_initialized() else os.getpid()
+    if creator:
         if backend is None:
             backend = device_backends.default_config()
         if "nccl" in backend:
@@ -146,7 +150,7 @@ def init_process_group(
         store = start_session(store or open_store(rank, world_size, seconds), rank, world_size, seconds)
         patience = datetime.timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=patience)
-    _starts[dist.group.WORLD] = _Start(seconds, env.node_of_this_rank(local_size))
+    _starts[dist.group.WORLD] = _Start(seconds, env.node_of_this_rank(local_size), creator)
     default_group().get_global_communicator()
 
 
@@ -200,6 +204,15 @@ def set_nccl_streams(streams: int) -> None:
         threads = min(streams, _NCCL_MOST_THREADS)
         os.environ.setdefault("NCCL_SOCKET_NTHREADS", str(threads))
         os.environ.setdefault("NCCL_NSOCKS_PERTHREAD", str(-(-streams // threads)))
+
+
+@atexit.register
+def _end_gloo_threads() -> None:
+    """They take the GIL to free a finished call's tensors, which aborts the process if Python is ending by then."""
+    close_all()
+    # Destroying an accelerator's backend can wait for other ranks, so only the program may decide on that.
+    if is_initialized() and _start().creator == os.getpid() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
 
 
 def _start() -> _Start:
