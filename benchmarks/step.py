@@ -20,6 +20,7 @@ RANKS, WARM_UP, TURNS = 4, 4, 3
 LINKS = {"loopback": (None, 0), "gigabit": (1000, 0), "distant": (100, 50)}  # Mbit/s, and ms of round trip.
 # The processor's batch takes about as long as a round at 1 Gbit/s, where four ranks share two cores. So does the sleep.
 COMPUTING = {"processor": {"batch_size": 192, "device_seconds": 0}, "device": {"batch_size": 8, "device_seconds": 0.4}}
+OPTIMIZERS = ["SGD", "AdamW"]
 # torchft's timeouts, in seconds. Under faults they are as short as a healthy step allows.
 STEADY_TIMEOUT, FAULT_TIMEOUT, HEARTBEAT_TIMEOUT, JOIN_TIMEOUT = 60, 2, 1, 1
 FAULT_PERIOD = 10
@@ -30,10 +31,10 @@ SYSTEMS = ["covey", "ddp", "ddp-tuned", "torchft"]
 class Job(contextlib.ExitStack):
     """The ranks of one system, in namespaces of their own. On loopback they share one."""
 
-    def __init__(self, system, link, computing, *, has_faults=False):
+    def __init__(self, system, link, computing, optimizer="SGD", *, has_faults=False):
         super().__init__()
         self.system, self._computing, self._has_faults = system, COMPUTING[computing], has_faults
-        rate, round_trip = LINKS[link]
+        rate, round_trip, self._optimizer = *LINKS[link], optimizer
         self._network = self.enter_context(Namespaces(RANKS if rate else 1))
         self._hosts = list(range(RANKS)) if rate else [0] * RANKS
         for host in self._hosts if rate else ():
@@ -73,7 +74,7 @@ class Job(contextlib.ExitStack):
             },
             stderr=subprocess.DEVNULL if self.system == "torchft" else None,
         )
-        child.begin("prepare", rank=rank, ranks=RANKS, **self._computing)
+        child.begin("prepare", rank=rank, ranks=RANKS, optimizer=self._optimizer, **self._computing)
         return self.enter_context(child)
 
     def bring_back(self, child):
@@ -101,10 +102,10 @@ def gaps_in(log):
     return [later["at"] - earlier["at"] for earlier, later in itertools.pairwise(log)]
 
 
-def time_steps(systems, link, computing, steps):
+def time_steps(systems, link, computing, optimizer, steps):
     """Print each system's mean time for a step. They take turns, since a virtual machine's speed drifts."""
     with contextlib.ExitStack() as stack:
-        jobs = {system: stack.enter_context(Job(system, link, computing)) for system in systems}
+        jobs = {system: stack.enter_context(Job(system, link, computing, optimizer)) for system in systems}
         logs = {system: [] for system in systems}
         for job in jobs.values():
             job.start()
@@ -118,7 +119,7 @@ def time_steps(systems, link, computing, steps):
             assert (error := job.ranks[0].hear()) < 1e-3, f"{system} is {error:.1e} of its progress from one process"
     seconds = {system: statistics.mean(gap for log in logs[system] for gap in gaps_in(log)) for system in systems}
     alone = statistics.median(job.computing_seconds for job in jobs.values())
-    report(f"A step, {link}, {alone:.2f} s on the {computing}", seconds)
+    report(f"A step of {optimizer}, {link}, {alone:.2f} s on the {computing}", seconds)
     if batches := [sum(entry["batches"]) for log in logs.get("covey", ()) for entry in log]:
         print(f"  covey's steps had {statistics.mean(batches) / RANKS:.1%} of the target's samples")
 
@@ -185,16 +186,16 @@ def main():
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS))
     parser.add_argument("--computing", nargs="+", choices=COMPUTING, default=list(COMPUTING))
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS)
     parser.add_argument("--steps", type=int, default=15, help=f"on the distant link, {TURNS}")
     parser.add_argument("--faults", type=int, default=10, help=f"one in every {FAULT_PERIOD} s")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if reason := why_unavailable():
         sys.exit(f"This benchmark {reason}")
-    for link, computing in itertools.product(arguments.links, arguments.computing):
-        if computing == "processor" and link != "gigabit":
-            continue
-        time_steps(arguments.systems, link, computing, TURNS if link == "distant" else arguments.steps)
+    for link, computing, optimizer in itertools.product(arguments.links, arguments.computing, arguments.optimizers):
+        if link == "gigabit" or (computing, optimizer) == ("device", "SGD"):
+            time_steps(arguments.systems, link, computing, optimizer, TURNS if link == "distant" else arguments.steps)
     if arguments.faults:
         print(f"{arguments.faults} kills and freezes, none of which DDP would survive")
         for system in [system for system in arguments.systems if "ddp" not in system]:

@@ -18,7 +18,8 @@ import covey
 from benchmarks.process import serve
 from benchmarks.systems import addresses_of, start_dht
 
-LAYERS, WIDTH, RATE = 8, 1024, 0.05
+LAYERS, WIDTH = 8, 1024
+RATES = {"SGD": 0.05, "AdamW": 1e-4}
 ADDRESS = os.environ.get("BENCHMARK_ADDRESS", "127.0.0.1")
 
 
@@ -55,10 +56,10 @@ class Model(nn.Module):
 class Trainer:
     """A subclass has `connect`, and a `take_batch` that returns the batches of each rank if it ended a step."""
 
-    def prepare(self, rank, ranks, batch_size, device_seconds):
+    def prepare(self, rank, ranks, optimizer, batch_size, device_seconds):
         self.rank, self.ranks, self.batch_size = rank, ranks, batch_size
         self.model = Model(device_seconds)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), RATE)
+        self.optimizer = self.inner = getattr(torch.optim, optimizer)(self.model.parameters(), RATES[optimizer])
         self.data = torch.randn(4096 + batch_size, WIDTH)
         self.step = 0
 
@@ -77,7 +78,10 @@ class Trainer:
         return statistics.median(times[1:])
 
     def remember_weights(self):
-        self.before = copy.deepcopy(self.model)
+        model = copy.deepcopy(self.model)
+        optimizer = type(self.inner)(model.parameters())
+        optimizer.load_state_dict(copy.deepcopy(self.inner.state_dict()))
+        self.before = model, optimizer
 
     def train(self, last_step=None, deadline=None):
         """Return the number, the end, the batches and a sample of the weights of each step."""
@@ -98,9 +102,8 @@ class Trainer:
 
     def error(self, log):
         """The distance from one process that repeats these steps, relative to the distance that they cover."""
-        model, vector = self.before, nn.utils.parameters_to_vector
+        (model, optimizer), vector = self.before, nn.utils.parameters_to_vector
         model.device_seconds, start = 0, vector(model.parameters()).detach()
-        optimizer = torch.optim.SGD(model.parameters(), RATE)
         for entry in log:
             counts = enumerate(entry["batches"])
             batches = [self.batch(entry["step"] - 1, rank, number) for rank, count in counts for number in range(count)]

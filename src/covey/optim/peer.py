@@ -147,7 +147,7 @@ class Peer:
             self.service.log.count(batch_size)
             if is_usable := not has_held_nan and self._admit_gradients(loss_scale):
                 self.speed.update(batch_size)
-            with self._in_the_run():
+            with self._in_the_run(), self.learner.stepping():
                 if is_usable:
                     participant.step(batch_size, self.speed.samples_per_second)
                 elif has_held_nan or not all_finite(self._state.parameters.values()):

@@ -210,8 +210,12 @@ class RoundRunner:
             self._loop.call_soon(finish, work)
 
     def stage(self, chunk: int, data: memoryview) -> None:
-        if self._work and data:
-            self._work.submit(functools.partial(self._workload.stage, chunk, data))  # An error recurs in `apply`.
+        """An error recurs in `apply`."""
+        if data and self._work:
+            self._work.submit(functools.partial(self._workload.stage, chunk, data))
+        elif data:
+            with contextlib.suppress(ProtocolError):
+                self._workload.stage(chunk, data)
 
     def _call_the_roll(self) -> None:
         """Find the members that are not in this round after all. A quick round has ended before it comes to this."""

@@ -43,7 +43,7 @@ class Workload(Protocol):
 
     @property
     def is_quick(self) -> bool:
-        """Whether `read` and `reduce` are cheap enough to run on the loop."""
+        """Whether `read`, `reduce` and `stage` are cheap enough to run on the loop."""
 
     @property
     def drafted(self) -> int:

@@ -134,7 +134,8 @@ class Layout:
         self.costs = [chunk.wire_bytes for chunk in self.chunks]
         self.is_verbatim = all(chunk.is_verbatim for chunk in self.chunks)
         self.tensors = [tensor for segment in segments for tensor in segment.tensors]
-        self._last_tensors = [chunk.pieces[-1].tensor for chunk in chunks if chunk.segment is segments[0]]
+        self.first_segment = segments[0] if segments else self.chunks[0].segment
+        self._last_tensors = [chunk.pieces[-1].tensor for chunk in chunks if chunk.segment is self.first_segment]
 
     def chunks_within(self, tensors: int) -> int:
         """How many of the first chunks hold nothing but the first so many tensors of the first segment."""

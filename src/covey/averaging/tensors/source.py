@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ from covey.averaging.round.group import MAX_CHUNK_BYTES, Group
 from covey.averaging.tensors.layout import Draft, Layout, Rule, Segment, choose_chunk_bytes, wire_ratio
 from covey.averaging.tensors.lock import TensorLock
 from covey.averaging.tensors.pool import BufferPool
+from covey.averaging.tensors.preview import Arrival, Preview
 from covey.averaging.tensors.workload import Gathered, TensorWorkload
 from covey.compression import TensorDescriptor
 from covey.tensors.devices import accelerators_of, fork_side_streams
@@ -33,6 +34,8 @@ class TensorSource:
         self.lock = TensorLock()
         self.gathered: Gathered = {}
         self.draft: Draft | None = None  # While it is set, rounds read it in place of the tensors.
+        self.on_arrival: Callable[[Arrival], object] | None = None  # If set, each round has a `preview`.
+        self.preview: Preview | None = None  # The latest round's.
         self.skips_lone_means = False  # They are finite, and nobody will ask for the result of a group of one.
         self._tensors = [tensor for segment in segments for tensor in segment.tensors]
         self._nbytes = sum(tensor.nbytes for tensor in self._tensors)
@@ -75,6 +78,7 @@ class TensorSource:
         fork_side_streams(self.accelerators)
 
     def workload(self, group: Group) -> TensorWorkload:
+        self.preview = None
         if self.skips_lone_means and len(group.seats) == 1:
             return TensorWorkload(self._gathering, self._pool, self.gathered, synchronizes=self._synchronizes)
         chunk_bytes, members = choose_chunk_bytes(group, self._nbytes, self._wire_ratio), len(group.seats)
@@ -83,7 +87,11 @@ class TensorSource:
             self._pool.clear()
         if layout is None or (layout.chunk_bytes, layout.members) != (chunk_bytes, members):
             self._layout = layout = Layout(self.segments, chunk_bytes, members)
-        return TensorWorkload(layout, self._pool, self.gathered, lambda: self.draft, synchronizes=self._synchronizes)
+        if (on_arrival := self.on_arrival) and members > 1:
+            self.preview = Preview(layout, on_arrival)
+        return TensorWorkload(
+            layout, self._pool, self.gathered, lambda: self.draft, self.preview, synchronizes=self._synchronizes
+        )
 
     @functools.cached_property
     def _gathering(self) -> Layout:

@@ -12,6 +12,7 @@ from covey.averaging.tensors import device_io
 from covey.averaging.tensors.chunk_io import ChunkIO, values_in, with_residual
 from covey.averaging.tensors.layout import Chunk, Draft, Layout, Rule
 from covey.averaging.tensors.pool import BufferPool
+from covey.averaging.tensors.preview import Preview
 from covey.averaging.tensors.reduction import are_identical, mean_in_place, narrow, weighted_mean, widen
 from covey.compression.raw import to_bytes
 from covey.errors import AveragingError, NonFiniteError, ProtocolError
@@ -39,10 +40,11 @@ class TensorWorkload:
         pool: BufferPool,
         gathered: Gathered,
         draft: Callable[[], Draft | None] = lambda: None,
+        preview: Preview | None = None,
         *,
         synchronizes: bool = True,
     ) -> None:
-        self._layout, self._draft = layout, draft
+        self._layout, self._draft, self._preview = layout, draft, preview
         self.costs, self.allocate = layout.costs, pool.allocate
         self.is_quick = layout.is_verbatim and all(tensor.is_cpu for tensor in layout.tensors)
         self._chunks, self._gathered, self._synchronizes = layout.chunks, gathered, synchronizes
@@ -107,7 +109,9 @@ class TensorWorkload:
 
     def stage(self, index: int, data: memoryview) -> None:
         if self._chunks[index].segment.rule is not Rule.GATHER:
-            self._staged[index] = data, self._target(index, data)
+            self._staged[index] = data, (target := self._target(index, data))
+            if self._preview and target is not None and index not in self._reader:
+                self._preview.add(index, data, target)
 
     async def apply(self, outcome: Outcome, commit: Callable[[], object]) -> None:
         if self.is_quick and sum(self.costs) <= _QUICK_APPLY_BYTES:
@@ -123,6 +127,8 @@ class TensorWorkload:
         self._sent, self._staged = {}, {}
         self._io.forget_memory()
         self._reader.release()
+        if self._preview:
+            self._preview.release()
 
     def _reduce_verbatim(self, chunk: Chunk, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         buffer, kind, segment = self.allocate(chunk.nbytes), NUMPY_FLOATS.get(chunk.dtype), chunk.segment
@@ -188,6 +194,8 @@ class TensorWorkload:
             gathered = {name: [torch.cat(row) for row in zip(*rows, strict=True)] for name, rows in parts.items()}
         except Exception as error:
             raise AveragingError(f"could not decode the round's result: {describe(error)}") from error
+        if self._preview:
+            self._preview.conclude(outcome.chunks)
 
         @torch.inference_mode()  # The one mode that may write to any tensor.
         def finish() -> None:

@@ -27,7 +27,7 @@ T = TypeVar("T")
 _Opened = tuple[bytes, Payload]
 
 _BULK_BYTES = 1 << 14
-_MOST_AWAITED_BYTES = 1 << 18
+_MOST_AWAITED_BYTES = 1 << 20
 _PROGRESS_SECONDS = 0.05
 
 

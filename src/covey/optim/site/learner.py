@@ -125,6 +125,9 @@ class SiteLearner(TorchLearner):
         self.mark_changed(_STATE)
         super().start_over()
 
+    def _make_early_step(self) -> None:
+        """A leader's state may lie in files, and asking for edits would involve its ranks."""
+
     def _make_recovery(self) -> Recovery:
         return _SiteRecovery(self.config.mode, self)
 

@@ -2,14 +2,15 @@
 
 import bisect
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
 from covey.averaging.tensors.layout import Chunk, views_of
+from covey.compression.raw import to_bytes
 from covey.optim.training.gradients import Gradients
 from covey.tensors import transfer
-from covey.tensors.checksums import are_equal, checksum
+from covey.tensors.checksums import are_equal, checksum, checksum_of_bytes
 from covey.tensors.devices import CPU, Events, accelerators_of, join_side_streams
 
 PART_BYTES = 1 << 20  # Gradients are released in parts of at least this size.
@@ -71,7 +72,8 @@ class GradientDraft:
         with self._lock:
             self._is_final = True
         join_side_streams(devices)
-        again = [checksum(self._gradients_in(chunk)) for chunk, _ in self._readings]
+        memory = {index: to_bytes(each) for index, each in self._gradients.items() if _is_plain(each)}
+        again = [self._checksum_now(chunk, memory) for chunk, _ in self._readings]
         return are_equal([first for _, first in self._readings], again)
 
     def values(self, chunk: Chunk) -> torch.Tensor:
@@ -90,11 +92,23 @@ class GradientDraft:
         earlier = _joined(chunk, [self._earlier[self._order[piece.tensor]] for piece in chunk.pieces])
         return earlier.lerp_(values, self._batch_size / self.samples)
 
+    def _checksum_now(self, chunk: Chunk, memory: Mapping[int, memoryview]) -> torch.Tensor:
+        """Without a copy, where the gradients' `memory` has the chunk's very bytes."""
+        size, pieces = chunk.dtype.itemsize, [(self._order[piece.tensor], piece) for piece in chunk.pieces]
+        if all(index in memory and self._gradients[index].dtype == chunk.dtype for index, _ in pieces):
+            return checksum_of_bytes(memory[index][piece.start * size : piece.stop * size] for index, piece in pieces)
+        return checksum(self._gradients_in(chunk))
+
     def _has(self, index: int) -> bool:
         return index in self._unused or (index in self._gradients and not self._gradients[index].is_sparse)
 
     def _gradients_in(self, chunk: Chunk) -> torch.Tensor:
         return _joined(chunk, [self._gradients.get(self._order[piece.tensor]) for piece in chunk.pieces])
+
+
+def _is_plain(gradient: torch.Tensor) -> bool:
+    """Autograd may hand out zeros that have no memory."""
+    return gradient.is_cpu and not gradient.is_sparse and gradient.is_contiguous() and gradient.data_ptr() != 0
 
 
 def _joined(chunk: Chunk, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:

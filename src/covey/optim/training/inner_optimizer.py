@@ -12,6 +12,7 @@ import torch
 from covey.averaging.membership.terms import Terms
 from covey.optim.training.chain import OptimizerChain, members_of
 from covey.tensors.copies import wide_copy
+from covey.tensors.nested import map_tensors
 from covey.tensors.transfer import fetch
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
@@ -72,17 +73,25 @@ def twin_of(optimizer: torch.optim.Optimizer) -> Any:
     return twin
 
 
+def step_twin(twin: Any, group: Mapping[str, Any], states: Mapping[torch.Tensor, dict[str, Any]]) -> None:
+    """Step these weights, each with its statistics, as if they were the whole of that group."""
+    twin.param_groups = [map_tensors(torch.clone, {**group, "params": None}) | {"params": list(states)}]
+    twin.state = collections.defaultdict(dict, states)
+    twin.step()
+
+
 def sparse_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """Those whose optimizer leaves alone the rows that a batch did not use."""
     members = [member for member in members_of(optimizer) if isinstance(member, torch.optim.SparseAdam)]
     return [parameter for member in members for group in member.param_groups for parameter in group["params"]]
 
 
-def clip_gradients(weights: Sequence[torch.Tensor], max_norm: float) -> None:
+def clip_gradients(weights: Sequence[torch.Tensor], max_norm: float) -> torch.Tensor:
     """As `clip_grad_norm_`, which fails on sparse gradients."""
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
     torch.nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+    return norm
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from covey.optim.training.agreed import AgreedState
 from covey.optim.training.amender import Amender
 from covey.optim.training.change_checks import check_change
 from covey.optim.training.drift import Drift
+from covey.optim.training.early_step import EarlyStep
 from covey.optim.training.exchanges import Exchanges
 from covey.optim.training.gradients import Gradients
 from covey.optim.training.payload import SharedCopies, Statistics
@@ -80,6 +81,7 @@ class TorchLearner:
         self._drift.watch(state.shared_weights)
         self._exchanges = self._make_exchanges()
         self.strategy = self._exchanges.strategy
+        self._early_step = self._make_early_step()
 
     def _make_gradients(self) -> Gradients:
         config, state = self.config, self.state
@@ -94,6 +96,12 @@ class TorchLearner:
             in_place=is_plain and not config.reuse_grad_buffers,
             sparse=[index for index, name in enumerate(state.parameters) if name in state.sparse],
         )
+
+    def _make_early_step(self) -> EarlyStep | None:
+        is_plain = type(self.strategy) is AverageGradients and not self.config.mode.overlaps
+        source = self._exchanges.sources[0]
+        is_on_host = not (self._devices or accelerators_of(source.segments[0].tensors))
+        return EarlyStep(self.state, source) if is_plain and is_on_host else None
 
     def _make_recovery(self) -> Recovery:
         return Recovery(self.config.mode, self.state, self.agreed, self.locked)
@@ -143,9 +151,15 @@ class TorchLearner:
         """Free the rounds' buffers."""
         for source in self._exchanges.sources:
             source.release()
+        if self._early_step:
+            self._early_step.release()
         # torch would reuse our tensors' memory without regard to those streams.
         with on_side_streams(self._devices, restores_device=False):
             Events(self._devices).synchronize()
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Around the run's part of a step, during which the program cannot touch its model."""
+        return self._early_step.allowed() if self._early_step else contextlib.nullcontext()
 
     # One epoch, in the order in which the run calls these.
 
@@ -188,6 +202,8 @@ class TorchLearner:
         exchanges.sources[turn].follow_caller()
         is_known_finite = type(self.strategy) is AverageGradients and math.isfinite(self._measures.update)
         exchanges.sources[turn].skips_lone_means = is_alone and is_known_finite
+        if self._early_step and not is_alone:
+            self._early_step.begin()
         if not self.strategy.takes_local_steps:
             return self._measures
         is_empty = not exchanges.exchanges[turn].tensors
@@ -230,6 +246,9 @@ class TorchLearner:
         gathered = self.source(before).gathered
         shares = [weight / total for _, weight in outcome.contributions]
         is_ours = not (is_replayed or fault)
+        early = self._early_step
+        if early and early.has_begun and (not is_ours or changes_in(outcome) or self._recovery.has_unjudged_edits()):
+            early.discard()
         with self.locked(), torch.no_grad():
             join_side_streams(self.source(before).accelerators)
             if fault:
@@ -447,7 +466,7 @@ class TorchLearner:
             raise RuntimeError("a strategy that takes local steps has no gradients to step on")
         try:
             with self.gradients.installed(list(self.state.trained.values())):
-                self.state.step(self.config.max_grad_norm)
+                (self._early_step or self.state).step(self.config.max_grad_norm)
         except RuntimeError as error:
             if is_out_of_memory(error):  # Some weights may have taken the step, and others not.
                 self.agreed.restore_weights()

@@ -4,7 +4,6 @@ Otherwise each gradient would be a step old. The guess is a trial step on this p
 peers share depends on it.
 """
 
-import collections
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -14,11 +13,10 @@ from covey.averaging.state.snapshots import spooled_copies
 from covey.optim.training.agreed import AgreedState
 from covey.optim.training.chain import members_of
 from covey.optim.training.gradients import Gradients
-from covey.optim.training.inner_optimizer import twin_of
+from covey.optim.training.inner_optimizer import step_twin, twin_of
 from covey.optim.training.packed import copy_of
 from covey.optim.training.state import TrainingState
 from covey.tensors.devices import is_out_of_memory
-from covey.tensors.nested import map_tensors
 from covey.tensors.transfer import copy_all, in_buckets
 from covey.utils.text import describe
 
@@ -102,10 +100,9 @@ def _trial_steps(
         used = [weight for weight in group["params"] if id(weight) in trained and weight.grad is not None]
         for weights in in_buckets(used, lambda weight: weight.nbytes):
             copies = [weight.detach().clone().requires_grad_() for weight in weights]
-            twin.param_groups = [map_tensors(torch.clone, {**group, "params": None}) | {"params": copies}]
-            twin.state = collections.defaultdict(dict)
+            states = {}
             for weight, own in zip(weights, copies, strict=True):
                 own.grad = None if weight.grad is None else weight.grad * gradient_scale
-                twin.state[own] = {key: copy_of(value) for key, value in optimizer.state.get(weight, {}).items()}
-            twin.step()
+                states[own] = {key: copy_of(value) for key, value in optimizer.state.get(weight, {}).items()}
+            step_twin(twin, group, states)
             yield weights, [weight.lerp(own, REACH) for weight, own in zip(weights, copies, strict=True)]

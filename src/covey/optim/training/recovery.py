@@ -37,6 +37,9 @@ class Recovery:
         if self._largest_edit() > LARGE_EDIT or not (self._mode.takes_local_steps or self.keeps_edits()):
             self.drop_local_work()
 
+    def has_unjudged_edits(self) -> bool:
+        return self._agreed.is_copy and self._state.edits.size() > 0
+
     def undo_unjudged_edits(self, *, is_ours: bool, is_alone: bool) -> None:
         """No round has seen them, and the update would make them part of the agreed weights."""
         if self._agreed.is_copy and self._state.is_schedule_free and self._largest_edit() <= self._rounding():

@@ -1,0 +1,221 @@
+"""Steps the optimizer on each weight whose mean gradient has arrived, while the round carries the rest.
+
+A worker does that on copies, so a round that fails leaves nothing to undo. The update takes over those copies whose
+inputs have held, and steps the other weights as usual. Either way a weight gets the same bits.
+"""
+
+import contextlib
+import logging
+import queue
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from covey.averaging.tensors.preview import Arrival, Preview
+from covey.averaging.tensors.source import TensorSource
+from covey.compression.raw import to_bytes
+from covey.optim.training.chain import members_of
+from covey.optim.training.inner_optimizer import clip_gradients, step_twin, twin_of
+from covey.optim.training.state import TrainingState
+from covey.utils.concurrency.futures import Future, on_worker
+from covey.utils.text import describe
+
+logger = logging.getLogger(__name__)
+
+MOST_COPIED_BYTES = 256 << 20
+LEAST_WEIGHT_BYTES = 64 << 10  # A smaller one takes less time to step than a call of its own would.
+# These treat each weight by itself, and keep all that they know in its state. A subclass may do neither.
+_SEPARABLE = {
+    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax"),
+    *("Muon", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+}
+_CLIPPING_EPSILON, _CLIPPING_MARGIN = 1e-6, 0.99  # torch adds the first to the norm. The second allows for rounding.
+
+
+class _Weight(NamedTuple):
+    values: torch.Tensor
+    statistics: dict[str, torch.Tensor]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.values, *self.statistics.values()]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+class _Task(NamedTuple):
+    own: _Weight
+    twin: Any
+    group: dict[str, Any]
+
+
+class EarlyStep:
+    """For weights on the host. A device steps beside the host anyway, in far less time than their bytes travel.
+
+    `source` carries the mean gradients, in the state's `backward_order`.
+    """
+
+    def __init__(self, state: TrainingState, source: TensorSource) -> None:
+        self._state, self._source = state, source
+        self._arrivals = queue.SimpleQueue[Arrival | None]()
+        self._tasks: dict[int, _Task] = {}
+        self._copies: dict[int, _Weight] = {}  # Kept, since fresh memory costs more than the step.
+        self._gradient = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._stepped: dict[int, tuple[Preview, _Weight]] = {}
+        self._worker: Future[None] | None = None
+        self._is_allowed = self._is_stopping = self._was_clipped = False
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._tasks)
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Around a call, during which the program cannot touch its weights or its optimizer."""
+        self._is_allowed = True
+        try:
+            yield
+        finally:
+            self._is_allowed = False
+            self.discard()
+
+    def begin(self) -> None:
+        """The gradients have been set aside. What has arrived during the backward pass is waiting."""
+        self._stop()
+        self._stepped, self._tasks = {}, self._choose() if self._is_allowed and not self._was_clipped else {}
+        self._copies = {place: copy for place, copy in self._copies.items() if place in self._tasks}
+        self._source.on_arrival = self._arrivals.put if self._tasks else None
+        if self._tasks:
+            self._is_stopping = False
+            self._worker = on_worker(self._work)
+
+    def discard(self) -> None:
+        """Call it before the weights, the statistics or the hyperparameters change in any other way than by `step`."""
+        self._stop()
+        self._stepped, self._tasks = {}, {}
+        while not self._arrivals.empty():
+            self._arrivals.get()
+
+    def release(self) -> None:
+        """On any thread."""
+        self._copies, self._gradient = {}, self._gradient.new_empty(0)
+
+    def step(self, max_grad_norm: float | None) -> None:
+        """As the state's own, with the means installed."""
+        self._stop()
+        self._was_clipped = False
+        if max_grad_norm is not None:
+            norm = clip_gradients(list(self._state.trained.values()), max_grad_norm).item()
+            self._was_clipped = norm + _CLIPPING_EPSILON > _CLIPPING_MARGIN * max_grad_norm
+        for place, (preview, copy) in self._stepped.items():
+            own = self._tasks[place].own
+            is_right = preview is self._source.preview and preview.was_right and not self._was_clipped
+            if is_right and own.values.grad is not None:
+                _take_over(own, copy)
+        self.discard()
+        self._state.step(None)
+
+    def _choose(self) -> dict[int, _Task]:
+        """The first to arrive, as far as their copies fit. Without statistics, a step costs no more than its copy."""
+        state, tasks, room = self._state, {}, MOST_COPIED_BYTES
+        homes = {
+            id(weight): (member.state, twin, group)
+            for member in members_of(state.optimizer)
+            if member.state and _is_separable(member) and (twin := twin_of(member))
+            for group in member.param_groups
+            for weight in group["params"]
+        }
+        for place, (name, mean) in enumerate(zip(state.backward_order, self._source.segments[0].tensors, strict=True)):
+            weight = state.trained[name]
+            is_plain = weight.dtype == mean.dtype and weight.is_contiguous() and name not in state.sparse
+            if id(weight) not in homes or weight.nbytes < LEAST_WEIGHT_BYTES or not is_plain:
+                continue
+            statistics, twin, group = homes[id(weight)]
+            own = _Weight(weight, statistics.get(weight, {}))
+            if own.statistics and all(map(torch.is_tensor, own.tensors)) and own.nbytes <= room:
+                tasks[place], room = _Task(own, twin, group), room - own.nbytes
+        return tasks
+
+    def _stop(self) -> None:
+        if worker := self._worker:
+            self._is_stopping = True
+            self._arrivals.put(None)
+            error = worker.exception()  # If Ctrl-C interrupts this wait, the worker is still ours to stop.
+            self._worker = None
+            if error:
+                logger.debug("An early step has failed, and is left to the update: %s", describe(error))
+
+    @torch.no_grad()
+    def _work(self) -> None:
+        while not self._is_stopping:
+            arrival = self._arrivals.get()
+            if arrival and arrival.tensor in self._tasks and arrival.preview is self._source.preview:
+                self._stepped.pop(arrival.tensor, None)
+                self._stepped[arrival.tensor] = arrival.preview, self._step_a_copy(arrival)
+
+    def _step_a_copy(self, arrival: Arrival) -> _Weight:
+        own, twin, group = self._tasks[arrival.tensor]
+        self._copies[arrival.tensor] = copy = _copied(own, self._copies.get(arrival.tensor))
+        if len(gradient := self._gradient[: own.values.nbytes]) < own.values.nbytes:
+            self._gradient = gradient = gradient.new_empty(own.values.nbytes)
+        np.concatenate(arrival.parts, out=np.frombuffer(to_bytes(gradient), np.uint8))
+        copy.values.grad = gradient.view(own.values.dtype).view(own.values.shape)
+        try:
+            step_twin(twin, group, {copy.values: copy.statistics})
+        finally:
+            copy.values.grad = None
+        return copy
+
+
+def _copied(own: _Weight, spare: _Weight | None) -> _Weight:
+    if spare is None or _form_of(spare) != _form_of(own):
+        return _Weight(own.values.detach().clone(), {key: value.clone() for key, value in own.statistics.items()})
+    for target, source in zip(spare.tensors, own.tensors, strict=True):
+        target.copy_(source)
+    return spare
+
+
+def _form_of(weight: _Weight) -> list[object]:
+    return [*weight.statistics, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in weight.tensors)]
+
+
+def _take_over(own: _Weight, copy: _Weight) -> None:
+    """The optimizer then passes over it, as it has no gradient. The program may hold views of a weight's memory."""
+    own.values.detach().copy_(copy.values)
+    own.values.grad = None
+    for key, statistic in own.statistics.items():
+        statistic.data, copy.statistics[key].data = copy.statistics[key].data, statistic.data
+
+
+def _is_separable(optimizer: torch.optim.Optimizer) -> bool:
+    """A hook or a wrapper may look at all gradients, or change them. The guard has a hook, and a scheduler wraps."""
+    kind = type(optimizer)
+    if kind.__name__ not in _SEPARABLE or kind is not getattr(torch.optim, kind.__name__, None):
+        return False
+    if (wrapper := vars(optimizer).get("step")) and not _is_a_schedulers(wrapper, kind.step):
+        return False
+    before, after = _hooks_of(optimizer.register_step_pre_hook), _hooks_of(optimizer.register_step_post_hook)
+    return len(before) <= 1 and not (after or any(_GLOBAL_HOOKS))
+
+
+def _is_a_schedulers(wrapper: Any, step: object) -> bool:
+    code = getattr(wrapper, "__code__", None)
+    is_torchs = code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
+    return is_torchs and getattr(wrapper, "__wrapped__", None) is step
+
+
+def _hooks_of(register: Callable[[Any], RemovableHandle]) -> Sized:
+    """They stay up to date."""
+    with register(lambda *_: None) as handle:
+        hooks: Sized = handle.hooks_dict_ref()
+    return hooks
+
+
+# Looked up once, since adding a hook would disturb another thread's step.
+_GLOBAL_HOOKS = _hooks_of(register_optimizer_step_pre_hook), _hooks_of(register_optimizer_step_post_hook)
