@@ -57,9 +57,9 @@ def test_the_version_is_bound_into_the_handshake():
 async def test_another_version_is_named_on_both_sides(bench, caplog):
     identity = Identity()
     server = await bench.host(identity=identity, transport=TcpTransport(identity, Limits(), version=7))
-    with pytest.raises(VersionError, match="it speaks protocol version 7 and we speak version 5"):
+    with pytest.raises(VersionError, match="it speaks protocol version 7 and we speak version 6"):
         await link(await bench.host(), server)
-    await until(lambda: "it speaks protocol version 5 and we speak version 7" in caplog.text)
+    await until(lambda: "it speaks protocol version 6 and we speak version 7" in caplog.text)
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,10 @@ class Vector:
             raise NonFiniteError("the input is not finite")
         return self.values[chunk].data.cast("B") if weight else NO_BYTES
 
-    def check_received(self, chunk, data):
-        pass
+    def outgoing(self, chunk, data):
+        return data
+
+    incoming = outgoing
 
     def reduce(self, chunk, inputs, weights):
         parts = [weight * np.frombuffer(data) for data, weight in zip(inputs, weights, strict=True) if weight]

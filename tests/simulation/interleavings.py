@@ -47,8 +47,10 @@ class Party:
     def read(self, chunk, weight):
         return memoryview(bytes([self.number, self.is_right]))
 
-    def check_received(self, chunk, data):
-        pass
+    def outgoing(self, chunk, data):
+        return data
+
+    incoming = outgoing
 
     def reduce(self, chunk, inputs, weights):
         return memoryview(b"".join(inputs))

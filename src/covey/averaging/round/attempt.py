@@ -89,8 +89,7 @@ def receive(workload: Workload, chunk: int, payload: Payload, members: int) -> m
         buffer = payload.buffer
     else:
         payload.read_into(buffer := workload.allocate(payload.nbytes))
-    workload.check_received(chunk, buffer)
-    return buffer
+    return workload.incoming(chunk, buffer)
 
 
 def assign_owners(group: Group, view: View, workload: Workload) -> list[int]:
@@ -216,7 +215,7 @@ class Attempt:
             if self._is_live and owner == self._me:
                 self._take_input(owner, message, data)
             elif self._is_live:
-                self._wire.send(owner, message, data)
+                self._wire.send(owner, message, self._workload.outgoing(chunk, data))
 
         self._wire.compute(functools.partial(self._workload.read, chunk, weight), send)
         return True
@@ -259,9 +258,10 @@ class Attempt:
             return
         weights = tuple(self._weights.get(member, 0.0) for member in self.view)
         message = Published(self.view, chunk, weights, False, self._claims if chunk == self._last_chunk else ())
-        for member in self._contributors:
-            if member != self._me:
-                self._wire.send(member, message, data)
+        others = [member for member in self._contributors if member != self._me]
+        outgoing = self._workload.outgoing(chunk, data) if others else data
+        for member in others:
+            self._wire.send(member, message, outgoing)
         if self._me in self._contributors:
             self._stage(message, data)
 

@@ -1,6 +1,7 @@
 """A group, and the messages that form one."""
 
 import enum
+import math
 from typing import Annotated
 
 import msgspec
@@ -55,6 +56,11 @@ class Group(msgspec.Struct, array_like=True, frozen=True):
             raise ValueError("each seat needs its own ticket and index")
         if self.last_to_ask >= len(self.seats):
             raise ValueError("the last to ask has no seat")
+
+    @property
+    def slowest_link(self) -> float:
+        """In Mbit/s, among those that are known."""
+        return min((seat.bandwidth for seat in self.seats if seat.bandwidth), default=math.inf)
 
     @property
     def min_size(self) -> int:

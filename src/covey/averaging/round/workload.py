@@ -54,8 +54,11 @@ class Workload(Protocol):
     def read(self, chunk: int, weight: float) -> memoryview:
         """Encode our input. Raising takes us out of the round."""
 
-    def check_received(self, chunk: int, data: memoryview) -> None:
-        """On the loop, as an input or a published chunk arrives. A `ProtocolError` drops its sender."""
+    def outgoing(self, chunk: int, data: memoryview) -> memoryview:
+        """On the loop: the bytes that are to travel for an input or a published chunk."""
+
+    def incoming(self, chunk: int, data: memoryview) -> memoryview:
+        """On the loop: undo `outgoing`, if the sender has used it. A `ProtocolError` drops that sender."""
 
     def reduce(self, chunk: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         """Combine the contributors' inputs, given in member order, into the bytes to publish."""

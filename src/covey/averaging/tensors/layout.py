@@ -151,8 +151,7 @@ def wire_ratio(segments: Sequence[Segment]) -> float:
 def choose_chunk_bytes(group: Group, total_bytes: int, ratio: float) -> int:
     """Large, for few system calls; but small enough to share out evenly, and to pass a slow link quickly."""
     even = total_bytes // (_CHUNKS_PER_MEMBER * len(group.seats))
-    slowest = min((seat.bandwidth for seat in group.seats if seat.bandwidth), default=math.inf)
-    quick = max(slowest * 1e6 / 8 * _CHUNK_SECONDS, _SMALLEST_USEFUL_CHUNK) / ratio
+    quick = max(group.slowest_link * 1e6 / 8 * _CHUNK_SECONDS, _SMALLEST_USEFUL_CHUNK) / ratio
     wanted = max(int(min(even, quick)), _SMALLEST_USEFUL_CHUNK)
     return 1 << (min(wanted, *(seat.chunk_bytes for seat in group.seats)).bit_length() - 1)
 

@@ -11,6 +11,7 @@ from covey.averaging.round.attempt import WINDOW_BYTES
 from covey.averaging.round.group import MAX_CHUNK_BYTES, Group
 from covey.averaging.tensors.layout import Draft, Layout, Rule, Segment, choose_chunk_bytes, wire_ratio
 from covey.averaging.tensors.lock import TensorLock
+from covey.averaging.tensors.packing import FASTEST_LINK
 from covey.averaging.tensors.pool import BufferPool
 from covey.averaging.tensors.preview import Arrival, Preview
 from covey.averaging.tensors.workload import Gathered, TensorWorkload
@@ -90,7 +91,13 @@ class TensorSource:
         if (on_arrival := self.on_arrival) and members > 1:
             self.preview = Preview(layout, on_arrival)
         return TensorWorkload(
-            layout, self._pool, self.gathered, lambda: self.draft, self.preview, synchronizes=self._synchronizes
+            layout,
+            self._pool,
+            self.gathered,
+            lambda: self.draft,
+            self.preview,
+            synchronizes=self._synchronizes,
+            packs=group.slowest_link <= FASTEST_LINK,
         )
 
     @functools.cached_property

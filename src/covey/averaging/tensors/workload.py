@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from covey.averaging.round.workload import NO_BYTES, Outcome
-from covey.averaging.tensors import device_io
+from covey.averaging.tensors import device_io, packing
 from covey.averaging.tensors.chunk_io import ChunkIO, values_in, with_residual
 from covey.averaging.tensors.layout import Chunk, Draft, Layout, Rule
 from covey.averaging.tensors.pool import BufferPool
@@ -43,6 +43,7 @@ class TensorWorkload:
         preview: Preview | None = None,
         *,
         synchronizes: bool = True,
+        packs: bool = False,
     ) -> None:
         self._layout, self._draft, self._preview = layout, draft, preview
         self.costs, self.allocate = layout.costs, pool.allocate
@@ -51,7 +52,7 @@ class TensorWorkload:
         self._tensors, self._devices = layout.tensors, accelerators_of(layout.tensors)
         remote = [] if self.is_quick else layout.chunks
         self._io, self._reader = ChunkIO(pool), device_io.DeviceReader(remote, self._devices)
-        self._is_alone, self._has_read = layout.members == 1, False
+        self._is_alone, self._has_read, self._packs = layout.members == 1, False, packs
         self._sent: dict[int, memoryview] = {}  # Encoded inputs, where the result is applied as a difference.
         self._staged: dict[int, tuple[memoryview, memoryview | None]] = {}
         self._checked: dict[int, weakref.ref[memoryview]] = {}  # Weak, so that inputs return to the pool.
@@ -82,10 +83,18 @@ class TensorWorkload:
             self._sent[index] = data
         return data
 
-    def check_received(self, index: int, data: memoryview) -> None:
+    def outgoing(self, index: int, data: memoryview) -> memoryview:
         chunk = self._chunks[index]
+        is_packed = self._packs and len(data) == chunk.nbytes and _packed_bytes(chunk)
+        return packing.pack(data, chunk.dtype.itemsize, self.allocate) if is_packed else data
+
+    def incoming(self, index: int, data: memoryview) -> memoryview:
+        chunk = self._chunks[index]
+        if len(data) != chunk.nbytes and len(data) == _packed_bytes(chunk):
+            data = packing.unpack(data, chunk.count, chunk.dtype.itemsize, self.allocate)
         if chunk.is_verbatim and chunk.segment.rule is not Rule.GATHER:  # The rest must be decoded first.
             self._checked[index] = weakref.ref(_check_verbatim(chunk, data))
+        return data
 
     def reduce(self, index: int, inputs: Sequence[memoryview], weights: Sequence[float]) -> memoryview:
         chunk = self._chunks[index]
@@ -208,6 +217,11 @@ class TensorWorkload:
             self._gathered.update(gathered)
 
         return finish
+
+
+def _packed_bytes(chunk: Chunk) -> int | None:
+    is_plain = chunk.is_verbatim and chunk.segment.rule is Rule.MEAN
+    return packing.packed_bytes(chunk.count, chunk.dtype) if is_plain else None
 
 
 def _poisoned(chunk: Chunk) -> NonFiniteError:

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import queue
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -213,8 +213,7 @@ def _is_a_schedulers(wrapper: Any, step: object) -> bool:
 def _hooks_of(register: Callable[[Any], RemovableHandle]) -> Sized:
     """They stay up to date."""
     with register(lambda *_: None) as handle:
-        hooks: Sized = handle.hooks_dict_ref()
-    return hooks
+        return cast("Sized", handle.hooks_dict_ref())
 
 
 # Looked up once, since adding a hook would disturb another thread's step.
