@@ -62,6 +62,7 @@ simulate: MODES := default delayed_round delayed_update delayed_both power_sgd d
 simulate: .venv/installed-dev
 	$(SIMULATE) random_faults --seeds 8000
 	$(SIMULATE) random_training_faults --seeds 2000
+	$(SIMULATE) random_training_faults --seeds 300 --option packs=True --option guests=True
 	$(SIMULATE) random_accidents --seeds 100000
 	for name in hub_lost hub_idle only_clients no_node_left relay_lost no_relay clients_under_random_faults; do \
 		$(SIMULATE) $$name --seeds 50 || exit; done

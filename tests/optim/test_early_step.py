@@ -50,7 +50,11 @@ class Watch:
         steps = [step for peer in self.peers if (step := early_step_of(peer)) and step._source.preview is preview]
         if not (preview and preview._is_open and steps):
             return True
-        return steps[0]._worker is None or steps[0]._worker.done() or steps[0]._stepped.keys() == steps[0]._tasks.keys()
+        return (
+            steps[0]._stepped.keys() >= steps[0]._tasks.keys()
+            and not (steps[0]._tasks and steps[0]._arrivals)
+            and not steps[0]._busy.locked()
+        )
 
     def start(self, swarm, model=mlp, count=2, **options):
         options = {"target_batch_size": 4 * count, "part_size_bytes": 64} | options

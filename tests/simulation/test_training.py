@@ -1,7 +1,11 @@
 """Times here are virtual, so they are properties of the protocol and not of this machine."""
 
+from unittest import mock
+
 import pytest
 
+from covey.averaging.tensors import packing
+from covey.optim.training import early_step
 from tests.simulation import training
 from tests.simulation.trainers import WINDOW_SECONDS
 from tests.simulation.world import simulate
@@ -12,6 +16,16 @@ EPOCH_SECONDS = 1.2  # An undisturbed epoch of the remaining three peers, rounde
 def test_random_faults_break_no_promise():
     for seed in range(15):
         simulate(training.random_training_faults, seed)
+
+
+def test_random_faults_break_no_promise_with_packed_chunks_and_early_steps():
+    with (
+        mock.patch.object(packing, "unpack", wraps=packing.unpack) as unpack,
+        mock.patch.object(early_step, "_take_over", wraps=early_step._take_over) as take_over,
+    ):
+        simulate(training.random_training_faults, 0, packs=True)
+    assert unpack.called
+    assert take_over.called
 
 
 @pytest.mark.parametrize("mode", training.MODES)

@@ -79,15 +79,17 @@ async def started(world, size, **options):
     return run
 
 
-async def random_training_faults(world, mode="default", guests=False, kinds=(CLIENT, AUXILIARY)):
+async def random_training_faults(world, mode="default", guests=False, kinds=(CLIENT, AUXILIARY), packs=False):
     """Training under random faults. The ledger checks each step; in the end everyone must be in one round.
 
     Some runs are on links so distant that peers ask for groups ahead. `guests` adds peers of these `kinds`.
+    A run that `packs` declares links that are slow enough for that.
     """
     rng, network = world.rng, world.network
     network.jitter = rng.choice([0.1, 1])
     size, shape, step_seconds = rng.randint(2, 4), (3, rng.choice([4, 4200])), rng.choice([0.5, 2])
-    run = Run(world, shape=shape, step_seconds=step_seconds, **MODES[mode])
+    options = {"shape": (3, 4200), "bandwidth": 100} if packs else {"shape": shape}
+    run = Run(world, step_seconds=step_seconds, **options | MODES[mode])
     await run.add(size, link={"delay": rng.choice([0.001, 0.005, 0.04])})
     anchor = run.live[0] if guests else None  # Clients reach each other only through a peer that accepts connections.
     if guests:

@@ -1,7 +1,7 @@
-"""Shortens fp32 and bf16 values without loss, for slow links.
+"""Shortens floats without loss, for slow links.
 
-A value's top byte has its sign and its magnitude, to within a factor of four, and a chunk has few common ones. So that
-byte becomes a code of four bits. A packed chunk's size depends on its length alone, since an eavesdropper can see it.
+A value's top byte has its sign and its rough magnitude, and a chunk has few common ones. So that byte
+becomes a code of four bits. A packed chunk's size depends on its length alone, since an eavesdropper can see it.
 
 | Part | Holds |
 |---|---|
@@ -20,6 +20,7 @@ import torch
 from covey.errors import ProtocolError
 
 FASTEST_LINK = 300  # Mbit/s. Packing and unpacking a value then take half of the time that they save on the wire.
+_DTYPES = torch.bfloat16, torch.float32, torch.float64  # The top byte of fp16 holds digits too.
 _FEWEST_VALUES = 4096
 _CODES, _ESCAPE = 16, 15
 _VALUES_PER_EXCEPTION = 32
@@ -43,7 +44,7 @@ class _Form(NamedTuple):
 
 def packed_bytes(count: int, dtype: torch.dtype) -> int | None:
     """None if such values are never packed."""
-    is_packable = dtype in (torch.float32, torch.bfloat16) and count >= _FEWEST_VALUES
+    is_packable = dtype in _DTYPES and count >= _FEWEST_VALUES
     return _Form.of(count, dtype.itemsize).nbytes if is_packable else None
 
 

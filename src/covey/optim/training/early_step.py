@@ -4,10 +4,11 @@ A worker does that on copies, so a round that fails leaves nothing to undo. The 
 inputs have held, and steps the other weights as usual. Either way a weight gets the same bits.
 """
 
+import collections
 import contextlib
 import logging
-import queue
-from collections.abc import Callable, Iterator, Sized
+import threading
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from covey.compression.raw import to_bytes
 from covey.optim.training.chain import members_of
 from covey.optim.training.inner_optimizer import clip_gradients, step_twin, twin_of
 from covey.optim.training.state import TrainingState
-from covey.utils.concurrency.futures import Future, on_worker
+from covey.utils.concurrency.futures import on_worker
 from covey.utils.text import describe
 
 logger = logging.getLogger(__name__)
@@ -63,13 +64,13 @@ class EarlyStep:
 
     def __init__(self, state: TrainingState, source: TensorSource) -> None:
         self._state, self._source = state, source
-        self._arrivals = queue.SimpleQueue[Arrival | None]()
-        self._tasks: dict[int, _Task] = {}
+        self._arrivals = collections.deque[Arrival]()
+        self._tasks: dict[int, _Task] = {}  # By their places in the round. Without any, the worker stops.
         self._copies: dict[int, _Weight] = {}  # Kept, since fresh memory costs more than the step.
         self._gradient = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._stepped: dict[int, tuple[Preview, _Weight]] = {}
-        self._worker: Future[None] | None = None
-        self._is_allowed = self._is_stopping = self._was_clipped = False
+        self._busy = threading.Lock()  # Held while a copy is stepped.
+        self._is_allowed = self._was_clipped = False
 
     @property
     def has_begun(self) -> bool:
@@ -88,19 +89,15 @@ class EarlyStep:
     def begin(self) -> None:
         """The gradients have been set aside. What has arrived during the backward pass is waiting."""
         self._stop()
-        self._stepped, self._tasks = {}, self._choose() if self._is_allowed and not self._was_clipped else {}
-        self._copies = {place: copy for place, copy in self._copies.items() if place in self._tasks}
-        self._source.on_arrival = self._arrivals.put if self._tasks else None
-        if self._tasks:
-            self._is_stopping = False
-            self._worker = on_worker(self._work)
+        tasks = self._choose() if self._is_allowed and not self._was_clipped else {}
+        self._copies = {place: copy for place, copy in self._copies.items() if place in tasks}
+        self._tasks, self._source.on_arrival = tasks, self._on_arrival if tasks else None
+        self._wake_worker()
 
     def discard(self) -> None:
         """Call it before the weights, the statistics or the hyperparameters change in any other way than by `step`."""
         self._stop()
-        self._stepped, self._tasks = {}, {}
-        while not self._arrivals.empty():
-            self._arrivals.get()
+        self._arrivals.clear()
 
     def release(self) -> None:
         """On any thread."""
@@ -108,17 +105,13 @@ class EarlyStep:
 
     def step(self, max_grad_norm: float | None) -> None:
         """As the state's own, with the means installed."""
-        self._stop()
-        self._was_clipped = False
+        results, self._was_clipped = self._stop(), False
         if max_grad_norm is not None:
             norm = clip_gradients(list(self._state.trained.values()), max_grad_norm).item()
             self._was_clipped = norm + _CLIPPING_EPSILON > _CLIPPING_MARGIN * max_grad_norm
-        for place, (preview, copy) in self._stepped.items():
-            own = self._tasks[place].own
-            is_right = preview is self._source.preview and preview.was_right and not self._was_clipped
-            if is_right and own.values.grad is not None:
+        for own, preview, copy in () if self._was_clipped else results:
+            if preview is self._source.preview and preview.was_right and own.values.grad is not None:
                 _take_over(own, copy)
-        self.discard()
         self._state.step(None)
 
     def _choose(self) -> dict[int, _Task]:
@@ -142,42 +135,56 @@ class EarlyStep:
                 tasks[place], room = _Task(own, twin, group), room - own.nbytes
         return tasks
 
-    def _stop(self) -> None:
-        if worker := self._worker:
-            self._is_stopping = True
-            self._arrivals.put(None)
-            error = worker.exception()  # If Ctrl-C interrupts this wait, the worker is still ours to stop.
-            self._worker = None
-            if error:
-                logger.debug("An early step has failed, and is left to the update: %s", describe(error))
+    def _stop(self) -> list[tuple[_Weight, Preview, _Weight]]:
+        """Hand over each weight that has a stepped copy, with the preview that gave its gradient, and that copy."""
+        tasks, self._tasks = self._tasks, {}
+        with self._busy:
+            stepped, self._stepped = self._stepped, {}
+        return [(task.own, *stepped[place]) for place, task in tasks.items() if place in stepped]
 
-    @torch.no_grad()
+    def _on_arrival(self, arrival: Arrival) -> None:
+        self._arrivals.append(arrival)
+        self._wake_worker()
+
+    def _wake_worker(self) -> None:
+        if self._tasks and self._arrivals and not self._busy.locked():
+            on_worker(self._work)
+
     def _work(self) -> None:
-        while not self._is_stopping:
-            arrival = self._arrivals.get()
-            if arrival and arrival.tensor in self._tasks and arrival.preview is self._source.preview:
-                self._stepped.pop(arrival.tensor, None)
-                self._stepped[arrival.tensor] = arrival.preview, self._step_a_copy(arrival)
+        """One that is busy looks for more afterwards, so a second one can leave."""
+        while self._tasks and self._arrivals and self._busy.acquire(blocking=False):
+            try:
+                self._take_next()
+            except Exception as error:
+                logger.debug("An early step has failed, and is left to the update: %s", describe(error))
+            finally:
+                self._busy.release()
 
-    def _step_a_copy(self, arrival: Arrival) -> _Weight:
-        own, twin, group = self._tasks[arrival.tensor]
-        self._copies[arrival.tensor] = copy = _copied(own, self._copies.get(arrival.tensor))
-        if len(gradient := self._gradient[: own.values.nbytes]) < own.values.nbytes:
-            self._gradient = gradient = gradient.new_empty(own.values.nbytes)
-        np.concatenate(arrival.parts, out=np.frombuffer(to_bytes(gradient), np.uint8))
-        copy.values.grad = gradient.view(own.values.dtype).view(own.values.shape)
-        try:
-            step_twin(twin, group, {copy.values: copy.statistics})
-        finally:
-            copy.values.grad = None
-        return copy
+    def _take_next(self) -> None:
+        if (tasks := self._tasks) and self._arrivals:
+            preview, place, parts = self._arrivals.popleft()
+            if place in tasks and preview is self._source.preview:
+                self._stepped.pop(place, None)
+                self._copies[place] = copy = _copied(tasks[place].own, self._copies.get(place))
+                self._step_copy(tasks[place], copy, parts)
+                self._stepped[place] = preview, copy
+
+    def _step_copy(self, task: _Task, copy: _Weight, parts: Sequence[memoryview]) -> None:
+        """The gradient is a copy too, since an optimizer may change it."""
+        weight = copy.values
+        if len(gradient := self._gradient[: weight.nbytes]) < weight.nbytes:
+            self._gradient = gradient = gradient.new_empty(weight.nbytes)
+        np.concatenate(parts, out=np.frombuffer(to_bytes(gradient), np.uint8))
+        weight.grad = gradient.view(weight.dtype).view(weight.shape)
+        step_twin(task.twin, task.group, {weight: copy.statistics})
+        weight.grad = None
 
 
 def _copied(own: _Weight, spare: _Weight | None) -> _Weight:
     if spare is None or _form_of(spare) != _form_of(own):
         return _Weight(own.values.detach().clone(), {key: value.clone() for key, value in own.statistics.items()})
     for target, source in zip(spare.tensors, own.tensors, strict=True):
-        target.copy_(source)
+        target.copy_(source.detach())
     return spare
 
 
