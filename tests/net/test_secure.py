@@ -68,8 +68,8 @@ async def test_another_version_is_named_on_both_sides(bench, caplog):
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak covey"),
         (HIVEMIND_ANSWERS, "as Hivemind does.*must use covey"),
         (b"", "is it a covey peer"),
-        (b"covey\0\5\xff\xff", "too long"),
-        (b"covey\0\5\0\3abc", "malformed"),
+        (b"covey\0\6\xff\xff", "too long"),
+        (b"covey\0\6\0\3abc", "malformed"),
     ],
 )
 async def test_a_server_that_is_not_covey(bench, greeting, cause):

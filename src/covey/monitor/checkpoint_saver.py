@@ -161,7 +161,7 @@ class CheckpointSaver:
         if not (self._hub and (export := self._unsent)) or self._now < self._upload_at:
             return
         try:
-            await in_worker(self._hub.upload, export)
+            await in_worker(self._hub.upload, export, only_waits=True)
         except (CoveyError, OSError) as error:
             history.note("warning", f"Could not upload the model of epoch {export.epoch}: {error}")
             self._upload_at = self._now + _RETRY_SECONDS

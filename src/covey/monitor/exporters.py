@@ -70,7 +70,7 @@ class Backlog(Generic[T]):
         delay = _FIRST_RETRY_SECONDS
         while self._items:
             try:
-                await in_worker(self._send, item := self._items[0])
+                await in_worker(self._send, item := self._items[0], only_waits=True)
             except Exception as error:  # A full disk or a dead server must not take a bootstrap node down.
                 self._complain(f"{self._name} failed, and is tried again: {describe(error)}")
                 await asyncio.sleep(delay)

@@ -38,7 +38,7 @@ class TensorLock:
     @contextlib.asynccontextmanager
     async def held_by_round(self) -> AsyncIterator[None]:
         if not self._lock.acquire(blocking=False):
-            acquiring = in_worker(self._lock.acquire)
+            acquiring = in_worker(self._lock.acquire, only_waits=True)
             try:
                 await shielded(acquiring)
             except asyncio.CancelledError:

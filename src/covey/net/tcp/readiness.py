@@ -69,7 +69,9 @@ class _WatchedByWorker:
                 end.close()
             return
         self._may_be_asleep = True
-        waiting = in_worker(select_sockets, [alarm[1].fileno(), *self._readers], [*self._writers], None)
+        waiting = in_worker(
+            select_sockets, [alarm[1].fileno(), *self._readers], [*self._writers], None, only_waits=True
+        )
         waiting.add_done_callback(lambda done: self._dispatch(alarm, done.result()))
 
     def _dispatch(self, alarm: tuple[socket.socket, socket.socket], ready: Ready) -> None:

@@ -70,7 +70,7 @@ class Dialler:
         # Peers choose these names, and a lookup keeps its thread even when we stop waiting for it.
         await self._name_lookups.acquire()
         family = _FAMILIES.get(address.protocol, socket.AF_UNSPEC)
-        lookup = in_worker(socket.getaddrinfo, address.host, address.port, family, socket.SOCK_STREAM)
+        lookup = in_worker(socket.getaddrinfo, address.host, address.port, family, socket.SOCK_STREAM, only_waits=True)
         lookup.add_done_callback(lambda _: self._name_lookups.release())
         return [socket_address(str(target[0]), int(target[1])) for *_, target in await shielded(lookup)]
 

@@ -1,6 +1,7 @@
 """The threads that covey adds to a process: one event loop, and workers for what would stall it."""
 
 import asyncio
+import atexit
 import collections
 import contextlib
 import functools
@@ -8,6 +9,7 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 _WORKER_IDLE_SECONDS = 5.0
 _TRANSFER_SWITCH_INTERVAL = 0.0002
 _MOST_IO_THREADS = 8
+_EXIT_SECONDS = 30.0
 
 
 class _Runtime:
@@ -32,6 +35,7 @@ class _Runtime:
         self.loop_thread: threading.Thread | None = None
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.idle_workers = threading.Semaphore(0)
+        self.computing: set[threading.Event] = set()  # One for each such job, set when it has ended.
         self.transfers = 0
         self.usual_switch_interval = 0.0
 
@@ -76,21 +80,41 @@ def io_threads() -> int:
     return environment.number("COVEY_IO_THREADS", min(max(cores - 2, 0), _MOST_IO_THREADS))
 
 
-def in_worker(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-    """Run a blocking function on a worker thread. Cancelling abandons its result, but does not stop it."""
-    loop = asyncio.get_running_loop()
+def in_worker(function: Callable[..., T], *args: Any, only_waits: bool = False) -> asyncio.Future[T]:
+    """Run a blocking function on a worker thread. Cancelling abandons its result, but does not stop it.
+
+    The process lets it finish before it exits, unless it `only_waits`, as for the network or a lock.
+    """
+    loop, has_ended, computing = asyncio.get_running_loop(), threading.Event(), _runtime.computing
     future: asyncio.Future[T] = loop.create_future()
+    calls = [functools.partial(function, *args)]  # Popped, so that its tensors are freed before it has ended.
 
     def job() -> None:
-        outcome = outcome_of(function, *args)
+        outcome = outcome_of(calls.pop())
         _runtime.idle_workers.release()
         with contextlib.suppress(RuntimeError):  # The caller's own loop has closed meanwhile.
             loop.call_soon_threadsafe(settle, future, outcome)
+        del outcome
+        computing.discard(has_ended)
+        has_ended.set()
 
+    if not only_waits:
+        computing.add(has_ended)
     _runtime.jobs.put(job)
     if not _runtime.idle_workers.acquire(blocking=False):
         threading.Thread(target=_runtime.work, name="covey-worker", daemon=True).start()
     return future
+
+
+@atexit.register
+def _let_workers_finish() -> None:
+    """A thread that comes out of torch while Python is ending aborts the process. Services have shut down by now."""
+    deadline, jobs = time.monotonic() + _EXIT_SECONDS, _runtime.computing.copy()
+    for has_ended in jobs:
+        has_ended.wait(deadline - time.monotonic())
+    if jobs and _runtime.loop:
+        _runtime.loop.call_soon_threadsafe((has_freed_results := threading.Event()).set)
+        has_freed_results.wait(deadline - time.monotonic())
 
 
 class WorkQueue:
