@@ -132,6 +132,17 @@ def test_a_weight_that_no_batch_used_takes_no_step(swarm, watch):
     assert_equals_plain_torch(peers, model, before_step=model.advance)
 
 
+def test_two_weights_in_one_memory_both_take_their_step(swarm, watch):
+    def aliased():
+        model = nn.Sequential(mlp()[0], nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), mlp()[2]).double()
+        model[4].weight.data = model[2].weight.data
+        return model
+
+    train(peers := watch.start(swarm, aliased, optimizer=sgd), EPOCHS)
+    assert_equals_plain_torch(peers, aliased(), sgd)
+    assert watch.names(peers[0]) == names_of(aliased()) - {"2.weight", "4.weight"}
+
+
 def test_a_gradient_that_turns_out_to_need_clipping(swarm, watch):
     def louder(epoch):
         return 30 if epoch == 3 else 1

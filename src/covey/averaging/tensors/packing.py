@@ -79,7 +79,7 @@ def unpack(data: memoryview, count: int, itemsize: int, allocate: Allocate) -> m
     form, packed = _Form.of(count, itemsize), np.frombuffer(data, np.uint8)
     body = packed[form.body_start :].reshape(-1, itemsize)
     slots = body[:, -1].copy()
-    codes = np.concatenate([slots[: form.code_bytes] & 15, slots[: count // 2] // 16])
+    codes = np.concatenate([slots[: form.code_bytes] & 15, slots[: count // 2] // 16], dtype=np.uint8)
     tops = _translated(codes, np.resize(packed[:_CODES], 256))
     if _CODES + len(escaped := np.flatnonzero(codes == _ESCAPE)) > form.body_start:
         raise ProtocolError("a member sent a packed chunk that lacks some of its values")

@@ -31,9 +31,9 @@ MOST_COPIED_BYTES = 256 << 20
 LEAST_WEIGHT_BYTES = 64 << 10  # A smaller one takes less time to step than a call of its own would.
 # These treat each weight by itself, and keep all that they know in its state. A subclass may do neither.
 _SEPARABLE = {
-    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax"),
-    *("Muon", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
-}
+    "ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop",
+    "Rprop", "SGD",
+}  # fmt: skip
 _CLIPPING_EPSILON, _CLIPPING_MARGIN = 1e-6, 0.99  # torch adds the first to the norm. The second allows for rounding.
 
 
@@ -115,19 +115,25 @@ class EarlyStep:
         self._state.step(None)
 
     def _choose(self) -> dict[int, _Task]:
-        """The first to arrive, as far as their copies fit. Without statistics, a step costs no more than its copy."""
+        """The first to arrive, as far as they fit. A step that is fused, or has no statistics, is as quick as a copy."""
         state, tasks, room = self._state, {}, MOST_COPIED_BYTES
         homes = {
             id(weight): (member.state, twin, group)
             for member in members_of(state.optimizer)
             if member.state and _is_separable(member) and (twin := twin_of(member))
             for group in member.param_groups
+            if not group.get("fused")
             for weight in group["params"]
         }
+        if not homes:
+            return {}
+        # Two weights in one memory each add their step to it, where their copies would overwrite each other.
+        users = collections.Counter(weight.untyped_storage().data_ptr() for weight in state.trained.values())
         for place, (name, mean) in enumerate(zip(state.backward_order, self._source.segments[0].tensors, strict=True)):
             weight = state.trained[name]
             is_plain = weight.dtype == mean.dtype and weight.is_contiguous() and name not in state.sparse
-            if id(weight) not in homes or weight.nbytes < LEAST_WEIGHT_BYTES or not is_plain:
+            is_alone = users[weight.untyped_storage().data_ptr()] == 1
+            if not (id(weight) in homes and weight.nbytes >= LEAST_WEIGHT_BYTES and is_plain and is_alone):
                 continue
             statistics, twin, group = homes[id(weight)]
             own = _Weight(weight, statistics.get(weight, {}))
