@@ -115,7 +115,7 @@ class EarlyStep:
         self._state.step(None)
 
     def _choose(self) -> dict[int, _Task]:
-        """The first to arrive, as far as they fit. A step that is fused, or has no statistics, is as quick as a copy."""
+        """The first to arrive, as far as they fit. A fused step, or one without statistics, is as quick as a copy."""
         state, tasks, room = self._state, {}, MOST_COPIED_BYTES
         homes = {
             id(weight): (member.state, twin, group)
