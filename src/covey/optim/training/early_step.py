@@ -70,7 +70,7 @@ class EarlyStep:
         self._gradient = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._stepped: dict[int, tuple[Preview, _Weight]] = {}
         self._busy = threading.Lock()  # Held while a copy is stepped.
-        self._is_allowed = self._was_clipped = False
+        self._is_allowed = self._was_clipped = self._is_waking = False
 
     @property
     def has_begun(self) -> bool:
@@ -153,11 +153,13 @@ class EarlyStep:
         self._wake_worker()
 
     def _wake_worker(self) -> None:
-        if self._tasks and self._arrivals and not self._busy.locked():
+        if self._tasks and self._arrivals and not (self._is_waking or self._busy.locked()):
+            self._is_waking = True  # Or each arrival of a burst would take a thread of its own.
             on_worker(self._work)
 
     def _work(self) -> None:
         """One that is busy looks for more afterwards, so a second one can leave."""
+        self._is_waking = False
         while self._tasks and self._arrivals and self._busy.acquire(blocking=False):
             try:
                 self._take_next()
