@@ -66,6 +66,22 @@ async def habitual_hiccups(world):
     return sum(victim.id not in r.members for r in run.ledger.rounds.values() if r.epoch >= first)
 
 
+async def occasional_outages(world):
+    """One peer is cut off three times, a few epochs apart. Return the most seconds that the others lose to it."""
+    run = Run(world, step_seconds=0.5, target_batch_size=64)
+    await run.add(4, link={"delay": 0.001})
+    await run.unite(60)
+    await run.train(3, 60)
+    usual, first = max(_gaps(run, run.epoch - 1)), run.epoch
+    victim, *others = world.rng.sample(run.live, 4)
+    for _ in range(3):
+        _silence(world, "wifi", [victim], others, 5)
+        await asyncio.sleep(5)
+        await run.unite(60)
+        await run.train(4, 60)
+    return max(_gaps(run, first)) - usual
+
+
 async def saturated(world, minutes=60):
     """Rounds fill links of 5 Mbit/s, whose queues swell to a second and drain again. Return the epochs."""
     rng, world.network.jitter = world.rng, 0.3

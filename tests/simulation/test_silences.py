@@ -39,7 +39,11 @@ def test_a_dropped_peer_would_fork_if_it_finished_its_round_on_old_messages(monk
 
 
 def test_a_peer_that_stalls_in_every_epoch_is_soon_waited_for():
-    assert simulate(silences.habitual_hiccups, 0) <= 2
+    assert simulate(silences.habitual_hiccups, 0) <= 3
+
+
+def test_occasional_outages_do_not_make_the_others_wait_longer():
+    assert simulate(silences.occasional_outages, 0) < 1.5
 
 
 def test_nobody_is_dropped_on_saturated_links():

@@ -25,7 +25,10 @@ _TICK_SECONDS = 0.1
 _TICKS_BEFORE_A_PING = 2
 _STALL_SECONDS = 0.5
 _VOTE_SECONDS = 5.0  # After we have closed the link. Those with a longer round trip still need our vote.
-_WAITS_BETWEEN_HICCUPS = 20  # A peer that is dropped more often than this gets more time, or it could never count.
+# A peer that is dropped this many times in a row gets more time, or it could hardly ever count. Any other does not,
+# since the others would then wait that long at its next real outage.
+_DROPS_OF_A_HABIT = 3
+_WAITS_BETWEEN_HICCUPS = 3
 
 
 class Silent(Message):
@@ -46,10 +49,16 @@ class _Silence:
 @dataclasses.dataclass
 class _Drop:
     time: float
-    wait: int
     silence: float
-    is_repeated: bool
-    is_back: bool = False
+    in_a_row: int
+    back_at_wait: int | None = None
+
+    @property
+    def is_back(self) -> bool:
+        return self.back_at_wait is not None
+
+    def is_recent(self, wait: int) -> bool:
+        return self.back_at_wait is None or wait - self.back_at_wait < _WAITS_BETWEEN_HICCUPS
 
 
 class Quorum:
@@ -81,6 +90,7 @@ class Quorum:
     def watching(self) -> Iterator[None]:
         self._waits, self._is_waiting = self._waits + 1, True
         self._ticked_at, self._has_seen_silence = self._loop.time(), False
+        self._note_returns()
         self._keep_ticking()
         try:
             yield
@@ -110,6 +120,7 @@ class Quorum:
         if not (self._is_waiting or self._own_vote or self._votes):
             self._silences = {}
             return
+        self._note_returns()
         self._silences = {link: self._listen_to(link) for link in links}
         self._suspects = {link for link in links if self._seconds_unanswered(link) >= link.liveness.short_patience}
         self._has_seen_silence = self.has_seen_silence or any(map(self._is_late, links))
@@ -118,11 +129,15 @@ class Quorum:
         self._drop_the_outvoted(links)
         self._keep_ticking()
 
+    def _note_returns(self) -> None:
+        for entry in self._roster.members.values() if self._drops else ():
+            link = entry.watch.link
+            if (drop := self._drops.get(link.peer_id)) and not (drop.is_back or link.error):
+                drop.back_at_wait = self._waits
+                if drop.in_a_row >= _DROPS_OF_A_HABIT:
+                    link.liveness.allow_for(drop.silence + entry.met_at - drop.time)
+
     def _listen_to(self, link: Link) -> _Silence:
-        if (drop := self._drops.get(link.peer_id)) and not drop.is_back:
-            drop.is_back = True
-            if drop.is_repeated:
-                link.liveness.allow_for(drop.silence + self._loop.time() - drop.time)
         silence = self._silences.get(link)
         if silence is None or silence.arrivals != link.liveness.arrivals:
             return _Silence(link.liveness.arrivals)
@@ -151,8 +166,8 @@ class Quorum:
             if self._silences[link].arrivals == link.liveness.arrivals and self._is_outvoted(link, links):
                 silence = self._seconds_unanswered(link)
                 earlier = self._drops.pop(link.peer_id, None)
-                is_repeated = earlier is not None and self._waits - earlier.wait <= _WAITS_BETWEEN_HICCUPS
-                self._drops[link.peer_id] = _Drop(self._loop.time(), self._waits, silence, is_repeated)
+                in_a_row = earlier.in_a_row + 1 if earlier and earlier.is_recent(self._waits) else 1
+                self._drops[link.peer_id] = _Drop(self._loop.time(), silence, in_a_row)
                 if len(self._drops) > MAX_GROUP_SIZE:
                     self._drops.popitem(last=False)
                 link.give_up(f"most peers have not heard from it for {silence:.1f} s")
