@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.simulation.loop import check
-from tests.simulation.trainers import BATCH_SIZE
+from tests.simulation.trainers import BATCH_SIZE, WINDOW_SECONDS
 from tests.simulation.training import MODES, Run
 
 
@@ -77,6 +77,23 @@ async def joiner_at_a_standing_group(world):
     epoch = run.epoch
     await run.unite(60)
     return run.epoch - epoch
+
+
+async def outdated_first_batch(world):
+    """A joiner's first batch is slow, and is dropped. Return the others' epochs in that time, for each one before."""
+    run, seconds = Run(world, step_seconds=0.1, target_batch_size=3 * BATCH_SIZE), 0.8 * WINDOW_SECONDS
+    await run.add(3, link={"delay": 0.001})
+    await run.unite(40)
+    await run.train(3, 30)
+    first = run.epoch
+    await asyncio.sleep(seconds)
+    usual = run.epoch - first
+    await run.add(link={"delay": 0.001}, step_seconds=seconds)
+    first = run.epoch
+    await asyncio.sleep(seconds)
+    epochs = run.epoch - first
+    await run.unite(60)
+    return epochs / usual
 
 
 async def pause_in_a_draft(world):

@@ -50,7 +50,11 @@ def test_counting_on_a_large_batch_that_never_comes_leaves_no_tiny_epoch():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_standing_group_does_not_shut_a_joiner_out(seed):
-    assert simulate(paces.joiner_at_a_standing_group, seed) <= 5
+    assert simulate(paces.joiner_at_a_standing_group, seed) <= 6
+
+
+def test_nobody_waits_for_a_batch_that_a_joiner_will_drop():
+    assert simulate(paces.outdated_first_batch, 0) > 0.9
 
 
 def test_a_peer_that_pauses_after_its_backward_pass_costs_one_window():

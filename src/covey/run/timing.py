@@ -114,6 +114,7 @@ class Timing:
             for id_, entry in self._membership.entries().items()
             if entry.status.activity not in (Activity.DOWNLOADING, Activity.AWAY, Activity.PAUSED)
             and (entry.status.is_auxiliary or self._idle.get(id_) != entry.updated_at)
+            and not self._is_outdated(entry.status)
             and self._is_worth_its_batch(entry)
         }
 
@@ -213,6 +214,13 @@ class Timing:
             paces += [statistics.median_low(self._batch_times)] if self._batch_times else []
             pace = self._known_pace = statistics.median_low(list(filter(None, paces)) or [0.0])
         return pace
+
+    def _is_outdated(self, theirs: Progress) -> bool:
+        """Whether it will drop the batch that it is computing, and then download, as a joiner does with its first."""
+        ours = self._membership.version
+        if theirs.epoch >= ours.epoch - 1 or theirs.is_auxiliary or theirs.activity is Activity.CATCHING_UP:
+            return False
+        return theirs.version.history != ours.history and ours.outranks(theirs.version)
 
     def _is_worth_its_batch(self, entry: Entry[Progress]) -> bool:
         theirs, ours, config = entry.status, self._membership.roster.status, self._config
