@@ -285,6 +285,8 @@ class Lifecycle:
             self._report_epochs()
 
     def _due_callbacks(self) -> list[EpochCallback]:
+        if not self._callbacks:
+            return []
         (generation, previous), (new_generation, epoch) = self._reported, self._place()
         return [
             callback
