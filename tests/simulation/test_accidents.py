@@ -14,6 +14,10 @@ def test_random_accidents_break_no_promise():
         simulate(accidents.random_accidents, seed)
 
 
+def test_a_peer_that_has_trained_alone_can_apply_the_result_of_another_that_has():
+    simulate(accidents.random_accidents, 90)
+
+
 def by_epochs(version):
     return version.generation, version.epoch, version.is_final, version.phase, version.samples, (), version.history
 

@@ -228,7 +228,7 @@ class TorchLearner:
                     self.note_model()
 
     def expect_result(self, version: Version) -> None:
-        source = self.source(version)
+        source = self._exchanges.sources[self._exchanges.turn(version)]
         source.skips_lone_means = False
         source.follow_caller()
 
