@@ -263,7 +263,7 @@ class EpochRound(PendingRound):
     def absent(self, outcome: Outcome) -> list[PeerID]:
         """Those who did not ask in time, or asked and then never had their data ready."""
         if not self._config.mode.takes_local_steps:  # Only those ask ahead. Anyone else has left for another reason.
-            return self.step.absent
+            return list(self.step.absent)
         seats = outcome.group.seats
         dropped = [seat.member.id for position, seat in enumerate(seats) if position not in outcome.view]
         statuses = {id_: entry.status for id_, entry in self._timing.awaited().items()}
