@@ -91,6 +91,16 @@ async def random_accidents(world):
             check(trainer.version in trainer.saved, f"{trainer} had to leave, and its training is nowhere")
 
 
+async def batches_with_nan(world):
+    """Each peer has one in turn. Return how many rounds went on without a member."""
+    run = await started(world, 4, target_batch_size=4 * BATCH_SIZE)
+    first = run.epoch
+    for trainer in run.live:
+        trainer.poisons_next_batch = True
+        await run.train(4, 60)
+    return sum(len(round_.members) < 4 for round_ in run.ledger.rounds.values() if round_.epoch >= first)
+
+
 async def _checkpoint_of(trainer):
     taken = []
     await _obey(trainer, lambda: taken.append(trainer.save()))

@@ -3,6 +3,7 @@ from unittest import mock
 import pytest
 
 from covey.run.progress import Fault
+from covey.run.timing import Timing
 from covey.run.version import Ancestry, Version
 from tests.simulation import accidents, training
 from tests.simulation.loop import BrokenPromise
@@ -16,6 +17,12 @@ def test_random_accidents_break_no_promise():
 
 def test_a_peer_that_has_trained_alone_can_apply_the_result_of_another_that_has():
     simulate(accidents.random_accidents, 90)
+
+
+def test_a_peer_that_leaves_a_round_for_nan_is_not_called_late():
+    with mock.patch.object(Timing, "note_absent", autospec=True, side_effect=Timing.note_absent) as noted:
+        assert simulate(accidents.batches_with_nan, 0) > 0
+    assert not any(absent for (_, absent), _ in noted.call_args_list)
 
 
 def by_epochs(version):
