@@ -8,6 +8,7 @@ import numpy as np
 from covey.checkpoint.format import read, write
 from covey.run.progress import Fault
 from tests.simulation.loop import check
+from tests.simulation.threads import sleep
 from tests.simulation.trainers import BATCH_SIZE, WINDOW_SECONDS, Trainer
 from tests.simulation.training import MODES, Run, started
 
@@ -99,6 +100,21 @@ async def batches_with_nan(world):
         trainer.poisons_next_batch = True
         await run.train(4, 60)
     return sum(len(round_.members) < 4 for round_ in run.ledger.rounds.values() if round_.epoch >= first)
+
+
+async def restart_from_checkpoints(world):
+    """All restart, and each takes longer to read its file. Return how often each had to catch up afterwards."""
+    run = await started(world, 3)
+    await run.train(5, 60)
+    checkpoint = await _checkpoint_of(run.live[0])
+    for trainer in run.live:
+        trainer.machine.crash()
+    for seconds in (1, 5, 9):
+        trainer = await run.add()
+        trainer.orders += [functools.partial(sleep, seconds), functools.partial(trainer.restore, checkpoint)]
+    await world.until(lambda: run.epoch > checkpoint.version.epoch, 60, "the next epoch")
+    await run.unite(60)
+    return [trainer.downloads + trainer.replays for trainer in run.live]
 
 
 async def _checkpoint_of(trainer):

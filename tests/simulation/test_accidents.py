@@ -25,6 +25,11 @@ def test_a_peer_that_leaves_a_round_for_nan_is_not_called_late():
     assert not any(absent for (_, absent), _ in noted.call_args_list)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_peers_that_restart_together_wait_for_each_other_to_load(seed):
+    assert simulate(accidents.restart_from_checkpoints, seed) == [0, 0, 0]
+
+
 def by_epochs(version):
     return version.generation, version.epoch, version.is_final, version.phase, version.samples, (), version.history
 

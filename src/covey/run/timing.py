@@ -218,6 +218,8 @@ class Timing:
     def _is_outdated(self, theirs: Progress) -> bool:
         """Whether it will drop the batch that it is computing, and then download, as a joiner does with its first."""
         ours = self._membership.version
+        if ours.revision:  # We have just loaded our state, and it may be loading the same.
+            return False
         if theirs.epoch >= ours.epoch - 1 or theirs.is_auxiliary or theirs.activity is Activity.CATCHING_UP:
             return False
         return theirs.version.history != ours.history and ours.outranks(theirs.version)
