@@ -75,7 +75,7 @@ simulate: .venv/installed-dev
 	$(SIMULATE) change_in_rotating_groups --seeds 50
 	$(SIMULATE) random_pipeline_faults --seeds 10000
 	for how in kill vanish; do $(SIMULATE) replica_lost --seeds 50 --option "how='$$how'" || exit; done
-	for name in source_misses_epochs replica_misses_the_end stage_comes_back_from_a_spare_copy; do $(SIMULATE) $$name --seeds 200 || exit; done
+	for name in wrong_scale source_misses_epochs replica_misses_the_end stage_comes_back_from_a_spare_copy; do $(SIMULATE) $$name --seeds 200 || exit; done
 	for name in followers_under_faults rollouts_under_faults; do $(SIMULATE) $$name --seeds 1000 || exit; done
 	for trouble in slow frozen damaged "thin link"; do $(SIMULATE) peer_in_trouble --seeds 20 --option "trouble='$$trouble'" || exit; done
 	for mode in $(MODES); do $(SIMULATE) healthy_run --seeds 20 --option "mode='$$mode'" || exit; done

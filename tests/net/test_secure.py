@@ -56,10 +56,10 @@ def test_the_version_is_bound_into_the_handshake():
 
 async def test_another_version_is_named_on_both_sides(bench, caplog):
     identity = Identity()
-    server = await bench.host(identity=identity, transport=TcpTransport(identity, Limits(), version=7))
-    with pytest.raises(VersionError, match="it speaks protocol version 7 and we speak version 6"):
+    server = await bench.host(identity=identity, transport=TcpTransport(identity, Limits(), version=8))
+    with pytest.raises(VersionError, match="it speaks protocol version 8 and we speak version 7"):
         await link(await bench.host(), server)
-    await until(lambda: "it speaks protocol version 6 and we speak version 7" in caplog.text)
+    await until(lambda: "it speaks protocol version 7 and we speak version 8" in caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,8 @@ async def test_another_version_is_named_on_both_sides(bench, caplog):
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak covey"),
         (HIVEMIND_ANSWERS, "as Hivemind does.*must use covey"),
         (b"", "is it a covey peer"),
-        (b"covey\0\6\xff\xff", "too long"),
-        (b"covey\0\6\0\3abc", "malformed"),
+        (b"covey\0\7\xff\xff", "too long"),
+        (b"covey\0\7\0\3abc", "malformed"),
     ],
 )
 async def test_a_server_that_is_not_covey(bench, greeting, cause):

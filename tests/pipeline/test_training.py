@@ -265,6 +265,60 @@ def test_a_replica_that_computes_nan_raises_and_the_others_train_on(swarm, fault
     assert all(weight.isfinite().all() for peer in peers for weight in peer.pipeline.module.parameters())
 
 
+def _with_a_frozen_head():
+    *others, last = stages()
+    return [*others, lambda: last().requires_grad_(False)]
+
+
+def _with_a_norm():
+    _, *others = stages()
+    return [seeded(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 6))), *others]
+
+
+def _scaled_loss(outputs, targets):
+    return 65536 * nn.functional.mse_loss(outputs, targets)
+
+
+def _scaled_batches(inputs, targets):
+    return lambda seed: ((x * inputs, y * targets) for x, y in batches_of(seed))
+
+
+@pytest.mark.parametrize(
+    ("make", "stage", "mistake", "cause"),
+    [
+        (stages, 2, {"loss": _scaled_loss}, "any loss scale is undone"),
+        (_with_a_frozen_head, 2, {"loss": _scaled_loss}, "any loss scale is undone"),
+        (stages, 0, {"batches": _scaled_batches(1, 1e6)}, "and the data"),
+        (_with_a_norm, 0, {"batches": _scaled_batches(1e4, 1)}, "inputs are normalised"),
+    ],
+    ids=["loss", "loss of a frozen stage", "targets", "buffers"],
+)
+def test_a_replica_with_absurd_gradients_raises_and_nothing_of_it_counts(swarm, make, stage, mistake, cause):
+    options = {"stages": make(), "target_batch_size": 48, "optimizer": functools.partial(torch.optim.SGD, lr=0.01)}
+    peers = make_peers(swarm, (0, 1, 1, 2), **options)
+    fits = [peer.start() for peer in peers]
+    eventually(lambda: peers[0].pipeline.local_epoch)
+    broken = Peer(swarm(), stage, **options | mistake)
+    with pytest.raises(StageError, match=f"replica of stage {stage} keeps getting absurd.*{cause}"):
+        broken.fit()
+    epoch = peers[0].pipeline.local_epoch
+    eventually(lambda: peers[0].pipeline.local_epoch > epoch)
+    peers[0].finish_soon()
+    for fit in fits:
+        fit.result()
+    states = [peer.pipeline.module.state_dict() for peer in peers]
+    assert max(values.abs().max() for state in states for values in state.values() if values.is_floating_point()) < 10
+
+
+def test_gradients_that_rise_on_all_replicas_count(swarm):
+    def rising(seed):
+        return ((x, y * (1e6 if n >= 8 else 1)) for n, (x, y) in enumerate(batches_of(seed, 3)))
+
+    peers = make_peers(swarm, (0, 1, 1, 2, 2), batches=rising, max_epochs=4)
+    fit_all(peers)
+    assert_equals_one_process(peers)
+
+
 def test_stages_that_do_not_meet_raise_where_they_can_be_mended(swarm):
     peers = make_peers(swarm, (0, 1), stages=[seeded(lambda: nn.Linear(4, 6)), seeded(lambda: nn.Linear(5, 1))])
     first, second = (peer.start() for peer in peers)

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from covey.errors import CoveyError
+from covey.errors import CoveyError, StageError
 from covey.optim.config import configure
 from covey.pipeline.attempt import Attempt, Rules
 from covey.pipeline.feeder import Batch
@@ -25,12 +25,15 @@ WIDTH, MOST_NORM = 2, 0.5
 class Layer(nn.Module):
     def __init__(self, weight):
         super().__init__()
-        self.weight, self.seconds = nn.Parameter(weight.clone()), 0.0
+        self.weight, self.seconds, self.scale = nn.Parameter(weight.clone()), 0.0, 1.0
 
     def forward(self, values):
         if self.seconds:
             sleep(self.seconds)
-        return (values @ self.weight).tanh()
+        values = (values @ self.weight).tanh()
+        if self.scale != 1:
+            values.register_hook(lambda gradient: self.scale * gradient)
+        return values
 
 
 def make_optimizer(parameters):
@@ -78,7 +81,8 @@ class Ledger:
 class Member:
     """A program that calls `fit`. It takes `slowness` times its stage's seconds for a batch."""
 
-    def __init__(self, run, machine, stage, folder, slowness=1.0):
+    def __init__(self, run, machine, stage, folder, slowness=1.0, scale=1.0):
+        self.scale = scale  # A mistake: its stage passes gradients on at this many times their size.
         self.run, self.machine, self.folder, self._stage, self.slowness = run, machine, folder, stage, slowness
         self.orders, self.drawn, self.dropped = [], [], set()
         self.stalls_for, self.spoils_a_batch, self.batch_size = 0.0, False, machine.rng.randint(1, 3)
@@ -145,7 +149,7 @@ class Member:
             self.run.tied and index == self.run.last
         )
         layer = Layer(self.run.weights[index] + is_late * self.machine.rng.random())
-        layer.seconds = self.run.seconds[index] * self.slowness
+        layer.seconds, layer.scale = self.run.seconds[index] * self.slowness, self.scale
         return layer
 
     def _batches(self):
@@ -205,9 +209,9 @@ class Run:
     def in_stage(self, stage):
         return [member for member in self.live if member.stage == stage]
 
-    async def add(self, stage, folder=None, *, slowness=1.0, **link):
+    async def add(self, stage, folder=None, *, slowness=1.0, scale=1.0, **link):
         machine = await self.world.add_node([self.door], **link)
-        self.members.append(member := await Member(self, machine, stage, folder, slowness).start())
+        self.members.append(member := await Member(self, machine, stage, folder, slowness, scale).start())
         return member
 
     async def train(self, epochs, seconds):
@@ -345,6 +349,23 @@ async def replica_lost(world, how):
         attempts = len({attempt for attempt, _ in run.ledger.done} - known)
         run.check_that_no_batch_was_skipped()
         return round(world.now() - started - usual, 2), attempts - (len(run.ledger.states) - states)
+
+
+async def wrong_scale(world):
+    """One replica has it, and the ledger sees any step on its gradients. Return how many attempts it has cost."""
+    rng, stages = world.rng, world.rng.randint(2, 4)
+    async with Run(world, [0.1] * stages, is_tied=rng.random() < 0.3, target_batch_size=rng.choice([6, 24])) as run:
+        for stage in [*range(stages), *rng.choices(range(stages), k=stages)]:
+            await run.add(stage)
+        await run.train(rng.randint(1, 4), 60)
+        sound, broken = run.live, await run.add(rng.randrange(stages), scale=2.0**24)
+        run.members.remove(broken)
+        await world.until(broken.task.done, 120, "its error")
+        check(isinstance(broken.task.exception(), StageError), "it has ended without an error")
+        broken.kill()
+        await run.train(2, 60)
+        check(run.live == sound, "a sound peer was blamed")
+        return len({attempt for attempt, _ in run.ledger.done}) - len(run.ledger.states)
 
 
 async def stage_comes_back_from_a_spare_copy(world):

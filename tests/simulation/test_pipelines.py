@@ -23,6 +23,11 @@ def test_a_source_that_has_missed_epochs_sends_just_the_batches_that_did_not_cou
     simulate(pipelines.source_misses_epochs, seed)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_replica_with_a_wrong_scale_never_counts_and_is_the_only_one_to_raise(seed):
+    assert simulate(pipelines.wrong_scale, seed) <= 8
+
+
 def test_a_lost_stage_comes_back_from_a_folder_that_another_stage_has():
     simulate(pipelines.stage_comes_back_from_a_spare_copy, 0)
 

@@ -152,7 +152,7 @@ class Attempt:
         if header.tree is None:
             self._close(Packet(header))
         else:
-            self._backward(header.index, held, unpacked(packet, self._stage.device)[0], 0.0)
+            self._backward(header.index, held, unpacked(packet, self._stage.device)[0], header.loss)
 
     def _backward(self, index: int, held: _Held, gradients: Sequence[torch.Tensor | None], loss: float) -> None:
         try:
@@ -160,7 +160,8 @@ class Attempt:
                 pairs = [(own, g) for own, g in zip(held.outputs, gradients, strict=True) if g is not None]
                 if pairs := [(own, gradient) for own, gradient in pairs if own.requires_grad]:
                     torch.autograd.backward([own for own, _ in pairs], [gradient for _, gradient in pairs])
-                packet, _ = packed(Header(Way.BACKWARD, index), [leaf.grad for leaf in held.inputs], self._rules.codec)
+                header = Header(Way.BACKWARD, index, loss=loss)
+                packet, _ = packed(header, [leaf.grad for leaf in held.inputs], self._rules.codec)
         except Exception as error:  # The attempt will be made again without it.
             self.is_tainted = True
             self._close(Packet(Header(Way.BACKWARD, index, error=self._blame(error))))

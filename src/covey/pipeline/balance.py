@@ -1,6 +1,8 @@
 """Who does which microbatch, and who moves to another stage. All peers work both out alike."""
 
+import hashlib
 import heapq
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,6 +10,7 @@ from typing import NamedTuple
 
 from covey.errors import LimitError
 from covey.net import PeerID
+from covey.net.frames import encode
 from covey.pipeline.plan import Plan
 
 MAX_MICROBATCHES = 1 << 16
@@ -50,7 +53,18 @@ def training_routes(plan: Plan, workers: Sequence[Sequence[PeerID]], target_batc
         samples += sizes[hops[0]]
         if len(routes) > MAX_MICROBATCHES:
             raise LimitError(f"an epoch has at most {MAX_MICROBATCHES} batches; use larger ones, or a lower target")
-    return routes
+    return _mixed(routes, plan.name) if plan.has_strikes else routes
+
+
+def _mixed(routes: Sequence[Route], seed: bytes) -> list[Route]:
+    """The same shares, but replicas of different stages have other microbatches in common."""
+
+    def shuffled(stage: int, hops: Sequence[PeerID]) -> list[PeerID]:
+        lots = [hashlib.blake2b(encode([seed, stage, index])).digest() for index in range(len(hops))]
+        return [id_ for _, id_ in sorted(zip(lots, hops, strict=True))]
+
+    stages = itertools.starmap(shuffled, enumerate(zip(*(route.hops for route in routes), strict=True)))
+    return [Route(hops[0], hops) for hops in zip(*stages, strict=True)]
 
 
 def evaluation_routes(plan: Plan, workers: Sequence[Sequence[PeerID]]) -> list[Route]:

@@ -49,7 +49,7 @@ class Failures:
         report, stage = plan.reports[me], plan.reports[me].stage
         is_alone_in_it = report.is_spoilt and not all(plan.reports[id_].is_spoilt for id_ in plan.workers[stage])
         self._spoilt_here = self._spoilt_here + 1 if is_alone_in_it else 0
-        self._spoilt = self._spoilt + 1 if plan.drops_batches and stage == 0 else 0
+        self._spoilt = self._spoilt + 1 if plan.is_spoilt and stage == 0 else 0
         if self._spoilt_here > _FOR_DATA[0]:
             raise StageError(f"this replica of stage {stage} keeps getting NaN or infinity, and another does not")
         if self._error and self._of_stage.reaches(_FOR_A_PROVEN_STAGE if self._has_worked else _FOR_DATA):

@@ -176,6 +176,7 @@ class Peer:
         if plan is not self._plan:
             return
         self._worker.failures.check(plan, self.id)
+        self._worker.screener.check(plan)
         if report.is_leaving:
             self._leave_unless_needed(plan)
         elif not self._evaluated and (plan.is_over or (not plan.best.epoch and self._has_ended_before(plan))):
@@ -218,6 +219,7 @@ class Peer:
             commit=replica.commit,
             saved=replica.checkpoints.saved(),
             is_spoilt=self._worker.is_spoilt,
+            strikes=self._worker.screener.strikes,
             speed=self._worker.speed,
             batch_size=self.feeder.usual_size() if is_wanted else 0.0,
             has_batches=self.feeder.has_batches,

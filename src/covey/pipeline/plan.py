@@ -103,9 +103,17 @@ class Plan:
         return self.is_ending and is_held and (bool(self.missing) or not self.evaluates)
 
     @property
-    def drops_batches(self) -> bool:
-        """Nobody knows which of the last attempt's batches has spoilt it."""
+    def is_spoilt(self) -> bool:
         return any(report.is_spoilt for report in self.reports.values())
+
+    @property
+    def has_strikes(self) -> bool:
+        return any(report.strikes for report in self.reports.values())
+
+    @property
+    def drops_batches(self) -> bool:
+        """Nobody knows which of the last attempt's batches has made it fail."""
+        return self.is_spoilt or self.has_strikes
 
     def stages_without(self, version: Version) -> list[int]:
         return [s for s in self.stages if not (self._able_to_reach(version, s) or self._keepers_of(version, s))]

@@ -8,6 +8,7 @@ import msgspec
 from covey.net.frames import Amount, Count, Token, encode
 from covey.run.changes import Change
 from covey.run.progress import MAX_STAGES
+from covey.run.screening import Claim
 from covey.run.version import Version
 
 MAX_SAVED = 512
@@ -34,11 +35,12 @@ class Tally(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Work(msgspec.Struct, array_like=True, frozen=True):
-    """The microbatches in one replica's gradient. It is that replica's claim in a round."""
+    """The microbatches in one replica's gradient. It goes with that into a round."""
 
     stage: StageIndex
     tally: Tally = Tally()
-    loss: float = 0.0  # Summed over the samples, in the last stage.
+    loss: float = 0.0  # Summed over the samples.
+    claim: Claim | None = None  # If it has any.
 
 
 class Staged(msgspec.Struct, array_like=True, frozen=True):
@@ -108,6 +110,7 @@ class Report(msgspec.Struct, array_like=True, frozen=True):
     commit: Commit | None = None  # That led to its version.
     saved: Annotated[tuple[Saved, ...], msgspec.Meta(max_length=MAX_SAVED)] = ()
     is_spoilt: bool = False  # Its last attempt's gradient held NaN or infinity.
+    strikes: Count = 0  # If that gradient was absurd: in how many attempts in a row.
     speed: Amount = 0.0  # In samples for a second of computing. Zero until it is known.
     batch_size: Amount = 0.0  # Of the batches that it can give the first stage.
     has_batches: bool = False  # Or may have, if it is in another stage.

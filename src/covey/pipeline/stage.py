@@ -26,6 +26,7 @@ from covey.optim.training.schedule import SchedulerSpec
 from covey.optim.training.state import ModelSpec, TrainingState
 from covey.pipeline.reports import Commit, Counted
 from covey.pipeline.split import Split
+from covey.run.screening import PLAUSIBLE_BUFFERS, PLAUSIBLE_GRADIENT, Measures, amount, floored
 from covey.tensors.copies import wide_copy
 from covey.tensors.names import plain_name
 from covey.tensors.norms import all_finite, is_finite, norm_of
@@ -51,7 +52,8 @@ class Stage:
             raise TypeError(f"the function for stage {index} returned a {type(module).__name__}, not a module")
         self.device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
         spec = ModelSpec(recipe.optimizer, None, recipe.scheduler, module)
-        if not any(parameter.requires_grad for parameter in module.parameters()):  # It still has an epoch and a name.
+        self._is_trained = any(parameter.requires_grad for parameter in module.parameters())
+        if not self._is_trained:  # It still has an epoch and a name.
             spec = ModelSpec(torch.optim.SGD, [torch.nn.Parameter(torch.zeros(1, device="cpu"))], None, module)
         self.state = state = TrainingState(spec, offload=bool(recipe.config.offload_optimizer))
         state.check_not_sharded()
@@ -142,6 +144,13 @@ class Stage:
         self.restore_buffers()
         for source in (self.source, *self.tie_sources.values()):
             source.follow_caller()
+
+    @torch.no_grad()
+    def measures(self, loss: float) -> Measures:
+        """Of what is set aside. A stage that trains nothing can only show the mean `loss` of its microbatches."""
+        gradient = norm_of(self._means.values()) if self._is_trained else abs(loss)
+        buffers = norm_of(self._staged_buffers.values())
+        return Measures(amount(floored(gradient, PLAUSIBLE_GRADIENT)), amount(floored(buffers, PLAUSIBLE_BUFFERS)))
 
     @torch.no_grad()
     def squared_norm(self) -> float:

@@ -5,6 +5,8 @@ import logging
 import math
 from collections.abc import Sequence
 
+import msgspec
+
 from covey.errors import AveragingError, NonFiniteError
 from covey.net import PeerID
 from covey.net.frames import decode
@@ -16,6 +18,7 @@ from covey.pipeline.packets import Header
 from covey.pipeline.plan import Plan
 from covey.pipeline.replica import Replica
 from covey.pipeline.reports import Commit, Staged, Tally, Work
+from covey.pipeline.screening import Screener
 from covey.pipeline.service import PipelineService
 from covey.run.vitals import UPDATE
 
@@ -31,9 +34,10 @@ class Worker:
         self._service, self._replica, self._rules, self._feeder = service, replica, rules, feeder
         self._id = service.membership.roster.me.id
         self.failures, self.speed, self.is_spoilt = Failures(), 0.0, False
+        self.screener = Screener(self._id)
 
     def note_plan(self, plan: Plan) -> None:
-        self.is_spoilt = False
+        self.is_spoilt, self.screener.strikes = False, 0
         self._feeder.end_attempt(drops=plan.drops_batches)
 
     def note_new_version(self, commit: Commit | None) -> None:
@@ -41,6 +45,8 @@ class Worker:
         source = self._id.to_bytes()
         self._service.log.vitals.note_batch(0)  # A replica may have had none.
         self._feeder.drop_counted(functools.partial(self._replica.stage.counted.holds, source))
+        if commit:
+            self.screener.note_commit()
         if commit and (samples := dict(commit.shares).get(source, 0)):
             self._service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
 
@@ -82,6 +88,11 @@ class Worker:
         """A tied parameter has a round of its own, which must count what each of its stages' rounds has."""
         service, stage = self._service, self._replica.stage
         stage.set_aside()
+        if samples := work.tally.samples:
+            claim = self.screener.claim(
+                stage.measures(work.loss / samples), is_alone=len(plan.workers[stage.index]) == 1
+            )
+            work = msgspec.structs.replace(work, claim=claim)
         rounds = [(b"stage %d" % stage.index, stage.source, [stage.index])]
         rounds += [(b"tie %d" % n, source, list(stage.split.tied[n])) for n, source in stage.tie_sources.items()]
         works, tallies = {self._id: work}, set()
@@ -96,6 +107,8 @@ class Worker:
             return None
         if not math.isfinite(squared_norm := stage.squared_norm()):
             raise NonFiniteError
+        if not self.screener.admits({id_: own.claim for id_, own in works.items() if own.claim}):
+            return None
         shares = tuple((id_.to_bytes(), own.tally.samples) for id_, own in works.items() if stage.index == 0)
         return Staged(plan.name, tally, squared_norm, math.fsum(own.loss for own in works.values()), shares)
 

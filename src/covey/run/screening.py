@@ -25,10 +25,12 @@ from covey.run.version import Version
 
 logger = logging.getLogger(__name__)
 
-NORM_MARGIN = 1000.0
+# No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
+PLAUSIBLE_GRADIENT, PLAUSIBLE_DISTANCE, PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
 LARGE_EDIT = 0.25  # Replacing any one tensor goes beyond this. Clamping weights after a step does not.
 SKETCH_LENGTH = 24
 
+_NORM_MARGIN = 1000.0
 _PEAK_MARGIN = 30.0  # Once a run has converged, a peer with new data is honestly far above the recent norms.
 _DECAY = 0.9  # Of the recent norm, in each epoch.
 _BATCH_MARGIN, _TARGET_MARGIN = 100.0, 16.0
@@ -139,7 +141,7 @@ class Screener:
     def learn(self, outcome: Outcome) -> None:
         """From the last round of each epoch, whether or not we were in it."""
         claims = claims_of(outcome)
-        self.baseline = _baseline_after(
+        self.baseline = baseline_after(
             claims, [claim for claim, (_, weight) in zip(claims, outcome.contributions, strict=True) if weight]
         )
 
@@ -152,6 +154,11 @@ class Screener:
             logger.warning(
                 "This peer's update of epoch %d was left out: %s", self._membership.version.epoch, verdict.reason
             )
+
+
+def floored(norm: float, plausible: float) -> float:
+    """So that no norm up to `plausible` can look absurd beside it."""
+    return norm + plausible / _NORM_MARGIN
 
 
 def amount(value: float) -> float:
@@ -229,7 +236,7 @@ def judge(claims: Sequence[Claim]) -> list[Verdict]:
     return list(map(verdict, claims))
 
 
-def _baseline_after(claims: Sequence[Claim], counted: Sequence[Claim]) -> Baseline:
+def baseline_after(claims: Sequence[Claim], counted: Sequence[Claim]) -> Baseline:
     baseline = _baseline_of(claims)
 
     def level(before: Level, norms: Iterable[float]) -> Level:
@@ -249,16 +256,16 @@ def _baseline_of(claims: Sequence[Claim]) -> Baseline:
     baseline = max((claim.baseline for claim in claims), key=lambda baseline: baseline.update.peak)
     # If most members are newcomers, and all of those far below it, it is the founder that was broken.
     newcomers = [claim.measures.update for claim in claims if not claim.is_trusted]
-    is_refuted = 2 * len(newcomers) > max(len(claims), 2) and NORM_MARGIN * max(newcomers) < baseline.update.recent
+    is_refuted = 2 * len(newcomers) > max(len(claims), 2) and _NORM_MARGIN * max(newcomers) < baseline.update.recent
     return Baseline() if is_refuted else baseline
 
 
 def _norm_limit(claims: Sequence[Claim], level: Level, norms: Sequence[float]) -> float:
     """A spike that comes from the shared weights lifts even the lowest norm. A few broken peers cannot."""
     if not level.peak:
-        return NORM_MARGIN * _typical(norms)
+        return _NORM_MARGIN * _typical(norms)
     is_spike = _speak_for_the_run(claims) and any(claim.is_trusted for claim in claims)
-    return max(NORM_MARGIN * max(level.recent, min(norms) if is_spike else 0.0), _PEAK_MARGIN * level.peak)
+    return max(_NORM_MARGIN * max(level.recent, min(norms) if is_spike else 0.0), _PEAK_MARGIN * level.peak)
 
 
 def _speak_for_the_run(claims: Sequence[Claim]) -> bool:

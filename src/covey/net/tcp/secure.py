@@ -17,7 +17,7 @@ from noise.exceptions import NoiseValueError
 from covey.errors import ProtocolError
 from covey.net.identity import Identity, PeerID
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 MAGIC = b"covey"
 PREAMBLE = struct.Struct("!5sH")
 TAG_BYTES = 16

@@ -36,14 +36,19 @@ from covey.optim.training.state import ModelSpec, TrainingState
 from covey.run.changes import Amendments, Change, Layout
 from covey.run.learner import Update
 from covey.run.progress import Fault
-from covey.run.screening import NORM_MARGIN, Measures, Sketch, changes_in
+from covey.run.screening import (
+    PLAUSIBLE_BUFFERS,
+    PLAUSIBLE_DISTANCE,
+    PLAUSIBLE_GRADIENT,
+    Measures,
+    Sketch,
+    changes_in,
+    floored,
+)
 from covey.run.version import Version
 from covey.tensors.devices import Events, accelerators_of, is_out_of_memory, join_side_streams, on_side_streams
 from covey.tensors.norms import Norm, norm_of
 from covey.tensors.transfer import copy_all
-
-# No update below these is left out: a gradient's norm, local steps relative to the weights, and the buffers' norm.
-_PLAUSIBLE_GRADIENT, _PLAUSIBLE_DISTANCE, _PLAUSIBLE_BUFFERS = 100.0, 0.5, 1000.0
 
 
 class TorchLearner:
@@ -187,8 +192,8 @@ class TorchLearner:
             self.state.position.set_aside()
         self._gradient_norm = norm.get()
         self._measures = Measures(
-            _floored(self._gradient_norm, _PLAUSIBLE_GRADIENT),
-            _floored(norm_of(self._exchanges.extras.buffers.values()), _PLAUSIBLE_BUFFERS),
+            floored(self._gradient_norm, PLAUSIBLE_GRADIENT),
+            floored(norm_of(self._exchanges.extras.buffers.values()), PLAUSIBLE_BUFFERS),
             edit,
             finish_sketch(projections) if finish_sketch and projections else None,
         )
@@ -207,8 +212,8 @@ class TorchLearner:
         if not self.strategy.takes_local_steps:
             return self._measures
         is_empty = not exchanges.exchanges[turn].tensors
-        plausible = 0.0 if is_empty else _PLAUSIBLE_DISTANCE * norm_of(self.agreed.weights.values())
-        return msgspec.structs.replace(self._measures, update=_floored(exchanges.distance(turn), plausible))
+        plausible = 0.0 if is_empty else PLAUSIBLE_DISTANCE * norm_of(self.agreed.weights.values())
+        return msgspec.structs.replace(self._measures, update=floored(exchanges.distance(turn), plausible))
 
     def _predict(self) -> None:
         if self._prediction and self.agreed.is_copy and self._recovery.offered_edit:
@@ -493,7 +498,3 @@ class TorchLearner:
     def _copies(self) -> SharedCopies:
         statistics = Statistics(self.state, ()) if self.strategy.takes_local_steps else self._exchanges.statistics
         return SharedCopies(self.state, statistics, self.config.state_averaging_compression)
-
-
-def _floored(norm: float, plausible: float) -> float:
-    return norm + plausible / NORM_MARGIN

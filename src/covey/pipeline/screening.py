@@ -1,0 +1,61 @@
+"""Keeps one peer's absurd gradients out of a pipeline, by the rules of `run/screening.py`.
+
+A stage's replicas judge each other's claims. They cannot leave one out, since its microbatches are in the other stages'
+gradients too, so they refuse the whole attempt. Those microbatches also make sound replicas on their routes look
+absurd. So the next attempt has other routes, and the *strikes* of the replica that is to blame soon stand out.
+"""
+
+import logging
+from collections.abc import Mapping
+
+from covey.errors import StageError
+from covey.net import PeerID
+from covey.pipeline.plan import Plan
+from covey.run.screening import Baseline, Claim, Measures, baseline_after, judge
+
+logger = logging.getLogger(__name__)
+
+_STRIKES = 3
+_MOST_STRIKES = 16  # Two broken replicas of different stages never stand out from each other.
+
+
+class Screener:
+    """One replica's side of it."""
+
+    def __init__(self, me: PeerID) -> None:
+        self.strikes = 0  # To report. They are zero unless the last attempt has added one.
+        self._me, self._streak, self._reason = me, 0, ""
+        self._baseline = self._staged_baseline = Baseline()
+        self._is_trusted = False
+
+    def claim(self, measures: Measures, *, is_alone: bool) -> Claim:
+        """It names no batch size, since a source with an absurd one is dealt no microbatches."""
+        return Claim(measures, 0.0, self._baseline, samples=0, is_trusted=self._is_trusted, is_alone=is_alone)
+
+    def admits(self, claims: Mapping[PeerID, Claim]) -> bool:
+        """Whether the mean of these replicas' gradients may be staged."""
+        verdicts = dict(zip(claims, judge(list(claims.values())), strict=True))
+        sound = [claim for id_, claim in claims.items() if not verdicts[id_].fault]
+        self._staged_baseline = baseline_after(list(claims.values()), sound)
+        if len(sound) < len(claims):
+            self._baseline = self._staged_baseline
+        if own := verdicts.get(self._me):
+            self.strikes = self._streak = self._streak + 1 if own.fault else 0
+            self._is_trusted, self._reason = not own.fault, own.reason
+        if self.strikes:
+            logger.warning(
+                "This epoch's batches go, since this replica's gradient is absurd, by its own fault or by that of a "
+                "peer in another stage: %s",
+                self._reason,
+            )
+        return len(sound) == len(claims)
+
+    def note_commit(self) -> None:
+        """Only now are the norms known to be the run's. A broken peer in another stage may have lifted them all."""
+        self._baseline = self._staged_baseline
+
+    def check(self, plan: Plan) -> None:
+        own = plan.reports[self._me]
+        others = max((report.strikes for report in plan.reports.values() if report.stage != own.stage), default=0)
+        if own.strikes >= min(max(_STRIKES, others + 1), _MOST_STRIKES):
+            raise StageError(f"this replica of stage {own.stage} keeps getting absurd gradients: {self._reason}")
