@@ -79,6 +79,7 @@ simulate: .venv/installed-dev
 	for name in followers_under_faults rollouts_under_faults; do $(SIMULATE) $$name --seeds 1000 || exit; done
 	for trouble in slow frozen damaged "thin link"; do $(SIMULATE) peer_in_trouble --seeds 20 --option "trouble='$$trouble'" || exit; done
 	for mode in $(MODES); do $(SIMULATE) healthy_run --seeds 20 --option "mode='$$mode'" || exit; done
+	$(SIMULATE) slow_replica --seeds 5
 	$(SIMULATE) many_followers --seed 0 --quiet
 	$(SIMULATE) saturated --seed 0 --quiet
 	for how in kill vanish leave; do $(SIMULATE) records_outlive_their_nodes --seeds 5 --option "how='$$how'" || exit; done

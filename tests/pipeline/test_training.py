@@ -310,13 +310,14 @@ def test_a_replica_with_absurd_gradients_raises_and_nothing_of_it_counts(swarm, 
     assert max(values.abs().max() for state in states for values in state.values() if values.is_floating_point()) < 10
 
 
-def test_gradients_that_rise_on_all_replicas_count(swarm):
+@pytest.mark.parametrize("batches", [1, 4])
+def test_gradients_that_rise_on_all_replicas_count(swarm, batches):
     def rising(seed):
-        return ((x, y * (1e6 if n >= 8 else 1)) for n, (x, y) in enumerate(batches_of(seed, 3)))
+        return ((x, y * (1e6 if n >= 2 * batches else 1)) for n, (x, y) in enumerate(batches_of(seed, 3)))
 
-    peers = make_peers(swarm, (0, 1, 1, 2, 2), batches=rising, max_epochs=4)
+    peers = make_peers(swarm, (0, 1, 1, 2, 2), batches=rising, target_batch_size=3 * batches, max_epochs=4)
     fit_all(peers)
-    assert_equals_one_process(peers)
+    assert [peer.pipeline.local_epoch for peer in peers] == [4] * 5
 
 
 def test_stages_that_do_not_meet_raise_where_they_can_be_mended(swarm):

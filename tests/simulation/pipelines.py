@@ -11,6 +11,7 @@ from torch import nn
 
 from covey.errors import CoveyError, StageError
 from covey.optim.config import configure
+from covey.pipeline import worker
 from covey.pipeline.attempt import Attempt, Rules
 from covey.pipeline.feeder import Batch
 from covey.pipeline.peer import Peer
@@ -336,7 +337,7 @@ async def replica_lost(world, how):
     """Four stages of two replicas. Return the seconds that the loss costs, and the attempts that are made again."""
     async with Run(world, [0.1] * 4, target_batch_size=16) as run:
         for stage in [*range(4)] * 2:
-            await run.add(stage)
+            (await run.add(stage)).batch_size = 2  # Or the loss of a source would change the later epochs' length.
         await run.train(3, 60)
         started = world.now()
         await run.train(2, 60)
@@ -366,6 +367,29 @@ async def wrong_scale(world):
         await run.train(2, 60)
         check(run.live == sound, "a sound peer was blamed")
         return len({attempt for attempt, _ in run.ledger.done}) - len(run.ledger.states)
+
+
+async def slow_replica(world):
+    """A joiner is ten times as slow for a while. That costs the run little, and it later has its share."""
+    gap = worker._MICROBATCHES_BETWEEN_TRIALS
+    async with Run(world, [0.01, 1.0], target_batch_size=12) as run:
+
+        async def epoch_seconds(epochs):
+            began = world.now()
+            await run.train(epochs, 30 * epochs)
+            return (world.now() - began) / epochs
+
+        (await run.add(0)).batch_size = 2
+        await run.add(1)
+        await run.train(2, 60)
+        usual, joiner = await epoch_seconds(5), await run.add(1, slowness=10)
+        await world.until(lambda: joiner.peer._worker.speed, 200, "its first batches")
+        await run.train(1, 60)
+        slow = await epoch_seconds(round(11 * gap / usual))
+        joiner.peer.replica.stage.module.seconds = 1.0
+        await asyncio.sleep(11 * gap)
+        check(slow < usual * (1 + 1 / gap), f"an epoch took {slow / usual:.2f} times as long with the slow replica")
+        check(await epoch_seconds(5) < 0.6 * usual, "it gets no work now that it is fast")
 
 
 async def stage_comes_back_from_a_spare_copy(world):

@@ -1,6 +1,6 @@
 import pytest
 
-from covey.pipeline import plan, reports
+from covey.pipeline import plan, reports, worker
 from tests.simulation import pipelines
 from tests.simulation.loop import BrokenPromise
 from tests.simulation.world import simulate
@@ -11,7 +11,7 @@ def test_every_version_is_one_processs_under_faults(seed):
     assert simulate(pipelines.random_pipeline_faults, seed) == "finished"
 
 
-@pytest.mark.parametrize(("how", "most_seconds"), [("kill", 2), ("vanish", 4)])
+@pytest.mark.parametrize(("how", "most_seconds"), [("kill", 1.2), ("vanish", 3)])
 def test_a_lost_replica_costs_at_most_one_attempt_and_no_batch(how, most_seconds):
     seconds, repeated = simulate(pipelines.replica_lost, 1, how=how)
     assert seconds < most_seconds
@@ -26,6 +26,11 @@ def test_a_source_that_has_missed_epochs_sends_just_the_batches_that_did_not_cou
 @pytest.mark.parametrize("seed", range(3))
 def test_a_replica_with_a_wrong_scale_never_counts_and_is_the_only_one_to_raise(seed):
     assert simulate(pipelines.wrong_scale, seed) <= 8
+
+
+def test_a_replica_that_was_too_slow_for_any_work_is_tried_again_at_little_cost(monkeypatch):
+    monkeypatch.setattr(worker, "_MICROBATCHES_BETWEEN_TRIALS", 5)
+    simulate(pipelines.slow_replica, 0)
 
 
 def test_a_lost_stage_comes_back_from_a_folder_that_another_stage_has():

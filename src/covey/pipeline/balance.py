@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from covey.errors import LimitError
@@ -24,13 +24,16 @@ class Route(NamedTuple):
 
 
 class _Dealer:
-    """Gives each piece of work to whoever would have it done soonest."""
+    """Gives each piece of work to whoever would have it done soonest, but first one to each that is `on_trial`."""
 
-    def __init__(self, speeds: Mapping[PeerID, float]) -> None:
-        self._speeds, self._ends = speeds, [(1 / speed, id_) for id_, speed in speeds.items()]
+    def __init__(self, speeds: Mapping[PeerID, float], on_trial: Container[PeerID] = ()) -> None:
+        self._speeds, self._trials = speeds, [id_ for id_ in speeds if id_ in on_trial]
+        self._ends = [((1 + (id_ in on_trial)) / speed, id_) for id_, speed in speeds.items()]
         heapq.heapify(self._ends)
 
     def deal(self) -> PeerID:
+        if self._trials:
+            return self._trials.pop()
         end, id_ = self._ends[0]
         heapq.heapreplace(self._ends, (end + 1 / self._speeds[id_], id_))
         return id_
@@ -45,9 +48,13 @@ def speeds_of(plan: Plan, ids: Sequence[PeerID]) -> dict[PeerID, float]:
 
 def training_routes(plan: Plan, workers: Sequence[Sequence[PeerID]], target_batch_size: int) -> list[Route]:
     sizes = {id_: max(size, 1) for id_ in workers[0] if (size := plan.reports[id_].batch_size)}
-    first = _Dealer({id_: speed / sizes[id_] for id_, speed in speeds_of(plan, list(sizes)).items()})
-    dealers, routes, samples = [first, *(_Dealer(speeds_of(plan, own)) for own in workers[1:])], [], 0.0
-    while sizes and samples < target_batch_size:
+    """After a strike every replica gets a microbatch, which shows whether the gradients have risen on all of them."""
+    on_trial = {id_ for id_, own in plan.reports.items() if own.wants_a_trial and own.batch_size <= target_batch_size}
+    on_trial, fewest = (set(plan.reports), max(map(len, workers))) if plan.has_strikes else (on_trial, 0)
+    first = {id_: speed / sizes[id_] for id_, speed in speeds_of(plan, list(sizes)).items()}
+    dealers = [_Dealer(speeds, on_trial) for speeds in (first, *(speeds_of(plan, own) for own in workers[1:]))]
+    routes, samples = list[Route](), 0.0
+    while sizes and (samples < target_batch_size or len(routes) < fewest):
         hops = tuple(dealer.deal() for dealer in dealers)
         routes.append(Route(hops[0], hops))
         samples += sizes[hops[0]]

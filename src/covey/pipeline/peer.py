@@ -221,6 +221,7 @@ class Peer:
             is_spoilt=self._worker.is_spoilt,
             strikes=self._worker.screener.strikes,
             speed=self._worker.speed,
+            wants_a_trial=self._worker.wants_a_trial,
             batch_size=self.feeder.usual_size() if is_wanted else 0.0,
             has_batches=self.feeder.has_batches,
             is_exhausted=stage.index == 0 and self.feeder.is_exhausted,

@@ -112,6 +112,7 @@ class Report(msgspec.Struct, array_like=True, frozen=True):
     is_spoilt: bool = False  # Its last attempt's gradient held NaN or infinity.
     strikes: Count = 0  # If that gradient was absurd: in how many attempts in a row.
     speed: Amount = 0.0  # In samples for a second of computing. Zero until it is known.
+    wants_a_trial: bool = False  # It has long had no microbatch, and its speed may have changed.
     batch_size: Amount = 0.0  # Of the batches that it can give the first stage.
     has_batches: bool = False  # Or may have, if it is in another stage.
     is_exhausted: bool = False  # It has had batches, and they have run out.

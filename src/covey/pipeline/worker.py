@@ -25,6 +25,7 @@ from covey.run.vitals import UPDATE
 logger = logging.getLogger(__name__)
 
 _SPEED_SMOOTHING = 0.5
+_MICROBATCHES_BETWEEN_TRIALS = 50  # In time, so that a replica that is still slow costs the run about 2%.
 
 
 class Worker:
@@ -34,7 +35,12 @@ class Worker:
         self._service, self._replica, self._rules, self._feeder = service, replica, rules, feeder
         self._id = service.membership.roster.me.id
         self.failures, self.speed, self.is_spoilt = Failures(), 0.0, False
-        self.screener = Screener(self._id)
+        self.screener, self._trial_at = Screener(self._id), -math.inf
+
+    @property
+    def wants_a_trial(self) -> bool:
+        """A replica that was slow once, as while it compiled, would otherwise never be measured again."""
+        return self._service.now() >= self._trial_at
 
     def note_plan(self, plan: Plan) -> None:
         self.is_spoilt, self.screener.strikes = False, 0
@@ -116,6 +122,7 @@ class Worker:
         if samples := attempt.work.tally.samples:
             speed = samples / max(attempt.seconds, 1e-6)
             self.speed += (speed - self.speed) * (_SPEED_SMOOTHING if self.speed else 1)
+            self._trial_at = self._service.now() + _MICROBATCHES_BETWEEN_TRIALS * attempt.longest_seconds
         membership = self._service.membership
         pace = attempt.longest_seconds or membership.status.batch_seconds
         membership.publish(samples_per_second=self.speed, batch_seconds=pace, samples_accumulated=0, steps=0)
