@@ -388,6 +388,7 @@ async def slow_replica(world):
         slow = await epoch_seconds(round(11 * gap / usual))
         joiner.peer.replica.stage.module.seconds = 1.0
         await asyncio.sleep(11 * gap)
+        await run.train(5, 60)
         check(slow < usual * (1 + 1 / gap), f"an epoch took {slow / usual:.2f} times as long with the slow replica")
         check(await epoch_seconds(5) < 0.6 * usual, "it gets no work now that it is fast")
 
