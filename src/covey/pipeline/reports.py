@@ -40,7 +40,7 @@ class Work(msgspec.Struct, array_like=True, frozen=True):
     stage: StageIndex
     tally: Tally = Tally()
     loss: float = 0.0  # Summed over the samples.
-    claim: Claim | None = None  # If it has any.
+    claim: Claim | None = None  # Once the gradient is set aside.
 
 
 class Staged(msgspec.Struct, array_like=True, frozen=True):

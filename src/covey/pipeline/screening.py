@@ -8,6 +8,8 @@ absurd. So the next attempt has other routes, and the *strikes* of the replica t
 import logging
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from covey.errors import StageError
 from covey.net import PeerID
 from covey.pipeline.plan import Plan
@@ -33,7 +35,9 @@ class Screener:
         return Claim(measures, 0.0, self._baseline, samples=0, is_trusted=self._is_trusted, is_alone=is_alone)
 
     def admits(self, claims: Mapping[PeerID, Claim]) -> bool:
-        """Whether the mean of these replicas' gradients may be staged."""
+        """Whether the mean of these replicas' gradients may be staged. One without work only says what is usual."""
+        baseline = max((claim.baseline for claim in claims.values()), key=lambda each: each.update.peak)
+        claims = {id_: replace(claim, baseline=baseline) for id_, claim in claims.items() if claim.measures.update}
         verdicts = dict(zip(claims, judge(list(claims.values())), strict=True))
         sound = [claim for id_, claim in claims.items() if not verdicts[id_].fault]
         self._staged_baseline = baseline_after(list(claims.values()), sound)
@@ -41,7 +45,9 @@ class Screener:
             self._baseline = self._staged_baseline
         if own := verdicts.get(self._me):
             self.strikes = self._streak = self._streak + 1 if own.fault else 0
-            self._is_trusted, self._reason = not own.fault, own.reason
+            self._reason = own.reason
+            if sound:  # Or the gradients may have risen on all replicas, which only a trusted one can show.
+                self._is_trusted = not own.fault
         if self.strikes:
             logger.warning(
                 "This epoch's batches go, since this replica's gradient is absurd, by its own fault or by that of a "

@@ -20,6 +20,7 @@ from covey.pipeline.replica import Replica
 from covey.pipeline.reports import Commit, Staged, Tally, Work
 from covey.pipeline.screening import Screener
 from covey.pipeline.service import PipelineService
+from covey.run.screening import Measures
 from covey.run.vitals import UPDATE
 
 logger = logging.getLogger(__name__)
@@ -94,11 +95,9 @@ class Worker:
         """A tied parameter has a round of its own, which must count what each of its stages' rounds has."""
         service, stage = self._service, self._replica.stage
         stage.set_aside()
-        if samples := work.tally.samples:
-            claim = self.screener.claim(
-                stage.measures(work.loss / samples), is_alone=len(plan.workers[stage.index]) == 1
-            )
-            work = msgspec.structs.replace(work, claim=claim)
+        measures = stage.measures(work.loss / work.tally.samples) if work.tally.samples else Measures(0.0)
+        claim = self.screener.claim(measures, is_alone=len(plan.workers[stage.index]) == 1)
+        work = msgspec.structs.replace(work, claim=claim)
         rounds = [(b"stage %d" % stage.index, stage.source, [stage.index])]
         rounds += [(b"tie %d" % n, source, list(stage.split.tied[n])) for n, source in stage.tie_sources.items()]
         works, tallies = {self._id: work}, set()
