@@ -15,9 +15,9 @@ class Stage:
 
     def attempt(self, *, commits=True, **norms):
         claims = {name: own.claim(Measures(norms.get(name, 0)), is_alone=False) for name, own in self.replicas.items()}
-        [is_admitted] = {replica.admits(claims) for replica in self.replicas.values()}
-        for replica in self.replicas.values() if is_admitted and commits else ():
-            replica.note_commit()
+        [is_admitted] = {replica.admits(b"attempt", claims) for replica in self.replicas.values()}
+        for replica in self.replicas.values() if is_admitted else ():
+            replica.note_commit(b"attempt" if commits else b"a later one, which they missed")
         return is_admitted
 
 

@@ -27,22 +27,23 @@ class Screener:
     def __init__(self, me: PeerID) -> None:
         self.strikes = 0  # To report. They are zero unless the last attempt has added one.
         self._me, self._streak, self._reason = me, 0, ""
-        self._baseline = self._staged_baseline = Baseline()
+        self._baseline = Baseline()
+        self._staged: dict[bytes, Baseline] = {}  # What it would be after the last attempt, by that one's name.
         self._is_trusted = False
 
     def claim(self, measures: Measures, *, is_alone: bool) -> Claim:
         """It names no batch size, since a source with an absurd one is dealt no microbatches."""
         return Claim(measures, 0.0, self._baseline, samples=0, is_trusted=self._is_trusted, is_alone=is_alone)
 
-    def admits(self, claims: Mapping[PeerID, Claim]) -> bool:
+    def admits(self, attempt: bytes, claims: Mapping[PeerID, Claim]) -> bool:
         """Whether the mean of these replicas' gradients may be staged. One without work only says what is usual."""
         baseline = max((claim.baseline for claim in claims.values()), key=lambda each: each.update.peak)
         claims = {id_: replace(claim, baseline=baseline) for id_, claim in claims.items() if claim.measures.update}
         verdicts = dict(zip(claims, judge(list(claims.values())), strict=True))
         sound = [claim for id_, claim in claims.items() if not verdicts[id_].fault]
-        self._staged_baseline = baseline_after(list(claims.values()), sound)
+        self._staged = {attempt: baseline_after(list(claims.values()), sound)}
         if len(sound) < len(claims):
-            self._baseline = self._staged_baseline
+            self._baseline = self._staged[attempt]
         if own := verdicts.get(self._me):
             self.strikes = self._streak = self._streak + 1 if own.fault else 0
             self._reason = own.reason
@@ -56,9 +57,9 @@ class Screener:
             )
         return len(sound) == len(claims)
 
-    def note_commit(self) -> None:
+    def note_commit(self, attempt: bytes) -> None:
         """Only now are the norms known to be the run's. A broken peer in another stage may have lifted them all."""
-        self._baseline = self._staged_baseline
+        self._baseline = self._staged.get(attempt, self._baseline)
 
     def check(self, plan: Plan) -> None:
         own = plan.reports[self._me]

@@ -53,7 +53,7 @@ class Worker:
         self._service.log.vitals.note_batch(0)  # A replica may have had none.
         self._feeder.drop_counted(functools.partial(self._replica.stage.counted.holds, source))
         if commit:
-            self.screener.note_commit()
+            self.screener.note_commit(commit.attempt)
         if commit and (samples := dict(commit.shares).get(source, 0)):
             self._service.log.add_metrics({"loss": commit.loss / commit.tally.samples}, samples)
 
@@ -112,7 +112,7 @@ class Worker:
             return None
         if not math.isfinite(squared_norm := stage.squared_norm()):
             raise NonFiniteError
-        if not self.screener.admits({id_: own.claim for id_, own in works.items() if own.claim}):
+        if not self.screener.admits(plan.name, {id_: own.claim for id_, own in works.items() if own.claim}):
             return None
         shares = tuple((id_.to_bytes(), own.tally.samples) for id_, own in works.items() if stage.index == 0)
         return Staged(plan.name, tally, squared_norm, math.fsum(own.loss for own in works.values()), shares)
