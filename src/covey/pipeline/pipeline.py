@@ -155,7 +155,7 @@ class Pipeline:
         It passes over them again and again. An iterator is read once, and the run ends when all peers' have run out.
 
         Raises:
-            StageError: This peer's stage, or its data, fails on every batch.
+            StageError: This peer's stage, or its data, fails on every batch, or keeps giving absurd gradients.
             MismatchError: The run has other settings, or its replicas of this stage differ from this one.
             StateError: Five downloads of the stage in a row have failed.
             CheckpointError: The save at the run's end, or on leaving, has failed.
