@@ -79,7 +79,7 @@ async def test_names_that_do_not_resolve_take_a_bounded_number_of_threads(bench,
 
 async def test_a_version_error_is_not_hidden_by_a_names_other_address(bench, monkeypatch):
     identity, client = Identity(), await bench.host()
-    server = await bench.host(identity=identity, transport=tcp.TcpTransport(identity, Limits(), version=7))
+    server = await bench.host(identity=identity, transport=tcp.TcpTransport(identity, Limits(), version=1))
     ports = [server.get_visible_maddrs()[0].port, int(bench.dead_address().split(":")[1])]
     answers = [(socket.AF_INET, 0, 0, "", ("127.0.0.1", port)) for port in ports]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: answers)
