@@ -47,8 +47,8 @@ def speeds_of(plan: Plan, ids: Sequence[PeerID]) -> dict[PeerID, float]:
 
 
 def training_routes(plan: Plan, workers: Sequence[Sequence[PeerID]], target_batch_size: int) -> list[Route]:
-    sizes = {id_: max(size, 1) for id_ in workers[0] if (size := plan.reports[id_].batch_size)}
     """After a strike every replica gets a microbatch, which shows whether the gradients have risen on all of them."""
+    sizes = {id_: max(size, 1) for id_ in workers[0] if (size := plan.reports[id_].batch_size)}
     on_trial = {id_ for id_, own in plan.reports.items() if own.wants_a_trial and own.batch_size <= target_batch_size}
     on_trial, fewest = (set(plan.reports), max(map(len, workers))) if plan.has_strikes else (on_trial, 0)
     first = {id_: speed / sizes[id_] for id_, speed in speeds_of(plan, list(sizes)).items()}

@@ -32,7 +32,7 @@ class Screener:
         self._is_trusted = False
 
     def claim(self, measures: Measures, *, is_alone: bool) -> Claim:
-        """It names no batch size, since a source with an absurd one is dealt no microbatches."""
+        """It names no batch size, since a source with an absurd one is all but never dealt a microbatch."""
         return Claim(measures, 0.0, self._baseline, samples=0, is_trusted=self._is_trusted, is_alone=is_alone)
 
     def admits(self, attempt: bytes, claims: Mapping[PeerID, Claim]) -> bool:
